@@ -1,0 +1,150 @@
+//! Decoding a parsed chunk on the CPU.
+
+use crate::coder::{DecodeTable, Reader, prefetch};
+use crate::layout::{self, Block, Chunk, Coded, GROUP, LANES, Part, ROW};
+use crate::rows::{MAX_RAW_ROWS, Packing, Row, Symbols};
+use crate::{Error, Isa};
+
+impl Chunk<'_> {
+    /// Decodes the chunk into `out`. After an error, `out` holds nothing of use.
+    ///
+    /// # Panics
+    ///
+    /// If `out` is not as long as the length given to [`Chunk::parse`].
+    pub fn decode(&self, isa: Isa, out: &mut [u8]) -> Result<(), Error> {
+        assert_eq!(out.len(), self.len, "the output must have the chunk's length");
+        if let [part] = &self.parts[..] {
+            return self.decode_part(isa, part, out);
+        }
+        let mut planes = vec![0; self.len];
+        let plane_len = self.len / self.parts.len();
+        for (index, part) in self.parts.iter().enumerate() {
+            self.decode_part(isa, part, &mut planes[index * plane_len..][..plane_len])?;
+        }
+        isa.vectorise(
+            #[inline(always)]
+            || match self.parts.len() {
+                2 => interleave::<2>(&planes, out),
+                4 => interleave::<4>(&planes, out),
+                _ => interleave::<8>(&planes, out),
+            },
+        );
+        Ok(())
+    }
+
+    fn decode_part(&self, isa: Isa, part: &Part, out: &mut [u8]) -> Result<(), Error> {
+        match part {
+            Part::Stored(bytes) => out.copy_from_slice(&self.payload[bytes.clone()]),
+            Part::Constant(value) => {
+                let value = &self.payload[value.clone()];
+                let pattern: Row = std::array::from_fn(|i| value[i % value.len()]);
+                let (rows, rest) = out.as_chunks_mut();
+                rows.fill(pattern);
+                rest.copy_from_slice(&pattern[..rest.len()]);
+            }
+            Part::Coded(coded) => PartDecoder::new(isa, self.payload, coded).decode(out)?,
+        }
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn interleave<const WIDTH: usize>(planes: &[u8], out: &mut [u8]) {
+    let values = out.as_chunks_mut::<WIDTH>().0;
+    let len = values.len();
+    let planes: [&[u8]; WIDTH] = std::array::from_fn(|plane| &planes[plane * len..][..len]);
+    for (index, value) in values.iter_mut().enumerate() {
+        *value = std::array::from_fn(|plane| planes[plane][index]);
+    }
+}
+
+struct PartDecoder<'a> {
+    isa: Isa,
+    payload: &'a [u8],
+    part: &'a Coded,
+    table: DecodeTable,
+    packing: Packing,
+}
+
+impl<'a> PartDecoder<'a> {
+    fn new(isa: Isa, payload: &'a [u8], part: &'a Coded) -> Self {
+        let (table, packing) = (DecodeTable::new(isa, &part.table), Packing::new(part.split));
+        Self { isa, payload, part, table, packing }
+    }
+
+    fn decode(&self, out: &mut [u8]) -> Result<(), Error> {
+        let (mut out, tail) = out.split_at_mut(out.len() - self.part.tail.len());
+        tail.copy_from_slice(&self.payload[self.part.tail.clone()]);
+        // A step is one long dependency chain, so blocks of equal length are decoded side by side.
+        for alike in self.part.blocks.chunk_by(|a, b| a.groups == b.groups) {
+            let (fours, rest) = alike.as_chunks::<4>();
+            for blocks in fours {
+                out = self.decode_blocks(blocks, out)?;
+            }
+            for block in rest.as_chunks::<1>().0 {
+                out = self.decode_blocks(block, out)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Decodes blocks of equal length into the start of `out`, and returns the rest of it.
+    fn decode_blocks<'o, const N: usize>(
+        &self,
+        blocks: &[Block; N],
+        out: &'o mut [u8],
+    ) -> Result<&'o mut [u8], Error> {
+        let (groups, width) = (blocks[0].groups, usize::from(self.part.split.width));
+        let (raw_len, group_len) = (self.part.split.raw_rows() * ROW, GROUP * width);
+        let (out, rest) = out.split_at_mut(N * groups * group_len);
+        let mut readers = blocks.each_ref().map(|block| Reader::new(self.payload, block));
+        let mut symbols: [Symbols; N] = [[[0; LANES]; GROUP / LANES]; N];
+        let mut last_rows = [[0; ROW]; MAX_RAW_ROWS];
+        for group in 0..groups {
+            for (index, block) in blocks.iter().enumerate() {
+                prefetch(self.payload[block.fixed.start + ROW + group * raw_len..].as_ptr(), raw_len);
+                prefetch(out[(index * groups + group) * group_len..].as_ptr(), group_len);
+            }
+            self.table.decode_group(&mut readers, &mut symbols)?;
+            for (index, block) in blocks.iter().enumerate() {
+                let stored = &self.payload[block.fixed.start + ROW + group * raw_len..block.fixed.end];
+                let raw = if group + 1 < groups {
+                    stored[..raw_len].as_chunks().0
+                } else {
+                    complete_rows(stored, readers[index].finish(block)?, &mut last_rows)?
+                };
+                let out = &mut out[(index * groups + group) * group_len..][..group_len];
+                self.isa.vectorise(
+                    #[inline(always)]
+                    || self.packing.merge(&symbols[index], raw, out.as_chunks_mut().0),
+                );
+            }
+        }
+        for (block, out) in blocks.iter().zip(out.chunks_exact_mut(groups * group_len)) {
+            for (position, value) in layout::patches(&self.payload[block.patches.clone()], width) {
+                out[position * width..][..width].copy_from_slice(value);
+            }
+        }
+        Ok(rest)
+    }
+}
+
+/// The raw rows of a block's last group. The upper halves of the last row's words were the encoder's first
+/// states, and so are the decoder's last.
+fn complete_rows<'r>(
+    stored: &[u8],
+    seeds: [u16; LANES],
+    rows: &'r mut [Row; MAX_RAW_ROWS],
+) -> Result<&'r [Row], Error> {
+    let (whole, halves) = stored.as_chunks::<ROW>();
+    if halves.is_empty() {
+        return if seeds == [0; LANES] { Ok(&[]) } else { Err(Error::BAD_STREAM) };
+    }
+    rows[..whole.len()].copy_from_slice(whole);
+    let words = rows[whole.len()].as_chunks_mut::<4>().0;
+    for ((word, &[a, b]), seed) in words.iter_mut().zip(halves.as_chunks().0).zip(seeds) {
+        let [c, d] = seed.to_le_bytes();
+        *word = [a, b, c, d];
+    }
+    Ok(&rows[..=whole.len()])
+}

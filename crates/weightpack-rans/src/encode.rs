@@ -1,0 +1,236 @@
+//! Encoding a chunk: choosing between its forms and writing the payload.
+
+use crate::Isa;
+use crate::coder::{EncodeTable, Writer, prefetch};
+use crate::layout::{ALIGNMENT, CODED, CONSTANT, GROUP, LANES, ROW, STORED};
+use crate::model::{self, Census, Model};
+use crate::rows::{Packing, Row, Symbols};
+
+/// Encodes chunks, reusing its buffers. The bytes do not depend on the instruction set.
+pub struct Encoder {
+    parts: PartEncoder,
+    payload: Vec<u8>,
+    rival: Vec<u8>,
+    /// A sample of the chunk, and later one of its byte planes.
+    scratch: Vec<u8>,
+}
+
+/// Whether `size` is enough below `other` to pay for a form that decodes more slowly.
+fn clearly_smaller(size: usize, other: usize) -> bool {
+    size + other / 100 < other
+}
+
+fn is_constant(data: &[u8], width: usize) -> bool {
+    data[width..] == data[..data.len() - width]
+}
+
+impl Encoder {
+    /// An encoder that uses this instruction set.
+    pub fn new(isa: Isa) -> Self {
+        let parts = PartEncoder { isa, fixed: Vec::new(), blocks: Default::default() };
+        Self { parts, payload: Vec::new(), rival: Vec::new(), scratch: Vec::new() }
+    }
+
+    /// Returns the payload for `data`, or `None` if the data is best stored as it is.
+    ///
+    /// `width` is the size of a value in bytes. Unless it is 1, 2, 4 or 8 and divides the length, the data
+    /// is taken as single bytes. Chunks of 128 to 512 KiB work best.
+    ///
+    /// # Panics
+    ///
+    /// If `data` is longer than 256 MiB.
+    pub fn encode(&mut self, data: &[u8], width: usize) -> Option<&[u8]> {
+        assert!(data.len() <= 256 << 20, "a chunk holds at most 256 MiB");
+        let width = if matches!(width, 2 | 4 | 8) && data.len().is_multiple_of(width) { width } else { 1 };
+        self.payload.clear();
+        self.payload.push(1);
+        if !data.is_empty() && is_constant(data, width) {
+            self.payload.extend([CONSTANT, width as u8]);
+            self.payload.extend(&data[..width]);
+        } else if data.len() / width >= GROUP {
+            self.encode_varied(data, width)?;
+        } else {
+            return None;
+        }
+        (self.payload.len() < data.len()).then_some(&self.payload)
+    }
+
+    fn encode_varied(&mut self, data: &[u8], width: usize) -> Option<()> {
+        let values = data.len() / width;
+        model::take_sample(data, width, &mut self.scratch);
+        let planes_size = model::planes_size(&self.scratch, width, values);
+        let mut size = data.len();
+        let mut sample_misled = false;
+        if width <= 4 {
+            let model = Census::new(&self.scratch, width, values).narrow();
+            if model.size < size && !clearly_smaller(planes_size + size / 50, model.size) {
+                self.parts.encode(data, &model, &mut self.payload);
+                size = size.min(self.payload.len());
+                sample_misled = clearly_smaller(model.size, self.payload.len());
+            }
+        }
+        if sample_misled || clearly_smaller(planes_size, size) {
+            self.encode_planes(data, width);
+            if clearly_smaller(self.rival.len(), size) {
+                std::mem::swap(&mut self.payload, &mut self.rival);
+                return Some(());
+            }
+        }
+        (size < data.len()).then_some(())
+    }
+
+    fn encode_planes(&mut self, data: &[u8], width: usize) {
+        let (out, plane) = (&mut self.rival, &mut self.scratch);
+        out.clear();
+        out.push(width as u8);
+        for index in 0..width {
+            plane.clear();
+            plane.extend(data.chunks_exact(width).map(|value| value[index]));
+            if is_constant(plane, 1) {
+                out.extend([CONSTANT, 1, plane[0]]);
+                continue;
+            }
+            let census = Census::new(plane, 1, plane.len());
+            let (narrow, wide) = (census.narrow(), census.wide());
+            let model = if clearly_smaller(wide.size, narrow.size) { wide } else { narrow };
+            if clearly_smaller(model.size, plane.len()) {
+                self.parts.encode(plane, &model, out);
+            } else {
+                out.push(STORED);
+                out.extend_from_slice(plane);
+            }
+        }
+    }
+}
+
+/// Writes coded parts.
+struct PartEncoder {
+    isa: Isa,
+    /// The states and raw rows of the part so far. They follow all of its streams.
+    fixed: Vec<u8>,
+    blocks: [BlockBuffers; 2],
+}
+
+#[derive(Default)]
+struct BlockBuffers {
+    symbols: Vec<Symbols>,
+    raw: Vec<Row>,
+    patches: Vec<u8>,
+    words: Vec<u16>,
+}
+
+/// What all the blocks of a part share.
+struct PartCoding {
+    packing: Packing,
+    table: EncodeTable,
+    width: usize,
+    raw_rows: usize,
+    symbol_count: usize,
+    /// The symbol that stands in for a patched value.
+    commonest: u8,
+}
+
+impl PartEncoder {
+    fn encode(&mut self, data: &[u8], model: &Model, out: &mut Vec<u8>) {
+        let (split, table) = (model.split, model.table());
+        let buckets = table.buckets();
+        let coding = PartCoding {
+            packing: Packing::new(split),
+            table: EncodeTable::new(self.isa, &table),
+            width: split.width.into(),
+            raw_rows: split.raw_rows(),
+            symbol_count: buckets.len(),
+            commonest: (0..buckets.len()).max_by_key(|&s| buckets[s].frequency).unwrap_or(0) as u8,
+        };
+        out.extend([CODED, split.width, (buckets.len() - 1) as u8, split.shift, split.low]);
+        out.extend([split.sign.into(), model.block_groups as u8]);
+        out.extend(split.base.to_le_bytes());
+        out.extend(split.flip.to_le_bytes());
+        table.write(out);
+
+        let group_len = GROUP * coding.width;
+        let (grouped, tail) = data.split_at(data.len() / group_len * group_len);
+        let blocks: Vec<&[u8]> = grouped.chunks(model.block_groups * group_len).collect();
+        let mut entry = out.len();
+        out.resize(entry + 4 * blocks.len(), 0);
+        self.fixed.clear();
+        for alike in blocks.chunk_by(|a, b| a.len() == b.len()) {
+            let (pairs, odd) = alike.as_chunks::<2>();
+            pairs.iter().for_each(|pair| self.encode_blocks(&coding, pair, &mut entry, out));
+            odd.iter().for_each(|&block| self.encode_blocks(&coding, &[block], &mut entry, out));
+        }
+        out.resize(out.len().next_multiple_of(ALIGNMENT), 0);
+        out.extend_from_slice(&self.fixed);
+        out.extend_from_slice(tail);
+    }
+
+    /// Encodes blocks of equal length side by side. `entry` is the place of their entries in the directory.
+    fn encode_blocks<const N: usize>(
+        &mut self,
+        coding: &PartCoding,
+        values: &[&[u8]; N],
+        entry: &mut usize,
+        out: &mut Vec<u8>,
+    ) {
+        let blocks: &mut [BlockBuffers; N] = self.blocks.first_chunk_mut().expect("at most two at once");
+        for (block, values) in blocks.iter_mut().zip(values) {
+            block.separate(self.isa, coding, values);
+        }
+        let mut writers = blocks.each_mut().map(|block| {
+            let seed = |row: &Row, lane: usize| u16::from_le_bytes([row[4 * lane + 2], row[4 * lane + 3]]);
+            let seeds = std::array::from_fn(|lane| block.raw.last().map_or(0, |row| seed(row, lane)));
+            Writer::new(seeds, &block.symbols, &mut block.words)
+        });
+        coding.table.encode(&mut writers);
+        let ends = writers.map(Writer::finish);
+        for (block, (states, start)) in blocks.iter().zip(ends) {
+            let words = &block.words[start..];
+            let patches = block.patches.len() / (2 + coding.width);
+            out[*entry..][..2].copy_from_slice(&(words.len() as u16).to_le_bytes());
+            out[*entry + 2..][..2].copy_from_slice(&(patches as u16).to_le_bytes());
+            *entry += 4;
+            out.extend(words.iter().flat_map(|word| word.to_le_bytes()));
+            out.extend_from_slice(&block.patches);
+            self.fixed.extend(states.iter().flat_map(|state| state.to_le_bytes()));
+            if let Some((last, whole)) = block.raw.split_last() {
+                self.fixed.extend_from_slice(whole.as_flattened());
+                self.fixed.extend(last.as_chunks().0.iter().flat_map(|&[a, b, _, _]| [a, b]));
+            }
+        }
+    }
+}
+
+impl BlockBuffers {
+    /// Splits a block's values into symbols, raw rows and patches.
+    fn separate(&mut self, isa: Isa, coding: &PartCoding, values: &[u8]) {
+        let (width, per_word) = (coding.width, 4 / coding.width);
+        let groups = values.len() / (GROUP * width);
+        self.symbols.resize(groups, [[0; LANES]; GROUP / LANES]);
+        self.raw.clear();
+        self.raw.resize(groups * coding.raw_rows, [0; ROW]);
+        self.patches.clear();
+        for (group, values) in values.chunks_exact(GROUP * width).enumerate() {
+            let rows = values.as_chunks().0;
+            prefetch(values.as_ptr_range().end, values.len());
+            let symbols = &mut self.symbols[group];
+            let raw = &mut self.raw[group * coding.raw_rows..][..coding.raw_rows];
+            let mut misfit_rows = isa.vectorise(
+                #[inline(always)]
+                || coding.packing.separate(rows, coding.symbol_count, symbols, raw),
+            );
+            while misfit_rows != 0 {
+                let row = misfit_rows.trailing_zeros() as usize;
+                misfit_rows &= misfit_rows - 1;
+                for (column, bytes) in rows[row].chunks_exact(width).enumerate() {
+                    let value = bytes.iter().rev().fold(0, |value, &byte| value << 8 | u32::from(byte));
+                    if !coding.packing.fits(value, coding.symbol_count) {
+                        symbols[row * per_word + column % per_word][column / per_word] = coding.commonest;
+                        let position = group * GROUP + row * LANES * per_word + column;
+                        self.patches.extend((position as u16).to_le_bytes());
+                        self.patches.extend_from_slice(bytes);
+                    }
+                }
+            }
+        }
+    }
+}
