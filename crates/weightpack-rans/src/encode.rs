@@ -189,6 +189,7 @@ impl PartEncoder {
             out[*entry..][..2].copy_from_slice(&(words.len() as u16).to_le_bytes());
             out[*entry + 2..][..2].copy_from_slice(&(patches as u16).to_le_bytes());
             *entry += 4;
+            out.resize(out.len().next_multiple_of(2), 0);
             out.extend(words.iter().flat_map(|word| word.to_le_bytes()));
             out.extend_from_slice(&block.patches);
             self.fixed.extend(states.iter().flat_map(|state| state.to_le_bytes()));

@@ -82,7 +82,7 @@ pub struct Block {
     pub groups: usize,
     /// The 32 states, then the raw rows.
     pub fixed: Range<usize>,
-    /// The 16-bit words that refill the states. At least [`ROW`] bytes of payload follow them.
+    /// The 16-bit words that refill the states, at an even offset. At least [`ROW`] bytes of payload follow them.
     pub words: Range<usize>,
     /// Values to put in last, each a 16-bit position and a value. Positions rise and lie in the block.
     pub patches: Range<usize>,
@@ -215,6 +215,7 @@ impl Cursor<'_> {
         let mut blocks = Vec::with_capacity(directory.len() / 4);
         for &[w0, w1, p0, p1] in self.payload[directory].as_chunks().0 {
             let groups = block_groups.min(all_groups - blocks.len() * block_groups);
+            self.take(self.at % 2)?;
             let words = self.take(2 * usize::from(u16::from_le_bytes([w0, w1])))?;
             let patches = self.take((2 + width) * usize::from(u16::from_le_bytes([p0, p1])))?;
             let mut free = 0;

@@ -64,7 +64,7 @@ pub(crate) fn take_sample(data: &[u8], width: usize, sample: &mut Vec<u8>) {
     let runs_per_span = (data.len() / width / (16 * GROUP)).clamp(1, 16);
     sample.clear();
     for (index, span) in data.as_chunks::<RUN>().0.chunks_exact(runs_per_span).enumerate() {
-        let run = ((index as u64 * 0x9e37_79b9 & 0xffff_ffff) * runs_per_span as u64) >> 32;
+        let run = (u64::from((index as u32).wrapping_mul(0x9e37_79b9)) * runs_per_span as u64) >> 32;
         sample.extend_from_slice(&span[run as usize]);
     }
 }

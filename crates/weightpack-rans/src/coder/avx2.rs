@@ -324,6 +324,7 @@ fn encode<const N: usize>(table: &EncodeTable, writers: &mut [Writer<'_>; N]) {
             }
             writer.start = start;
         }
+        // Scalar loads beat a gather here, provided that the indices go through memory and are not extracted.
         let mut slots = [[0u16; LANES]; N];
         for (slots, indices) in slots.iter_mut().zip(&indices) {
             let indices: [u32; LANES] = std::hint::black_box(cast(*indices));

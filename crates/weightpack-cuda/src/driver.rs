@@ -1,0 +1,168 @@
+//! The driver's functions, looked up once at run time.
+#![allow(unsafe_code, non_snake_case, clippy::too_many_arguments)]
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use crate::{Error, Result};
+
+/// Container images lack the unversioned name.
+const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+/// The PTX comes from CUDA 12.0's compiler, and older drivers refuse it.
+const OLDEST_VERSION: c_int = 12_000;
+
+pub(crate) const OUT_OF_MEMORY: c_int = 2;
+const NO_DEVICE: c_int = 100;
+
+/// A context, stream, event, module or function. The driver lets any thread use them.
+pub(crate) type Handle = usize;
+
+macro_rules! functions {
+    ($($name:ident($($argument:ident: $type:ty),*);)*) => {
+        struct Functions {
+            $($name: unsafe extern "system" fn($($type),*) -> c_int,)*
+        }
+
+        impl Functions {
+            fn find(library: &Library) -> Result<Self> {
+                Ok(Self {
+                    // SAFETY: each signature is the one in the driver API's reference.
+                    $($name: *unsafe { library.get(stringify!($name)) }
+                        .map_err(|_| Error::OldDriver(format!("it lacks {}", stringify!($name))))?,)*
+                })
+            }
+        }
+
+        impl Driver {
+            $(
+                /// # Safety
+                ///
+                /// The arguments must be what the driver API's reference demands.
+                pub(crate) unsafe fn $name(&self, $($argument: $type),*) -> Result<()> {
+                    // SAFETY: the caller's duty.
+                    self.check(stringify!($name), unsafe { (self.functions.$name)($($argument),*) })
+                }
+            )*
+        }
+    };
+}
+
+functions! {
+    cuInit(flags: c_uint);
+    cuDriverGetVersion(version: *mut c_int);
+    cuDeviceGetCount(count: *mut c_int);
+    cuDeviceGet(device: *mut c_int, ordinal: c_int);
+    cuDeviceGetName(name: *mut c_char, len: c_int, device: c_int);
+    cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int);
+    cuDeviceTotalMem_v2(bytes: *mut usize, device: c_int);
+    cuDevicePrimaryCtxRetain(context: *mut Handle, device: c_int);
+    cuDevicePrimaryCtxRelease_v2(device: c_int);
+    cuCtxPushCurrent_v2(context: Handle);
+    cuCtxPopCurrent_v2(context: *mut Handle);
+    cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
+    cuMemAlloc_v2(address: *mut u64, len: usize);
+    cuMemFree_v2(address: u64);
+    cuPointerGetAttribute(value: *mut c_void, attribute: c_int, address: u64);
+    cuMemHostRegister_v2(memory: *mut c_void, len: usize, flags: c_uint);
+    cuMemHostUnregister(memory: *mut c_void);
+    cuMemHostGetDevicePointer_v2(address: *mut u64, memory: *mut c_void, flags: c_uint);
+    cuMemcpyHtoDAsync_v2(to: u64, from: *const c_void, len: usize, stream: Handle);
+    cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, len: usize, stream: Handle);
+    cuStreamCreate(stream: *mut Handle, flags: c_uint);
+    cuStreamDestroy_v2(stream: Handle);
+    cuStreamSynchronize(stream: Handle);
+    cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
+    cuEventCreate(event: *mut Handle, flags: c_uint);
+    cuEventDestroy_v2(event: Handle);
+    cuEventRecord(event: Handle, stream: Handle);
+    cuEventSynchronize(event: Handle);
+    cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle);
+    cuModuleLoadData(module: *mut Handle, image: *const c_void);
+    cuModuleUnload(module: Handle);
+    cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
+    cuLaunchKernel(
+        function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint,
+        block_z: c_uint, shared_bytes: c_uint, stream: Handle, arguments: *mut *mut c_void,
+        extra: *mut *mut c_void
+    );
+}
+
+/// The loaded driver. It is never unloaded.
+pub(crate) struct Driver {
+    functions: Functions,
+    library: Library,
+    process: u32,
+    pub(crate) version: c_int,
+    pub(crate) device_count: usize,
+}
+
+impl Driver {
+    /// Loads and starts the driver on the first call.
+    pub(crate) fn get() -> Result<&'static Self> {
+        static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
+        let driver = DRIVER.get_or_init(Self::load).as_ref().map_err(Clone::clone)?;
+        driver.check_process()?;
+        Ok(driver)
+    }
+
+    pub(crate) fn check_process(&self) -> Result<()> {
+        if self.process == std::process::id() { Ok(()) } else { Err(Error::Forked) }
+    }
+
+    fn load() -> Result<Self> {
+        // SAFETY: the driver's initialisers have no preconditions.
+        let library = unsafe { Library::new(LIBRARY) }.map_err(|error| {
+            let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+            Error::NoDriver(if cause.contains(LIBRARY) { cause } else { format!("{LIBRARY}: {cause}") })
+        })?;
+        let functions = Functions::find(&library)?;
+        let mut driver =
+            Self { functions, library, process: std::process::id(), version: 0, device_count: 0 };
+        // SAFETY: the pointer is to a local.
+        driver.version = output(|version| unsafe { driver.cuDriverGetVersion(version) })?;
+        if driver.version < OLDEST_VERSION {
+            let (major, minor) = driver.major_and_minor();
+            return Err(Error::OldDriver(format!("it supports CUDA {major}.{minor}")));
+        }
+        // SAFETY: zero is the only valid argument.
+        let count = match unsafe { driver.cuInit(0) } {
+            Err(Error::Call { code: NO_DEVICE, .. }) => 0,
+            // SAFETY: the pointer is to a local.
+            started => started.and_then(|()| output(|count| unsafe { driver.cuDeviceGetCount(count) }))?,
+        };
+        driver.device_count = count as usize;
+        Ok(driver)
+    }
+
+    pub(crate) fn major_and_minor(&self) -> (u32, u32) {
+        (self.version as u32 / 1000, self.version as u32 % 1000 / 10)
+    }
+
+    fn check(&self, call: &'static str, code: c_int) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
+        let name = self.describe("cuGetErrorName", code).unwrap_or_else(|| format!("error {code}"));
+        let text = self.describe("cuGetErrorString", code).unwrap_or_else(|| "no description".into());
+        Err(Error::Call { call, code, name, text })
+    }
+
+    fn describe(&self, function: &str, code: c_int) -> Option<String> {
+        type Describe = unsafe extern "system" fn(c_int, *mut *const c_char) -> c_int;
+        let mut text = std::ptr::null();
+        // SAFETY: both functions have this signature, and on success give a static C string.
+        unsafe {
+            let found = self.library.get::<Describe>(function).ok()?(code, &mut text) == 0;
+            (found && !text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
+        }
+    }
+}
+
+/// Runs a call that returns its result through a pointer.
+pub(crate) fn output<T: Default>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
+    let mut value = T::default();
+    call(&mut value)?;
+    Ok(value)
+}

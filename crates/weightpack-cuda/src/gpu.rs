@@ -1,0 +1,127 @@
+//! Finding GPUs, and holding one's primary context.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::driver::{Driver, Handle, output};
+use crate::{Error, Result};
+
+const COMPUTE_MAJOR: c_int = 75;
+const COMPUTE_MINOR: c_int = 76;
+
+/// What the driver says of a GPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Its number, as in `cuda:0`.
+    pub ordinal: usize,
+    /// Its product name.
+    pub name: String,
+    /// Its compute capability, before and after the point.
+    pub compute_capability: (u32, u32),
+    /// Its memory in bytes.
+    pub memory: u64,
+}
+
+/// The newest CUDA version that the driver supports, before and after the point.
+pub fn driver_version() -> Result<(u32, u32)> {
+    Ok(Driver::get()?.major_and_minor())
+}
+
+/// Lists the visible GPUs, without creating a context on any.
+pub fn devices() -> Result<Vec<DeviceInfo>> {
+    let driver = Driver::get()?;
+    (0..driver.device_count).map(|ordinal| Ok(find(driver, ordinal)?.1)).collect()
+}
+
+fn find(driver: &Driver, ordinal: usize) -> Result<(c_int, DeviceInfo)> {
+    if ordinal >= driver.device_count {
+        return Err(Error::NoDevice { ordinal, count: driver.device_count });
+    }
+    let mut name = [0u8; 256];
+    // SAFETY: the ordinal exists, and each pointer is to a local of the size given.
+    unsafe {
+        let device = output(|device| driver.cuDeviceGet(device, ordinal as c_int))?;
+        driver.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device)?;
+        let name = String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or(&[])).into_owned();
+        let attribute = |which| output(|value| driver.cuDeviceGetAttribute(value, which, device));
+        let compute_capability = (attribute(COMPUTE_MAJOR)? as u32, attribute(COMPUTE_MINOR)? as u32);
+        let memory = output(|bytes| driver.cuDeviceTotalMem_v2(bytes, device))? as u64;
+        Ok((device, DeviceInfo { ordinal, name, compute_capability, memory }))
+    }
+}
+
+/// One GPU. Clones share it, and whatever is made from it keeps it open.
+#[derive(Clone)]
+pub struct Gpu(Arc<Context>);
+
+struct Context {
+    driver: &'static Driver,
+    device: c_int,
+    handle: Handle,
+    info: DeviceInfo,
+}
+
+impl Gpu {
+    /// Opens the GPU of this number. The others are left alone.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let driver = Driver::get()?;
+        let (device, info) = find(driver, ordinal)?;
+        if let (major @ ..7, minor) = info.compute_capability {
+            return Err(Error::OldDevice { name: info.name, major, minor });
+        }
+        // SAFETY: the device exists.
+        let handle = output(|context| unsafe { driver.cuDevicePrimaryCtxRetain(context, device) })?;
+        Ok(Self(Arc::new(Context { driver, device, handle, info })))
+    }
+
+    /// Its number, name and size.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// The bytes of its memory that are free now.
+    pub fn free_memory(&self) -> Result<u64> {
+        // SAFETY: both pointers are to locals.
+        self.with(|driver| output(|free| unsafe { driver.cuMemGetInfo_v2(free, &mut 0) })).map(|n| n as u64)
+    }
+
+    /// Fails unless `other` is the same GPU.
+    pub(crate) fn expect_same(&self, other: &Self) -> Result<()> {
+        if self.0.device == other.0.device { Ok(()) } else { Err(Error::WrongDevice(self.0.info.ordinal)) }
+    }
+
+    /// Runs driver calls with the context current, and then restores the thread's own.
+    pub(crate) fn with<T>(&self, calls: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
+        struct Restore(&'static Driver);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                // SAFETY: this pops what `with` pushed.
+                let _ = unsafe { self.0.cuCtxPopCurrent_v2(&mut 0) };
+            }
+        }
+        let driver = self.0.driver;
+        driver.check_process()?;
+        // SAFETY: the context is retained while `self` lives.
+        unsafe { driver.cuCtxPushCurrent_v2(self.0.handle) }?;
+        let _restore = Restore(driver);
+        calls(driver)
+    }
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cuda:{}", self.0.info.ordinal)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.driver.check_process().is_ok() {
+            // SAFETY: this balances the retain in `open`, and all that used the context is gone.
+            let _ = unsafe { self.driver.cuDevicePrimaryCtxRelease_v2(self.device) };
+        }
+    }
+}

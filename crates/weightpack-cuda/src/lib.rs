@@ -1,0 +1,29 @@
+//! A run-time binding to the CUDA driver, and weightpack's GPU kernels.
+//!
+//! Nothing here links to CUDA. [`Gpu::open`] loads the driver, and fails with an error that says what is
+//! missing. All work happens in the device's primary context, the one that PyTorch and the CUDA runtime
+//! use. Each call makes it current for its own duration only, so any thread may call and drop anything.
+//!
+//! ```no_run
+//! let gpu = weightpack_cuda::Gpu::open(0)?;
+//! let buffer = gpu.upload(&[1, 2, 3])?;
+//! assert_eq!(buffer.slice(1..).to_vec()?, [2, 3]);
+//! # Ok::<(), weightpack_cuda::Error>(())
+//! ```
+
+mod driver;
+mod error;
+mod gpu;
+mod memory;
+mod module;
+mod pinned;
+pub mod rans;
+mod stream;
+
+pub use error::Error;
+pub use gpu::{DeviceInfo, Gpu, devices, driver_version};
+pub use memory::{DeviceBuffer, DeviceSlice};
+pub use pinned::PinnedBuffer;
+pub use stream::{Event, Stream};
+
+type Result<T> = std::result::Result<T, Error>;

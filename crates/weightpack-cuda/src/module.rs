@@ -1,0 +1,77 @@
+//! Loading PTX and launching its kernels.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_void};
+use std::sync::Arc;
+
+use crate::driver::{Handle, output};
+use crate::{Gpu, Result, Stream};
+
+#[derive(Debug)]
+pub(crate) struct Module {
+    gpu: Gpu,
+    handle: Handle,
+}
+
+/// A kernel, which keeps its module loaded.
+#[derive(Clone, Debug)]
+pub(crate) struct Kernel {
+    module: Arc<Module>,
+    handle: Handle,
+}
+
+impl Module {
+    /// The driver compiles the PTX for the GPU, and caches the result on disk.
+    pub(crate) fn load(gpu: &Gpu, ptx: &str) -> Result<Arc<Self>> {
+        let ptx = CString::new(ptx).expect("PTX is text");
+        // SAFETY: the image is a C string.
+        let handle =
+            gpu.with(|driver| output(|at| unsafe { driver.cuModuleLoadData(at, ptx.as_ptr().cast()) }))?;
+        Ok(Arc::new(Self { gpu: gpu.clone(), handle }))
+    }
+
+    pub(crate) fn kernel(self: &Arc<Self>, name: &CStr) -> Result<Kernel> {
+        // SAFETY: the module is loaded.
+        let handle = self.gpu.with(|driver| {
+            output(|at| unsafe { driver.cuModuleGetFunction(at, self.handle, name.as_ptr()) })
+        })?;
+        Ok(Kernel { module: self.clone(), handle })
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: no kernel refers to the module any more, and the driver waits for those that still run.
+        let _ = self.gpu.with(|driver| unsafe { driver.cuModuleUnload(self.handle) });
+    }
+}
+
+impl Kernel {
+    pub(crate) fn gpu(&self) -> &Gpu {
+        &self.module.gpu
+    }
+
+    /// Queues the kernel, unless there are no blocks. It reads as many low bytes of each argument as its
+    /// parameter has.
+    ///
+    /// # Safety
+    ///
+    /// The arguments must be the kernel's, and whatever it reaches through them must stay valid until it ends.
+    pub(crate) unsafe fn launch<const N: usize>(
+        &self,
+        stream: &Stream,
+        (blocks, threads): (u32, u32),
+        mut arguments: [u64; N],
+    ) -> Result<()> {
+        self.gpu().expect_same(&stream.gpu)?;
+        if blocks == 0 {
+            return Ok(());
+        }
+        let mut pointers = arguments.each_mut().map(|argument| (argument as *mut u64).cast::<c_void>());
+        let (list, none) = (pointers.as_mut_ptr(), std::ptr::null_mut());
+        // SAFETY: the caller's duty. The driver copies the arguments before it returns.
+        self.gpu().with(|driver| unsafe {
+            driver.cuLaunchKernel(self.handle, blocks, 1, 1, threads, 1, 1, 0, stream.handle, list, none)
+        })
+    }
+}

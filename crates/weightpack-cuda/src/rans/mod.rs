@@ -1,0 +1,182 @@
+//! The tensor codec on the GPU.
+//!
+//! The host parses chunks and lists in a [`Batch`] where their bytes belong. One launch then decodes the whole
+//! batch, either through a [`Slot`], for data on its way in, or as a [`Resident`], for data that stays.
+#![allow(unsafe_code)]
+
+mod batch;
+
+pub use batch::Batch;
+
+use crate::module::{Kernel, Module};
+use crate::{DeviceBuffer, Gpu, PinnedBuffer, Result, Stream};
+
+/// Warps in a block, as in the kernel's source.
+const WARPS: u32 = 4;
+
+/// The decode kernel, loaded on one GPU.
+#[derive(Clone, Debug)]
+pub struct Decoder {
+    kernel: Kernel,
+}
+
+/// What a launch needs to know of a batch whose input and plan are on the device.
+#[derive(Debug)]
+struct Launch {
+    input: u64,
+    plan: u64,
+    tables_len: usize,
+    tasks: u32,
+    failed: u64,
+}
+
+impl Decoder {
+    /// Loads the kernel.
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let module = Module::load(gpu, include_str!("../../kernels/ptx/rans_decode.ptx"))?;
+        Ok(Self { kernel: module.kernel(c"rans_decode")? })
+    }
+
+    /// The GPU that it runs on.
+    pub fn gpu(&self) -> &Gpu {
+        self.kernel.gpu()
+    }
+
+    /// Makes a slot that takes `len` bytes of pinned memory and as many on the device. Of those,
+    /// [`Slot::RESERVED`] are not for input.
+    ///
+    /// # Panics
+    ///
+    /// If that leaves none.
+    pub fn slot(&self, len: usize) -> Result<Slot> {
+        assert!(len > Slot::RESERVED, "a slot needs room for input");
+        let (host, device) = (self.gpu().allocate_pinned(len)?, self.gpu().allocate(len)?);
+        Ok(Slot { decoder: self.clone(), host, device, long_plan: None, chunks: 0 })
+    }
+
+    /// Copies a batch and its input to the device, to be decoded any number of times.
+    ///
+    /// # Panics
+    ///
+    /// If the batch refers to more input than there is.
+    pub fn upload<'a>(&self, input: &[u8], batch: Batch<'a>) -> Result<Resident<'a>> {
+        self.gpu().expect_same(batch.gpu)?;
+        let input = self.gpu().upload(&input[..batch.input_len])?;
+        let plan = self.gpu().upload(&batch.plan().concat())?;
+        let failed = self.gpu().upload(&vec![0; batch.chunks])?;
+        let launch = batch.launch(input.address(), plan.address(), failed.address());
+        Ok(Resident { decoder: self.clone(), launch, failed, _data: [input, plan], _targets: batch.gpu })
+    }
+
+    /// # Safety
+    ///
+    /// The addresses must hold a batch's input, its plan and a byte for each chunk, until the kernel ends.
+    unsafe fn launch(&self, stream: &Stream, launch: &Launch) -> Result<()> {
+        let Launch { input, plan, tables_len, tasks, failed } = *launch;
+        let arguments = [input, plan, plan + tables_len as u64, tasks.into(), failed];
+        // SAFETY: the caller's duty, and a batch's tasks stay within its input and its targets.
+        unsafe { self.kernel.launch(stream, (tasks.div_ceil(WARPS), 32 * WARPS), arguments) }
+    }
+}
+
+fn failures(flags: &[u8]) -> Vec<usize> {
+    (0..flags.len()).filter(|&chunk| flags[chunk] != 0).collect()
+}
+
+/// Pinned memory, its twin on the device and a stream: one batch's way to the GPU.
+#[derive(Debug)]
+pub struct Slot {
+    decoder: Decoder,
+    /// The input, then its plan, and at the very end a flag for each chunk, which the kernel sets in place.
+    host: PinnedBuffer,
+    device: DeviceBuffer,
+    /// A plan that did not fit after its input.
+    long_plan: Option<DeviceBuffer>,
+    /// The number of chunks in flight.
+    chunks: usize,
+}
+
+impl Slot {
+    /// The bytes that a slot keeps for itself.
+    pub const RESERVED: usize = 64 << 10;
+    /// The most coded chunks in one batch.
+    pub const MAX_CHUNKS: usize = 1024;
+
+    /// The stream that copies and decodes.
+    pub fn stream(&self) -> &Stream {
+        self.host.stream()
+    }
+
+    /// Waits for the batch in flight, and returns the numbers of its chunks that proved damaged.
+    pub fn finish(&mut self) -> Result<Vec<usize>> {
+        let chunks = std::mem::take(&mut self.chunks);
+        let flags = &mut self.host.bytes()?[self.device.len() - Self::MAX_CHUNKS..][..chunks];
+        let failures = failures(flags);
+        flags.fill(0);
+        self.long_plan = None;
+        Ok(failures)
+    }
+
+    /// Where the next batch's input goes. Call [`Slot::finish`] first.
+    pub fn input(&mut self) -> Result<&mut [u8]> {
+        Ok(&mut self.host.bytes()?[..self.device.len() - Self::RESERVED])
+    }
+
+    /// Queues the copy and the decoding of a batch whose input is in place.
+    ///
+    /// # Panics
+    ///
+    /// If the last batch was not finished, or this one has more input or chunks than a slot holds.
+    pub fn submit(&mut self, batch: &Batch<'_>) -> Result<()> {
+        self.decoder.gpu().expect_same(batch.gpu)?;
+        assert_eq!(self.chunks, 0, "the last batch was not finished");
+        assert!(
+            batch.input_len <= self.input()?.len() && batch.chunks <= Self::MAX_CHUNKS,
+            "the batch is too large"
+        );
+        let flags_start = self.device.len() - Self::MAX_CHUNKS;
+        let mut end = batch.input_len.next_multiple_of(32);
+        let plan = batch.plan();
+        let plan_address = if end + plan[0].len() + plan[1].len() <= flags_start {
+            let address = self.device.address() + end as u64;
+            for bytes in plan {
+                self.host.bytes()?[end..][..bytes.len()].copy_from_slice(bytes);
+                end += bytes.len();
+            }
+            address
+        } else {
+            self.long_plan.insert(self.decoder.gpu().upload(&plan.concat())?).address()
+        };
+        self.host.send(0, self.device.slice(..end))?;
+        let failed = self.host.lend_to_kernels()? + flags_start as u64;
+        self.chunks = batch.chunks;
+        // SAFETY: the slot owns all three, and waits for its stream before it changes or frees them.
+        unsafe {
+            self.decoder.launch(self.stream(), &batch.launch(self.device.address(), plan_address, failed))
+        }
+    }
+}
+
+/// A batch that stays on the device, compressed.
+#[derive(Debug)]
+pub struct Resident<'a> {
+    decoder: Decoder,
+    launch: Launch,
+    failed: DeviceBuffer,
+    _data: [DeviceBuffer; 2],
+    /// Keeps the batch's targets borrowed.
+    _targets: &'a Gpu,
+}
+
+impl Resident<'_> {
+    /// Queues the decoding.
+    pub fn decode(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: `self` owns all three, and freeing them waits for the kernel.
+        unsafe { self.decoder.launch(stream, &self.launch) }
+    }
+
+    /// The numbers of the chunks that have proved damaged in the decodings finished so far.
+    pub fn failures(&self) -> Result<Vec<usize>> {
+        Ok(failures(&self.failed.to_vec()?))
+    }
+}

@@ -1,0 +1,111 @@
+//! Streams and events.
+#![allow(unsafe_code)]
+
+use std::ffi::c_uint;
+use std::time::Duration;
+
+use crate::driver::{Handle, output};
+use crate::{Gpu, Result};
+
+const NON_BLOCKING: c_uint = 1;
+
+/// A queue of work on a GPU.
+#[derive(Debug)]
+pub struct Stream {
+    pub(crate) gpu: Gpu,
+    pub(crate) handle: Handle,
+    owned: bool,
+}
+
+/// A point in a stream.
+#[derive(Debug)]
+pub struct Event {
+    gpu: Gpu,
+    handle: Handle,
+}
+
+impl Gpu {
+    /// Creates a stream that is not ordered with the default one.
+    pub fn new_stream(&self) -> Result<Stream> {
+        // SAFETY: the pointer is to a local.
+        let handle =
+            self.with(|driver| output(|stream| unsafe { driver.cuStreamCreate(stream, NON_BLOCKING) }))?;
+        Ok(Stream { gpu: self.clone(), handle, owned: true })
+    }
+
+    /// The legacy default stream.
+    pub fn default_stream(&self) -> Stream {
+        Stream { gpu: self.clone(), handle: 0, owned: false }
+    }
+
+    /// Borrows a `CUstream` or `cudaStream_t` that something else created.
+    ///
+    /// # Safety
+    ///
+    /// It must be a stream of this GPU's primary context, and outlive the result.
+    pub unsafe fn borrow_stream(&self, handle: usize) -> Stream {
+        Stream { gpu: self.clone(), handle, owned: false }
+    }
+}
+
+impl Stream {
+    /// The GPU that runs it.
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    /// The `CUstream`.
+    pub fn handle(&self) -> usize {
+        self.handle
+    }
+
+    /// Waits for all the work queued so far.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.gpu.with(|driver| unsafe { driver.cuStreamSynchronize(self.handle) })
+    }
+
+    /// Marks the end of the work queued so far.
+    pub fn record(&self) -> Result<Event> {
+        // SAFETY: the pointer is to a local.
+        let handle = self.gpu.with(|driver| output(|event| unsafe { driver.cuEventCreate(event, 0) }))?;
+        let event = Event { gpu: self.gpu.clone(), handle };
+        // SAFETY: the event and the stream are live, and of one context.
+        self.gpu.with(|driver| unsafe { driver.cuEventRecord(handle, self.handle) })?;
+        Ok(event)
+    }
+
+    /// Holds back work queued from now on until the event has passed.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        // SAFETY: the event and the stream are live.
+        self.gpu.with(|driver| unsafe { driver.cuStreamWaitEvent(self.handle, event.handle, 0) })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: the stream is ours. The driver lets queued work finish.
+            let _ = self.gpu.with(|driver| unsafe { driver.cuStreamDestroy_v2(self.handle) });
+        }
+    }
+}
+
+impl Event {
+    /// Waits for this event, and returns the GPU's time since an earlier one.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        // SAFETY: both events are live and recorded.
+        let milliseconds = self.gpu.with(|driver| unsafe {
+            driver.cuEventSynchronize(self.handle)?;
+            output(|time| driver.cuEventElapsedTime(time, earlier.handle, self.handle))
+        })?;
+        Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours. The driver keeps it until streams have stopped waiting on it.
+        let _ = self.gpu.with(|driver| unsafe { driver.cuEventDestroy_v2(self.handle) });
+    }
+}

@@ -1,0 +1,155 @@
+//! The decode kernel against the reference decoder.
+
+use weightpack_cuda::Gpu;
+use weightpack_cuda::rans::{Batch, Decoder, Slot};
+use weightpack_rans::{Chunk, Encoder, Isa};
+use weightpack_testkit::gpu::on_gpu;
+use weightpack_testkit::reference;
+use weightpack_testkit::samples::{BF16, KINDS, NOISE, Rng};
+
+const GUARD: u8 = 0xa5;
+
+fn encode(data: &[u8], width: usize) -> Option<Vec<u8>> {
+    Encoder::new(Isa::best()).encode(data, width).map(<[u8]>::to_vec)
+}
+
+/// Decodes `range` of a chunk to an address that is `skew` past an aligned one, and checks the bytes around it.
+fn decode(
+    decoder: &Decoder,
+    chunk: &Chunk<'_>,
+    range: std::ops::Range<usize>,
+    skew: usize,
+) -> Option<Vec<u8>> {
+    let (start, end) = (256 + skew, 256 + skew + range.len());
+    let out = decoder.gpu().upload(&vec![GUARD; end + 64]).unwrap();
+    let mut batch = Batch::new(decoder.gpu());
+    batch.add_chunk(chunk, 0, [(range.start, out.slice(start..end))].into_iter()).unwrap();
+    let resident = decoder.upload(chunk.payload(), batch).unwrap();
+    resident.decode(&decoder.gpu().default_stream()).unwrap();
+    let bytes = out.to_vec().unwrap();
+    assert!(bytes[..start].iter().chain(&bytes[end..]).all(|&byte| byte == GUARD), "a write left its target");
+    resident.failures().unwrap().is_empty().then(|| bytes[start..end].to_vec())
+}
+
+#[test]
+fn every_form_decodes_whole_and_in_part_at_any_alignment() {
+    on_gpu(|| {
+        let decoder = Decoder::new(&Gpu::open(0).unwrap()).unwrap();
+        let mut rng = Rng(3);
+        for (kind, count) in
+            KINDS.iter().flat_map(|kind| [1024, 9 * 1024 + 5, 70_001].map(|count| (kind, count)))
+        {
+            let data = kind.values(count, 1);
+            let Some(payload) = encode(&data, kind.1) else { continue };
+            let chunk = Chunk::parse(&payload, data.len()).unwrap();
+            let mut cases = vec![(0..data.len(), 0), (0..data.len(), 1 + rng.below(7)), (5..5, 0)];
+            for most in [3, 100, 20_000] {
+                let start = rng.below(data.len());
+                cases.push((start..data.len().min(start + 1 + rng.below(most)), rng.below(16)));
+            }
+            for (range, skew) in cases {
+                let decoded = decode(&decoder, &chunk, range.clone(), skew);
+                assert!(
+                    decoded.as_deref() == Some(&data[range.clone()]),
+                    "{range:?} of {count} of {}",
+                    kind.0
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn damage_has_the_same_outcome_as_on_the_cpu() {
+    on_gpu(|| {
+        let decoder = Decoder::new(&Gpu::open(0).unwrap()).unwrap();
+        let (mut rng, mut caught_by_kernel) = (Rng(5), 0);
+        for kind in KINDS.iter().filter(|kind| kind.0 != NOISE.0) {
+            let data = kind.values(2048, 2);
+            let payload = encode(&data, kind.1).unwrap();
+            let others: Vec<_> = (0..100).map(|_| rng.below(8 * payload.len())).collect();
+            let every = if kind.0 == BF16.0 { 8 * payload.len() / 3 } else { 8 * payload.len().min(16) };
+            for bit in (0..every).chain(others) {
+                let mut damaged = payload.clone();
+                damaged[bit / 8] ^= 1 << (bit % 8);
+                let Ok(chunk) = Chunk::parse(&damaged, data.len()) else { continue };
+                let decoded = decode(&decoder, &chunk, 0..data.len(), 0);
+                assert!(decoded == reference::chunk(&damaged, data.len()), "{}, bit {bit}", kind.0);
+                caught_by_kernel += usize::from(decoded.is_none());
+            }
+        }
+        assert!(caught_by_kernel > 1000);
+    });
+}
+
+#[test]
+fn input_that_has_nothing_to_do_with_its_tasks_stays_in_bounds() {
+    on_gpu(|| {
+        let gpu = Gpu::open(0).unwrap();
+        let decoder = Decoder::new(&gpu).unwrap();
+        let mut refused = 0;
+        for kind in &KINDS {
+            let data = kind.values(20 * 1024, 2);
+            let Some(payload) = encode(&data, kind.1) else { continue };
+            for input in [NOISE.values(payload.len(), 9), vec![0; payload.len()], vec![255; payload.len()]] {
+                let out = gpu.allocate(data.len()).unwrap();
+                let mut batch = Batch::new(&gpu);
+                let chunk = Chunk::parse(&payload, data.len()).unwrap();
+                batch.add_chunk(&chunk, 0, [(0, out.slice(..))].into_iter()).unwrap();
+                let resident = decoder.upload(&input, batch).unwrap();
+                resident.decode(&gpu.default_stream()).unwrap();
+                refused += resident.failures().unwrap().len();
+            }
+        }
+        assert_eq!(refused, 3 * (KINDS.len() - 2), "all but the stored and the constant chunk have streams");
+    });
+}
+
+#[test]
+fn a_slot_names_its_damaged_chunks_and_carries_on() {
+    on_gpu(|| {
+        let gpu = Gpu::open(0).unwrap();
+        let mut slot = Decoder::new(&gpu).unwrap().slot(Slot::RESERVED + (32 << 10)).unwrap();
+        let data = BF16.values(4096, 4);
+        let payload = encode(&data, 2).unwrap();
+        let stride = payload.len().next_multiple_of(32);
+        // With four bytes to a target, the plan is too long for the slot.
+        for (damaged, piece) in [(Some(1), data.len()), (None, data.len()), (Some(2), 4)] {
+            let out = gpu.allocate(3 * data.len()).unwrap();
+            let mut batch = Batch::new(&gpu);
+            for number in 0..3 {
+                let place = &mut slot.input().unwrap()[number * stride..][..payload.len()];
+                place.copy_from_slice(&payload);
+                place[300] ^= u8::from(damaged == Some(number)) << 7;
+                let target = |start| (start, out.slice(number * data.len() + start..).slice(..piece));
+                let chunk = Chunk::parse(place, data.len()).unwrap();
+                batch.add_chunk(&chunk, number * stride, (0..data.len()).step_by(piece).map(target)).unwrap();
+            }
+            slot.submit(&batch).unwrap();
+            assert_eq!(slot.finish().unwrap(), Vec::from_iter(damaged));
+            for (number, decoded) in out.to_vec().unwrap().chunks(data.len()).enumerate() {
+                assert_eq!(decoded == data, damaged != Some(number));
+            }
+        }
+    });
+}
+
+#[test]
+fn copies_work_at_every_pair_of_alignments() {
+    on_gpu(|| {
+        let gpu = Gpu::open(0).unwrap();
+        let input = NOISE.values(20_000, 6);
+        let out = gpu.allocate(1 << 20).unwrap();
+        let (mut batch, mut expected) = (Batch::new(&gpu), vec![GUARD; out.len()]);
+        out.slice(..).write(&expected).unwrap();
+        for (case, len) in
+            (0..17 * 16).map(|case| (case, [0, 1, 15, 16, 700, 2000][case % 6])).chain([(272, 19_000)])
+        {
+            let (from, to) = (case % 17, case * 2048 + case / 17);
+            batch.add_copy(from, out.slice(to..to + len)).unwrap();
+            expected[to..to + len].copy_from_slice(&input[from..from + len]);
+        }
+        Decoder::new(&gpu).unwrap().upload(&input, batch).unwrap().decode(&gpu.default_stream()).unwrap();
+        assert!(out.to_vec().unwrap() == expected);
+    });
+}

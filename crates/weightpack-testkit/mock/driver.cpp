@@ -1,0 +1,190 @@
+// A stand-in for libcuda.so.1, for tests alone. It is stricter than the real one: queued work runs only when
+// something waits for it, every call needs the right context, and each misuse aborts.
+//
+// MOCK_CUDA_DEVICES, MOCK_CUDA_MEMORY, MOCK_CUDA_VERSION and MOCK_CUDA_MAJOR change what it reports.
+#include <cstdlib>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "kernels.h"
+
+namespace {
+
+enum Status { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NOT_FOUND = 500 };
+
+long setting(const char* name, long usual) {
+    const char* text = std::getenv(name);
+    return text ? std::atol(text) : usual;
+}
+
+void require(bool holds, const char* message) {
+    if (!holds) simt::fail(message);
+}
+
+struct Queue {
+    std::deque<std::function<void()>> work;
+    size_t done = 0;
+
+    size_t end() const { return done + work.size(); }
+
+    void run_to(size_t position) {
+        while (done < position) {
+            const auto next = std::move(work.front());
+            work.pop_front();
+            done++;
+            next();
+        }
+    }
+};
+
+struct Context {
+    int retained = 0;
+    size_t used = 0;
+    std::shared_ptr<Queue> default_queue = std::make_shared<Queue>();
+};
+
+// A stream or, with a position, an event.
+struct Place {
+    Context* context;
+    std::shared_ptr<Queue> queue;
+    size_t position = 0;
+};
+
+struct Allocation {
+    Context* context;
+    size_t len;
+};
+
+std::recursive_mutex lock;
+Context contexts[8];
+thread_local std::vector<Context*> current;
+std::set<Place*> streams;
+std::map<uint64_t, Allocation> device_memory, pinned_memory;
+long objects;  // streams, events, modules and registrations
+
+Context& context() {
+    require(!current.empty() && current.back()->retained > 0, "no context is current");
+    return *current.back();
+}
+
+std::shared_ptr<Queue> queue_of(Place* stream) {
+    if (!stream) return context().default_queue;
+    require(streams.count(stream) && stream->context == &context(), "the stream is not of the current context");
+    return stream->queue;
+}
+
+void finish_all() {
+    for (Place* stream : streams) stream->queue->run_to(stream->queue->end());
+    context().default_queue->run_to(context().default_queue->end());
+}
+
+const Allocation* containing(const std::map<uint64_t, Allocation>& memory, uint64_t address, size_t len) {
+    auto after = memory.upper_bound(address);
+    if (after == memory.begin()) return nullptr;
+    const auto& [start, allocation] = *--after;
+    return address + len <= start + allocation.len ? &allocation : nullptr;
+}
+
+Status copy(void* to, const void* from, size_t len, uint64_t device, const void* host, Place* stream) {
+    const auto queue = queue_of(stream);
+    if (len == 0) return OK;
+    const Allocation* allocation = containing(device_memory, device, len);
+    require(allocation && allocation->context == &context(), "a copy leaves its device's memory");
+    queue->work.push_back([=] { std::memcpy(to, from, len); });
+    if (!containing(pinned_memory, uint64_t(host), len)) queue->run_to(queue->end());
+    return OK;
+}
+
+size_t capacity() { return setting("MOCK_CUDA_MEMORY", 1L << 34); }
+
+}  // namespace
+
+#define API(name, parameters, ...)               \
+    extern "C" int name parameters {             \
+        const std::lock_guard guard(lock);       \
+        __VA_ARGS__;                             \
+        return OK;                               \
+    }
+
+API(cuInit, (unsigned), if (setting("MOCK_CUDA_DEVICES", 2) == 0) return NO_DEVICE)
+API(cuDriverGetVersion, (int* version), *version = setting("MOCK_CUDA_VERSION", 12000))
+API(cuGetErrorName, (int code, const char** name), *name = code == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_MOCK")
+API(cuGetErrorString, (int, const char** text), *text = "a mock failure")
+API(cuDeviceGetCount, (int* count), *count = setting("MOCK_CUDA_DEVICES", 2))
+API(cuDeviceGet, (int* device, int ordinal), *device = ordinal)
+API(cuDeviceGetName, (char* name, int len, int), std::strncpy(name, "Mock GPU", len))
+API(cuDeviceGetAttribute, (int* value, int which, int), *value = which == 75 ? setting("MOCK_CUDA_MAJOR", 7) : 0)
+API(cuDeviceTotalMem_v2, (size_t* bytes, int), *bytes = capacity())
+API(cuDevicePrimaryCtxRetain, (Context** out, int device), *out = &contexts[device]; (*out)->retained++)
+#ifndef OLD_DRIVER
+API(cuDevicePrimaryCtxRelease_v2, (int device), require(contexts[device].retained-- > 0, "a context is released too often"))
+#endif
+API(cuCtxPushCurrent_v2, (Context* pushed), current.push_back(pushed))
+API(cuCtxPopCurrent_v2, (Context** popped), *popped = &context(); current.pop_back())
+API(cuMemGetInfo_v2, (size_t* free, size_t* total), *total = capacity(); *free = *total - context().used)
+
+API(cuMemAlloc_v2, (uint64_t* address, size_t len), {
+    void* memory;
+    if (len == 0) return INVALID_VALUE;
+    if (len > capacity() - context().used || posix_memalign(&memory, 256, len) != 0) return OUT_OF_MEMORY;
+    std::memset(memory, 0xcd, len);
+    context().used += len;
+    *address = uint64_t(memory);
+    device_memory[*address] = {&context(), len};
+})
+
+API(cuMemFree_v2, (uint64_t address), {
+    require(device_memory.count(address) && device_memory[address].context == &context(), "an invalid free");
+    finish_all();
+    context().used -= device_memory[address].len;
+    device_memory.erase(address);
+    std::free(reinterpret_cast<void*>(address));
+})
+
+API(cuPointerGetAttribute, (int* ordinal, int, uint64_t address), {
+    const Allocation* allocation = containing(device_memory, address, 1);
+    if (!allocation) return INVALID_VALUE;
+    *ordinal = allocation->context - contexts;
+})
+
+API(cuMemHostRegister_v2, (void* memory, size_t len, unsigned), pinned_memory[uint64_t(memory)] = {&context(), len}; objects++)
+API(cuMemHostUnregister, (void* memory), context(); require(pinned_memory.erase(uint64_t(memory)), "not registered"); objects--)
+API(cuMemHostGetDevicePointer_v2, (uint64_t* address, void* memory, unsigned), context(); *address = uint64_t(memory))
+API(cuMemcpyHtoDAsync_v2, (uint64_t to, const void* from, size_t len, Place* stream), return copy((void*)to, from, len, to, from, stream))
+API(cuMemcpyDtoHAsync_v2, (void* to, uint64_t from, size_t len, Place* stream), return copy(to, (void*)from, len, from, to, stream))
+
+API(cuStreamCreate, (Place** stream, unsigned), streams.insert(*stream = new Place{&context(), std::make_shared<Queue>()}); objects++)
+API(cuStreamSynchronize, (Place* stream), queue_of(stream)->run_to(queue_of(stream)->end()))
+API(cuStreamDestroy_v2, (Place* stream), cuStreamSynchronize(stream); streams.erase(stream); delete stream; objects--)
+API(cuStreamWaitEvent, (Place* stream, Place* event, unsigned), {
+    queue_of(stream)->work.push_back([mark = *event] { mark.queue->run_to(mark.position); });
+})
+
+API(cuEventCreate, (Place** event, unsigned), *event = new Place{&context(), nullptr}; objects++)
+API(cuEventDestroy_v2, (Place* event), context(); delete event; objects--)
+API(cuEventRecord, (Place* event, Place* stream), event->queue = queue_of(stream); event->position = event->queue->end())
+API(cuEventSynchronize, (Place* event), event->queue->run_to(event->position))
+API(cuEventElapsedTime, (float* milliseconds, Place*, Place*), *milliseconds = 1)
+
+API(cuModuleLoadData, (std::string** module, const char* ptx), context(); *module = new std::string(ptx); objects++)
+API(cuModuleUnload, (std::string* module), finish_all(); delete module; objects--)
+API(cuModuleGetFunction, (Binder** function, std::string* module, const char* name), {
+    if (module->find(std::string(".entry ") + name + "(") == std::string::npos || !kernels().count(name)) return NOT_FOUND;
+    *function = &kernels()[name];
+})
+
+API(cuLaunchKernel, (Binder* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned, Place* stream, void** arguments, void**), {
+    queue_of(stream)->work.push_back([=, call = (*function)(arguments)] { simt::run(blocks, threads, call); });
+})
+
+// What tests may ask of the mock itself.
+API(mock_live_objects, (), return objects + device_memory.size())
+API(mock_retained_contexts, (), {
+    int mask = 0;
+    for (int device = 0; device < 8; device++) mask |= (contexts[device].retained > 0) << device;
+    return mask;
+})
+API(mock_context_depth, (), return current.size())
