@@ -1,0 +1,263 @@
+//! Decoding sequences and carrying them out.
+//!
+//! A fast loop takes the usual sequences with wide copies. Whatever it declines (the last sequence, one of
+//! over 56 bits, one near the end of a buffer, one that is invalid) goes through the checked steps.
+#![allow(unsafe_code)]
+
+use std::hint::select_unpredictable as select;
+use std::ops::Range;
+
+use super::fse::{FseTable, State};
+use super::{Output, Stop};
+use crate::bits;
+use crate::copy::{self, WIDE};
+use crate::cpu::{Cpu, Simd, dispatch};
+use crate::error::Error;
+
+/// The literals of a block: the first `count` of `padded`, which has at least [`WIDE`] more.
+pub(super) struct Literals<'a> {
+    pub padded: &'a [u8],
+    pub count: usize,
+}
+
+/// The bit stream of a block's sequences, and how to read it.
+pub(super) struct Stream<'a> {
+    pub input: &'a [u8],
+    pub range: Range<usize>,
+    /// At least 1.
+    pub count: usize,
+    pub tables: [&'a FseTable; 3],
+}
+
+#[derive(Clone, Copy)]
+struct Sequence {
+    literals: usize,
+    offset: usize,
+    length: usize,
+}
+
+struct Machine<'a, 'b> {
+    input: &'a [u8],
+    /// The next bit is the one under this. It is less than `8 * input.len()`.
+    position: isize,
+    /// Each points into the live part of an [`FseTable`] that outlives `'a`.
+    states: [*const State; 3],
+    recent: [usize; 3],
+    remaining: usize,
+    literals: Literals<'a>,
+    literals_used: usize,
+    out: &'a mut Output<'b>,
+}
+
+/// Appends the content of a block to `out`.
+pub(super) fn run(
+    cpu: Cpu,
+    stream: Stream<'_>,
+    literals: Literals<'_>,
+    recent: &mut [usize; 3],
+    out: &mut Output<'_>,
+) -> Result<(), Stop> {
+    assert!(literals.count + WIDE <= literals.padded.len() && out.len <= out.buffer.len());
+    let Stream { input, range, count, tables } = stream;
+    let mut position = bits::marker(input, range.clone())?;
+    let mut window = bits::below(input, position);
+    let states = tables.map(|table| {
+        position -= table.log() as isize;
+        table.states().as_ptr().wrapping_add(bits::take(&mut window, table.log()))
+    });
+    let mut machine = Machine {
+        input,
+        position,
+        states,
+        recent: *recent,
+        remaining: count,
+        literals,
+        literals_used: 0,
+        out,
+    };
+    while machine.remaining > 0 {
+        let declined = dispatch!(cpu, |simd| machine.run_fast(simd));
+        dispatch!(cpu, |_| machine.run_checked(declined))?;
+    }
+    if machine.position != range.start as isize * 8 {
+        return Err(Error::Corrupt("a sequence stream does not match its number of sequences").into());
+    }
+    *recent = machine.recent;
+    machine.out.append(&machine.literals.padded[machine.literals_used..machine.literals.count])
+}
+
+/// Turns an offset field into a distance and updates the recent ones, without a branch. A damaged frame
+/// can make the distance zero.
+#[inline(always)]
+fn resolve(recent: &mut [usize; 3], field: usize, literals: usize) -> usize {
+    let [first, second, third] = *recent;
+    let choice = field + usize::from(literals == 0);
+    let mut offset = select(field > 3, field.wrapping_sub(3), first.wrapping_sub(1));
+    offset = select(choice == 3, third, offset);
+    recent[2] = select(choice >= 3, second, third);
+    offset = select(choice == 2, second, offset);
+    offset = select(choice < 2, first, offset);
+    recent[1] = select(choice < 2, second, first);
+    recent[0] = offset;
+    offset
+}
+
+/// Takes as many bits off the bottom of `window` as the low byte of `count` says, which is under 64.
+#[inline(always)]
+fn take_low(window: &mut u64, count: u32) -> usize {
+    let value = *window & !u64::MAX.wrapping_shl(count & 0xff);
+    *window = window.wrapping_shr(count);
+    value as usize
+}
+
+impl Machine<'_, '_> {
+    /// Runs until a sequence needs care. Returns it if it has been decoded already.
+    #[inline(always)]
+    fn run_fast(&mut self, simd: impl Simd) -> Option<Sequence> {
+        let room = self.out.buffer.len().checked_sub(WIDE)?;
+        let input = self.input.as_ptr();
+        let older = self.out.older;
+        let start = self.out.buffer.as_mut_ptr();
+        let out_limit = start.addr() + room;
+        let literals_limit = self.literals.padded.as_ptr().addr() + self.literals.count;
+        let (mut position, mut recent, mut remaining) = (self.position, self.recent, self.remaining);
+        let [mut ll_state, mut of_state, mut ml_state] = self.states;
+        let mut declined = None;
+
+        // SAFETY: the word read ends at byte `position / 8`, which is in the input, and starts in it as
+        // `position >= 56`. States lead only to states of their table. No copy starts before its sequence
+        // is known to end `WIDE` short of both the padded literals and the output, and a match's source
+        // is checked to lie in the output so far or `WIDE` short of the end of the older content.
+        unsafe {
+            let mut out = start.add(self.out.len);
+            let mut literal = self.literals.padded.as_ptr().add(self.literals_used);
+            // A sequence here takes at most 56 bits, so this many cannot reach the start of the input.
+            'batches: while let batch @ 1.. = (remaining - 1).min(position.max(0) as usize / 64) {
+                let stop = remaining - batch;
+                while remaining != stop {
+                    let (ll, of, ml) = (*ll_state, *of_state, *ml_state);
+                    let sums = ll.step.wrapping_add(of.step).wrapping_add(ml.step);
+                    let total = (sums.wrapping_add(sums >> 8) & 0xff) as isize;
+                    if total > 56 {
+                        break 'batches;
+                    }
+                    let word = input.offset((position >> 3) - 7).cast::<u64>().read_unaligned();
+                    let mut window = u64::from_le(word).wrapping_shr(((position | 56) - total) as u32);
+                    position -= total;
+                    remaining -= 1;
+
+                    of_state = of_state.byte_offset(of.distance()).add(take_low(&mut window, of.step));
+                    ml_state = ml_state.byte_offset(ml.distance()).add(take_low(&mut window, ml.step));
+                    ll_state = ll_state.byte_offset(ll.distance()).add(take_low(&mut window, ll.step));
+                    let literals = ll.base as usize + take_low(&mut window, ll.extra_bits());
+                    let length = ml.base as usize + take_low(&mut window, ml.extra_bits());
+                    let field = of.base as usize + take_low(&mut window, of.extra_bits());
+                    let offset = resolve(&mut recent, field, literals);
+
+                    let target = out.wrapping_add(literals);
+                    if literal.addr() + literals > literals_limit || target.addr() + length > out_limit {
+                        declined = Some(Sequence { literals, offset, length });
+                        break 'batches;
+                    }
+                    copy::wide(literal, out, literals);
+                    let behind = target.addr() - start.addr();
+                    if offset > behind {
+                        let back = offset - behind;
+                        if back > older.len() || back < length + WIDE {
+                            declined = Some(Sequence { literals, offset, length });
+                            break 'batches;
+                        }
+                        copy::wide(older.as_ptr().add(older.len() - back), target, length);
+                    } else if offset >= length.min(WIDE) {
+                        copy::wide(target.sub(offset), target, length);
+                    } else if offset != 0 {
+                        copy::periodic(simd, target, offset, length);
+                    } else {
+                        declined = Some(Sequence { literals, offset, length });
+                        break 'batches;
+                    }
+                    literal = literal.add(literals);
+                    out = target.add(length);
+                }
+            }
+            self.out.len = out.offset_from_unsigned(start);
+            self.literals_used = literal.offset_from_unsigned(self.literals.padded.as_ptr());
+        }
+        (self.position, self.recent, self.remaining) = (position, recent, remaining);
+        self.states = [ll_state, of_state, ml_state];
+        declined
+    }
+
+    /// Carries out `declined` or else the next sequence, and all the rest if the output is nearly full.
+    #[inline(always)]
+    fn run_checked(&mut self, mut declined: Option<Sequence>) -> Result<(), Stop> {
+        loop {
+            let sequence = match declined.take() {
+                Some(sequence) => sequence,
+                None => self.decode()?,
+            };
+            self.execute(sequence)?;
+            if self.remaining == 0 || self.out.len + WIDE < self.out.buffer.len() {
+                return Ok(());
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn decode(&mut self) -> Result<Sequence, Error> {
+        // SAFETY: the states point into their tables.
+        let [ll, of, ml] = unsafe { [*self.states[0], *self.states[1], *self.states[2]] };
+        let mut window = bits::below(self.input, self.position);
+        let field = of.base as usize + bits::take(&mut window, of.extra_bits());
+        let length = ml.base as usize + bits::take(&mut window, ml.extra_bits());
+        self.position -= (of.extra_bits() + ml.extra_bits()) as isize;
+
+        window = bits::below(self.input, self.position);
+        let literals = ll.base as usize + bits::take(&mut window, ll.extra_bits());
+        self.position -= ll.extra_bits() as isize;
+        self.remaining -= 1;
+        if self.remaining > 0 {
+            for (i, state) in [(0, ll), (2, ml), (1, of)] {
+                let choice = bits::take(&mut window, state.state_bits());
+                self.states[i] = self.states[i].wrapping_byte_offset(state.distance()).wrapping_add(choice);
+                self.position -= state.state_bits() as isize;
+            }
+        }
+        if self.position < 0 {
+            return Err(Error::Corrupt("a sequence stream ends early"));
+        }
+        Ok(Sequence { literals, offset: resolve(&mut self.recent, field, literals), length })
+    }
+
+    #[inline(always)]
+    fn execute(&mut self, Sequence { literals, offset, mut length }: Sequence) -> Result<(), Stop> {
+        let unused = &self.literals.padded[self.literals_used..self.literals.count];
+        let literals = unused.get(..literals).ok_or(Error::Corrupt("a sequence has too few literals"))?;
+        self.literals_used += literals.len();
+        let out = &mut *self.out;
+        out.append(literals)?;
+
+        if offset == 0 || offset > out.len + out.older.len() {
+            return Err(Error::Corrupt("a match starts before the content, or needs a dictionary").into());
+        }
+        if offset > out.len {
+            let source = &out.older[out.older.len() - (offset - out.len)..];
+            let source = &source[..length.min(source.len())];
+            out.append(source)?;
+            length -= source.len();
+        }
+        if length > out.buffer.len() - out.len {
+            return Err(Stop::Full);
+        }
+        // Where a match overlaps itself, each pass doubles what the next can copy.
+        let from = out.len.saturating_sub(offset);
+        while length > 0 {
+            let (done, rest) = out.buffer.split_at_mut(out.len);
+            let step = length.min(done.len() - from);
+            copy::exact(&done[from..from + step], &mut rest[..step]);
+            out.len += step;
+            length -= step;
+        }
+        Ok(())
+    }
+}

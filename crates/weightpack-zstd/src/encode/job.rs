@@ -1,0 +1,118 @@
+//! Encoding a run of blocks that depends on no other but through the text.
+
+use super::entropy::{EntropyCoder, Tables};
+use super::matchers::Matcher;
+use super::params::Params;
+use super::parse::Parse;
+use crate::Dictionary;
+use crate::cpu::Cpu;
+use crate::format::{BlockHeader, BlockKind, INITIAL_OFFSETS};
+
+/// A dictionary, made ready for one set of parameters.
+struct Prepared {
+    matcher: Matcher,
+    tables: Option<Tables>,
+}
+
+pub(super) struct JobEncoder {
+    cpu: Cpu,
+    params: Params,
+    matcher: Matcher,
+    parse: Parse,
+    entropy: EntropyCoder,
+    prepared: Option<Prepared>,
+    /// Whether the matcher is the prepared one again, ready for the next frame.
+    rewound: bool,
+    first_block: bool,
+}
+
+impl JobEncoder {
+    pub fn new(cpu: Cpu, params: Params) -> Self {
+        Self {
+            cpu,
+            params,
+            matcher: Matcher::default(),
+            parse: Parse::default(),
+            entropy: EntropyCoder::new(),
+            prepared: None,
+            rewound: false,
+            first_block: false,
+        }
+    }
+
+    pub fn set_params(&mut self, params: Params) {
+        if params != self.params {
+            (self.params, self.prepared, self.rewound) = (params, None, false);
+        }
+    }
+
+    /// Starts the first job of a frame. The text must begin with `params.usable(dictionary)`, and an
+    /// encoder must always be given the same dictionary.
+    pub fn start_frame(&mut self, dictionary: Option<&Dictionary>) {
+        let (cpu, params) = (self.cpu, &self.params);
+        self.first_block = true;
+        let Some(dictionary) = dictionary else {
+            self.matcher.reset(cpu, params, &[], 0, INITIAL_OFFSETS);
+            return self.entropy.reset(None, INITIAL_OFFSETS);
+        };
+        let prepared = self.prepared.get_or_insert_with(|| {
+            let mut matcher = Matcher::default();
+            matcher.reset(cpu, params, params.usable(dictionary), 0, dictionary.offsets());
+            Prepared { matcher, tables: dictionary.header().map(Tables::of_dictionary) }
+        });
+        if !std::mem::take(&mut self.rewound) {
+            self.matcher.rewind(params, &prepared.matcher, None);
+        }
+        self.entropy.reset(prepared.tables.as_ref(), dictionary.offsets());
+    }
+
+    /// Takes the one job of a frame, which was `text`, back out of the dictionary's tables. For a short
+    /// text that is much quicker than the copy that the next frame would make.
+    pub fn rewind(&mut self, text: &[u8]) {
+        if let Some(prepared) = &self.prepared {
+            self.matcher.rewind(&self.params, &prepared.matcher, Some(text));
+            self.rewound = true;
+        }
+    }
+
+    /// Starts a later job, whose text follows at least a window of `history`.
+    pub fn start_job(&mut self, history: &[u8]) {
+        let start = history.len() - self.params.window();
+        self.matcher.reset(self.cpu, &self.params, history, start, INITIAL_OFFSETS);
+        self.entropy.reset(None, [0; 3]);
+        (self.first_block, self.rewound) = (false, false);
+    }
+
+    /// Follows the text when its first `dropped` bytes are removed.
+    pub fn slide(&mut self, dropped: usize) {
+        self.matcher.slide(dropped);
+    }
+
+    /// Appends the blocks for `text[start..]`. There is at least one, and `last` marks the final one.
+    pub fn encode(&mut self, text: &[u8], mut start: usize, last: bool, out: &mut Vec<u8>) {
+        loop {
+            let end = text.len().min(start + self.params.block_size());
+            self.encode_block(&text[..end], start, last && end == text.len(), out);
+            start = end;
+            if start == text.len() {
+                return;
+            }
+        }
+    }
+
+    fn encode_block(&mut self, text: &[u8], start: usize, last: bool, out: &mut Vec<u8>) {
+        let source = &text[start..];
+        // zstd(1) up to 1.4.3 refuses a frame that opens with a run and goes on.
+        let may_be_run = !std::mem::take(&mut self.first_block) && source.len() > 1;
+        if may_be_run && is_run(source) {
+            out.extend_from_slice(&BlockHeader { last, kind: BlockKind::Run, size: source.len() }.to_bytes());
+            return out.push(source[0]);
+        }
+        self.matcher.parse(self.cpu, &self.params, text, start, &mut self.parse);
+        self.entropy.write(self.cpu, &self.params, source, &mut self.parse, last, out);
+    }
+}
+
+fn is_run(bytes: &[u8]) -> bool {
+    bytes.chunks(256).all(|chunk| chunk.iter().fold(0, |others, byte| others | (byte ^ bytes[0])) == 0)
+}

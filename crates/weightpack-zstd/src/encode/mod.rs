@@ -1,0 +1,119 @@
+//! Compression.
+
+mod entropy;
+mod header;
+mod job;
+mod matchers;
+mod oneshot;
+mod params;
+mod parse;
+
+pub use oneshot::{Compressor, compress};
+
+use std::ops::RangeInclusive;
+
+use crate::Dictionary;
+use crate::error::{Error, Result};
+
+/// The fastest level. `zstd --fast=N` is level `-N`.
+pub const MIN_LEVEL: i32 = -7;
+/// The level that 0 stands for.
+pub const DEFAULT_LEVEL: i32 = 3;
+/// The strongest level. Higher ones act as this.
+pub const MAX_LEVEL: i32 = 12;
+/// The values that [`CompressOptions::window_log`] takes.
+pub const WINDOW_LOGS: RangeInclusive<u32> = 10..=30;
+
+/// The level that `level` acts as. Every level is accepted.
+///
+/// ```
+/// assert_eq!([-50, 0, 5, 19].map(weightpack_zstd::effective_level), [-7, 3, 5, 12]);
+/// ```
+pub fn effective_level(level: i32) -> i32 {
+    if level == 0 { DEFAULT_LEVEL } else { level.clamp(MIN_LEVEL, MAX_LEVEL) }
+}
+
+/// How to compress. Each setter returns the changed options.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CompressOptions {
+    level: i32,
+    window_log: Option<u32>,
+    long_matches: bool,
+    dictionary: Option<Dictionary>,
+    checksum: bool,
+    declare_size: bool,
+    threads: usize,
+    portable: bool,
+}
+
+impl Default for CompressOptions {
+    fn default() -> Self {
+        Self::new(DEFAULT_LEVEL)
+    }
+}
+
+impl CompressOptions {
+    /// The given level (see [`effective_level`]), on one thread, with no dictionary and no checksum.
+    pub fn new(level: i32) -> Self {
+        Self {
+            level,
+            window_log: None,
+            long_matches: false,
+            dictionary: None,
+            checksum: false,
+            declare_size: true,
+            threads: 1,
+            portable: false,
+        }
+    }
+
+    /// Limits offsets to `1 << log` bytes instead of what the level would choose; see [`WINDOW_LOGS`].
+    ///
+    /// Decoders must be told to accept more than 27. Only [`Self::long_matches`] looks farther than 16 MiB.
+    pub fn window_log(self, log: u32) -> Self {
+        Self { window_log: Some(log), ..self }
+    }
+
+    /// Whether to look for long repeats over the whole window too, as `zstd --long` does. The window is then
+    /// 128 MiB unless it is set.
+    pub fn long_matches(self, long_matches: bool) -> Self {
+        Self { long_matches, ..self }
+    }
+
+    /// Compresses with a dictionary, which the decoder will need too.
+    pub fn dictionary(self, dictionary: Dictionary) -> Self {
+        Self { dictionary: Some(dictionary), ..self }
+    }
+
+    /// Whether frames end with a checksum of their content.
+    pub fn checksum(self, checksum: bool) -> Self {
+        Self { checksum, ..self }
+    }
+
+    /// Whether frames declare the size of their content when it is known, as they do by default.
+    pub fn declare_size(self, declare_size: bool) -> Self {
+        Self { declare_size, ..self }
+    }
+
+    /// Uses up to this many threads on a large input; 0 means one for each core. The output is the same.
+    pub fn threads(self, threads: usize) -> Self {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        Self { threads: if threads == 0 { cores() } else { threads }, ..self }
+    }
+
+    /// Whether to keep to the target's baseline instructions even where the processor has more. The output
+    /// is the same.
+    pub fn portable(self, portable: bool) -> Self {
+        Self { portable, ..self }
+    }
+
+    fn validate(&self) -> Result<()> {
+        match self.window_log {
+            Some(log) if !WINDOW_LOGS.contains(&log) => {
+                Err(Error::InvalidOption("the window log must be from 10 to 30"))
+            }
+            _ => Ok(()),
+        }
+    }
+}

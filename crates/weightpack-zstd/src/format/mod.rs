@@ -1,0 +1,51 @@
+//! The headers and table descriptions of RFC 8878, parsed and validated, for tools and other decoders.
+//!
+//! Nothing here decodes content or allocates. Each `parse` takes bytes that start at its item, and may
+//! be given more than the item needs.
+//!
+//! ```text
+//! frame       = FrameHeader, blocks, [checksum: 4 bytes]
+//! block       = BlockHeader, (raw bytes | one byte | literals, sequences)
+//! literals    = LiteralsHeader, (raw bytes | one byte | [HuffmanWeights], [jump table], streams)
+//! sequences   = SequencesHeader, [for each Field: nothing | one byte | Distribution], bit stream
+//! ```
+//!
+//! ```
+//! use weightpack_zstd::format::{BlockHeader, Frame};
+//!
+//! let packed = weightpack_zstd::compress(&[7; 300_000], 3);
+//! let Frame::Data(header) = Frame::parse(&packed)? else { unreachable!() };
+//! assert_eq!(header.content_size, Some(300_000));
+//!
+//! let mut at = header.header_len;
+//! loop {
+//!     let block = BlockHeader::parse(&packed[at..], header.max_block_size())?;
+//!     at += BlockHeader::LEN + block.stored_size();
+//!     if block.last {
+//!         break;
+//!     }
+//! }
+//! assert_eq!(at, packed.len());
+//! # Ok::<(), weightpack_zstd::Error>(())
+//! ```
+
+mod block;
+mod dictionary;
+mod frame;
+mod fse;
+mod weights;
+
+pub use block::{
+    BlockHeader, BlockKind, LiteralsHeader, LiteralsKind, SequencesHeader, TableMode, four_streams,
+};
+pub use dictionary::DictionaryHeader;
+pub use frame::{Frame, FrameHeader};
+pub use fse::{Code, Distribution, Field};
+pub use weights::HuffmanWeights;
+
+/// The first four bytes of a frame.
+pub const MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
+/// The most that a block stores or decodes to.
+pub const MAX_BLOCK_SIZE: usize = 128 << 10;
+/// The recent offsets at the start of a frame that has no trained dictionary, newest first.
+pub const INITIAL_OFFSETS: [u32; 3] = [1, 4, 8];

@@ -1,0 +1,33 @@
+//! Zstandard (RFC 8878) in pure Rust.
+//!
+//! ```
+//! let text = b"to be, or not to be, or not to be".repeat(100);
+//! let packed = weightpack_zstd::compress(&text, 3);
+//! assert_eq!(weightpack_zstd::decompress(&packed, 1 << 20)?, text);
+//! # Ok::<(), weightpack_zstd::Error>(())
+//! ```
+//!
+//! | To | Compress | Decompress |
+//! |---|---|---|
+//! | do it once | [`compress`] | [`decompress`], [`decompress_into`] |
+//! | do it often, or with options | [`Compressor`] | [`Decompressor`] |
+//! | choose how | [`CompressOptions`] | [`DecompressOptions`] |
+//!
+//! The same input and options give the same bytes on every processor and with any number of threads. Bad input
+//! gives an [`Error`], never a panic.
+
+mod bits;
+mod copy;
+mod cpu;
+mod decode;
+mod dictionary;
+mod encode;
+mod error;
+pub mod format;
+
+pub use decode::{DEFAULT_MAX_WINDOW, DecompressOptions, Decompressor, decompress, decompress_into};
+pub use dictionary::Dictionary;
+pub use encode::{
+    CompressOptions, Compressor, DEFAULT_LEVEL, MAX_LEVEL, MIN_LEVEL, WINDOW_LOGS, compress, effective_level,
+};
+pub use error::Error;

@@ -1,0 +1,106 @@
+//! Test data and the oracle.
+
+use std::path::{Path, PathBuf};
+
+use weightpack_zstd::{CompressOptions, Compressor, DecompressOptions, Decompressor};
+
+/// The folder of public frames, or `None` after saying that the test is skipped.
+pub fn shared() -> Option<PathBuf> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/testdata/zstd");
+    if folder.is_dir() {
+        return Some(folder);
+    }
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "{} is missing", folder.display());
+    // Written directly, because the harness hides what a passing test prints.
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), b"skipped: ../shared is absent\n");
+    None
+}
+
+/// A seeded generator (SplitMix64).
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let x = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        x ^ x >> 31
+    }
+
+    pub fn below(&mut self, bound: usize) -> usize {
+        (self.next() % bound as u64) as usize
+    }
+
+    /// A number under `1 << max_log` whose logarithm is evenly spread.
+    pub fn scaled(&mut self, max_log: usize) -> usize {
+        let log = self.below(max_log + 1);
+        self.below(1 << log)
+    }
+
+    pub fn bytes(&mut self, len: usize) -> Vec<u8> {
+        (0..len).map(|_| self.next() as u8).collect()
+    }
+}
+
+/// Stretches of differing character: skewed alphabets, noise, runs, and matches near, far and recent.
+pub fn sample(seed: u64, len: usize) -> Vec<u8> {
+    let mut random = Random(seed);
+    let mut data = Vec::with_capacity(len);
+    let mut offsets = [1, 4, 8];
+    while data.len() < len {
+        let end = len.min(data.len() + 1 + random.scaled(18));
+        let (first, alphabet, skewed) = (random.next() as u8, random.below(9), random.below(3) > 0);
+        let (literal_log, match_log, offset_log) = (random.below(12), random.below(10), random.below(24));
+        while data.len() < end {
+            for _ in 0..random.scaled(literal_log) + usize::from(data.is_empty()) {
+                let step = if skewed { random.scaled(alphabet) } else { random.below(1 << alphabet) };
+                data.push(first.wrapping_add(step as u8));
+            }
+            let recent = random.below(6);
+            if recent > 2 {
+                offsets[recent - 3] = 1 + random.scaled(offset_log);
+            }
+            let offset = offsets[recent % 3].min(data.len());
+            for _ in 0..3 + random.scaled(match_log) {
+                data.push(data[data.len() - offset]);
+            }
+        }
+    }
+    data.truncate(len);
+    data
+}
+
+/// What libzstd makes of `frames`, with any window. It decodes as a stream, which holds frames to the
+/// window that they declare.
+pub fn oracle(frames: &[u8], dictionary: &[u8]) -> std::io::Result<Vec<u8>> {
+    let mut decoder = zstd::Decoder::with_dictionary(frames, dictionary)?;
+    decoder.window_log_max(31)?;
+    let mut content = Vec::new();
+    std::io::copy(&mut decoder, &mut content)?;
+    Ok(content)
+}
+
+pub fn compress_with(options: &CompressOptions, data: &[u8]) -> Vec<u8> {
+    Compressor::with_options(options.clone()).unwrap().compress(data)
+}
+
+/// Checks that `frames` decode to `content` on both instruction paths, into a buffer of just that size.
+#[track_caller]
+pub fn assert_decodes(frames: &[u8], options: &DecompressOptions, content: &[u8]) {
+    for portable in [false, true] {
+        let mut output = vec![0xaa; content.len()];
+        let mut context = Decompressor::with_options(options.clone().portable(portable));
+        assert_eq!(context.decompress_into(frames, &mut output), Ok(content.len()));
+        assert!(output == content, "wrong content, portable: {portable}");
+    }
+}
+
+/// Compresses on both instruction paths, and checks the frame with both decoders.
+#[track_caller]
+pub fn assert_round_trip(options: &CompressOptions, data: &[u8]) -> Vec<u8> {
+    let frame = compress_with(options, data);
+    assert!(frame == compress_with(&options.clone().portable(true), data), "paths differ: {options:?}");
+    assert!(oracle(&frame, &[]).unwrap() == data, "libzstd reads other content: {options:?}");
+    assert_decodes(&frame, &DecompressOptions::new(), data);
+    frame
+}
