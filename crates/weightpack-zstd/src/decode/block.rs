@@ -213,5 +213,7 @@ fn build_table(table: &mut FseTable, field: Field, mode: TableMode, bytes: &[u8]
 
 /// Whether `count` literals decode sooner with a [`PairTable`], whose look-ups are about an eighth slower.
 fn pairs_pay(table: &HuffmanTable, count: usize) -> bool {
-    count > PAIR_TABLE_COST && count * 288 / (256 + table.pair_share()) + PAIR_TABLE_COST < count
+    count > PAIR_TABLE_COST
+        && table.is_shallow()
+        && count * 288 / (256 + table.pair_share()) + PAIR_TABLE_COST < count
 }

@@ -15,8 +15,8 @@ pub(super) struct Single {
 
 /// Maps the next `max_bits` bits to a literal. Every entry in use takes from 1 to `max_bits` bits.
 pub(super) struct HuffmanTable {
-    pub entries: [Single; 1 << HuffmanWeights::MAX_BITS],
-    /// From 1 to 11.
+    pub entries: [Single; 1 << HuffmanWeights::MAX_DICTIONARY_BITS],
+    /// From 1 to 12.
     pub max_bits: u32,
     /// The literals by rising weight; those of weight `w` are at `starts[w]..starts[w + 1]`.
     sorted: [u8; 256],
@@ -62,7 +62,7 @@ impl HuffmanTable {
             }
         }
         let mut total = 0;
-        for weight in 0..13 {
+        for weight in 0..14 {
             self.starts[weight] = total as u16;
             for next in &mut next {
                 total += std::mem::replace(&mut next[weight], total);
@@ -76,6 +76,11 @@ impl HuffmanTable {
                 *slot += 1;
             }
         }
+    }
+
+    /// Whether the codes are short enough for the fast loops, as all but a dictionary's are.
+    pub fn is_shallow(&self) -> bool {
+        self.max_bits <= HuffmanWeights::MAX_BITS
     }
 
     fn literals_of_length(&self, bits: u32) -> &[u8] {

@@ -52,7 +52,9 @@ pub(super) fn decode_four(
     if let Some(pairs) = pairs {
         dispatch!(cpu, |_| progress.run_pairs(pairs, input, out));
     }
-    dispatch!(cpu, |_| progress.run_singles(table, input, out));
+    if table.is_shallow() {
+        dispatch!(cpu, |_| progress.run_singles(table, input, out));
+    }
     dispatch!(cpu, |_| {
         for (i, stream) in streams.iter().enumerate() {
             let rest = &mut out[progress.written[i]..progress.ends[i]];
@@ -71,7 +73,7 @@ fn finish(
     start: usize,
     out: &mut [u8],
 ) -> Result<()> {
-    for round in out.chunks_mut(ROUND) {
+    for round in out.chunks_mut(if table.is_shallow() { ROUND } else { ROUND - 1 }) {
         let mut window = bits::below(input, position);
         for literal in round {
             let entry = table.entries[(window >> (64 - table.max_bits)) as usize % table.entries.len()];

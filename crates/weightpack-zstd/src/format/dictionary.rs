@@ -29,7 +29,8 @@ impl DictionaryHeader {
             Error::Corrupt(reason) => Error::BadDictionary(reason),
             other => other,
         };
-        let (weights, len) = HuffmanWeights::parse(&bytes[8..]).map_err(blame)?;
+        let (weights, len) =
+            HuffmanWeights::parse_within(&bytes[8..], HuffmanWeights::MAX_DICTIONARY_BITS).map_err(blame)?;
         let mut at = 8 + len;
         let mut table = |field| {
             let (distribution, len) = Distribution::parse(&bytes[at..], field).map_err(blame)?;

@@ -18,12 +18,19 @@ pub struct HuffmanWeights {
 const SHORT: Error = Error::Corrupt("the Huffman weights run past their section");
 
 impl HuffmanWeights {
-    /// The longest code that the format allows.
+    /// The longest code that a block may describe.
     pub const MAX_BITS: u32 = 11;
+    /// The longest code in a dictionary's table. The format says 11, but dictionaries with 12 are in use.
+    pub const MAX_DICTIONARY_BITS: u32 = 12;
 
     /// Parses a description, and returns it with its length in bytes.
     #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<(Self, usize)> {
+        Self::parse_within(bytes, Self::MAX_BITS)
+    }
+
+    #[inline(always)]
+    pub(crate) fn parse_within(bytes: &[u8], longest: u32) -> Result<(Self, usize)> {
         let (&first, rest) = bytes.split_first().ok_or(SHORT)?;
         let mut weights = [0; 256];
         let (stored, len) = if first < 128 {
@@ -43,7 +50,7 @@ impl HuffmanWeights {
         let used: u32 = weights.iter().map(|&weight| 1 << (weight & 15) >> 1).sum();
         let max_bits = 32 - used.leading_zeros();
         let missing = (1u32 << max_bits) - used;
-        if used == 0 || max_bits > Self::MAX_BITS || !missing.is_power_of_two() {
+        if used == 0 || max_bits > longest || !missing.is_power_of_two() {
             return Err(Error::Corrupt("the Huffman weights do not make a prefix code"));
         }
         weights[stored] = missing.ilog2() as u8 + 1;

@@ -22,7 +22,11 @@ impl HuffmanCode {
     /// A code with no literals.
     pub const EMPTY: Self = Self { lengths: [0; _], words: [0; _], max_bits: 0, symbols: 0 };
 
+    /// The code of a dictionary, or no code if it is longer than the writer takes.
     pub fn of(description: &HuffmanWeights) -> Self {
+        if description.max_bits() > HuffmanWeights::MAX_BITS {
+            return Self::EMPTY;
+        }
         let max_bits = description.max_bits() as u8;
         let mut code = Self { max_bits, symbols: description.weights().len(), ..Self::EMPTY };
         for (length, &weight) in code.lengths.iter_mut().zip(description.weights()) {
