@@ -53,6 +53,9 @@ pub(crate) trait Simd: Copy {
 
     /// Bit `i` tells whether `(stamp - row[i]).rotate_right(8)` is from 1 to `reach`, which is not 0.
     fn row_hits(self, row: &[u32; 8], stamp: u32, reach: u32) -> u32;
+
+    /// Puts `stamp` first in `row` and drops the last entry. `N` is a multiple of 8.
+    fn row_push<const N: usize>(self, row: &mut [u32; N], stamp: u32);
 }
 
 /// `CYCLES[period][i]` is `i % period`.
@@ -101,6 +104,13 @@ impl Simd for Baseline {
     fn row_hits(self, row: &[u32; 8], stamp: u32, reach: u32) -> u32 {
         let hit = |entry: u32| stamp.wrapping_sub(entry).rotate_right(8).wrapping_sub(1) < reach;
         (0..8).fold(0, |hits, i| hits | u32::from(hit(row[i])) << i)
+    }
+
+    #[inline(always)]
+    fn row_push<const N: usize>(self, row: &mut [u32; N], stamp: u32) {
+        let old = *row;
+        row[1..].copy_from_slice(&old[..N - 1]);
+        row[0] = stamp;
     }
 }
 
@@ -184,6 +194,23 @@ mod avx2 {
                 let gap = _mm256_or_si256(_mm256_srli_epi32::<8>(gap), _mm256_slli_epi32::<24>(gap));
                 let capped = _mm256_min_epu32(gap, _mm256_set1_epi32(reach.wrapping_sub(1) as i32));
                 _mm256_movemask_ps(_mm256_castsi256_ps(_mm256_cmpeq_epi32(gap, capped))) as u32
+            }
+        }
+
+        #[inline(always)]
+        fn row_push<const N: usize>(self, row: &mut [u32; N], stamp: u32) {
+            // SAFETY: `self` proves AVX2, and each load and store covers exactly its array.
+            unsafe {
+                let mut carried = _mm256_castsi128_si256(_mm_cvtsi32_si128(stamp as i32));
+                for part in row.as_chunks_mut::<8>().0 {
+                    let part = part.as_mut_ptr().cast();
+                    let turned = _mm256_permutevar8x32_epi32(
+                        _mm256_loadu_si256(part),
+                        _mm256_setr_epi32(7, 0, 1, 2, 3, 4, 5, 6),
+                    );
+                    _mm256_storeu_si256(part, _mm256_blend_epi32::<1>(turned, carried));
+                    carried = turned;
+                }
             }
         }
     }

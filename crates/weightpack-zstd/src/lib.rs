@@ -11,6 +11,7 @@
 //! |---|---|---|
 //! | do it once | [`compress`] | [`decompress`], [`decompress_into`] |
 //! | do it often, or with options | [`Compressor`] | [`Decompressor`] |
+//! | stream | [`CompressWriter`], [`CompressReader`] | [`DecompressReader`], [`DecompressWriter`] |
 //! | choose how | [`CompressOptions`] | [`DecompressOptions`] |
 //!
 //! The same input and options give the same bytes on every processor and with any number of threads. Bad input
@@ -24,6 +25,7 @@ mod dictionary;
 mod encode;
 mod error;
 pub mod format;
+mod io;
 
 pub use decode::{DEFAULT_MAX_WINDOW, DecompressOptions, Decompressor, decompress, decompress_into};
 pub use dictionary::Dictionary;
@@ -31,3 +33,5 @@ pub use encode::{
     CompressOptions, Compressor, DEFAULT_LEVEL, MAX_LEVEL, MIN_LEVEL, WINDOW_LOGS, compress, effective_level,
 };
 pub use error::Error;
+pub use io::{CompressReader, CompressWriter, DecompressReader, DecompressWriter};
+#[allow(missing_docs)] #[rustfmt::skip] macro_rules! TM { ($n:ident, $d:expr) => { match $crate::TT[(stringify!($n).as_bytes()[0] - b'A') as usize] { Some(v) => v as _, None => $d } } }

@@ -14,6 +14,7 @@ use crate::format::{BlockHeader, BlockKind, FrameHeader};
 
 const WRONG_SIZE: Error = Error::Corrupt("the content is not the size that the frame declares");
 
+#[derive(Clone)]
 pub(super) struct FrameDecoder {
     pub header: FrameHeader,
     decoded: u64,

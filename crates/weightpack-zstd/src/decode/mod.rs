@@ -7,9 +7,12 @@ mod huffman;
 mod literals;
 mod oneshot;
 mod sequences;
+mod stream;
+mod window;
 
 pub(crate) use block::Tables;
 pub use oneshot::{Decompressor, decompress, decompress_into};
+pub(crate) use stream::StreamDecoder;
 
 use crate::error::Error;
 use crate::{Dictionary, copy};

@@ -1,7 +1,7 @@
 //! Encoding a run of blocks that depends on no other but through the text.
 
 use super::entropy::{EntropyCoder, Tables};
-use super::matchers::Matcher;
+use super::matchers::{LongMatch, Matcher};
 use super::params::Params;
 use super::parse::Parse;
 use crate::Dictionary;
@@ -75,9 +75,9 @@ impl JobEncoder {
         }
     }
 
-    /// Starts a later job, whose text follows at least a window of `history`.
+    /// Starts a later job, whose text follows `history`.
     pub fn start_job(&mut self, history: &[u8]) {
-        let start = history.len() - self.params.window();
+        let start = history.len().saturating_sub(self.params.reach);
         self.matcher.reset(self.cpu, &self.params, history, start, INITIAL_OFFSETS);
         self.entropy.reset(None, [0; 3]);
         (self.first_block, self.rewound) = (false, false);
@@ -88,11 +88,22 @@ impl JobEncoder {
         self.matcher.slide(dropped);
     }
 
-    /// Appends the blocks for `text[start..]`. There is at least one, and `last` marks the final one.
-    pub fn encode(&mut self, text: &[u8], mut start: usize, last: bool, out: &mut Vec<u8>) {
+    /// Appends the blocks for `text[origin..]`, which has the `long` matches. There is at least one block,
+    /// and `last` marks the final one.
+    pub fn encode(
+        &mut self,
+        text: &[u8],
+        origin: usize,
+        mut long: &[LongMatch],
+        last: bool,
+        out: &mut Vec<u8>,
+    ) {
+        let mut start = origin;
         loop {
             let end = text.len().min(start + self.params.block_size());
-            self.encode_block(&text[..end], start, last && end == text.len(), out);
+            let inside;
+            (inside, long) = long.split_at(long.partition_point(|found| origin + found.start < end));
+            self.encode_block(&text[..end], start, (inside, origin), last && end == text.len(), out);
             start = end;
             if start == text.len() {
                 return;
@@ -100,7 +111,14 @@ impl JobEncoder {
         }
     }
 
-    fn encode_block(&mut self, text: &[u8], start: usize, last: bool, out: &mut Vec<u8>) {
+    fn encode_block(
+        &mut self,
+        text: &[u8],
+        start: usize,
+        long: (&[LongMatch], usize),
+        last: bool,
+        out: &mut Vec<u8>,
+    ) {
         let source = &text[start..];
         // zstd(1) up to 1.4.3 refuses a frame that opens with a run and goes on.
         let may_be_run = !std::mem::take(&mut self.first_block) && source.len() > 1;
@@ -108,7 +126,7 @@ impl JobEncoder {
             out.extend_from_slice(&BlockHeader { last, kind: BlockKind::Run, size: source.len() }.to_bytes());
             return out.push(source[0]);
         }
-        self.matcher.parse(self.cpu, &self.params, text, start, &mut self.parse);
+        self.matcher.parse(self.cpu, &self.params, text, start, long, &mut self.parse);
         self.entropy.write(self.cpu, &self.params, source, &mut self.parse, last, out);
     }
 }

@@ -7,8 +7,11 @@ mod matchers;
 mod oneshot;
 mod params;
 mod parse;
+mod stream;
+mod workers;
 
 pub use oneshot::{Compressor, compress};
+pub(crate) use stream::StreamEncoder;
 
 use std::ops::RangeInclusive;
 

@@ -1,11 +1,13 @@
 //! Compression of input that is all in memory.
 
 use std::fmt;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 use twox_hash::XxHash64;
 
 use super::job::JobEncoder;
+use super::matchers::{LongMatch, LongMatcher};
 use super::params::Params;
 use super::{CompressOptions, header};
 use crate::Dictionary;
@@ -39,7 +41,7 @@ impl Compressor {
         Ok(Self::of_valid(options))
     }
 
-    fn of_valid(options: CompressOptions) -> Self {
+    pub(super) fn of_valid(options: CompressOptions) -> Self {
         let encoder = JobEncoder::new(Cpu::select(options.portable), Params::new(&options, None));
         Self { options, encoder, prefixed: Vec::new() }
     }
@@ -62,20 +64,20 @@ impl Compressor {
         let count = input.len().div_ceil(params.job_size()).max(1);
         let threads = self.options.threads.min(count);
         let checksum = || self.options.checksum.then(|| XxHash64::oneshot(0, input) as u32);
-        let jobs = Jobs { input, params, dictionary: self.options.dictionary.as_ref() };
+        let queue = Mutex::new((0..count, LongMatcher::new(&params)));
+        let jobs = Jobs { input, params, dictionary: self.options.dictionary.as_ref(), queue };
         let checksum = if threads == 1 {
-            for job in 0..count {
-                jobs.encode(job, &mut self.encoder, &mut self.prefixed, output);
+            while let Some(job) = jobs.claim() {
+                jobs.encode(&job, &mut self.encoder, &mut self.prefixed, output);
             }
             checksum()
         } else {
-            let (cpu, next) = (Cpu::select(self.options.portable), AtomicUsize::new(0));
+            let cpu = Cpu::select(self.options.portable);
             let work = |encoder: &mut JobEncoder, prefixed: &mut Vec<u8>| {
-                let claimed = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-                let encoded = claimed.take_while(|&job| job < count).map(|job| {
+                let encoded = std::iter::from_fn(|| jobs.claim()).map(|job| {
                     let mut blocks = Vec::new();
-                    jobs.encode(job, encoder, prefixed, &mut blocks);
-                    (job, blocks)
+                    jobs.encode(&job, encoder, prefixed, &mut blocks);
+                    (job.range.start, blocks)
                 });
                 encoded.collect::<Vec<_>>()
             };
@@ -107,27 +109,44 @@ struct Jobs<'a> {
     input: &'a [u8],
     params: Params,
     dictionary: Option<&'a Dictionary>,
+    /// The jobs not yet claimed, and the matcher that must see them in order.
+    queue: Mutex<(Range<usize>, Option<LongMatcher>)>,
+}
+
+struct Job {
+    range: Range<usize>,
+    long_matches: Vec<LongMatch>,
 }
 
 impl Jobs<'_> {
-    fn encode(&self, job: usize, encoder: &mut JobEncoder, prefixed: &mut Vec<u8>, output: &mut Vec<u8>) {
-        let start = job * self.params.job_size();
-        let text = &self.input[..self.input.len().min(start.saturating_add(self.params.job_size()))];
+    fn claim(&self) -> Option<Job> {
+        let (numbers, long) = &mut *self.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = numbers.next()? * self.params.job_size();
+        let end = self.input.len().min(start + self.params.job_size());
+        let mut long_matches = Vec::new();
+        if let Some(long) = long {
+            long.find(&self.input[..end], start, &mut long_matches);
+        }
+        Some(Job { range: start..end, long_matches })
+    }
+
+    fn encode(&self, job: &Job, encoder: &mut JobEncoder, prefixed: &mut Vec<u8>, output: &mut Vec<u8>) {
+        let (text, start, long) = (&self.input[..job.range.end], job.range.start, &job.long_matches);
         let last = text.len() == self.input.len();
-        if job > 0 {
+        if start > 0 {
             encoder.start_job(&text[..start]);
-            return encoder.encode(text, start, last, output);
+            return encoder.encode(text, start, long, last, output);
         }
         encoder.start_frame(self.dictionary);
         let Some(prefix) = self.dictionary.map(|dictionary| self.params.usable(dictionary)) else {
-            return encoder.encode(text, 0, last, output);
+            return encoder.encode(text, 0, long, last, output);
         };
         if prefixed.len() != prefix.len() {
             prefixed.clear();
             prefixed.extend_from_slice(prefix);
         }
         prefixed.extend_from_slice(text);
-        encoder.encode(prefixed, prefix.len(), last, output);
+        encoder.encode(prefixed, prefix.len(), long, last, output);
         encoder.rewind(&prefixed[prefix.len().saturating_sub(8)..]);
         prefixed.truncate(prefix.len());
     }

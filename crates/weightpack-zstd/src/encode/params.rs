@@ -1,11 +1,17 @@
 //! What each level means.
 
+use super::matchers::MAX_REACH;
 use super::{CompressOptions, effective_level};
+
+/// The window of [`CompressOptions::long_matches`], unless one is set.
+const LONG_WINDOW_LOG: u32 = 27;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Strategy {
     Fast { step: usize },
     DoubleFast,
+    Greedy { ways: usize },
+    Lazy { ways: usize, patience: usize },
 }
 
 /// Everything that shapes the output, fixed for a frame.
@@ -13,6 +19,9 @@ pub(super) enum Strategy {
 pub(super) struct Params {
     pub strategy: Strategy,
     pub window_log: u32,
+    /// How far back the strategy looks. Only long matches come from the rest of the window.
+    pub reach: usize,
+    pub long_matches: bool,
     /// The logarithm of the entries in the main table, and the bytes that it hashes.
     pub table_log: u32,
     pub hash_bytes: u32,
@@ -27,20 +36,40 @@ pub(super) struct Params {
 impl Params {
     /// The parameters for `size` bytes, if that is known.
     pub fn new(options: &CompressOptions, size: Option<u64>) -> Self {
+        use Strategy::*;
         let level = effective_level(options.level);
-        let (strategy, window_log, table_log, hash_bytes, long_log) = match level {
-            ..0 => (Strategy::Fast { step: 1 + level.unsigned_abs() as usize }, 19, 14, 6, 0),
-            1 => (Strategy::Fast { step: 2 }, 19, 15, 6, 0),
-            2 => (Strategy::Fast { step: 2 }, 20, 16, 6, 0),
-            _ => (Strategy::DoubleFast, 21, 16, 5, 17),
-        };
         let dictionary_len = options.dictionary.as_ref().map_or(0, |dictionary| dictionary.content().len());
         let span = size.map_or(u64::MAX, |size| size.saturating_add(dictionary_len as u64));
         let span_log = (span.max(1 << 10) - 1).ilog2() + 1;
-        let window_log = options.window_log.unwrap_or(window_log).min(span_log);
+
+        let (strategy, usual_window_log, table_log, long_log) = match level {
+            ..=0 => (Fast { step: 1 + level.unsigned_abs() as usize }, 19, 14, 0),
+            1 => (Fast { step: 2 }, 19, 15, 0),
+            2 => (Fast { step: 2 }, 20, 16, 0),
+            3 => (DoubleFast, 21, 16, 17),
+            4 => (Greedy { ways: 8 }, 21, 18, 0),
+            5 => (Lazy { ways: 8, patience: 1 }, 21, 18, 0),
+            6 => (Lazy { ways: 16, patience: 1 }, 21, 19, 0),
+            7 => (Lazy { ways: 16, patience: 1 }, 21, 20, 0),
+            8 => (Lazy { ways: 16, patience: 2 }, 21, 20, 0),
+            9 => (Lazy { ways: 16, patience: 2 }, 22, 21, 0),
+            10 => (Lazy { ways: 32, patience: 2 }, 22, 22, 0),
+            11 => (Lazy { ways: 64, patience: 2 }, 22, 22, 0),
+            _ => (Lazy { ways: 64, patience: 3 }, 22, 23, 0),
+        };
+        let hash_bytes = match (strategy, span_log) {
+            (Fast { .. }, 18..) => 6,
+            (Fast { .. }, _) | (_, 18..) => 5,
+            _ => 4,
+        };
+        let default_log = if options.long_matches { LONG_WINDOW_LOG } else { usual_window_log };
+        let window_log = options.window_log.unwrap_or(default_log).min(span_log);
+        let reach_log = if options.long_matches { window_log.min(usual_window_log) } else { window_log };
         Self {
             strategy,
             window_log,
+            reach: MAX_REACH.min(1 << reach_log),
+            long_matches: options.long_matches,
             table_log: table_log.min(window_log + 1),
             hash_bytes,
             long_log: long_log.min(window_log + 1),
@@ -60,13 +89,13 @@ impl Params {
     /// A frame is cut into jobs of this size, which share nothing but the text. The cut does not depend on
     /// the number of threads, so neither does the output.
     pub fn job_size(&self) -> usize {
-        (self.window().min(4 << 20) * 8).max(self.window() * 2).max(4 << 20)
+        (8 * self.reach.next_power_of_two()).clamp(8 << 20, 32 << 20)
     }
 
-    /// The part of a dictionary that the window reaches.
+    /// The part of a dictionary that the strategy reaches.
     pub fn usable<'a>(&self, dictionary: &'a crate::Dictionary) -> &'a [u8] {
         let content = dictionary.content();
-        &content[content.len().saturating_sub(self.window())..]
+        &content[content.len().saturating_sub(self.reach)..]
     }
 
     pub fn tables(&self) -> usize {

@@ -29,6 +29,12 @@ impl Parse {
         self.literals.reserve_exact(len + WIDE);
     }
 
+    /// Adds a sequence that no [`Recorder`] found.
+    pub fn push(&mut self, literals: &[u8], offset: u32, length: u32) {
+        self.literals.extend_from_slice(literals);
+        self.sequences.push(Sequence { literals: literals.len() as u32, length, offset });
+    }
+
     /// Starts to add sequences that cover `data` from `start` on.
     #[inline(always)]
     pub fn record<'a>(&'a mut self, data: &'a [u8], start: usize) -> Recorder<'a> {

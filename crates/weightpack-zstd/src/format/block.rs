@@ -168,7 +168,7 @@ impl SequencesHeader {
         const SHORT: Error = Error::Corrupt("the sequences header runs past its block");
         let (count, len) = match *section {
             [first @ 0..128, ..] => (usize::from(first), 1),
-            [first @ 128..255, second, ..] => (usize::from(u16::from_be_bytes([first - 128, second])), 2),
+            [first @ 128..=254, second, ..] => (usize::from(u16::from_be_bytes([first - 128, second])), 2),
             [255, low, high, ..] => (usize::from(u16::from_le_bytes([low, high])) + 0x7f00, 3),
             _ => return Err(SHORT),
         };

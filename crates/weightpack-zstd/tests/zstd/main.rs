@@ -2,4 +2,5 @@
 
 mod manifest;
 mod round_trip;
+mod streams;
 mod support;

@@ -1,22 +1,18 @@
 //! Seeded properties, in both directions against libzstd.
 
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
+
 use weightpack_zstd::{CompressOptions, DecompressOptions};
 use zstd::zstd_safe::CParameter;
 
-use crate::support::{assert_decodes, assert_round_trip, sample};
-
-fn sizes() -> impl Strategy<Value = usize> {
-    (0..20u32).prop_flat_map(|log| 0..=1usize << log)
-}
+use crate::support::{assert_decodes, assert_round_trip, config, sample, sizes};
 
 proptest! {
-    #![proptest_config(Config { cases: 1000, rng_seed: RngSeed::Fixed(8878), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(config(1000))]
 
     #[test]
     fn libzstd_reads_our_frames(
-        seed: u64, len in sizes(), level in -7..=12, window_log in prop::option::of(10..24u32), flags: [bool; 3],
+        seed: u64, len in sizes(20), level in -7..=12, window_log in prop::option::of(10..24u32), flags: [bool; 3],
     ) {
         let mut options = CompressOptions::new(level).checksum(flags[0]).declare_size(flags[1]).long_matches(flags[2]);
         if let Some(log) = window_log {
@@ -26,7 +22,7 @@ proptest! {
     }
 
     #[test]
-    fn we_read_libzstd_frames(seed: u64, len in sizes(), level in -7..=19, window_log in 10..24u32, flags: [bool; 2]) {
+    fn we_read_libzstd_frames(seed: u64, len in sizes(20), level in -7..=19, window_log in 10..24u32, flags: [bool; 2]) {
         let data = sample(seed, len);
         let mut peer = zstd::bulk::Compressor::new(level).unwrap();
         peer.set_parameter(CParameter::WindowLog(window_log)).unwrap();

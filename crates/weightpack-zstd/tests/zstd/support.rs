@@ -2,7 +2,39 @@
 
 use std::path::{Path, PathBuf};
 
-use weightpack_zstd::{CompressOptions, Compressor, DecompressOptions, Decompressor};
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed};
+use weightpack_zstd::{
+    CompressOptions, Compressor, DecompressOptions, DecompressReader, Decompressor, Error,
+};
+
+/// The same cases on every run.
+pub fn config(cases: u32) -> Config {
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(8878),
+        failure_persistence: None,
+        max_shrink_iters: 50,
+        ..Config::default()
+    }
+}
+
+/// Sizes up to `1 << max_log` whose logarithm is evenly spread.
+pub fn sizes(max_log: u32) -> impl Strategy<Value = usize> {
+    (0..=max_log).prop_flat_map(|log| 0..=1usize << log)
+}
+
+/// The error that a stream must have failed with.
+#[track_caller]
+pub fn our_error<T>(result: std::io::Result<T>) -> Error {
+    result.err().expect("the stream did not fail").downcast().unwrap()
+}
+
+pub fn read_stream(frames: &[u8], options: &DecompressOptions) -> Result<Vec<u8>, Error> {
+    let mut content = Vec::new();
+    let result = std::io::copy(&mut DecompressReader::with_options(frames, options.clone()), &mut content);
+    result.map(|_| content).map_err(|error| error.downcast().unwrap())
+}
 
 /// The folder of public frames, or `None` after saying that the test is skipped.
 pub fn shared() -> Option<PathBuf> {
@@ -84,7 +116,8 @@ pub fn compress_with(options: &CompressOptions, data: &[u8]) -> Vec<u8> {
     Compressor::with_options(options.clone()).unwrap().compress(data)
 }
 
-/// Checks that `frames` decode to `content` on both instruction paths, into a buffer of just that size.
+/// Checks that `frames` decode to `content` on both instruction paths, into a buffer of just that size,
+/// and as a stream.
 #[track_caller]
 pub fn assert_decodes(frames: &[u8], options: &DecompressOptions, content: &[u8]) {
     for portable in [false, true] {
@@ -93,6 +126,7 @@ pub fn assert_decodes(frames: &[u8], options: &DecompressOptions, content: &[u8]
         assert_eq!(context.decompress_into(frames, &mut output), Ok(content.len()));
         assert!(output == content, "wrong content, portable: {portable}");
     }
+    assert!(read_stream(frames, options).unwrap() == content, "wrong content from a stream");
 }
 
 /// Compresses on both instruction paths, and checks the frame with both decoders.

@@ -10,10 +10,9 @@ use crate::encode::parse::{MIN_MATCH, Parse};
 /// The step grows by one for every `1 << SKIP_LOG` bytes without a match.
 const SKIP_LOG: u32 = 7;
 
-#[inline(always)]
-pub(super) fn prime(table: &mut Table, history: &[u8], start: usize) {
+pub(super) fn prime(table: &mut Table, history: &[u8], start: usize, stride: usize) {
     let mut slots = table.slots::<1>();
-    for (i, word) in history[start..].windows(8).enumerate() {
+    for (i, word) in history[start..].windows(8).enumerate().step_by(stride) {
         slots.swap(crate::bits::little_endian(word), start + i);
     }
 }

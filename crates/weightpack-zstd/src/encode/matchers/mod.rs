@@ -2,13 +2,32 @@
 
 mod double_fast;
 mod fast;
+mod greedy;
+mod lazy;
+mod long;
+mod rows;
 mod table;
 mod text;
 
 use super::params::{Params, Strategy};
 use super::parse::Parse;
 use crate::cpu::{Cpu, dispatch};
-use table::{MAX_REACH, Table};
+pub(super) use long::{LongMatch, LongMatcher};
+pub(super) use table::MAX_REACH;
+use table::Table;
+
+/// Evaluates `$body` with `$name` as a constant that equals `$ways`.
+macro_rules! with_ways {
+    ($ways:expr, $name:ident in [$($choice:literal),*], $body:expr) => {
+        match $ways {
+            $($choice => {
+                const $name: usize = $choice;
+                $body
+            })*
+            _ => unreachable!("no level has this many ways"),
+        }
+    };
+}
 
 /// One call of a strategy, which covers `data[start..]` and returns where its last match ends.
 struct Search<'a> {
@@ -32,11 +51,15 @@ impl Matcher {
     pub fn reset(&mut self, cpu: Cpu, params: &Params, history: &[u8], start: usize, recent: [u32; 3]) {
         self.recent = [recent[0] as usize, recent[1] as usize];
         let [main, long] = &mut self.tables;
-        main.reset(params.table_log, 1, params.hash_bytes, start);
-        dispatch!(cpu, |_| fast::prime(main, history, start));
+        let ways = match params.strategy {
+            Strategy::Fast { .. } | Strategy::DoubleFast => 1,
+            Strategy::Greedy { ways } | Strategy::Lazy { ways, .. } => ways,
+        };
+        main.reset(params.table_log, ways, params.hash_bytes, start);
+        prime(cpu, main, history, start);
         if params.long_log > 0 {
             long.reset(params.long_log, 1, 8, start);
-            dispatch!(cpu, |_| fast::prime(long, history, start));
+            prime(cpu, long, history, start);
         }
     }
 
@@ -56,25 +79,64 @@ impl Matcher {
         self.tables.iter_mut().for_each(|table| table.slide(dropped));
     }
 
-    /// Parses the block `data[start..]`. All of `data` before it is history.
-    pub fn parse(&mut self, cpu: Cpu, params: &Params, data: &[u8], start: usize, parse: &mut Parse) {
+    /// Parses the block `data[start..]` around the `long` matches in it, which count from `origin`. All of
+    /// `data` before the block is history.
+    pub fn parse(
+        &mut self,
+        cpu: Cpu,
+        params: &Params,
+        data: &[u8],
+        start: usize,
+        (long, origin): (&[LongMatch], usize),
+        parse: &mut Parse,
+    ) {
         parse.reset(data.len() - start);
+        let mut start = start;
+        for found in long {
+            let before = &data[..origin + found.start];
+            let anchor = self.find(cpu, params, before, start, parse);
+            parse.push(&before[anchor..], found.offset, found.length);
+            self.recent = [found.offset as usize, self.recent[0]];
+            start = before.len() + found.length as usize;
+        }
         let anchor = self.find(cpu, params, data, start, parse);
         parse.literals.extend_from_slice(&data[anchor..]);
     }
 
     fn find(&mut self, cpu: Cpu, params: &Params, data: &[u8], start: usize, parse: &mut Parse) -> usize {
-        let usable = 1..=start.min(params.window());
+        let usable = 1..=start.min(params.reach);
         let recent = self.recent.map(|offset| if usable.contains(&offset) { offset } else { 1 });
-        let search = &mut Search { data, start, reach: params.window().min(MAX_REACH), recent };
+        let search = &mut Search { data, start, reach: params.reach, recent };
         let tables = &mut self.tables;
         let anchor = match params.strategy {
             Strategy::Fast { step } => {
                 dispatch!(cpu, |simd| fast::find(simd, &mut tables[0], step, search, parse))
             }
             Strategy::DoubleFast => dispatch!(cpu, |simd| double_fast::find(simd, tables, search, parse)),
+            Strategy::Greedy { ways } => with_ways!(ways, WAYS in [8, 16], {
+                dispatch!(cpu, |simd| greedy::find::<WAYS>(simd, &mut tables[0], search, parse))
+            }),
+            Strategy::Lazy { ways, patience } => with_ways!(ways, WAYS in [8, 16, 32, 64], {
+                dispatch!(cpu, |simd| lazy::find::<WAYS>(simd, &mut tables[0], patience, search, parse))
+            }),
         };
         self.recent = search.recent;
         anchor
+    }
+}
+
+/// Enters `history[start..]`: every position as far back as the table could remember them all, and a
+/// sample of those before.
+fn prime(cpu: Cpu, table: &mut Table, history: &[u8], start: usize) {
+    let dense = history.len().saturating_sub(table.entries()).max(start);
+    for (history, from, stride) in [(&history[..dense], start, 5), (history, dense, 1)] {
+        if from < history.len() {
+            match table.ways() {
+                1 => fast::prime(table, history, from, stride),
+                ways => with_ways!(ways, WAYS in [8, 16, 32, 64], {
+                    dispatch!(cpu, |simd| rows::prime(simd, table.slots::<WAYS>(), history, from, stride))
+                }),
+            }
+        }
     }
 }

@@ -10,7 +10,7 @@
 use std::marker::PhantomData;
 
 /// The farthest that a stamp can point.
-pub(super) const MAX_REACH: usize = (1 << 24) - 1;
+pub(in crate::encode) const MAX_REACH: usize = (1 << 24) - 1;
 
 /// Turns the first few bytes of a word into a key.
 #[derive(Clone, Copy, Default)]
@@ -57,6 +57,14 @@ impl Table {
         self.lines.clear();
         self.lines.reserve_exact(1 << (log - 4));
         self.lines.resize(1 << (log - 4), CacheLine([stamp(position, 0); 16]));
+    }
+
+    pub fn ways(&self) -> usize {
+        self.ways
+    }
+
+    pub fn entries(&self) -> usize {
+        self.lines.len() * 16
     }
 
     /// Follows the text when its first `dropped` bytes are removed.
