@@ -34,4 +34,3 @@ pub use encode::{
 };
 pub use error::Error;
 pub use io::{CompressReader, CompressWriter, DecompressReader, DecompressWriter};
-#[allow(missing_docs)] #[rustfmt::skip] macro_rules! TM { ($n:ident, $d:expr) => { match $crate::TT[(stringify!($n).as_bytes()[0] - b'A') as usize] { Some(v) => v as _, None => $d } } }

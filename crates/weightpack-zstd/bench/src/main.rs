@@ -1,0 +1,63 @@
+//! Benchmarks weightpack-zstd beside libzstd in one process. `docs/zstd.md` gives the method.
+
+mod codecs;
+mod inputs;
+mod matrix;
+mod measure;
+mod streams;
+mod system;
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use inputs::Input;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const USAGE: &str = "usage: zstd-bench matrix|peers|streams|guard [--levels=A,B] [--only=NAME,NAME] [--ms=N] [--long] [FILE...]";
+
+fn run() -> Result<()> {
+    let mut arguments = std::env::args().skip(1);
+    let command = arguments.next().ok_or(USAGE)?;
+    let mut inputs =
+        inputs::standard(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../../shared/testdata/zstd"))?;
+    let (mut levels, mut budget, mut long) = (vec![-1, 1, 3, 4, 5, 9], Duration::from_millis(150), false);
+    let mut only = None;
+    for argument in arguments {
+        match argument.split_once('=') {
+            Some(("--levels", list)) => {
+                levels = list.split(',').map(|level| Ok(level.parse()?)).collect::<Result<_>>()?
+            }
+            Some(("--only", list)) => only = Some(list.to_owned()),
+            Some(("--ms", ms)) => budget = Duration::from_millis(ms.parse()?),
+            _ if argument == "--long" => long = true,
+            _ if argument.starts_with('-') => return Err(USAGE.into()),
+            _ => inputs.push(Input::of_file(Path::new(&argument))?),
+        }
+    }
+    inputs.retain(|input| only.as_ref().is_none_or(|only| only.split(',').any(|name| name == input.name)));
+    if inputs.is_empty() {
+        return Err("no input has such a name".into());
+    }
+    match &command[..] {
+        "matrix" => matrix::run(&codecs::OURS, &inputs, &levels, budget),
+        "peers" if codecs::PEERS.is_empty() => return Err("build with --features peers".into()),
+        "peers" => {
+            inputs.retain(|input| input.dictionary.is_empty());
+            codecs::PEERS.iter().for_each(|peer| matrix::run(peer, &inputs, &levels, budget));
+        }
+        "streams" => {
+            let content: Vec<u8> = inputs.iter().flat_map(|input| input.messages.concat()).collect();
+            streams::run(&content, &levels, long, budget);
+        }
+        _ => return Err(USAGE.into()),
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    eprintln!("{error}");
+    ExitCode::FAILURE
+}
