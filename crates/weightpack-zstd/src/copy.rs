@@ -1,7 +1,7 @@
 //! Copies for literals and matches.
 #![allow(unsafe_code)]
 
-use crate::cpu::Simd;
+use crate::cpu::{Simd, pinned};
 
 /// The bytes that a wide copy moves at once, and the most that it touches past the end of either side.
 pub(crate) const WIDE: usize = 32;
@@ -28,7 +28,7 @@ pub(crate) unsafe fn wide(from: *const u8, to: *mut u8, len: usize) {
         let mut done = WIDE;
         while done < len {
             chunk::<WIDE>(from.add(done), to.add(done));
-            done += WIDE;
+            done = pinned(done + WIDE);
         }
     }
 }
@@ -85,4 +85,14 @@ pub(crate) fn exact(from: &[u8], to: &mut [u8]) {
         16..=32 => both_ends::<16>(from, to),
         _ => to.copy_from_slice(from),
     }
+}
+
+/// As [`wide`], for runs that are mostly short.
+///
+/// # Safety
+/// Both pointers must be valid for `len + WIDE` bytes.
+#[inline(always)]
+pub(crate) unsafe fn literals(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { wide(from, to, len) }
 }

@@ -48,6 +48,9 @@ pub(crate) trait Simd: Copy {
     /// The first `period` bytes of `seed`, over and over. `period` is from 1 to 16.
     fn repeat(self, seed: [u8; 16], period: usize) -> [u8; 32];
 
+    /// As many low bits of `word` as the low byte of `count` says, which is under 64.
+    fn low_bits(self, word: u64, count: u32) -> u64;
+
     /// How many leading bytes `a` and `b` share.
     fn common_prefix(self, a: &[u8; 32], b: &[u8; 32]) -> usize;
 
@@ -82,6 +85,11 @@ impl Baseline {
 
 impl Simd for Baseline {
     #[inline(always)]
+    fn low_bits(self, word: u64, count: u32) -> u64 {
+        word & !u64::MAX.wrapping_shl(count)
+    }
+
+    #[inline(always)]
     fn repeat(self, seed: [u8; 16], period: usize) -> [u8; 32] {
         if period == 1 {
             return [seed[0]; 32];
@@ -113,6 +121,41 @@ impl Simd for Baseline {
         row[0] = stamp;
     }
 }
+
+/// Returns `value`, which the compiler must have in a register here and can then assume nothing of. That
+/// keeps it from unrolling a short loop, or from reordering a long one until its values no longer fit the
+/// registers.
+#[inline(always)]
+pub(crate) fn pinned(value: usize) -> usize {
+    #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
+    let value = {
+        let mut value = value;
+        // SAFETY: there is no instruction.
+        unsafe { std::arch::asm!("/* {} */", inout(reg) value, options(nomem, nostack, preserves_flags)) };
+        value
+    };
+    value
+}
+
+/// [`pinned`] for a pointer.
+#[inline(always)]
+pub(crate) fn pinned_at<T>(pointer: *const T) -> *const T {
+    #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
+    let pointer = {
+        let mut pointer = pointer;
+        // SAFETY: there is no instruction.
+        unsafe {
+            std::arch::asm!("/* {} */", inout(reg) pointer, options(readonly, nostack, preserves_flags))
+        };
+        pointer
+    };
+    pointer
+}
+
+/// Marks the branch that calls it as rarely taken.
+#[cold]
+#[inline(always)]
+pub(crate) fn unlikely() {}
 
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
@@ -164,6 +207,12 @@ mod avx2 {
     }
 
     impl Simd for Avx2 {
+        #[inline(always)]
+        fn low_bits(self, word: u64, count: u32) -> u64 {
+            // SAFETY: `self` proves BMI2.
+            unsafe { _bzhi_u64(word, count) }
+        }
+
         #[inline(always)]
         fn repeat(self, seed: [u8; 16], period: usize) -> [u8; 32] {
             // SAFETY: `self` proves AVX2, and both loads cover exactly their arrays.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use super::fse::FseTable;
-use super::huffman::{HuffmanTable, PairTable};
+use super::huffman::{HuffmanTable, PAIR_WIDTHS, PairTable};
 use super::sequences::{self, Literals, Stream};
 use super::{Output, Stop, literals};
 use crate::Dictionary;
@@ -16,8 +16,9 @@ use crate::format::{
     MAX_BLOCK_SIZE, SequencesHeader, TableMode,
 };
 
-/// Building a [`PairTable`] takes about as long as this many look-ups.
-const PAIR_TABLE_COST: usize = 2000;
+/// For each of [`PAIR_WIDTHS`], in look-ups of single literals: the time to build a [`PairTable`], and that
+/// of 256 look-ups in it.
+const PAIR_COSTS: [(usize, usize); 2] = [(2000, 300), (6000, 330)];
 
 static PREDEFINED: LazyLock<[FseTable; 3]> =
     LazyLock::new(|| Field::ALL.map(|field| FseTable::of(field.predefined(), field)));
@@ -57,7 +58,7 @@ pub(super) struct BlockDecoder {
     own: Box<Tables>,
     huffman_source: Source,
     field_sources: [Source; 3],
-    pairs: Box<PairTable>,
+    pairs: PairTable,
     /// Whether `pairs` was built from the Huffman table in force.
     pairs_current: bool,
     recent: [usize; 3],
@@ -71,7 +72,7 @@ impl BlockDecoder {
             own: Tables::new(),
             huffman_source: Source::Inherited,
             field_sources: [Source::Inherited; 3],
-            pairs: Box::new(PairTable::new()),
+            pairs: PairTable::default(),
             pairs_current: false,
             recent: [0; 3],
             literals: Vec::new(),
@@ -81,6 +82,7 @@ impl BlockDecoder {
     /// Allocates all that any block could need, which otherwise happens as blocks need it.
     pub fn reserve(&mut self) {
         self.literals.reserve_exact(MAX_BLOCK_SIZE + WIDE);
+        self.pairs.entries.reserve_exact(1 << PAIR_WIDTHS[1]);
     }
 
     pub fn start_frame(&mut self, dictionary: Option<&Dictionary>) {
@@ -172,11 +174,13 @@ impl BlockDecoder {
         if !header.four_streams {
             return literals::decode_one(self.cpu, table, input, stored, out);
         }
-        if !self.pairs_current && pairs_pay(table, out.len()) {
-            dispatch!(self.cpu, |_| self.pairs.build(table));
+        if !self.pairs_current
+            && let Some(width) = pair_width(table, out.len())
+        {
+            dispatch!(self.cpu, |_| self.pairs.build(table, width));
             self.pairs_current = true;
         }
-        let pairs = self.pairs_current.then_some(&*self.pairs);
+        let pairs = self.pairs_current.then_some(&self.pairs);
         literals::decode_four(self.cpu, table, pairs, input, stored, out)
     }
 
@@ -211,9 +215,14 @@ fn build_table(table: &mut FseTable, field: Field, mode: TableMode, bytes: &[u8]
     Ok(len)
 }
 
-/// Whether `count` literals decode sooner with a [`PairTable`], whose look-ups are about an eighth slower.
-fn pairs_pay(table: &HuffmanTable, count: usize) -> bool {
-    count > PAIR_TABLE_COST
-        && table.is_shallow()
-        && count * 288 / (256 + table.pair_share()) + PAIR_TABLE_COST < count
+/// The width of the [`PairTable`] that decodes `count` literals soonest, unless they are quicker with none.
+fn pair_width(table: &HuffmanTable, count: usize) -> Option<u32> {
+    let worthwhile = PAIR_WIDTHS
+        .into_iter()
+        .zip(PAIR_COSTS)
+        .filter(|&(_, (build, _))| table.is_shallow() && build * 2 < count);
+    let times = worthwhile.map(|(width, (build, look_ups))| {
+        (build + count * look_ups / (256 + table.pair_share(width)), width)
+    });
+    times.min().filter(|&(time, _)| time < count).map(|(_, width)| width)
 }

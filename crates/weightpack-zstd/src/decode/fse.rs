@@ -2,32 +2,36 @@
 
 use crate::format::{Distribution, Field};
 
+/// Matches from `1 << FAR_LOG` bytes back are likely to have left a core's own cache.
+const FAR_LOG: usize = 19;
+
 /// One state of a table.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(8))]
 pub(super) struct State {
-    /// Byte 0: the bits that choose the next state. Byte 1: the value's extra bits. Upper half: the
-    /// signed distance in bytes from this state to the first of the next ones. Summing this word over
-    /// the three fields totals both bit counts at once.
-    pub step: u32,
+    /// From the lowest byte up: the bits that choose the next state, and the value's extra bits. Summing
+    /// these over the three fields totals both at once.
+    pub bits: [u8; 2],
+    /// How many states after this one the first of the next ones is.
+    pub distance: i16,
     /// The value, less its extra bits.
     pub base: u32,
 }
 
 impl State {
     #[inline(always)]
-    pub fn state_bits(self) -> u32 {
-        self.step & 0xff
+    pub fn state_bits(&self) -> u32 {
+        self.bits[0].into()
     }
 
     #[inline(always)]
-    pub fn extra_bits(self) -> u32 {
-        self.step >> 8 & 0xff
+    pub fn extra_bits(&self) -> u32 {
+        self.bits[1].into()
     }
 
     #[inline(always)]
-    pub fn distance(self) -> isize {
-        (self.step as i32 >> 16) as isize
+    pub fn both_bits(&self) -> u32 {
+        u16::from_le_bytes(self.bits).into()
     }
 }
 
@@ -35,11 +39,14 @@ impl State {
 pub(super) struct FseTable {
     states: [State; 512],
     log: u32,
+    /// For offsets: the share of states, out of 256, that name a recent offset, and that reach past the cache.
+    pub recent_share: u32,
+    pub far_share: u32,
 }
 
 impl FseTable {
     pub fn new() -> Self {
-        Self { states: [State::default(); _], log: 0 }
+        Self { states: [State::default(); _], log: 0, recent_share: 0, far_share: 0 }
     }
 
     pub fn of(distribution: &Distribution, field: Field) -> Self {
@@ -65,6 +72,8 @@ impl FseTable {
         // The states of a symbol with count `n` are ranked from `n` up. Shifting a rank until it is as
         // large as the table gives both the bits to read and where they lead.
         let mut ranks: [u32; 64] = std::array::from_fn(|i| distribution.counts[i].unsigned_abs().into());
+        let share = |ranks: &[u32]| ranks.iter().sum::<u32>() << 8 >> log;
+        (self.recent_share, self.far_share) = (share(&ranks[..2]), share(&ranks[FAR_LOG..32]));
         let models = &MODELS[field as usize];
         let mut origin = 1 << log;
         for (state, &symbol) in self.states.iter_mut().zip(&spread[..1 << log]) {
@@ -72,22 +81,28 @@ impl FseTable {
             let rank = ranks[symbol];
             ranks[symbol] += 1;
             let bits = rank.leading_zeros() - (31 - log);
-            let distance = (rank << bits).wrapping_sub(origin) << (16 + size_of::<State>().ilog2());
-            *state = State { step: models[symbol].step | bits | distance, base: models[symbol].base };
+            let distance = (rank << bits).wrapping_sub(origin) << 16;
+            // Put together as one word, which the compiler then stores as one.
+            let word = models[symbol] | u64::from(bits | distance);
+            *state = State {
+                bits: (word as u16).to_le_bytes(),
+                distance: (word >> 16) as i16,
+                base: (word >> 32) as u32,
+            };
             origin += 1;
         }
     }
 }
 
 /// For each field and symbol, the parts of a state that do not depend on the table.
-static MODELS: [[State; 64]; 3] = {
-    let mut models = [[State { step: 0, base: 0 }; 64]; 3];
+static MODELS: [[u64; 64]; 3] = {
+    let mut models = [[0; 64]; 3];
     let mut i = 0;
     while i < 3 * 64 {
         let codes = Field::ALL[i / 64].codes();
         if i % 64 < codes.len() {
             let code = codes[i % 64];
-            models[i / 64][i % 64] = State { step: (code.extra_bits as u32) << 8, base: code.base };
+            models[i / 64][i % 64] = (code.extra_bits as u64) << 8 | (code.base as u64) << 32;
         }
         i += 1;
     }

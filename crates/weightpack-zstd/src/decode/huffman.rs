@@ -2,8 +2,8 @@
 
 use crate::format::HuffmanWeights;
 
-/// The bits that index a [`PairTable`].
-pub(super) const PAIR_BITS: u32 = 11;
+/// The bits that may index a [`PairTable`]. The wider suits the long codes of model weights.
+pub(super) const PAIR_WIDTHS: [u32; 2] = [11, 13];
 
 /// The literal that some bits start with.
 #[derive(Clone, Copy, Default)]
@@ -88,16 +88,17 @@ impl HuffmanTable {
         &self.sorted[self.starts[weight].into()..self.starts[weight + 1].into()]
     }
 
-    /// The share of look-ups, out of 256, in which a [`PairTable`] would give two literals.
-    pub fn pair_share(&self) -> usize {
-        let share = |bits| self.literals_of_length(bits).len() << (PAIR_BITS - bits);
+    /// The share of look-ups, out of 256, in which a [`PairTable`] of `width` would give two literals.
+    pub fn pair_share(&self, width: u32) -> usize {
+        let share = |bits| {
+            if bits <= self.max_bits { self.literals_of_length(bits).len() << (width - bits) } else { 0 }
+        };
         let (mut fitting, mut total) = (0, 0);
-        for second in 1..PAIR_BITS {
-            fitting += if second <= self.max_bits { share(second) } else { 0 };
-            let first = PAIR_BITS - second;
-            total += if first <= self.max_bits { share(first) * fitting } else { 0 };
+        for second in 1..width {
+            fitting += share(second);
+            total += share(width - second) * fitting;
         }
-        total >> (2 * PAIR_BITS - 8)
+        total >> (2 * width - 8)
     }
 }
 
@@ -116,26 +117,28 @@ fn fill<const N: usize>(entries: &mut [Single], literals: &[u8], bits: u8, doubl
     }
 }
 
-/// Maps the next [`PAIR_BITS`] bits to one or two literals.
+/// Maps the next `width` bits to one or two literals.
 ///
-/// From the lowest byte up, an entry holds two literals, the bits taken (at most [`PAIR_BITS`]), and
-/// how many of the literals count (1 or 2).
+/// From the lowest byte up, an entry holds two literals, the bits taken (at most `width`), and how many of
+/// the literals count (1 or 2).
+#[derive(Default)]
 pub(super) struct PairTable {
-    pub entries: [[u8; 4]; 1 << PAIR_BITS],
+    /// At least `1 << width`, once the table is built.
+    pub entries: Vec<[u8; 4]>,
+    pub width: u32,
 }
 
 impl PairTable {
-    pub fn new() -> Self {
-        Self { entries: [[0, 0, 1, 1]; _] }
-    }
-
+    /// `table` must have no code longer than `width`.
     #[inline(always)]
-    pub fn build(&mut self, table: &HuffmanTable) {
+    pub fn build(&mut self, table: &HuffmanTable, width: u32) {
+        self.width = width;
+        self.entries.resize(self.entries.len().max(1 << width), [0, 0, 1, 1]);
         let mut rest = &mut self.entries[..];
         for bits in (1..=table.max_bits).rev() {
             let Some((&first, others)) = table.literals_of_length(bits).split_first() else { continue };
             // All codes of one length are followed by the same choices, so one row serves as a model.
-            let spare = PAIR_BITS - bits;
+            let spare = width - bits;
             let (model, after) = rest.split_at_mut(1 << spare);
             for (i, entry) in model.iter_mut().enumerate() {
                 let second = table.entries[(i << table.max_bits >> spare) % table.entries.len()];

@@ -6,9 +6,9 @@
 
 use std::ops::Range;
 
-use super::huffman::{HuffmanTable, PAIR_BITS, PairTable};
+use super::huffman::{HuffmanTable, PairTable};
 use crate::bits;
-use crate::cpu::{Cpu, dispatch};
+use crate::cpu::{Cpu, dispatch, pinned_at};
 use crate::error::{Error, Result};
 use crate::format;
 
@@ -49,8 +49,10 @@ pub(super) fn decode_four(
     for (position, stream) in progress.positions.iter_mut().zip(&streams) {
         *position = bits::marker(input, stream.clone())?;
     }
-    if let Some(pairs) = pairs {
-        dispatch!(cpu, |_| progress.run_pairs(pairs, input, out));
+    match pairs {
+        Some(pairs) if pairs.width <= 11 => dispatch!(cpu, |_| progress.run_pairs::<5>(pairs, input, out)),
+        Some(pairs) => dispatch!(cpu, |_| progress.run_pairs::<4>(pairs, input, out)),
+        None => {}
     }
     if table.is_shallow() {
         dispatch!(cpu, |_| progress.run_singles(table, input, out));
@@ -129,7 +131,7 @@ impl Lane {
     #[inline(always)]
     unsafe fn refill(&mut self) {
         let used = self.window.trailing_zeros() as usize;
-        // SAFETY: `used` is at most 7 + 55, so the word moves back by at most 7 bytes.
+        // SAFETY: `used` is at most 7 + 56, so the word moves back by at most 7 bytes.
         unsafe {
             self.word = self.word.sub(used / 8);
             self.window = Self::load(self.word) << (used % 8);
@@ -185,22 +187,24 @@ impl Progress {
     }
 
     #[inline(always)]
-    fn run_pairs(&mut self, table: &PairTable, input: &[u8], out: &mut [u8]) {
+    fn run_pairs<const STEPS: usize>(&mut self, table: &PairTable, input: &[u8], out: &mut [u8]) {
+        assert!(table.entries.len() >> table.width > 0 && (1..=56).contains(&(STEPS * table.width as usize)));
+        let (entries, shift) = (table.entries.as_ptr(), 64 - table.width);
         let out = out.as_mut_ptr();
-        while let rounds @ 1.. = self.safe_rounds(2 * ROUND) {
+        while let rounds @ 1.. = self.safe_rounds(2 * STEPS) {
             // SAFETY: `safe_rounds` bounds every read of the input and, as a look-up writes two bytes and
             // advances by at most two, every write.
             unsafe {
                 let mut lanes = [0, 1, 2, 3].map(|i| Lane::new(input, self.positions[i]));
                 let mut cursors = self.written.map(|written| out.add(written));
                 for _ in 0..rounds {
-                    for _ in 0..ROUND {
+                    for _ in 0..STEPS {
                         for (lane, cursor) in lanes.iter_mut().zip(&mut cursors) {
-                            let entry = &table.entries[(lane.window >> (64 - PAIR_BITS)) as usize];
+                            let entry = &*entries.add((lane.window >> shift) as usize);
                             lane.window = lane.window.wrapping_shl(entry[2].into());
                             let count = usize::from(entry[3]);
                             cursor.copy_from_nonoverlapping(entry.as_ptr(), 2);
-                            *cursor = cursor.add(count);
+                            *cursor = pinned_at(cursor.add(count)).cast_mut();
                         }
                     }
                     for lane in &mut lanes {

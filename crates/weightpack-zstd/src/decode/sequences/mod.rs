@@ -4,6 +4,8 @@
 //! over 56 bits, one near the end of a buffer, one that is invalid) goes through the checked steps.
 #![allow(unsafe_code)]
 
+mod fast;
+
 use std::hint::select_unpredictable as select;
 use std::ops::Range;
 
@@ -11,7 +13,7 @@ use super::fse::{FseTable, State};
 use super::{Output, Stop};
 use crate::bits;
 use crate::copy::{self, WIDE};
-use crate::cpu::{Cpu, Simd, dispatch};
+use crate::cpu::{Cpu, dispatch};
 use crate::error::Error;
 
 /// The literals of a block: the first `count` of `padded`, which has at least [`WIDE`] more.
@@ -76,7 +78,7 @@ pub(super) fn run(
         out,
     };
     while machine.remaining > 0 {
-        let declined = dispatch!(cpu, |simd| machine.run_fast(simd));
+        let declined = fast::run(cpu, &mut machine, tables[1]);
         dispatch!(cpu, |_| machine.run_checked(declined))?;
     }
     if machine.position != range.start as isize * 8 {
@@ -102,92 +104,7 @@ fn resolve(recent: &mut [usize; 3], field: usize, literals: usize) -> usize {
     offset
 }
 
-/// Takes as many bits off the bottom of `window` as the low byte of `count` says, which is under 64.
-#[inline(always)]
-fn take_low(window: &mut u64, count: u32) -> usize {
-    let value = *window & !u64::MAX.wrapping_shl(count & 0xff);
-    *window = window.wrapping_shr(count);
-    value as usize
-}
-
 impl Machine<'_, '_> {
-    /// Runs until a sequence needs care. Returns it if it has been decoded already.
-    #[inline(always)]
-    fn run_fast(&mut self, simd: impl Simd) -> Option<Sequence> {
-        let room = self.out.buffer.len().checked_sub(WIDE)?;
-        let input = self.input.as_ptr();
-        let older = self.out.older;
-        let start = self.out.buffer.as_mut_ptr();
-        let out_limit = start.addr() + room;
-        let literals_limit = self.literals.padded.as_ptr().addr() + self.literals.count;
-        let (mut position, mut recent, mut remaining) = (self.position, self.recent, self.remaining);
-        let [mut ll_state, mut of_state, mut ml_state] = self.states;
-        let mut declined = None;
-
-        // SAFETY: the word read ends at byte `position / 8`, which is in the input, and starts in it as
-        // `position >= 56`. States lead only to states of their table. No copy starts before its sequence
-        // is known to end `WIDE` short of both the padded literals and the output, and a match's source
-        // is checked to lie in the output so far or `WIDE` short of the end of the older content.
-        unsafe {
-            let mut out = start.add(self.out.len);
-            let mut literal = self.literals.padded.as_ptr().add(self.literals_used);
-            // A sequence here takes at most 56 bits, so this many cannot reach the start of the input.
-            'batches: while let batch @ 1.. = (remaining - 1).min(position.max(0) as usize / 64) {
-                let stop = remaining - batch;
-                while remaining != stop {
-                    let (ll, of, ml) = (*ll_state, *of_state, *ml_state);
-                    let sums = ll.step.wrapping_add(of.step).wrapping_add(ml.step);
-                    let total = (sums.wrapping_add(sums >> 8) & 0xff) as isize;
-                    if total > 56 {
-                        break 'batches;
-                    }
-                    let word = input.offset((position >> 3) - 7).cast::<u64>().read_unaligned();
-                    let mut window = u64::from_le(word).wrapping_shr(((position | 56) - total) as u32);
-                    position -= total;
-                    remaining -= 1;
-
-                    of_state = of_state.byte_offset(of.distance()).add(take_low(&mut window, of.step));
-                    ml_state = ml_state.byte_offset(ml.distance()).add(take_low(&mut window, ml.step));
-                    ll_state = ll_state.byte_offset(ll.distance()).add(take_low(&mut window, ll.step));
-                    let literals = ll.base as usize + take_low(&mut window, ll.extra_bits());
-                    let length = ml.base as usize + take_low(&mut window, ml.extra_bits());
-                    let field = of.base as usize + take_low(&mut window, of.extra_bits());
-                    let offset = resolve(&mut recent, field, literals);
-
-                    let target = out.wrapping_add(literals);
-                    if literal.addr() + literals > literals_limit || target.addr() + length > out_limit {
-                        declined = Some(Sequence { literals, offset, length });
-                        break 'batches;
-                    }
-                    copy::wide(literal, out, literals);
-                    let behind = target.addr() - start.addr();
-                    if offset > behind {
-                        let back = offset - behind;
-                        if back > older.len() || back < length + WIDE {
-                            declined = Some(Sequence { literals, offset, length });
-                            break 'batches;
-                        }
-                        copy::wide(older.as_ptr().add(older.len() - back), target, length);
-                    } else if offset >= length.min(WIDE) {
-                        copy::wide(target.sub(offset), target, length);
-                    } else if offset != 0 {
-                        copy::periodic(simd, target, offset, length);
-                    } else {
-                        declined = Some(Sequence { literals, offset, length });
-                        break 'batches;
-                    }
-                    literal = literal.add(literals);
-                    out = target.add(length);
-                }
-            }
-            self.out.len = out.offset_from_unsigned(start);
-            self.literals_used = literal.offset_from_unsigned(self.literals.padded.as_ptr());
-        }
-        (self.position, self.recent, self.remaining) = (position, recent, remaining);
-        self.states = [ll_state, of_state, ml_state];
-        declined
-    }
-
     /// Carries out `declined` or else the next sequence, and all the rest if the output is nearly full.
     #[inline(always)]
     fn run_checked(&mut self, mut declined: Option<Sequence>) -> Result<(), Stop> {
@@ -219,7 +136,7 @@ impl Machine<'_, '_> {
         if self.remaining > 0 {
             for (i, state) in [(0, ll), (2, ml), (1, of)] {
                 let choice = bits::take(&mut window, state.state_bits());
-                self.states[i] = self.states[i].wrapping_byte_offset(state.distance()).wrapping_add(choice);
+                self.states[i] = self.states[i].wrapping_offset(state.distance.into()).wrapping_add(choice);
                 self.position -= state.state_bits() as isize;
             }
         }
