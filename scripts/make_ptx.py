@@ -46,9 +46,10 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="write nothing; fail if a file is out of date")
     parser.add_argument("--out", type=Path, default=KERNELS / "ptx", help="the folder to write to")
     parser.add_argument("-D", dest="defines", action="append", default=[], help="a macro, for experiments")
+    parser.add_argument("sources", nargs="*", type=Path, help="the .cu files; all of them by default")
     args = parser.parse_args()
     nvrtc = load_nvrtc()
-    for source in sorted(KERNELS.glob("*.cu")):
+    for source in args.sources or sorted(KERNELS.glob("*.cu")):
         ptx = compile_ptx(nvrtc, source, args.defines)
         target = args.out / f"{source.stem}.ptx"
         if not args.check:

@@ -11,6 +11,11 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 
 #define INLINE __device__ __forceinline__
 
+// Declares the block's dynamic shared memory, as an array of uint4. The tests' host build has its own form.
+#ifndef DYNAMIC_SHARED
+#define DYNAMIC_SHARED(name) extern __shared__ uint4 name[]
+#endif
+
 INLINE u32 lane_id() { return threadIdx.x % LANES; }
 
 // The low `count` bits, for a count under 32.

@@ -70,6 +70,8 @@ functions! {
     cuMemHostGetDevicePointer_v2(address: *mut u64, memory: *mut c_void, flags: c_uint);
     cuMemcpyHtoDAsync_v2(to: u64, from: *const c_void, len: usize, stream: Handle);
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, len: usize, stream: Handle);
+    cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, stream: Handle);
+    cuMemsetD8Async(to: u64, byte: u8, len: usize, stream: Handle);
     cuStreamCreate(stream: *mut Handle, flags: c_uint);
     cuStreamDestroy_v2(stream: Handle);
     cuStreamSynchronize(stream: Handle);
@@ -82,6 +84,7 @@ functions! {
     cuModuleLoadData(module: *mut Handle, image: *const c_void);
     cuModuleUnload(module: Handle);
     cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char);
+    cuFuncSetAttribute(function: Handle, attribute: c_int, value: c_int);
     cuLaunchKernel(
         function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint,
         block_z: c_uint, shared_bytes: c_uint, stream: Handle, arguments: *mut *mut c_void,

@@ -8,6 +8,8 @@ use std::sync::Arc;
 use crate::driver::{Driver, Handle, output};
 use crate::{Error, Result};
 
+const MULTIPROCESSORS: c_int = 16;
+const MOST_SHARED_MEMORY: c_int = 97;
 const COMPUTE_MAJOR: c_int = 75;
 const COMPUTE_MINOR: c_int = 76;
 
@@ -23,6 +25,10 @@ pub struct DeviceInfo {
     pub compute_capability: (u32, u32),
     /// Its memory in bytes.
     pub memory: u64,
+    /// The number of its multiprocessors.
+    pub multiprocessors: u32,
+    /// The most shared memory that a block can have, in bytes.
+    pub shared_memory: u32,
 }
 
 /// The newest CUDA version that the driver supports, before and after the point.
@@ -49,7 +55,9 @@ fn find(driver: &Driver, ordinal: usize) -> Result<(c_int, DeviceInfo)> {
         let attribute = |which| output(|value| driver.cuDeviceGetAttribute(value, which, device));
         let compute_capability = (attribute(COMPUTE_MAJOR)? as u32, attribute(COMPUTE_MINOR)? as u32);
         let memory = output(|bytes| driver.cuDeviceTotalMem_v2(bytes, device))? as u64;
-        Ok((device, DeviceInfo { ordinal, name, compute_capability, memory }))
+        let (multiprocessors, shared_memory) =
+            (attribute(MULTIPROCESSORS)? as u32, attribute(MOST_SHARED_MEMORY)? as u32);
+        Ok((device, DeviceInfo { ordinal, name, compute_capability, memory, multiprocessors, shared_memory }))
     }
 }
 

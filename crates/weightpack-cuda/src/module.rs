@@ -20,6 +20,15 @@ pub(crate) struct Kernel {
     handle: Handle,
 }
 
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub(crate) blocks: u32,
+    pub(crate) threads: u32,
+    /// Bytes of dynamic shared memory for each block.
+    pub(crate) shared: u32,
+}
+
 impl Module {
     /// The driver compiles the PTX for the GPU, and caches the result on disk.
     pub(crate) fn load(gpu: &Gpu, ptx: &str) -> Result<Arc<Self>> {
@@ -51,6 +60,16 @@ impl Kernel {
         &self.module.gpu
     }
 
+    /// Lets launches have more than 48 KiB of shared memory, up to the GPU's limit.
+    #[allow(dead_code)]
+    pub(crate) fn allow_shared(&self, bytes: u32) -> Result<()> {
+        const MOST_DYNAMIC_SHARED: i32 = 8;
+        // SAFETY: the function's module is loaded.
+        self.gpu().with(|driver| unsafe {
+            driver.cuFuncSetAttribute(self.handle, MOST_DYNAMIC_SHARED, bytes as i32)
+        })
+    }
+
     /// Queues the kernel, unless there are no blocks. It reads as many low bytes of each argument as its
     /// parameter has.
     ///
@@ -60,7 +79,7 @@ impl Kernel {
     pub(crate) unsafe fn launch<const N: usize>(
         &self,
         stream: &Stream,
-        (blocks, threads): (u32, u32),
+        Grid { blocks, threads, shared }: Grid,
         mut arguments: [u64; N],
     ) -> Result<()> {
         self.gpu().expect_same(&stream.gpu)?;
@@ -71,7 +90,7 @@ impl Kernel {
         let (list, none) = (pointers.as_mut_ptr(), std::ptr::null_mut());
         // SAFETY: the caller's duty. The driver copies the arguments before it returns.
         self.gpu().with(|driver| unsafe {
-            driver.cuLaunchKernel(self.handle, blocks, 1, 1, threads, 1, 1, 0, stream.handle, list, none)
+            driver.cuLaunchKernel(self.handle, blocks, 1, 1, threads, 1, 1, shared, stream.handle, list, none)
         })
     }
 }

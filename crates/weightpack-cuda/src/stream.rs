@@ -5,7 +5,7 @@ use std::ffi::c_uint;
 use std::time::Duration;
 
 use crate::driver::{Handle, output};
-use crate::{Gpu, Result};
+use crate::{DeviceSlice, Gpu, Result};
 
 const NON_BLOCKING: c_uint = 1;
 
@@ -73,6 +73,27 @@ impl Stream {
         // SAFETY: the event and the stream are live, and of one context.
         self.gpu.with(|driver| unsafe { driver.cuEventRecord(handle, self.handle) })?;
         Ok(event)
+    }
+
+    /// Queues a copy within the GPU's memory. The ranges must not overlap.
+    ///
+    /// # Panics
+    ///
+    /// If the lengths differ.
+    pub fn copy(&self, from: DeviceSlice<'_>, to: DeviceSlice<'_>) -> Result<()> {
+        assert_eq!(from.len(), to.len(), "a copy needs equal lengths");
+        self.gpu.expect_same(from.gpu).and(self.gpu.expect_same(to.gpu))?;
+        // SAFETY: both ranges are this GPU's, and freeing them waits for the copy.
+        self.gpu.with(|driver| unsafe {
+            driver.cuMemcpyDtoDAsync_v2(to.address(), from.address(), to.len(), self.handle)
+        })
+    }
+
+    /// Queues the filling of device memory with one byte.
+    pub fn fill(&self, to: DeviceSlice<'_>, byte: u8) -> Result<()> {
+        self.gpu.expect_same(to.gpu)?;
+        // SAFETY: the range is this GPU's, and freeing it waits for the work.
+        self.gpu.with(|driver| unsafe { driver.cuMemsetD8Async(to.address(), byte, to.len(), self.handle) })
     }
 
     /// Holds back work queued from now on until the event has passed.

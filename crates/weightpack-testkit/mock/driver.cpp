@@ -1,7 +1,7 @@
 // A stand-in for libcuda.so.1, for tests alone. It is stricter than the real one: queued work runs only when
 // something waits for it, every call needs the right context, and each misuse aborts.
 //
-// MOCK_CUDA_DEVICES, MOCK_CUDA_MEMORY, MOCK_CUDA_VERSION and MOCK_CUDA_MAJOR change what it reports.
+// MOCK_CUDA_DEVICES, MOCK_CUDA_MEMORY, MOCK_CUDA_SHARED, MOCK_CUDA_VERSION and MOCK_CUDA_MAJOR change what it reports.
 #include <cstdlib>
 #include <deque>
 #include <memory>
@@ -63,6 +63,7 @@ Context contexts[8];
 thread_local std::vector<Context*> current;
 std::set<Place*> streams;
 std::map<uint64_t, Allocation> device_memory, pinned_memory;
+std::map<Binder*, unsigned> allowed_shared;
 long objects;  // streams, events, modules and registrations
 
 Context& context() {
@@ -98,6 +99,7 @@ Status copy(void* to, const void* from, size_t len, uint64_t device, const void*
     return OK;
 }
 
+int most_shared() { return setting("MOCK_CUDA_SHARED", 227 << 10); }
 size_t capacity() { return setting("MOCK_CUDA_MEMORY", 1L << 34); }
 
 }  // namespace
@@ -116,7 +118,9 @@ API(cuGetErrorString, (int, const char** text), *text = "a mock failure")
 API(cuDeviceGetCount, (int* count), *count = setting("MOCK_CUDA_DEVICES", 2))
 API(cuDeviceGet, (int* device, int ordinal), *device = ordinal)
 API(cuDeviceGetName, (char* name, int len, int), std::strncpy(name, "Mock GPU", len))
-API(cuDeviceGetAttribute, (int* value, int which, int), *value = which == 75 ? setting("MOCK_CUDA_MAJOR", 7) : 0)
+API(cuDeviceGetAttribute, (int* value, int which, int), {
+    *value = which == 75 ? setting("MOCK_CUDA_MAJOR", 7) : which == 16 ? 2 : which == 97 ? most_shared() : 0;
+})
 API(cuDeviceTotalMem_v2, (size_t* bytes, int), *bytes = capacity())
 API(cuDevicePrimaryCtxRetain, (Context** out, int device), *out = &contexts[device]; (*out)->retained++)
 #ifndef OLD_DRIVER
@@ -155,6 +159,12 @@ API(cuMemHostUnregister, (void* memory), context(); require(pinned_memory.erase(
 API(cuMemHostGetDevicePointer_v2, (uint64_t* address, void* memory, unsigned), context(); *address = uint64_t(memory))
 API(cuMemcpyHtoDAsync_v2, (uint64_t to, const void* from, size_t len, Place* stream), return copy((void*)to, from, len, to, from, stream))
 API(cuMemcpyDtoHAsync_v2, (void* to, uint64_t from, size_t len, Place* stream), return copy(to, (void*)from, len, from, to, stream))
+API(cuMemcpyDtoDAsync_v2, (void* to, void* from, size_t len, Place* stream), {
+    queue_of(stream)->work.push_back([=] { if (len > 0) std::memcpy(to, from, len); });
+})
+API(cuMemsetD8Async, (void* to, unsigned char byte, size_t len, Place* stream), {
+    queue_of(stream)->work.push_back([=] { if (len > 0) std::memset(to, byte, len); });
+})
 
 API(cuStreamCreate, (Place** stream, unsigned), streams.insert(*stream = new Place{&context(), std::make_shared<Queue>()}); objects++)
 API(cuStreamSynchronize, (Place* stream), queue_of(stream)->run_to(queue_of(stream)->end()))
@@ -176,8 +186,14 @@ API(cuModuleGetFunction, (Binder** function, std::string* module, const char* na
     *function = &kernels()[name];
 })
 
-API(cuLaunchKernel, (Binder* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned, Place* stream, void** arguments, void**), {
-    queue_of(stream)->work.push_back([=, call = (*function)(arguments)] { simt::run(blocks, threads, call); });
+API(cuFuncSetAttribute, (Binder* function, int, int bytes), if (bytes > most_shared()) return INVALID_VALUE; allowed_shared[function] = bytes)
+API(cuLaunchKernel, (Binder* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned shared, Place* stream, void** arguments, void**), {
+    if (shared > max(48u << 10, allowed_shared[function])) return INVALID_VALUE;
+    queue_of(stream)->work.push_back([=, call = (*function)(arguments)] {
+        std::vector<unsigned char> memory(shared, 0xcd);
+        simt::dynamic_shared = memory.data();
+        simt::run(blocks, threads, call);
+    });
 })
 
 // What tests may ask of the mock itself.

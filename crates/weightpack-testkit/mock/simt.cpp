@@ -84,6 +84,13 @@ const uint64_t* exchange(unsigned mask, uint64_t value) {
     return values;
 }
 
+void* dynamic_shared;
+
+void pause() {
+    stalls = 0;
+    yield();
+}
+
 void block_barrier() { meet(block, blockDim.x); }
 
 void run(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #define __device__
 #define __global__
@@ -14,6 +15,8 @@
 #define __launch_bounds__(...)
 // One block runs at a time.
 #define __shared__ static
+#define __constant__
+#define DYNAMIC_SHARED(name) uint4* const name = static_cast<uint4*>(simt::dynamic_shared)
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
@@ -27,6 +30,9 @@ void run(unsigned blocks, unsigned threads, const std::function<void()>& kernel)
 // Gives the warp this lane's value, waits for all 32, and returns them.
 const uint64_t* exchange(unsigned mask, uint64_t value);
 void block_barrier();
+// Lets the block's other threads run, for a thread that waits on memory.
+void pause();
+extern void* dynamic_shared;
 [[noreturn]] void fail(const char* message);
 }  // namespace simt
 
@@ -44,6 +50,19 @@ T __shfl_sync(unsigned mask, T value, unsigned lane) {
     return value;
 }
 
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, unsigned bits) { return __shfl_sync(mask, value, threadIdx.x ^ bits); }
+
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned by) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 < by ? threadIdx.x : threadIdx.x - by);
+}
+
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, unsigned by) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 + by > 31 ? threadIdx.x : threadIdx.x + by);
+}
+
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
     const uint64_t* votes = simt::exchange(mask, vote);
     unsigned ballot = 0;
@@ -55,6 +74,22 @@ inline bool __all_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vo
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) != 0; }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return (uint64_t(high) << 32 | low) >> by % 32; }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return (uint64_t(high) << 32 | low) << by % 32 >> 32; }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
+// Fibres switch only at collectives, so plain operations are atomic.
+template <class T> T atomicAdd(T* at, std::common_type_t<T> value) { return std::exchange(*at, *at + value); }
+template <class T> T atomicOr(T* at, std::common_type_t<T> value) { return std::exchange(*at, *at | value); }
+template <class T> T atomicMax(T* at, std::common_type_t<T> value) { return std::exchange(*at, T(max(*at, value))); }
+template <class T> T atomicMin(T* at, std::common_type_t<T> value) { return std::exchange(*at, T(min(*at, value))); }
+inline void __threadfence() {}
+inline void __nanosleep(unsigned) { simt::pause(); }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     const uint64_t bytes = uint64_t(high) << 32 | low;

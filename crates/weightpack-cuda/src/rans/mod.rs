@@ -8,7 +8,7 @@ mod batch;
 
 pub use batch::Batch;
 
-use crate::module::{Kernel, Module};
+use crate::module::{Grid, Kernel, Module};
 use crate::{DeviceBuffer, Gpu, PinnedBuffer, Result, Stream};
 
 /// Warps in a block, as in the kernel's source.
@@ -74,8 +74,9 @@ impl Decoder {
     unsafe fn launch(&self, stream: &Stream, launch: &Launch) -> Result<()> {
         let Launch { input, plan, tables_len, tasks, failed } = *launch;
         let arguments = [input, plan, plan + tables_len as u64, tasks.into(), failed];
+        let grid = Grid { blocks: tasks.div_ceil(WARPS), threads: 32 * WARPS, shared: 0 };
         // SAFETY: the caller's duty, and a batch's tasks stay within its input and its targets.
-        unsafe { self.kernel.launch(stream, (tasks.div_ceil(WARPS), 32 * WARPS), arguments) }
+        unsafe { self.kernel.launch(stream, grid, arguments) }
     }
 }
 

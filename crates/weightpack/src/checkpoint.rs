@@ -1,0 +1,81 @@
+//! The tensors of a file or of a folder of shards.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use crate::safetensors::Header;
+use crate::store::Store;
+use crate::{Error, ErrorKind, Result, Source, Tensor, shards};
+
+/// An open checkpoint, packed or plain. Opening reads and checks the headers of all its files, and no weights.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    name: PathBuf,
+    tensors: Vec<Tensor>,
+    /// Positions in `tensors`, sorted by name.
+    by_name: Vec<usize>,
+    metadata: Option<BTreeMap<String, String>>,
+}
+
+impl Checkpoint {
+    /// Opens a safetensors file, an archive of one, a shard index, or a folder that holds one model.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        if path.is_dir() {
+            shards::open_folder(path)
+        } else if shards::is_index(path) {
+            shards::open_index(path)
+        } else {
+            Self::from_store(Store::open(path)?)
+        }
+    }
+
+    /// Opens a safetensors file, or an archive of one, from any source. Errors use the name.
+    pub fn from_source(name: impl AsRef<Path>, source: impl Source + 'static) -> Result<Self> {
+        Self::from_store(Store::new(name.as_ref(), source)?)
+    }
+
+    pub(crate) fn from_store(store: Store<'static>) -> Result<Self> {
+        let (header, name) = (Header::read(&store)?, store.name.clone());
+        Self::new(&name, Tensor::all(store, header.tensors), header.metadata)
+    }
+
+    pub(crate) fn new(
+        name: &Path,
+        tensors: Vec<Tensor>,
+        metadata: Option<BTreeMap<String, String>>,
+    ) -> Result<Self> {
+        let mut by_name: Vec<_> = (0..tensors.len()).collect();
+        by_name.sort_by_key(|&index| tensors[index].name());
+        for pair in by_name.windows(2) {
+            let (first, second) = (&tensors[pair[0]], &tensors[pair[1]]);
+            if first.name() == second.name() {
+                return Err(first.misuse(format_args!(
+                    "it is also in {}; open one of the files",
+                    second.file().display()
+                )));
+            }
+        }
+        Ok(Self { name: name.to_owned(), tensors, by_name, metadata })
+    }
+
+    /// All its tensors, in the order of their bytes.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// The tensor of this name.
+    pub fn tensor(&self, name: &str) -> Result<&Tensor> {
+        match self.by_name.binary_search_by_key(&name, |&index| self.tensors[index].name()) {
+            Ok(place) => Ok(&self.tensors[self.by_name[place]]),
+            Err(_) => Err(Error::new(ErrorKind::NoSuchTensor, "there is no such tensor")
+                .in_tensor(name)
+                .in_file(&self.name)),
+        }
+    }
+
+    /// The header's `__metadata__`, or that of the first shard.
+    pub fn metadata(&self) -> Option<&BTreeMap<String, String>> {
+        self.metadata.as_ref()
+    }
+}

@@ -1,0 +1,165 @@
+//! The crate's one error type.
+
+use std::fmt::{self, Write};
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// The kinds of failure that a caller may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The system refused a read or a write, or a file is missing.
+    Io(io::ErrorKind),
+    /// The file is not of the format that the call needs.
+    WrongFormat,
+    /// The file ends early.
+    Truncated,
+    /// The file fails a checksum or breaks a rule of its format.
+    Corrupt,
+    /// A later version wrote the file.
+    TooNew,
+    /// The file exceeds a documented limit.
+    OverLimit,
+    /// The checkpoint has no tensor of that name.
+    NoSuchTensor,
+    /// The call's arguments do not fit each other or the file.
+    BadArgument,
+    /// Host or GPU memory ran out.
+    OutOfMemory,
+    /// There is no usable driver or GPU.
+    NoGpu,
+    /// A call to the GPU failed.
+    Gpu,
+    /// [`Progress::cancel`](crate::Progress::cancel) was called.
+    Cancelled,
+}
+
+/// A failure, with the file and tensor that it concerns. It prints as one line, free of control codes.
+#[derive(Clone, Debug)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    file: Option<PathBuf>,
+    tensor: Option<String>,
+    cause: String,
+}
+
+impl Error {
+    /// An error that names no file yet.
+    pub fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
+        Self(Box::new(Details { kind, file: None, tensor: None, cause: cause.to_string() }))
+    }
+
+    /// What kind of failure it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The file that it concerns.
+    pub fn file(&self) -> Option<&Path> {
+        self.0.file.as_deref()
+    }
+
+    /// The tensor that it concerns.
+    pub fn tensor(&self) -> Option<&str> {
+        self.0.tensor.as_deref()
+    }
+
+    /// Names the file, unless one is named already.
+    pub fn in_file(mut self, file: impl AsRef<Path>) -> Self {
+        self.0.file.get_or_insert_with(|| file.as_ref().to_owned());
+        self
+    }
+
+    pub(crate) fn in_tensor(mut self, tensor: &str) -> Self {
+        self.0.tensor.get_or_insert_with(|| tensor.to_owned());
+        self
+    }
+
+    /// Adds what follows from the failure.
+    pub(crate) fn and(mut self, consequence: impl fmt::Display) -> Self {
+        self.0.cause = format!("{}; {consequence}", self.0.cause);
+        self
+    }
+
+    pub(crate) fn corrupt(cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Corrupt, format_args!("the file is damaged: {cause}"))
+    }
+
+    pub(crate) fn truncated(missing: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Truncated, format_args!("the file is cut short: {missing} missing"))
+    }
+
+    pub(crate) fn too_new(what: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::TooNew, format_args!("{what} needs a newer weightpack"))
+    }
+
+    /// Whether the fault lies in a file's bytes rather than in getting at them.
+    pub(crate) fn is_about_content(&self) -> bool {
+        use ErrorKind::*;
+        matches!(self.kind(), WrongFormat | Truncated | Corrupt | TooNew | OverLimit)
+    }
+}
+
+/// "1 byte is" or "2 bytes are".
+pub(crate) fn bytes_are(count: u64) -> String {
+    if count == 1 { "1 byte is".into() } else { format!("{count} bytes are") }
+}
+
+/// Names the file in a failed result.
+pub(crate) trait InFile<T> {
+    fn in_file(self, file: impl AsRef<Path>) -> Result<T, Error>;
+}
+
+impl<T, E: Into<Error>> InFile<T> for Result<T, E> {
+    fn in_file(self, file: impl AsRef<Path>) -> Result<T, Error> {
+        self.map_err(|error| error.into().in_file(file))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let file = self.file().map(|file| format!("{}: ", file.display()));
+        let tensor = self.tensor().map(|tensor| format!("tensor \"{tensor}\": "));
+        for c in [file.as_ref(), tensor.as_ref(), Some(&self.0.cause)]
+            .into_iter()
+            .flatten()
+            .flat_map(|s| s.chars())
+        {
+            if c.is_control() { write!(f, "{}", c.escape_default()) } else { f.write_char(c) }?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        error.downcast().unwrap_or_else(|error| Self::new(ErrorKind::Io(error.kind()), error))
+    }
+}
+
+impl From<weightpack_cuda::Error> for Error {
+    fn from(error: weightpack_cuda::Error) -> Self {
+        use weightpack_cuda::Error::*;
+        let kind = match error {
+            NoDriver(_) | OldDriver(_) | NoDevice { .. } | OldDevice { .. } | Forked => ErrorKind::NoGpu,
+            OutOfMemory { .. } => ErrorKind::OutOfMemory,
+            WrongDevice(_) => ErrorKind::BadArgument,
+            _ => ErrorKind::Gpu,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<weightpack_rans::Error> for Error {
+    fn from(error: weightpack_rans::Error) -> Self {
+        match error {
+            weightpack_rans::Error::TooNew(kind) => Self::too_new(format_args!("part kind {kind}")),
+            _ => Self::corrupt(error),
+        }
+    }
+}

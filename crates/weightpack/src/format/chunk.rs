@@ -1,0 +1,86 @@
+//! A chunk: a range of the source, its payload, and how one becomes the other.
+
+use twox_hash::XxHash3_64;
+use weightpack_rans::{Chunk, Isa};
+
+use crate::{Error, Result};
+
+pub(crate) const PAYLOAD_ALIGNMENT: usize = weightpack_rans::layout::ALIGNMENT;
+
+pub(crate) fn checksum(bytes: &[u8]) -> u64 {
+    XxHash3_64::oneshot(bytes)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum ChunkCodec {
+    Stored = 0,
+    Rans = 1,
+    Zstd = 2,
+    Lz4 = 3,
+}
+
+impl ChunkCodec {
+    pub(crate) fn from_number(number: u8) -> Option<Self> {
+        [Self::Stored, Self::Rans, Self::Zstd, Self::Lz4].into_iter().find(|&codec| codec as u8 == number)
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Stored => "stored",
+            Self::Rans => "rans",
+            Self::Zstd => "zstd",
+            Self::Lz4 => "lz4",
+        }
+    }
+
+    /// Decodes a payload, which must fill `out` exactly.
+    pub(crate) fn decode(self, isa: Isa, payload: &[u8], out: &mut [u8]) -> Result<()> {
+        let len = match self {
+            Self::Stored => {
+                out.copy_from_slice(payload);
+                out.len()
+            }
+            Self::Rans => Chunk::parse(payload, out.len())?.decode(isa, out).map(|()| out.len())?,
+            Self::Zstd => weightpack_zstd::decompress_into(payload, out).map_err(Error::corrupt)?,
+            Self::Lz4 => lz4_flex::block::decompress_into(payload, out).map_err(Error::corrupt)?,
+        };
+        if len == out.len() { Ok(()) } else { Err(Error::corrupt("a chunk decodes to too few bytes")) }
+    }
+}
+
+/// A chunk's line in the index. That of a duplicate points at the original's payload.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Entry {
+    pub(crate) codec: ChunkCodec,
+    pub(crate) is_duplicate: bool,
+    /// Its place in the source.
+    pub(crate) start: u64,
+    pub(crate) len: u32,
+    /// Its payload's place in the file.
+    pub(crate) offset: u64,
+    pub(crate) payload_len: u32,
+    pub(crate) checksum: u64,
+}
+
+impl Entry {
+    pub(crate) fn end(&self) -> u64 {
+        self.start + u64::from(self.len)
+    }
+
+    pub(crate) fn padded_len(&self) -> usize {
+        (self.payload_len as usize).next_multiple_of(PAYLOAD_ALIGNMENT)
+    }
+
+    /// The bytes of the file that it takes, apart from its line in the index.
+    pub(crate) fn footprint(&self) -> u64 {
+        if self.is_duplicate { 0 } else { self.padded_len() as u64 }
+    }
+
+    /// Checks the padded payload at the start of `bytes`, and returns it without the padding.
+    pub(crate) fn check<'a>(&self, bytes: &'a [u8]) -> Result<&'a [u8]> {
+        if checksum(&bytes[..self.padded_len()]) != self.checksum {
+            return Err(Error::corrupt(format_args!("the chunk at byte {} fails its checksum", self.offset)));
+        }
+        Ok(&bytes[..self.payload_len as usize])
+    }
+}

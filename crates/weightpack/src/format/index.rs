@@ -1,0 +1,157 @@
+//! Reading and checking an archive's header and index.
+
+use std::ops::Range;
+
+use twox_hash::XxHash3_128;
+
+use super::{ChunkCodec, Entry, checksum};
+use crate::error::bytes_are;
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) const MAGIC: [u8; 4] = *b"\x89WPK";
+pub(crate) const VERSION: u32 = 1;
+pub(super) const CHUNKS_TAG: [u8; 4] = *b"CHNK";
+pub(super) const DUPLICATE: u8 = 4;
+pub(super) const ENTRY_LEN: usize = 17;
+const MAX_CHUNK_LEN: u32 = 1 << 20;
+/// Enough for 15 TiB of source.
+const MAX_INDEX_LEN: u64 = 1 << 30;
+
+/// The hash of a whole source, from the checksums of its chunks' decoded bytes.
+pub(crate) fn source_hash(chunk_hashes: impl Iterator<Item = u64>) -> u128 {
+    XxHash3_128::oneshot(&chunk_hashes.flat_map(u64::to_le_bytes).collect::<Vec<_>>())
+}
+
+/// A valid index: the entries tile the source, and their payloads the file.
+#[derive(Debug)]
+pub(crate) struct Index {
+    pub(crate) source_len: u64,
+    pub(crate) source_hash: u128,
+    pub(crate) entries: Vec<Entry>,
+}
+
+struct Fields<'a>(&'a [u8]);
+
+impl<'a> Fields<'a> {
+    fn bytes(&mut self, len: usize) -> Result<&'a [u8]> {
+        self.0.split_off(..len).ok_or_else(|| Error::corrupt("its index ends early"))
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        Ok(self.bytes(N)?.try_into().expect("the length was asked for"))
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Result<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+}
+
+impl Index {
+    pub(crate) const HEADER_LEN: usize = 64;
+
+    /// `header` is as much of the header as the file has, and `read` fetches other bytes of the file.
+    pub(crate) fn read(
+        header: &[u8],
+        file_len: u64,
+        read: impl Fn(Range<u64>) -> Result<Vec<u8>>,
+    ) -> Result<Self> {
+        if header.len() < Self::HEADER_LEN {
+            return Err(Error::truncated(format_args!(
+                "at least {}",
+                bytes_are(Self::HEADER_LEN as u64 - file_len)
+            )));
+        }
+        let (covered, stated) = header.split_at(Self::HEADER_LEN - 8);
+        if checksum(covered).to_le_bytes() != stated {
+            return Err(Error::corrupt("its header fails its checksum"));
+        }
+        let mut fields = Fields(&covered[MAGIC.len()..]);
+        let version = fields.u32()?;
+        if version != VERSION {
+            return Err(Error::too_new(format_args!("format version {version}")));
+        }
+        let (stated_len, index_offset, source_len) = (fields.u64()?, fields.u64()?, fields.u64()?);
+        let (source_hash, index_checksum) = (u128::from_le_bytes(fields.array()?), fields.u64()?);
+        if stated_len > file_len {
+            return Err(Error::truncated(bytes_are(stated_len - file_len)));
+        }
+        if stated_len < file_len {
+            return Err(Error::corrupt(format_args!(
+                "{} left over at its end",
+                bytes_are(file_len - stated_len)
+            )));
+        }
+        if index_offset > file_len {
+            return Err(Error::corrupt("its index lies outside it"));
+        }
+        if file_len - index_offset > MAX_INDEX_LEN {
+            return Err(Error::new(ErrorKind::OverLimit, "its index is over the limit of 1 GiB"));
+        }
+        let sections = read(index_offset..file_len)?;
+        if checksum(&sections) != index_checksum {
+            return Err(Error::corrupt("its index fails its checksum"));
+        }
+        let (entries, payloads_end) = read_entries(chunks_section(Fields(&sections))?)?;
+        if payloads_end != index_offset || entries.last().map_or(0, Entry::end) != source_len {
+            return Err(Error::corrupt("its chunks do not add up"));
+        }
+        Ok(Self { source_len, source_hash, entries })
+    }
+
+    /// The number of the chunk that holds this byte of the source.
+    pub(crate) fn find(&self, position: u64) -> usize {
+        self.entries.partition_point(|entry| entry.end() <= position)
+    }
+
+    /// The chunks that hold any of these bytes.
+    pub(crate) fn covering(&self, range: &Range<u64>) -> &[Entry] {
+        if range.is_empty() { &[] } else { &self.entries[self.find(range.start)..=self.find(range.end - 1)] }
+    }
+}
+
+fn chunks_section(mut sections: Fields<'_>) -> Result<Fields<'_>> {
+    let mut found = Vec::new();
+    while !sections.0.is_empty() {
+        let (tag, len) = (sections.array()?, sections.u64()?);
+        let body = sections.bytes(len as usize)?;
+        match tag {
+            CHUNKS_TAG => found.push(body),
+            [b'a'..=b'z', ..] => {}
+            _ => return Err(Error::too_new(format_args!("section {}", tag.escape_ascii()))),
+        }
+    }
+    match found[..] {
+        [body] => Ok(Fields(body)),
+        _ => Err(Error::corrupt("its index must have one list of chunks")),
+    }
+}
+
+/// The entries, and where their payloads end.
+fn read_entries(mut fields: Fields<'_>) -> Result<(Vec<Entry>, u64)> {
+    let mut entries: Vec<Entry> = Vec::with_capacity(fields.0.len() / ENTRY_LEN);
+    let (mut start, mut offset) = (0, Index::HEADER_LEN as u64);
+    while !fields.0.is_empty() {
+        let ([codec], len, payload_len, checksum) =
+            (fields.array()?, fields.u32()?, fields.u32()?, fields.u64()?);
+        let entry = if codec == DUPLICATE {
+            let original =
+                entries.get(checksum as usize).filter(|original| original.len == len && payload_len == 0);
+            original.map(|&original| Entry { is_duplicate: true, start, ..original })
+        } else {
+            let codec = ChunkCodec::from_number(codec)
+                .ok_or_else(|| Error::too_new(format_args!("codec {codec}")))?;
+            let fits = if codec == ChunkCodec::Stored { payload_len == len } else { payload_len <= len };
+            let entry = Entry { codec, is_duplicate: false, start, len, offset, payload_len, checksum };
+            (fits && (1..=MAX_CHUNK_LEN).contains(&len)).then_some(entry)
+        };
+        let entry =
+            entry.ok_or_else(|| Error::corrupt(format_args!("chunk {} is invalid", entries.len())))?;
+        (start, offset) = (entry.end(), offset + entry.footprint());
+        entries.push(entry);
+    }
+    Ok((entries, offset))
+}

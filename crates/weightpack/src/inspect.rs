@@ -1,0 +1,80 @@
+//! Describing files without decoding their weights.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use crate::files::weight_files;
+use crate::format::VERSION;
+use crate::store::Store;
+use crate::{Checkpoint, ErrorKind, Result};
+
+/// How much one codec holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CodecUse {
+    /// `rans`, `zstd`, `lz4`, `stored` or `duplicate`; or `plain` outside an archive.
+    pub codec: &'static str,
+    /// The bytes that it stands for.
+    pub bytes: u64,
+    /// The bytes that it takes in the file.
+    pub stored_bytes: u64,
+}
+
+/// What a file holds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FileInfo {
+    /// The file.
+    pub path: PathBuf,
+    /// Its format version, if it is an archive.
+    pub version: Option<u32>,
+    /// The bytes that it stands for.
+    pub bytes: u64,
+    /// Its own size.
+    pub stored_bytes: u64,
+    /// Where its bytes go.
+    pub codecs: Vec<CodecUse>,
+    /// Its tensors, or why none can be listed.
+    pub checkpoint: Result<Checkpoint>,
+}
+
+/// Describes a checkpoint file or an archive, or each of those in a folder and below.
+pub fn inspect(path: impl AsRef<Path>) -> Result<Vec<FileInfo>> {
+    let path = path.as_ref();
+    if path.is_dir() {
+        return weight_files(path)?.iter().map(|file| inspect_file(file)).collect();
+    }
+    match inspect_file(path)? {
+        FileInfo { version: None, checkpoint: Err(error), .. } => Err(error),
+        info => Ok(vec![info]),
+    }
+}
+
+fn inspect_file(path: &Path) -> Result<FileInfo> {
+    let store = Store::open(path)?;
+    let (version, codecs) = (store.index.as_ref().map(|_| VERSION), codec_uses(&store, &(0..store.len())));
+    let (bytes, stored_bytes) = (store.len(), store.file_len);
+    match Checkpoint::from_store(store) {
+        Err(error) if error.kind() == ErrorKind::Corrupt || !error.is_about_content() => Err(error),
+        checkpoint => {
+            Ok(FileInfo { path: path.to_owned(), version, bytes, stored_bytes, codecs, checkpoint })
+        }
+    }
+}
+
+pub(crate) fn codec_uses(store: &Store<'_>, range: &Range<u64>) -> Vec<CodecUse> {
+    let Some(index) = &store.index else {
+        let bytes = range.end - range.start;
+        return vec![CodecUse { codec: "plain", bytes, stored_bytes: bytes }];
+    };
+    let mut uses = BTreeMap::new();
+    for entry in index.covering(range) {
+        let codec = if entry.is_duplicate { "duplicate" } else { entry.codec.name() };
+        let bytes = entry.end().min(range.end) - entry.start.max(range.start);
+        let sum = uses.entry(codec).or_insert(CodecUse { codec, bytes: 0, stored_bytes: 0 });
+        sum.bytes += bytes;
+        sum.stored_bytes += entry.footprint() * bytes / u64::from(entry.len);
+    }
+    uses.into_values().collect()
+}

@@ -1,0 +1,57 @@
+//! Makes model checkpoints smaller and loads them straight into GPU memory, bit for bit.
+//!
+//! [`compress`], [`decompress`], [`verify`] and [`inspect`] work on files and folders. A [`Checkpoint`] lists
+//! the tensors of a packed or plain one, and [`load`] or a [`GpuLoader`] fetches any of them.
+//!
+//! ```no_run
+//! use weightpack::{Checkpoint, GpuLoader, Options};
+//!
+//! let options = Options::new();
+//! weightpack::compress("model.safetensors", "model.safetensors.wpk", &options)?;
+//!
+//! let checkpoint = Checkpoint::open("model.safetensors.wpk")?;
+//! let (on_gpu, stats) = GpuLoader::new(0)?.load(checkpoint.tensors(), &options)?;
+//! println!("{stats}; the first tensor is at {:#x}", on_gpu[0].address());
+//!
+//! let rows = checkpoint.tensor("lm_head.weight")?.rows(1000..2000)?;
+//! let (on_host, _) = weightpack::load([&rows], &options)?;
+//! assert_eq!(on_host[0].len(), rows.byte_len());
+//! # Ok::<(), weightpack::Error>(())
+//! ```
+
+mod checkpoint;
+mod error;
+mod files;
+mod format;
+mod inspect;
+mod load;
+mod options;
+mod pack;
+mod safetensors;
+mod shards;
+mod source;
+mod store;
+mod tensor;
+mod unpack;
+mod workers;
+
+pub use checkpoint::Checkpoint;
+pub use error::{Error, ErrorKind};
+pub use files::{Output, Report, compress, decompress, verify};
+pub use inspect::{CodecUse, FileInfo, inspect};
+pub use load::{GpuLoader, HostBuffer, Stats, load, load_into};
+pub use options::{Codec, Device, Options, Progress};
+pub use pack::pack;
+pub use safetensors::Dtype;
+pub use source::Source;
+pub use tensor::Tensor;
+pub use weightpack_cuda as cuda;
+pub use weightpack_rans::Isa;
+
+/// The result of a call that can fail.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What an archive's name ends with, after its source's whole name and a dot.
+pub const EXTENSION: &str = "wpk";
+
+const _: () = assert!(usize::BITS >= 64, "tensors and files past 4 GiB need 64-bit sizes");

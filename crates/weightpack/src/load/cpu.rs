@@ -1,0 +1,152 @@
+//! Loading into host memory. Nothing here touches the CUDA driver.
+
+use std::ops::Range;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use super::plan::{Batch, Item, Plan, Request, Target, payload};
+use crate::error::InFile;
+use crate::format::{ChunkCodec, Entry};
+use crate::store::Store;
+use crate::workers::{self, lock};
+use crate::{HostBuffer, Isa, Options, Result, Stats, Tensor};
+
+/// The largest chunk fits, and a batch is still in the core's cache when it is decoded.
+const STAGING: usize = 1 << 20;
+
+/// Loads tensors into new host buffers, in the order given.
+pub fn load<'a>(
+    tensors: impl IntoIterator<Item = &'a Tensor>,
+    options: &Options,
+) -> Result<(Vec<HostBuffer>, Stats)> {
+    let started = Instant::now();
+    let tensors: Vec<_> = tensors.into_iter().collect();
+    let allocate = |tensor: &&Tensor| {
+        HostBuffer::new(tensor.byte_len())
+            .map_err(|error| error.in_tensor(tensor.name()))
+            .in_file(tensor.file())
+    };
+    let mut buffers: Vec<_> = tensors.iter().map(allocate).collect::<Result<_>>()?;
+    let stats = load_into(tensors.into_iter().zip(buffers.iter_mut().map(|buffer| &mut **buffer)), options)?;
+    Ok((buffers, Stats { elapsed: started.elapsed(), ..stats }))
+}
+
+/// Loads each tensor into a slice of its size. After an error, the slices hold nothing of use.
+pub fn load_into<'a>(
+    pairs: impl IntoIterator<Item = (&'a Tensor, &'a mut [u8])>,
+    options: &Options,
+) -> Result<Stats> {
+    let started = Instant::now();
+    let requests = Request::for_tensors(pairs)?;
+    let total = Mutex::new(Stats { tensors: requests.len(), ..Stats::default() });
+    let plan = Plan::new(requests, STAGING);
+    options.progress.expect(plan.output() as u64);
+    workers::run(options.thread_count(plan.jobs()), plan, |batches| {
+        let mut worker = Worker::new(options.isa);
+        for mut batch in batches {
+            worker.fill(&mut batch, Store::blame)?;
+            lock(&total).add_bytes(&batch.stats());
+            options.progress.advance(batch.output)?;
+        }
+        Ok(())
+    })?;
+    Ok(Stats { elapsed: started.elapsed(), ..*lock(&total) })
+}
+
+/// Reads bytes that a store stands for, on this thread. It names no tensor, so headers can be read with it.
+pub(crate) fn read(store: &Store<'_>, range: Range<u64>) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; (range.end - range.start) as usize];
+    let mut worker = Worker::new(Isa::best());
+    for mut batch in Plan::new(vec![Request { store, start: range.start, target: &mut bytes[..] }], STAGING) {
+        worker.fill(&mut batch, |store, error, _| error.in_file(&store.name))?;
+    }
+    Ok(bytes)
+}
+
+/// Decodes all of a store, and hands over its chunks in any order.
+pub(crate) fn for_each_chunk(
+    store: &Store<'_>,
+    options: &Options,
+    take: impl Fn(&Entry, &[u8]) -> Result<()> + Sync,
+) -> Result<()> {
+    let plan = Plan::new(vec![Request { store, start: 0, target: store.len() as usize }], STAGING);
+    workers::run(options.thread_count(plan.jobs()), plan, |batches| {
+        let mut worker = Worker::new(options.isa);
+        for batch in batches {
+            worker.stage(&batch)?;
+            for item in &batch.items {
+                take(
+                    &item.entry,
+                    worker.decode(store, item).map_err(|error| store.blame(error, item.position()))?,
+                )?;
+            }
+            options.progress.advance(batch.output)?;
+        }
+        Ok(())
+    })
+}
+
+struct Worker {
+    isa: Isa,
+    staging: Vec<u8>,
+    chunk: Vec<u8>,
+}
+
+/// The first `len` bytes of a buffer, which grows if it must.
+fn room(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
+    buffer.resize(len.max(buffer.len()), 0);
+    &mut buffer[..len]
+}
+
+impl Worker {
+    fn new(isa: Isa) -> Self {
+        Self { isa, staging: Vec::new(), chunk: Vec::new() }
+    }
+
+    fn stage<T>(&mut self, batch: &Batch<'_, T>) -> Result<()> {
+        batch.read(room(&mut self.staging, batch.staged))
+    }
+
+    fn decode<T>(&mut self, store: &Store<'_>, item: &Item<T>) -> Result<&[u8]> {
+        let payload = payload(store, item, &self.staging)?;
+        if item.entry.codec == ChunkCodec::Stored {
+            return Ok(payload);
+        }
+        let chunk = room(&mut self.chunk, item.entry.len as usize);
+        item.entry.codec.decode(self.isa, payload, chunk)?;
+        Ok(chunk)
+    }
+
+    fn fill<'a>(
+        &mut self,
+        batch: &mut Batch<'a, &mut [u8]>,
+        blame: impl Fn(&Store<'a>, crate::Error, u64) -> crate::Error,
+    ) -> Result<()> {
+        let store = batch.store;
+        if store.index.is_none() && batch.items.len() <= 8 {
+            // A few large pieces of a plain file need no staging.
+            let mut pieces = batch
+                .items
+                .iter_mut()
+                .flat_map(|item| item.pieces.iter_mut().map(|piece| (item.entry.start, piece)));
+            return pieces.try_for_each(|(start, (at, target))| store.read_at(start + *at as u64, target));
+        }
+        self.stage(batch)?;
+        for item in &mut batch.items {
+            self.fill_item(store, item).map_err(|error| blame(store, error, item.position()))?;
+        }
+        Ok(())
+    }
+
+    fn fill_item(&mut self, store: &Store<'_>, item: &mut Item<&mut [u8]>) -> Result<()> {
+        if item.pieces.len() == 1 && Target::len(&item.pieces[0].1) == item.entry.len as usize {
+            let payload = payload(store, item, &self.staging)?;
+            return item.entry.codec.decode(self.isa, payload, item.pieces[0].1);
+        }
+        let chunk = self.decode(store, item)?;
+        for (at, target) in &mut item.pieces {
+            target.copy_from_slice(&chunk[*at..][..target.len()]);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,67 @@
+//! Aligned host memory for one tensor.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut, Range};
+
+use memmap2::MmapMut;
+
+use crate::{Error, ErrorKind, Result};
+
+const ALIGNMENT: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
+
+/// A tensor's bytes on the host, aligned to 64. It shares memory with nothing.
+pub struct HostBuffer {
+    memory: Memory,
+    range: Range<usize>,
+}
+
+enum Memory {
+    Heap(Vec<u8>),
+    /// Faulting in small pages takes longer than decoding into them, so large tensors ask for huge ones.
+    Mapped(MmapMut),
+}
+
+impl HostBuffer {
+    /// Allocates zeroed memory.
+    pub fn new(len: usize) -> Result<Self> {
+        if len < HUGE_PAGE {
+            let heap = vec![0; len + ALIGNMENT - 1];
+            let start = heap.as_ptr().align_offset(ALIGNMENT);
+            return Ok(Self { memory: Memory::Heap(heap), range: start..start + len });
+        }
+        let map = MmapMut::map_anon(len.saturating_add(HUGE_PAGE)).map_err(|error| {
+            Error::new(ErrorKind::OutOfMemory, format_args!("{len} bytes of memory are needed: {error}"))
+        })?;
+        let start = map.as_ptr().align_offset(HUGE_PAGE);
+        #[cfg(target_os = "linux")]
+        let _ = map.advise_range(memmap2::Advice::HugePage, start, len / HUGE_PAGE * HUGE_PAGE);
+        Ok(Self { memory: Memory::Mapped(map), range: start..start + len })
+    }
+}
+
+impl Deref for HostBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &self.memory {
+            Memory::Heap(heap) => &heap[self.range.clone()],
+            Memory::Mapped(map) => &map[self.range.clone()],
+        }
+    }
+}
+
+impl DerefMut for HostBuffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match &mut self.memory {
+            Memory::Heap(heap) => &mut heap[self.range.clone()],
+            Memory::Mapped(map) => &mut map[self.range.clone()],
+        }
+    }
+}
+
+impl fmt::Debug for HostBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HostBuffer({} bytes)", self.len())
+    }
+}

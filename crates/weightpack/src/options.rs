@@ -1,0 +1,167 @@
+//! Settings that calls share, and watching or cancelling a call.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use crate::{Error, ErrorKind, Isa, Result};
+
+/// More threads than this would take the buffers past the documented memory limit.
+const MOST_DEFAULT_THREADS: usize = 48;
+
+/// How chunks are compressed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Codec {
+    /// The tensor codec, and Zstandard where matches pay.
+    #[default]
+    Auto,
+    /// Zstandard frames.
+    Zstd,
+    /// LZ4 blocks.
+    Lz4,
+}
+
+/// Where decoding runs. It parses from, and prints as, `cpu`, `cuda` or `cuda:N`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The processor.
+    #[default]
+    Cpu,
+    /// The CUDA device of this number.
+    Cuda(usize),
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let device = match text {
+            "cpu" => Some(Self::Cpu),
+            "cuda" => Some(Self::Cuda(0)),
+            _ => text.strip_prefix("cuda:").and_then(|number| number.parse().ok()).map(Self::Cuda),
+        };
+        device.ok_or_else(|| {
+            Error::new(ErrorKind::BadArgument, format!("\"{text}\" is not cpu, cuda or cuda:N"))
+        })
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// Settings for a call. Each call uses those that apply to it.
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub(crate) threads: usize,
+    pub(crate) force: bool,
+    pub(crate) codec: Codec,
+    pub(crate) device: Device,
+    pub(crate) isa: Isa,
+    pub(crate) progress: Progress,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        let (codec, device, progress) = Default::default();
+        Self { threads: 0, force: false, codec, device, isa: Isa::best(), progress }
+    }
+
+    /// The most threads to use. The default, 0, chooses from the number of cores.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// Whether existing output may be replaced. The source never is.
+    pub fn force(self, force: bool) -> Self {
+        Self { force, ..self }
+    }
+
+    /// How to compress.
+    pub fn codec(self, codec: Codec) -> Self {
+        Self { codec, ..self }
+    }
+
+    /// Where [`decompress`](crate::decompress) and [`verify`](crate::verify) decode.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// The instruction set of the tensor codec. The default is the fastest, and the bytes are the same.
+    pub fn isa(self, isa: Isa) -> Self {
+        Self { isa, ..self }
+    }
+
+    /// Lets another thread watch or cancel the call.
+    pub fn progress(self, progress: &Progress) -> Self {
+        Self { progress: progress.clone(), ..self }
+    }
+
+    /// The threads for about this many jobs.
+    pub(crate) fn thread_count(&self, jobs: usize) -> usize {
+        match self.threads {
+            _ if jobs <= 1 => 1,
+            0 => std::thread::available_parallelism().map_or(1, usize::from).min(MOST_DEFAULT_THREADS),
+            threads => threads,
+        }
+        .min(jobs.max(1))
+    }
+}
+
+/// How far calls have come, in uncompressed bytes. Clones share the counts.
+#[derive(Clone, Debug, Default)]
+pub struct Progress(Arc<Counts>);
+
+#[derive(Debug, Default)]
+struct Counts {
+    done: AtomicU64,
+    total: AtomicU64,
+    cancelled: AtomicBool,
+}
+
+impl Progress {
+    /// The bytes finished.
+    pub fn done(&self) -> u64 {
+        self.0.done.load(Relaxed)
+    }
+
+    /// The bytes known to need doing, finished ones included.
+    pub fn total(&self) -> u64 {
+        self.0.total.load(Relaxed)
+    }
+
+    /// Makes the calls stop soon, remove their unfinished output and fail.
+    pub fn cancel(&self) {
+        self.0.cancelled.store(true, Relaxed);
+    }
+
+    pub(crate) fn expect(&self, bytes: u64) {
+        self.0.total.fetch_add(bytes, Relaxed);
+    }
+
+    /// Counts finished bytes, and fails if the call is cancelled.
+    pub(crate) fn advance(&self, bytes: usize) -> Result<()> {
+        self.0.done.fetch_add(bytes as u64, Relaxed);
+        if self.0.cancelled.load(Relaxed) {
+            Err(Error::new(ErrorKind::Cancelled, "cancelled"))
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Choosing a chunk's codec, and encoding it.
+
+use weightpack_rans::Encoder;
+
+use crate::format::ChunkCodec;
+use crate::{Codec, Error, ErrorKind, Isa, Result};
+
+const ZSTD_LEVEL: i32 = 3;
+
+pub(super) struct ChunkEncoder {
+    isa: Isa,
+    codec: Codec,
+    rans: Encoder,
+    decoded: Vec<u8>,
+}
+
+impl ChunkEncoder {
+    pub(super) fn new(isa: Isa, codec: Codec) -> Self {
+        Self { isa, codec, rans: Encoder::new(isa), decoded: Vec::new() }
+    }
+
+    /// Appends the payload to `out`, and decodes it again, since the source may be deleted on our word.
+    pub(super) fn encode(
+        &mut self,
+        data: &[u8],
+        width: Option<usize>,
+        out: &mut Vec<u8>,
+    ) -> Result<ChunkCodec> {
+        let start = out.len();
+        let codec = self.choose(data, width, out);
+        if codec == ChunkCodec::Stored {
+            out.extend_from_slice(data);
+            return Ok(codec);
+        }
+        self.decoded.resize(data.len(), 0);
+        if codec.decode(self.isa, &out[start..], &mut self.decoded).is_err() || self.decoded != data {
+            let cause =
+                format!("a {} chunk did not decode to its source: faulty memory, or a bug", codec.name());
+            return Err(Error::new(ErrorKind::Corrupt, cause));
+        }
+        Ok(codec)
+    }
+
+    /// Appends the smallest payload, unless the data is best stored.
+    fn choose(&mut self, data: &[u8], width: Option<usize>, out: &mut Vec<u8>) -> ChunkCodec {
+        let (start, mut best) = (out.len(), (ChunkCodec::Stored, data.len()));
+        let mut offer = |codec, payload: &[u8], margin: usize| {
+            if payload.len() + margin < best.1 {
+                out.truncate(start);
+                out.extend_from_slice(payload);
+                best = (codec, payload.len());
+            }
+            best.1
+        };
+        match self.codec {
+            Codec::Zstd => _ = offer(ChunkCodec::Zstd, &weightpack_zstd::compress(data, ZSTD_LEVEL), 0),
+            Codec::Lz4 => _ = offer(ChunkCodec::Lz4, &lz4_flex::block::compress(data), 0),
+            Codec::Auto => {
+                let mut size = data.len();
+                for &width in width.as_ref().map_or(&[2, 4][..], std::slice::from_ref) {
+                    size = self
+                        .rans
+                        .encode(data, width)
+                        .map_or(size, |payload| offer(ChunkCodec::Rans, payload, 0));
+                }
+                if size > 64 && (width.is_none() || size < data.len() / 4 || has_repeats(data)) {
+                    // Zstandard decodes far more slowly, so it must save a twentieth, and more than padding.
+                    offer(
+                        ChunkCodec::Zstd,
+                        &weightpack_zstd::compress(data, ZSTD_LEVEL),
+                        (size / 20).max(32),
+                    );
+                }
+            }
+        }
+        best.0
+    }
+}
+
+/// Whether a sample of the data's words shows repeated rows or long runs.
+fn has_repeats(data: &[u8]) -> bool {
+    const STRIDE: usize = 128;
+    let mut seen = [0u32; 4096];
+    let repeats = data.as_chunks::<STRIDE>().0.iter().filter(|run| {
+        let word = u64::from_le_bytes(*run.first_chunk().expect("a run is longer than a word"));
+        let hash = word.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let print = (hash >> 20) as u32;
+        std::mem::replace(&mut seen[(hash >> 52) as usize], print) == print
+    });
+    repeats.count() * 16 > data.len() / STRIDE
+}

@@ -1,0 +1,183 @@
+//! Packing: threads read and encode runs of chunks, and take turns to write them in order.
+
+mod choose;
+mod cut;
+
+use std::collections::HashMap;
+use std::io::{Seek, Write};
+use std::ops::Range;
+use std::path::Path;
+
+use choose::ChunkEncoder;
+use cut::Cut;
+
+use crate::error::InFile;
+use crate::format::{ChunkCodec, PAYLOAD_ALIGNMENT, Writer, checksum};
+use crate::safetensors::Header;
+use crate::store::Store;
+use crate::workers::{self, StopOnFailure, Turns};
+use crate::{Options, Report, Result, Source};
+
+/// A thread takes chunks until it has this much.
+const RUN_LEN: u64 = 1 << 20;
+/// A payload under this size is cheaper to repeat than to fetch from elsewhere in the file.
+const MIN_DUPLICATE: usize = 1024;
+
+/// Writes an archive of any source into any sink. Errors and warnings use the name. The bytes depend only
+/// on the source and the codec.
+///
+/// ```
+/// # use weightpack::{Checkpoint, Options};
+/// let json = br#"{"w":{"dtype":"U8","shape":[9000],"data_offsets":[0,9000]}}"#;
+/// let source = [&(json.len() as u64).to_le_bytes()[..], json, &[7; 9000]].concat();
+///
+/// let mut archive = std::io::Cursor::new(Vec::new());
+/// let report = weightpack::pack("example", &source, &mut archive, &Options::new())?;
+/// assert!(report.stored_bytes < 300);
+///
+/// let checkpoint = Checkpoint::from_source("example", archive.into_inner())?;
+/// let (tensors, _) = weightpack::load(checkpoint.tensors(), &Options::new())?;
+/// assert_eq!(*tensors[0], [7; 9000]);
+/// # Ok::<(), weightpack::Error>(())
+/// ```
+pub fn pack(
+    name: impl AsRef<Path>,
+    source: impl Source,
+    sink: impl Write + Seek + Send,
+    options: &Options,
+) -> Result<Report> {
+    let store = Store::plain(name.as_ref(), source)?;
+    options.progress.expect(store.len());
+    pack_store(&store, sink, name.as_ref(), options)
+}
+
+pub(crate) fn pack_store(
+    store: &Store<'_>,
+    sink: impl Write + Seek + Send,
+    sink_name: &Path,
+    options: &Options,
+) -> Result<Report> {
+    let mut report = Report { files: 1, bytes: store.len(), ..Report::default() };
+    let header = match Header::read(store) {
+        Err(error) if error.is_about_content() => {
+            report.warnings.push(error.and("it is archived as plain bytes").to_string());
+            None
+        }
+        header => Some(header?),
+    };
+    let mut cuts = cut::cuts(header, store.len());
+    let runs = std::iter::from_fn(move || {
+        let mut run = vec![cuts.next()?];
+        while span(&run).end - span(&run).start < RUN_LEN
+            && let Some(cut) = cuts.next()
+        {
+            run.push(cut);
+        }
+        Some(run)
+    });
+    let writer = Writer::new(sink).in_file(sink_name)?;
+    let turns = Turns::new(Archive { store, writer, originals: HashMap::new() });
+    workers::run(options.thread_count(store.len().div_ceil(RUN_LEN) as usize), runs.enumerate(), |runs| {
+        let mut worker = Worker::new(options);
+        let guard = StopOnFailure(&turns);
+        for (number, cuts) in runs {
+            worker.encode(store, &cuts)?;
+            turns.take(number, |archive| archive.append(&worker).in_file(sink_name))?;
+            options.progress.advance(worker.data.len())?;
+        }
+        std::mem::forget(guard);
+        Ok(())
+    })?;
+    report.stored_bytes = turns.into_inner().writer.finish().in_file(sink_name)?;
+    Ok(report)
+}
+
+fn span(cuts: &[Cut]) -> Range<u64> {
+    cuts[0].range.start..cuts[cuts.len() - 1].range.end
+}
+
+struct Encoded {
+    /// Its place in the source, and in the worker's `data`.
+    start: u64,
+    data: Range<usize>,
+    hash: u64,
+    codec: ChunkCodec,
+    payload_len: usize,
+    /// Its place in the worker's `payloads`.
+    padded: Range<usize>,
+    checksum: u64,
+}
+
+struct Worker {
+    encoder: ChunkEncoder,
+    data: Vec<u8>,
+    payloads: Vec<u8>,
+    chunks: Vec<Encoded>,
+}
+
+impl Worker {
+    fn new(options: &Options) -> Self {
+        let encoder = ChunkEncoder::new(options.isa, options.codec);
+        Self { encoder, data: Vec::new(), payloads: Vec::new(), chunks: Vec::new() }
+    }
+
+    fn encode(&mut self, store: &Store<'_>, cuts: &[Cut]) -> Result<()> {
+        let span = span(cuts);
+        self.data.resize((span.end - span.start) as usize, 0);
+        store.read_at(span.start, &mut self.data)?;
+        self.payloads.clear();
+        self.chunks.clear();
+        for Cut { range, width } in cuts {
+            let data = (range.start - span.start) as usize..(range.end - span.start) as usize;
+            let (bytes, at) = (&self.data[data.clone()], self.payloads.len());
+            let codec = self.encoder.encode(bytes, *width, &mut self.payloads).in_file(&store.name)?;
+            let payload_len = self.payloads.len() - at;
+            let padded = at..self.payloads.len().next_multiple_of(PAYLOAD_ALIGNMENT);
+            self.payloads.resize(padded.end, 0);
+            let (hash, checksum) = (checksum(bytes), checksum(&self.payloads[at..]));
+            self.chunks.push(Encoded {
+                start: range.start,
+                data,
+                hash,
+                codec,
+                payload_len,
+                padded,
+                checksum,
+            });
+        }
+        Ok(())
+    }
+}
+
+struct Archive<'a, W: Write> {
+    store: &'a Store<'a>,
+    writer: Writer<W>,
+    /// For each length and hash, the number and source offset of the first chunk that has them.
+    originals: HashMap<(usize, u64), (usize, u64)>,
+}
+
+impl<W: Write + Seek> Archive<'_, W> {
+    fn append(&mut self, worker: &Worker) -> Result<()> {
+        for chunk in &worker.chunks {
+            let (number, key) = (self.writer.next_number(), (chunk.data.len(), chunk.hash));
+            if chunk.payload_len >= MIN_DUPLICATE {
+                let (original, start) = *self.originals.entry(key).or_insert((number, chunk.start));
+                // Equal hashes are not proof.
+                if original != number
+                    && self.store.read_file(start..start + key.0 as u64)? == worker.data[chunk.data.clone()]
+                {
+                    self.writer.add_duplicate(key.0, original);
+                    continue;
+                }
+            }
+            self.writer.add(
+                key,
+                chunk.codec,
+                chunk.payload_len,
+                &worker.payloads[chunk.padded.clone()],
+                chunk.checksum,
+            )?;
+        }
+        Ok(())
+    }
+}

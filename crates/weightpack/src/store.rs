@@ -1,0 +1,94 @@
+//! An open file, packed or plain, seen as the bytes that it stands for.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use crate::error::InFile;
+use crate::format::{Index, MAGIC};
+use crate::{Error, ErrorKind, Result, Source, load, safetensors};
+
+pub(crate) struct Store<'a> {
+    pub(crate) name: PathBuf,
+    source: Box<dyn Source + 'a>,
+    pub(crate) file_len: u64,
+    /// The archive's index, unless the file is plain.
+    pub(crate) index: Option<Index>,
+}
+
+/// Opens a regular file. Anything else could block, and cannot be read by position.
+pub(crate) fn open_file(path: &Path) -> Result<File> {
+    let metadata = fs::metadata(path).map_err(|error| match fs::read_link(path) {
+        Ok(target) => Error::from(error).and(format_args!("it is a link to {}", target.display())),
+        Err(_) => error.into(),
+    });
+    if !metadata.in_file(path)?.is_file() {
+        return Err(Error::new(ErrorKind::BadArgument, "it is not a regular file").in_file(path));
+    }
+    File::open(path).in_file(path)
+}
+
+impl<'a> Store<'a> {
+    /// Takes the bytes as they are, even if they are an archive.
+    pub(crate) fn plain(name: &Path, source: impl Source + 'a) -> Result<Self> {
+        let file_len = source.size().in_file(name)?;
+        Ok(Self { name: name.to_owned(), source: Box::new(source), file_len, index: None })
+    }
+
+    /// Reads the index if the bytes are an archive.
+    pub(crate) fn new(name: &Path, source: impl Source + 'a) -> Result<Self> {
+        let mut store = Self::plain(name, source)?;
+        let start = store.read_file(0..store.file_len.min(Index::HEADER_LEN as u64))?;
+        if !start.is_empty() && (start.starts_with(&MAGIC) || MAGIC.starts_with(&start)) {
+            store.index =
+                Some(Index::read(&start, store.file_len, |range| store.read_file(range)).in_file(name)?);
+        }
+        Ok(store)
+    }
+
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        Self::new(path, open_file(path)?)
+    }
+
+    /// The number of bytes that the file stands for.
+    pub(crate) fn len(&self) -> u64 {
+        self.index.as_ref().map_or(self.file_len, |index| index.source_len)
+    }
+
+    /// Reads the file's own bytes.
+    pub(crate) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.source
+            .read_at(offset, buffer)
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::UnexpectedEof => {
+                    Error::new(ErrorKind::Io(error.kind()), "it shrank while being read")
+                }
+                _ => error.into(),
+            })
+            .in_file(&self.name)
+    }
+
+    pub(crate) fn read_file(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.read_at(range.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Reads bytes that the file stands for.
+    pub(crate) fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        load::read(self, range)
+    }
+
+    /// Names the file and, if its header can be read, the tensor that holds this byte of its content.
+    pub(crate) fn blame(&self, error: Error, position: u64) -> Error {
+        let header = error.is_about_content().then(|| safetensors::Header::read(self).ok()).flatten();
+        let tensor =
+            header.iter().flat_map(|header| &header.tensors).find(|entry| entry.range.contains(&position));
+        match tensor {
+            Some(entry) => error.in_tensor(&entry.name),
+            None => error,
+        }
+        .in_file(&self.name)
+    }
+}

@@ -1,0 +1,96 @@
+//! Decoding a whole archive and checking it against the hash of its source.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::error::InFile;
+use crate::format::{Entry, Index, checksum, source_hash};
+use crate::load::{Request, for_each_chunk};
+use crate::store::Store;
+use crate::{Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Result, safetensors, workers};
+
+/// The GPU decodes this much before it is copied back.
+const WINDOW: u64 = 32 << 20;
+
+/// Decodes archives on the device that the options name.
+pub(crate) struct Unpacker<'a> {
+    options: &'a Options,
+    loader: Option<GpuLoader>,
+}
+
+/// Fails unless the store is an archive.
+pub(crate) fn index_of<'a>(store: &'a Store<'_>) -> Result<&'a Index> {
+    let Some(index) = &store.index else {
+        let hint = match safetensors::Header::read(store) {
+            Ok(_) => Some("it is a plain safetensors file, which has no checksums"),
+            Err(_) => safetensors::recognise(&store.read(0..store.len().min(256))?),
+        };
+        let cause = format!(
+            "not a weightpack archive: {}",
+            hint.unwrap_or("it does not start with the magic number")
+        );
+        return Err(Error::new(ErrorKind::WrongFormat, cause).in_file(&store.name));
+    };
+    Ok(index)
+}
+
+impl<'a> Unpacker<'a> {
+    pub(crate) fn new(options: &'a Options) -> Result<Self> {
+        let loader = match options.device {
+            Device::Cpu => None,
+            Device::Cuda(ordinal) => Some(GpuLoader::new(ordinal)?),
+        };
+        Ok(Self { options, loader })
+    }
+
+    /// Hands `write` each chunk with its offset, in any order. Returns the bytes that were meant for the GPU
+    /// and decoded on the CPU.
+    pub(crate) fn unpack(
+        &self,
+        store: &Store<'_>,
+        write: impl Fn(u64, &[u8]) -> Result<()> + Sync,
+    ) -> Result<u64> {
+        let index = index_of(store)?;
+        let hashes: Vec<_> = index.entries.iter().map(|_| AtomicU64::new(0)).collect();
+        let take = |entry: &Entry, bytes: &[u8]| {
+            hashes[index.find(entry.start)].store(checksum(bytes), Relaxed);
+            write(entry.start, bytes)
+        };
+        let on_cpu = match &self.loader {
+            None => for_each_chunk(store, self.options, take).map(|()| 0),
+            Some(loader) => self.through_gpu(loader, store, index, take),
+        };
+        let on_cpu = on_cpu.in_file(&store.name)?;
+        if source_hash(hashes.into_iter().map(AtomicU64::into_inner)) != index.source_hash {
+            return Err(Error::corrupt("what it decodes to does not match the hash of its source")
+                .in_file(&store.name));
+        }
+        Ok(on_cpu)
+    }
+
+    fn through_gpu(
+        &self,
+        loader: &GpuLoader,
+        store: &Store<'_>,
+        index: &Index,
+        take: impl Fn(&Entry, &[u8]) -> Result<()> + Sync,
+    ) -> Result<u64> {
+        let windows = || index.entries.chunk_by(|a, b| a.start / WINDOW == b.start / WINDOW);
+        let len_of = |entries: &[Entry]| entries.iter().map(|entry| entry.len as usize).sum();
+        let longest = windows().map(len_of).max().unwrap_or(0);
+        let (device, mut host) = (loader.gpu().allocate(longest)?, HostBuffer::new(longest)?);
+        let mut on_cpu = 0;
+        for entries in windows() {
+            let (start, target) = (entries[0].start, device.slice(..len_of(entries)));
+            on_cpu +=
+                loader.run(vec![Request { store, start, target }], None, self.options)?.bytes_decoded_on_cpu;
+            target.read(&mut host[..target.len()])?;
+            workers::run(self.options.thread_count(entries.len() / 8), entries.iter(), |mut entries| {
+                entries.try_for_each(|entry| {
+                    take(entry, &host[(entry.start - start) as usize..][..entry.len as usize])
+                })
+            })?;
+        }
+        Ok(on_cpu)
+    }
+}
