@@ -60,7 +60,12 @@ impl Action<'_> {
     }
 }
 
-fn copy(store: &Store<'_>, mut output: &File, name: &Path, options: &Options) -> Result<Report> {
+pub(crate) fn copy(
+    store: &Store<'_>,
+    mut output: impl Write,
+    name: &Path,
+    options: &Options,
+) -> Result<Report> {
     const PIECE: u64 = 1 << 20;
     for start in (0..store.len()).step_by(PIECE as usize) {
         let bytes = store.read_file(start..store.len().min(start + PIECE))?;

@@ -6,6 +6,7 @@ mod tree;
 
 use std::path::Path;
 
+pub(crate) use convert::copy;
 use convert::{Action, convert};
 pub use output::Output;
 use tree::{is_archive_name, is_weights};

@@ -13,7 +13,7 @@ use crate::store::Store;
 use crate::{Error, ErrorKind, Result};
 
 /// The format's own limit.
-const MAX_LEN: u64 = 100_000_000;
+pub(crate) const MAX_HEADER_LEN: u64 = 100_000_000;
 
 #[derive(Debug)]
 pub(crate) struct TensorEntry {
@@ -87,10 +87,10 @@ fn header_len(start: &[u8], file_len: u64) -> Result<u64> {
     if stated == 0 || !matches!(json.trim_ascii_start().first(), None | Some(b'{')) {
         return Err(invalid("it does not start with a header"));
     }
-    if stated > MAX_LEN {
+    if stated > MAX_HEADER_LEN {
         return Err(Error::new(
             ErrorKind::OverLimit,
-            format_args!("its header of {stated} bytes is over the limit of {MAX_LEN}"),
+            format_args!("its header of {stated} bytes is over the limit of {MAX_HEADER_LEN}"),
         ));
     }
     if 8 + stated > file_len {

@@ -6,4 +6,4 @@ mod header;
 
 pub(crate) use diagnose::recognise;
 pub use dtype::Dtype;
-pub(crate) use header::{Header, TensorEntry};
+pub(crate) use header::{Header, MAX_HEADER_LEN, TensorEntry};
