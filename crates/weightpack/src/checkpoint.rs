@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use crate::place::Place;
 use crate::safetensors::Header;
 use crate::store::Store;
 use crate::{Error, ErrorKind, Result, Source, Tensor, shards};
@@ -19,14 +20,15 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Opens a safetensors file, an archive of one, a shard index, or a folder that holds one model.
+    /// With the `remote` feature, the path may be an `https://`, `s3://` or `hf://` address.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        if path.is_dir() {
-            shards::open_folder(path)
-        } else if shards::is_index(path) {
-            shards::open_index(path)
+        let place = Place::new(path.as_ref())?;
+        if place.is_folder()? {
+            shards::open_folder(&place)
+        } else if shards::is_index(&place.name) {
+            shards::open_index(&place)
         } else {
-            Self::from_store(Store::open(path)?)
+            Self::from_store(Store::open(&place)?)
         }
     }
 

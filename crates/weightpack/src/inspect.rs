@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::files::weight_files;
 use crate::format::VERSION;
+use crate::place::Place;
 use crate::store::Store;
 use crate::{Checkpoint, ErrorKind, Result};
 
@@ -41,24 +42,24 @@ pub struct FileInfo {
 
 /// Describes a checkpoint file or an archive, or each of those in a folder and below.
 pub fn inspect(path: impl AsRef<Path>) -> Result<Vec<FileInfo>> {
-    let path = path.as_ref();
-    if path.is_dir() {
-        return weight_files(path)?.iter().map(|file| inspect_file(file)).collect();
+    let place = Place::new(path.as_ref())?;
+    if place.is_folder()? {
+        return weight_files(&place)?.iter().map(inspect_file).collect();
     }
-    match inspect_file(path)? {
+    match inspect_file(&place)? {
         FileInfo { version: None, checkpoint: Err(error), .. } => Err(error),
         info => Ok(vec![info]),
     }
 }
 
-fn inspect_file(path: &Path) -> Result<FileInfo> {
-    let store = Store::open(path)?;
+fn inspect_file(file: &Place) -> Result<FileInfo> {
+    let store = Store::open(file)?;
     let (version, codecs) = (store.index.as_ref().map(|_| VERSION), codec_uses(&store, &(0..store.len())));
     let (bytes, stored_bytes) = (store.len(), store.file_len);
     match Checkpoint::from_store(store) {
         Err(error) if error.kind() == ErrorKind::Corrupt || !error.is_about_content() => Err(error),
         checkpoint => {
-            Ok(FileInfo { path: path.to_owned(), version, bytes, stored_bytes, codecs, checkpoint })
+            Ok(FileInfo { path: file.name.clone(), version, bytes, stored_bytes, codecs, checkpoint })
         }
     }
 }

@@ -23,10 +23,14 @@ mod checkpoint;
 mod error;
 mod files;
 mod format;
+mod frames;
 mod inspect;
 mod load;
 mod options;
 mod pack;
+mod place;
+#[cfg(feature = "remote")]
+mod remote;
 mod safetensors;
 mod save;
 mod shards;
@@ -38,7 +42,7 @@ mod workers;
 
 pub use checkpoint::Checkpoint;
 pub use error::{Error, ErrorKind};
-pub use files::{Output, Report, compress, decompress, verify};
+pub use files::{Output, Report, compress, copy, decompress, verify};
 pub use inspect::{CodecUse, FileInfo, inspect};
 pub use load::{GpuLoader, HostBuffer, Stats, load, load_into};
 pub use options::{Codec, Device, Options, Progress};

@@ -11,6 +11,9 @@ use crate::{Error, ErrorKind, Isa, Result};
 /// More threads than this would take the buffers past the documented memory limit.
 const MOST_DEFAULT_THREADS: usize = 48;
 
+/// A connection is slow to start and limited in speed, so each carries much and there are many.
+const DISTANT: Pace = Pace { threads: 24, batch_len: 4 << 20 };
+
 /// How chunks are compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -113,15 +116,25 @@ impl Options {
         Self { progress: progress.clone(), ..self }
     }
 
-    /// The threads for about this many jobs.
-    pub(crate) fn thread_count(&self, jobs: usize) -> usize {
-        match self.threads {
-            _ if jobs <= 1 => 1,
+    /// How to share out this many bytes. `batch_len` is the best for a source that is close by.
+    pub(crate) fn pace(&self, is_distant: bool, batch_len: usize, bytes: u64) -> Pace {
+        let batch_len = if is_distant { DISTANT.batch_len } else { batch_len };
+        let batches = bytes.div_ceil(batch_len as u64) as usize;
+        let threads = match self.threads {
+            _ if batches <= 1 => 1,
+            0 if is_distant => DISTANT.threads,
             0 => std::thread::available_parallelism().map_or(1, usize::from).min(MOST_DEFAULT_THREADS),
             threads => threads,
-        }
-        .min(jobs.max(1))
+        };
+        Pace { threads: threads.min(batches.max(1)), batch_len }
     }
+}
+
+/// How many threads work, and how many bytes each reads at a time.
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
+    pub(crate) threads: usize,
+    pub(crate) batch_len: usize,
 }
 
 /// How far calls have come, in uncompressed bytes. Clones share the counts.

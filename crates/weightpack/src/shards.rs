@@ -1,13 +1,11 @@
 //! Finding a model's files in a folder, and following its shard index.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
 use serde::Deserialize;
 
-use crate::error::InFile;
-use crate::files::packed_name;
+use crate::place::{Place, is_contained, packed_name};
 use crate::store::Store;
 use crate::{Checkpoint, Error, ErrorKind, Result};
 
@@ -22,32 +20,29 @@ pub(crate) fn is_index(path: &Path) -> bool {
 }
 
 /// The file of this name or, if there is none, its archive.
-fn plain_or_packed(plain: PathBuf) -> PathBuf {
-    let packed = packed_name(&plain);
-    if plain.symlink_metadata().is_err() && packed.symlink_metadata().is_ok() { packed } else { plain }
+fn plain_or_packed(folder: &Place, name: &str) -> Result<Place> {
+    let (plain, packed) = (folder.join(name), folder.join(packed_name(Path::new(name))));
+    Ok(if !plain.exists()? && packed.exists()? { packed } else { plain })
 }
 
 /// An index outlives its shards when a model is saved again as one file.
-pub(crate) fn is_superseded(index: &Path) -> bool {
-    index.ends_with(USUAL_INDEX) && plain_or_packed(index.with_file_name(USUAL_NAME)).exists()
+pub(crate) fn is_superseded(index: &Place) -> Result<bool> {
+    Ok(index.name.ends_with(USUAL_INDEX) && plain_or_packed(&index.parent(), USUAL_NAME)?.exists()?)
 }
 
-fn open_shard(plain: PathBuf) -> Result<Checkpoint> {
-    Checkpoint::from_store(Store::open(&plain_or_packed(plain))?)
+fn open_shard(folder: &Place, name: &str) -> Result<Checkpoint> {
+    Checkpoint::from_store(Store::open(&plain_or_packed(folder, name)?)?)
 }
 
-pub(crate) fn open_folder(folder: &Path) -> Result<Checkpoint> {
-    let mut names = BTreeSet::new();
-    for entry in fs::read_dir(folder).in_file(folder)? {
-        let name = entry.in_file(folder)?.file_name().to_string_lossy().into_owned();
-        names.insert(name.strip_suffix(".wpk").unwrap_or(&name).to_owned());
-    }
-    names.retain(|name| !name.starts_with('.'));
+pub(crate) fn open_folder(folder: &Place) -> Result<Checkpoint> {
+    let names = folder.names(&[USUAL_NAME, USUAL_INDEX])?;
+    let names = names.iter().filter(|name| !name.starts_with('.'));
+    let names: BTreeSet<_> = names.map(|name| name.strip_suffix(".wpk").unwrap_or(name)).collect();
     let indexes: Vec<_> = names.iter().filter(|name| is_index(Path::new(name))).collect();
     let files: Vec<_> = names.iter().filter(|name| name.ends_with(".safetensors")).collect();
-    let refuse = |cause: String| Err(Error::new(ErrorKind::BadArgument, cause).in_file(folder));
+    let refuse = |cause: String| Err(Error::new(ErrorKind::BadArgument, cause).in_file(&folder.name));
     match indexes[..] {
-        _ if names.contains(USUAL_NAME) => open_shard(folder.join(USUAL_NAME)),
+        _ if names.contains(USUAL_NAME) => open_shard(folder, USUAL_NAME),
         _ if names.contains(USUAL_INDEX) => open_index(&folder.join(USUAL_INDEX)),
         [index] => open_index(&folder.join(index)),
         [_, _, ..] => refuse(format!("it has several shard indexes; open one of {indexes:?}")),
@@ -55,29 +50,28 @@ pub(crate) fn open_folder(folder: &Path) -> Result<Checkpoint> {
         [] => {
             if let Some(missing) = files.iter().find_map(|name| missing_sibling(name, &names)) {
                 let kind = ErrorKind::Io(std::io::ErrorKind::NotFound);
-                return Err(Error::new(kind, "the shard is missing").in_file(folder.join(missing)));
+                return Err(Error::new(kind, "the shard is missing").in_file(folder.name.join(missing)));
             }
-            let shards: Vec<_> =
-                files.iter().map(|name| open_shard(folder.join(name))).collect::<Result<_>>()?;
+            let shards: Vec<_> = files.iter().map(|name| open_shard(folder, name)).collect::<Result<_>>()?;
             let tensors = shards.iter().flat_map(Checkpoint::tensors).cloned().collect();
-            Checkpoint::new(folder, tensors, shards[0].metadata().cloned())
+            Checkpoint::new(&folder.name, tensors, shards[0].metadata().cloned())
         }
     }
 }
 
 /// An absent one of the shards that a name such as `model-00002-of-00003.safetensors` implies.
-fn missing_sibling(name: &str, names: &BTreeSet<String>) -> Option<String> {
+fn missing_sibling(name: &str, names: &BTreeSet<&str>) -> Option<String> {
     let (before, after) = name.rsplit_once("-of-")?;
     let (stem, digits) = before.rsplit_once('-')?;
     let (number, count): (u64, u64) = (digits.parse().ok()?, after.split('.').next()?.parse().ok()?);
     let shard = |number: u64| format!("{stem}-{number:0width$}-of-{after}", width = digits.len());
     // Some writers count from zero. Each shard answers for the first and for the one after it.
-    let last = if names.contains(&shard(0)) { count.saturating_sub(1) } else { count };
+    let last = if names.contains(&*shard(0)) { count.saturating_sub(1) } else { count };
     [1, number.saturating_add(1)]
         .into_iter()
         .filter(|&n| n <= last)
         .map(shard)
-        .find(|name| !names.contains(name))
+        .find(|name| !names.contains(&**name))
 }
 
 #[derive(Deserialize)]
@@ -86,9 +80,10 @@ struct ShardIndex {
 }
 
 /// The index decides which file each tensor comes from. Tensors that it does not list are left out.
-pub(crate) fn open_index(path: &Path) -> Result<Checkpoint> {
+pub(crate) fn open_index(place: &Place) -> Result<Checkpoint> {
+    let path = &place.name;
     let invalid = |cause: String| Error::new(ErrorKind::WrongFormat, cause).in_file(path);
-    let store = Store::open(path)?;
+    let store = Store::open(place)?;
     if store.len() > MAX_INDEX_LEN {
         return Err(Error::new(ErrorKind::OverLimit, "a shard index may have at most 256 MiB").in_file(path));
     }
@@ -101,14 +96,13 @@ pub(crate) fn open_index(path: &Path) -> Result<Checkpoint> {
     }
     let (mut tensors, mut metadata) = (Vec::new(), None);
     for (file, names) in by_file {
-        if !Path::new(file).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-        {
+        if !is_contained(file) {
             return Err(invalid(format!("it names a shard outside its folder: {file}")));
         }
         let because = |error: Error| error.and(format_args!("{} lists it", path.display()));
-        let shard = open_shard(path.with_file_name("").join(file)).map_err(because)?;
-        let mut listed: Vec<_> =
-            names.iter().map(|name| shard.tensor(name).cloned()).collect::<Result<_>>().map_err(because)?;
+        let shard = open_shard(&place.parent(), file).map_err(because)?;
+        let listed = names.iter().map(|name| shard.tensor(name).cloned());
+        let mut listed = listed.collect::<Result<Vec<_>>>().map_err(because)?;
         listed.sort_by_key(|tensor| tensor.entry.range.start);
         tensors.extend(listed);
         metadata = metadata.or_else(|| shard.metadata().cloned());

@@ -10,6 +10,11 @@ pub trait Source: Send + Sync {
 
     /// Fills all of `buffer` with the bytes from `offset` on.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
+
+    /// Whether each read takes long to start, as over a network. Reads are then larger, and more are in flight.
+    fn is_distant(&self) -> bool {
+        false
+    }
 }
 
 impl Source for File {
@@ -57,6 +62,10 @@ macro_rules! forward {
             fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
                 <$inner as Source>::read_at(self, offset, buffer)
             }
+
+            fn is_distant(&self) -> bool {
+                <$inner as Source>::is_distant(self)
+            }
         }
     )*};
 }
@@ -64,5 +73,6 @@ macro_rules! forward {
 forward! {
     [] Vec<u8> => [u8];
     [S: Source + ?Sized] &S => S;
+    [S: Source + ?Sized] Box<S> => S;
     [S: Source + ?Sized] std::sync::Arc<S> => S;
 }

@@ -1,12 +1,12 @@
 //! An open file, packed or plain, seen as the bytes that it stands for.
 
-use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use crate::error::InFile;
 use crate::format::{Index, MAGIC};
+use crate::place::Place;
 use crate::{Error, ErrorKind, Result, Source, load, safetensors};
 
 pub(crate) struct Store<'a> {
@@ -15,18 +15,6 @@ pub(crate) struct Store<'a> {
     pub(crate) file_len: u64,
     /// The archive's index, unless the file is plain.
     pub(crate) index: Option<Index>,
-}
-
-/// Opens a regular file. Anything else could block, and cannot be read by position.
-pub(crate) fn open_file(path: &Path) -> Result<File> {
-    let metadata = fs::metadata(path).map_err(|error| match fs::read_link(path) {
-        Ok(target) => Error::from(error).and(format_args!("it is a link to {}", target.display())),
-        Err(_) => error.into(),
-    });
-    if !metadata.in_file(path)?.is_file() {
-        return Err(Error::new(ErrorKind::BadArgument, "it is not a regular file").in_file(path));
-    }
-    File::open(path).in_file(path)
 }
 
 impl<'a> Store<'a> {
@@ -47,8 +35,16 @@ impl<'a> Store<'a> {
         Ok(store)
     }
 
-    pub(crate) fn open(path: &Path) -> Result<Self> {
-        Self::new(path, open_file(path)?)
+    pub(crate) fn open(file: &Place) -> Result<Self> {
+        Self::new(&file.name, file.open()?)
+    }
+
+    pub(crate) fn open_plain(file: &Place) -> Result<Self> {
+        Self::plain(&file.name, file.open()?)
+    }
+
+    pub(crate) fn is_distant(&self) -> bool {
+        self.source.is_distant()
     }
 
     /// The number of bytes that the file stands for.

@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::error::InFile;
 use crate::format::{Entry, Index, checksum, source_hash};
+use crate::frames::Standard;
 use crate::load::{Request, for_each_chunk};
 use crate::store::Store;
-use crate::{Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Result, safetensors, workers};
+use crate::{Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Report, Result, safetensors, workers};
 
 /// The GPU decodes this much before it is copied back.
 const WINDOW: u64 = 32 << 20;
@@ -19,7 +20,7 @@ pub(crate) struct Unpacker<'a> {
 }
 
 /// Fails unless the store is an archive.
-pub(crate) fn index_of<'a>(store: &'a Store<'_>) -> Result<&'a Index> {
+fn index_of<'a>(store: &'a Store<'_>) -> Result<&'a Index> {
     let Some(index) = &store.index else {
         let hint = match safetensors::Header::read(store) {
             Ok(_) => Some("it is a plain safetensors file, which has no checksums"),
@@ -34,6 +35,11 @@ pub(crate) fn index_of<'a>(store: &'a Store<'_>) -> Result<&'a Index> {
     Ok(index)
 }
 
+/// The bytes that unpacking the file counts for in the progress. Fails if it is of no format that unpacks.
+pub(crate) fn measure(store: &Store<'_>) -> Result<u64> {
+    Ok(if Standard::of(store)?.is_some() { store.file_len } else { index_of(store)?.source_len })
+}
+
 impl<'a> Unpacker<'a> {
     pub(crate) fn new(options: &'a Options) -> Result<Self> {
         let loader = match options.device {
@@ -43,9 +49,30 @@ impl<'a> Unpacker<'a> {
         Ok(Self { options, loader })
     }
 
-    /// Hands `write` each chunk with its offset, in any order. Returns the bytes that were meant for the GPU
-    /// and decoded on the CPU.
+    /// Hands `write` the content in pieces, with their offsets, in any order.
     pub(crate) fn unpack(
+        &self,
+        store: &Store<'_>,
+        write: impl Fn(u64, &[u8]) -> Result<()> + Sync,
+    ) -> Result<Report> {
+        let (bytes, bytes_decoded_on_cpu) = match Standard::of(store)? {
+            Some(standard) => {
+                let len = standard.decode(store, self.options, write)?;
+                (len, if self.loader.is_some() { len } else { 0 })
+            }
+            None => (store.len(), self.unpack_archive(store, write)?),
+        };
+        Ok(Report {
+            files: 1,
+            bytes,
+            stored_bytes: store.file_len,
+            bytes_decoded_on_cpu,
+            ..Report::default()
+        })
+    }
+
+    /// Returns the bytes that were meant for the GPU and decoded on the CPU.
+    fn unpack_archive(
         &self,
         store: &Store<'_>,
         write: impl Fn(u64, &[u8]) -> Result<()> + Sync,
@@ -85,11 +112,15 @@ impl<'a> Unpacker<'a> {
             on_cpu +=
                 loader.run(vec![Request { store, start, target }], None, self.options)?.bytes_decoded_on_cpu;
             target.read(&mut host[..target.len()])?;
-            workers::run(self.options.thread_count(entries.len() / 8), entries.iter(), |mut entries| {
-                entries.try_for_each(|entry| {
-                    take(entry, &host[(entry.start - start) as usize..][..entry.len as usize])
-                })
-            })?;
+            workers::run(
+                self.options.pace(false, 2 << 20, target.len() as u64).threads,
+                entries.iter(),
+                |mut entries| {
+                    entries.try_for_each(|entry| {
+                        take(entry, &host[(entry.start - start) as usize..][..entry.len as usize])
+                    })
+                },
+            )?;
         }
         Ok(on_cpu)
     }

@@ -46,39 +46,44 @@ pub(crate) fn run<I: Iterator + Send>(
     queue.0.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop)
 }
 
-/// Gives numbered callers a value one after another.
-pub(crate) struct Turns<T> {
-    /// The next number, or `None` once a caller has failed and its turn will never come.
+/// Like [`run`], for jobs whose results must be used in order. Each thread keeps a `Work`: `prepare` does a job
+/// in it, and then `finish` gets its turn with the `Shared`, which is returned.
+pub(crate) fn run_in_order<Job, Work, Shared: Send>(
+    threads: usize,
+    jobs: impl Iterator<Item = Job> + Send,
+    shared: Shared,
+    start: impl Fn() -> Work + Sync,
+    prepare: impl Fn(&mut Work, Job) -> Result<()> + Sync,
+    finish: impl Fn(&mut Shared, &mut Work) -> Result<()> + Sync,
+) -> Result<Shared> {
+    let turns = Turns { state: Mutex::new((Some(0), shared)), changed: Condvar::new() };
+    run(threads, jobs.enumerate(), |jobs| {
+        let (mut work, guard) = (start(), EndTurns(&turns));
+        for (number, job) in jobs {
+            prepare(&mut work, job)?;
+            let is_early = |(next, _): &mut (Option<usize>, Shared)| next.is_some_and(|next| next != number);
+            let state = turns.changed.wait_while(lock(&turns.state), is_early);
+            let (Some(next), shared) = &mut *state.unwrap_or_else(PoisonError::into_inner) else { break };
+            finish(shared, &mut work)?;
+            *next += 1;
+            turns.changed.notify_all();
+        }
+        std::mem::forget(guard);
+        Ok(())
+    })?;
+    Ok(turns.state.into_inner().unwrap_or_else(PoisonError::into_inner).1)
+}
+
+struct Turns<T> {
+    /// The next job's number, or `None` once a thread has failed and its turn will never come.
     state: Mutex<(Option<usize>, T)>,
     changed: Condvar,
 }
 
-impl<T> Turns<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self { state: Mutex::new((Some(0), value)), changed: Condvar::new() }
-    }
+/// Releases the waiting threads when one fails or panics.
+struct EndTurns<'a, T>(&'a Turns<T>);
 
-    /// Does nothing if another caller has failed, since that one's error ends the job.
-    pub(crate) fn take(&self, number: usize, work: impl FnOnce(&mut T) -> Result<()>) -> Result<()> {
-        let state =
-            self.changed.wait_while(lock(&self.state), |(next, _)| next.is_some_and(|next| next != number));
-        if let (Some(next), value) = &mut *state.unwrap_or_else(PoisonError::into_inner) {
-            work(value)?;
-            *next += 1;
-            self.changed.notify_all();
-        }
-        Ok(())
-    }
-
-    pub(crate) fn into_inner(self) -> T {
-        self.state.into_inner().unwrap_or_else(PoisonError::into_inner).1
-    }
-}
-
-/// Ends all turns when dropped. A caller that succeeds forgets it.
-pub(crate) struct StopOnFailure<'a, T>(pub(crate) &'a Turns<T>);
-
-impl<T> Drop for StopOnFailure<'_, T> {
+impl<T> Drop for EndTurns<'_, T> {
     fn drop(&mut self) {
         lock(&self.0.state).0 = None;
         self.0.changed.notify_all();

@@ -6,12 +6,12 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::output::{Output, OutputFolder, check_vacant, write_at};
-use super::tree::{Node, packed_name, walk};
 use crate::error::InFile;
 use crate::pack::pack_store;
-use crate::store::{Store, open_file};
-use crate::unpack::{Unpacker, index_of};
-use crate::{Error, ErrorKind, Options, Report, Result};
+use crate::place::{Node, Place, packed_name};
+use crate::store::Store;
+use crate::unpack::{self, Unpacker};
+use crate::{Error, ErrorKind, Options, Report, Result, workers};
 
 #[derive(Clone, Copy)]
 pub(super) enum Action<'a> {
@@ -30,49 +30,57 @@ impl Action<'_> {
     }
 
     /// The bytes that the file will count for in the progress. An archive that does not open fails here.
-    fn measure(self, source: &Path) -> Result<u64> {
+    fn measure(self, source: &Place) -> Result<u64> {
         match self {
-            Self::Unpack(_) => Ok(index_of(&Store::open(source)?)?.source_len),
-            _ => Ok(open_file(source)?.metadata().in_file(source)?.len()),
+            Self::Unpack(_) => unpack::measure(&Store::open(source)?),
+            _ => Ok(Store::open_plain(source)?.len()),
         }
     }
 
     /// `name` is what the output will be called.
-    fn run(self, source: &Path, output: &File, name: &Path, options: &Options) -> Result<Report> {
-        let file = open_file(source)?;
-        let stamp = || file.metadata().map(|found| (found.len(), found.modified().ok())).in_file(source);
-        let before = stamp()?;
-        let report = match self {
-            Self::Pack => pack_store(&Store::plain(source, &file)?, output, name, options)?,
-            Self::Copy => copy(&Store::plain(source, &file)?, output, name, options)?,
-            Self::Unpack(unpacker) => {
-                let store = Store::new(source, &file)?;
-                let on_cpu =
-                    unpacker.unpack(&store, |offset, bytes| write_at(output, offset, bytes).in_file(name))?;
-                Report::unpacked(&store, on_cpu)
-            }
+    fn run(self, source: &Place, output: &File, name: &Path, options: &Options) -> Result<Report> {
+        let stamp = || {
+            source
+                .local()
+                .and_then(|path| fs::metadata(path).ok())
+                .map(|found| (found.len(), found.modified().ok()))
         };
-        if stamp()? != before {
-            return Err(Error::new(ErrorKind::Io(io::ErrorKind::Other), "it changed while being read")
-                .in_file(source));
+        let before = stamp();
+        let report = match self {
+            Self::Pack => pack_store(&Store::open_plain(source)?, output, name, options)?,
+            Self::Copy => copy_store(&Store::open_plain(source)?, output, name, options)?,
+            Self::Unpack(unpacker) => unpacker.unpack(&Store::open(source)?, |offset, bytes| {
+                write_at(output, offset, bytes).in_file(name)
+            })?,
+        };
+        if stamp() != before {
+            return Err(io::Error::other("it changed while being read")).in_file(&source.name);
         }
         Ok(report)
     }
 }
 
-pub(crate) fn copy(
+pub(crate) fn copy_store(
     store: &Store<'_>,
-    mut output: impl Write,
+    output: impl Write + Send,
     name: &Path,
     options: &Options,
 ) -> Result<Report> {
-    const PIECE: u64 = 1 << 20;
-    for start in (0..store.len()).step_by(PIECE as usize) {
-        let bytes = store.read_file(start..store.len().min(start + PIECE))?;
-        output.write_all(&bytes).in_file(name)?;
-        options.progress.advance(bytes.len())?;
-    }
-    Ok(Report::unpacked(store, 0))
+    let pace = options.pace(store.is_distant(), 1 << 20, store.len());
+    let starts = (0..store.len()).step_by(pace.batch_len);
+    workers::run_in_order(
+        pace.threads,
+        starts,
+        output,
+        Vec::new,
+        |bytes, start| {
+            bytes.resize(pace.batch_len.min((store.len() - start) as usize), 0);
+            store.read_at(start, bytes)?;
+            options.progress.advance(bytes.len())
+        },
+        |output, bytes| output.write_all(bytes).in_file(name),
+    )?;
+    Ok(Report { files: 1, bytes: store.len(), stored_bytes: store.len(), ..Report::default() })
 }
 
 fn would_touch_source(output: &Path, how: &str) -> Error {
@@ -84,14 +92,15 @@ pub(super) fn convert<'a>(
     source: &Path,
     output: &Path,
     alone: Action<'a>,
-    in_folder: impl Fn(&Path) -> Result<Action<'a>>,
+    in_folder: impl Fn(&Place) -> Result<Action<'a>>,
     options: &Options,
 ) -> Result<Report> {
-    if source.is_dir() {
+    let source = &Place::new(source)?;
+    if source.is_folder()? {
         return convert_folder(source, output, in_folder, options);
     }
     options.progress.expect(alone.measure(source)?);
-    if output.is_file() && same_file::is_same_file(source, output).unwrap_or(false) {
+    if output.is_file() && same_file::is_same_file(&source.name, output).unwrap_or(false) {
         return Err(would_touch_source(output, "is the source"));
     }
     let file = Output::create(output, options.force)?;
@@ -109,7 +118,7 @@ fn resolve(path: &Path) -> PathBuf {
 }
 
 struct Job<'a> {
-    source: PathBuf,
+    source: Place,
     /// The source with its links resolved.
     origin: PathBuf,
     /// The output's path within its folder.
@@ -118,15 +127,15 @@ struct Job<'a> {
 }
 
 fn convert_folder<'a>(
-    source: &Path,
+    source: &Place,
     output: &Path,
-    choose: impl Fn(&Path) -> Result<Action<'a>>,
+    choose: impl Fn(&Place) -> Result<Action<'a>>,
     options: &Options,
 ) -> Result<Report> {
-    if resolve(output).starts_with(resolve(source)) {
+    if resolve(output).starts_with(resolve(&source.name)) {
         return Err(would_touch_source(output, "is the source or lies inside it"));
     }
-    let nodes = walk(source)?;
+    let nodes = source.walk()?;
     let folder = OutputFolder::create(output, options.force)?;
     let (mut jobs, mut report) = (Vec::new(), Report::default());
     for (relative, node) in nodes {
@@ -137,13 +146,16 @@ fn convert_folder<'a>(
                 link(&target, &staged).in_file(output.join(relative))?;
                 let cause =
                     format!("its link to {} cannot be followed, and is kept as a link", target.display());
-                report.warnings.push(Error::new(ErrorKind::BadArgument, cause).in_file(path).to_string());
+                report
+                    .warnings
+                    .push(Error::new(ErrorKind::BadArgument, cause).in_file(path.name).to_string());
             }
             Node::File => {
+                staged.parent().map_or(Ok(()), fs::create_dir_all).in_file(output.join(&relative))?;
                 let action = choose(&path)?;
                 options.progress.expect(action.measure(&path)?);
                 jobs.push(Job {
-                    origin: resolve(&path),
+                    origin: resolve(&path.name),
                     source: path,
                     target: action.rename(&relative),
                     action,
@@ -151,7 +163,7 @@ fn convert_folder<'a>(
             }
         }
     }
-    check_targets(&jobs, source, output)?;
+    check_targets(&jobs, &source.name, output)?;
 
     // A hub cache links to each blob from several snapshots. Their outputs are linked likewise.
     let mut finished = HashMap::new();
@@ -184,9 +196,9 @@ fn check_targets(jobs: &[Job<'_>], source: &Path, output: &Path) -> Result<()> {
         if origins.contains(&resolve(&name)) || resolve(&name).starts_with(&source) {
             return Err(would_touch_source(&name, "is part of the source"));
         }
-        if let Some(other) = targets.insert(&job.target, &job.source) {
+        if let Some(other) = targets.insert(&job.target, &job.source.name) {
             let cause = format!("it and {} would have the same output", other.display());
-            return Err(Error::new(ErrorKind::BadArgument, cause).in_file(&job.source));
+            return Err(Error::new(ErrorKind::BadArgument, cause).in_file(&job.source.name));
         }
     }
     Ok(())

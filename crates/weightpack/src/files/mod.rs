@@ -6,15 +6,16 @@ mod tree;
 
 use std::path::Path;
 
-pub(crate) use convert::copy;
+pub(crate) use convert::copy_store;
 use convert::{Action, convert};
 pub use output::Output;
+pub(crate) use tree::weight_files;
 use tree::{is_archive_name, is_weights};
-pub(crate) use tree::{packed_name, weight_files};
 
+use crate::place::{Node, Place};
 use crate::store::Store;
-use crate::unpack::Unpacker;
-use crate::{Error, ErrorKind, Options, Result};
+use crate::unpack::{self, Unpacker};
+use crate::{Error, ErrorKind, Options, Result, shards};
 
 /// What was done.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -40,16 +41,6 @@ impl Report {
         self.bytes_decoded_on_cpu += other.bytes_decoded_on_cpu;
         self.warnings.extend(other.warnings);
     }
-
-    fn unpacked(store: &Store<'_>, bytes_decoded_on_cpu: u64) -> Self {
-        Self {
-            files: 1,
-            bytes: store.len(),
-            stored_bytes: store.file_len,
-            bytes_decoded_on_cpu,
-            warnings: Vec::new(),
-        }
-    }
 }
 
 /// Packs a file, or makes a folder in which weight files are packed and the others copied. A file that is not
@@ -57,42 +48,50 @@ impl Report {
 ///
 /// The output appears only when it is complete, and the source is never changed.
 pub fn compress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
-    let in_folder = |path: &Path| Ok(if is_weights(path)? { Action::Pack } else { Action::Copy });
+    let in_folder = |file: &Place| Ok(if is_weights(file)? { Action::Pack } else { Action::Copy });
     convert(source.as_ref(), output.as_ref(), Action::Pack, in_folder, options)
 }
 
-/// Undoes [`compress`], and checks the result against the hash of the source.
+/// Undoes [`compress`], and checks the result against the hash of the source. It also decodes a single Zstandard
+/// or LZ4 file.
 pub fn decompress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
     let unpacker = Unpacker::new(options)?;
     let unpack = Action::Unpack(&unpacker);
-    let in_folder = |path: &Path| Ok(if is_archive_name(path) { unpack } else { Action::Copy });
+    let in_folder = |file: &Place| Ok(if is_archive_name(&file.name) { unpack } else { Action::Copy });
     convert(source.as_ref(), output.as_ref(), unpack, in_folder, options)
+}
+
+/// Copies a file or folder as it is, with the same care. Its use is to download from an address.
+pub fn copy(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
+    convert(source.as_ref(), output.as_ref(), Action::Copy, |_| Ok(Action::Copy), options)
 }
 
 /// Decodes and checks an archive, or all those in a folder and below, and writes nothing. It also checks
 /// that each shard index finds its tensors.
 pub fn verify(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
-    let source = source.as_ref();
-    let (mut archives, mut indexes) = (vec![source.to_owned()], Vec::new());
-    if source.is_dir() {
-        let paths = tree::walk(source)?.into_iter().filter(|(_, node)| !matches!(node, tree::Node::Folder));
+    let source = Place::new(source.as_ref())?;
+    let (mut archives, mut indexes) = (vec![source.clone()], Vec::new());
+    if source.is_folder()? {
+        let files = source.walk()?.into_iter().filter(|(_, node)| !matches!(node, Node::Folder));
         (archives, indexes) =
-            paths.map(|(relative, _)| source.join(relative)).partition(|path| is_archive_name(path));
-        indexes.retain(|path| crate::shards::is_index(path));
+            files.map(|(relative, _)| source.join(relative)).partition(|file| is_archive_name(&file.name));
         if archives.is_empty() {
-            return Err(Error::new(ErrorKind::WrongFormat, "it holds no weightpack archive").in_file(source));
+            return Err(
+                Error::new(ErrorKind::WrongFormat, "it holds no weightpack archive").in_file(&source.name)
+            );
         }
     }
-    for path in &archives {
-        options.progress.expect(Store::open(path)?.len());
+    for archive in &archives {
+        options.progress.expect(unpack::measure(&Store::open(archive)?)?);
     }
     let (unpacker, mut report) = (Unpacker::new(options)?, Report::default());
-    for path in &archives {
-        let store = Store::open(path)?;
-        report.add(Report::unpacked(&store, unpacker.unpack(&store, |_, _| Ok(()))?));
+    for archive in &archives {
+        report.add(unpacker.unpack(&Store::open(archive)?, |_, _| Ok(()))?);
     }
-    for index in indexes.iter().filter(|index| !crate::shards::is_superseded(index)) {
-        crate::shards::open_index(index)?;
+    for index in &indexes {
+        if shards::is_index(&index.name) && !shards::is_superseded(index)? {
+            shards::open_index(index)?;
+        }
     }
     Ok(report)
 }

@@ -39,9 +39,9 @@ pub fn load_into<'a>(
     let started = Instant::now();
     let requests = Request::for_tensors(pairs)?;
     let total = Mutex::new(Stats { tensors: requests.len(), ..Stats::default() });
-    let plan = Plan::new(requests, STAGING);
-    options.progress.expect(plan.output() as u64);
-    workers::run(options.thread_count(plan.jobs()), plan, |batches| {
+    let plan = Plan::new(requests, options, STAGING, 0);
+    options.progress.expect(plan.output);
+    workers::run(plan.pace.threads, plan, |batches| {
         let mut worker = Worker::new(options.isa);
         for mut batch in batches {
             worker.fill(&mut batch, Store::blame)?;
@@ -57,7 +57,10 @@ pub fn load_into<'a>(
 pub(crate) fn read(store: &Store<'_>, range: Range<u64>) -> Result<Vec<u8>> {
     let mut bytes = vec![0; (range.end - range.start) as usize];
     let mut worker = Worker::new(Isa::best());
-    for mut batch in Plan::new(vec![Request { store, start: range.start, target: &mut bytes[..] }], STAGING) {
+    let options = Options::new().threads(1);
+    for mut batch in
+        Plan::new(vec![Request { store, start: range.start, target: &mut bytes[..] }], &options, STAGING, 0)
+    {
         worker.fill(&mut batch, |store, error, _| error.in_file(&store.name))?;
     }
     Ok(bytes)
@@ -69,8 +72,9 @@ pub(crate) fn for_each_chunk(
     options: &Options,
     take: impl Fn(&Entry, &[u8]) -> Result<()> + Sync,
 ) -> Result<()> {
-    let plan = Plan::new(vec![Request { store, start: 0, target: store.len() as usize }], STAGING);
-    workers::run(options.thread_count(plan.jobs()), plan, |batches| {
+    let plan =
+        Plan::new(vec![Request { store, start: 0, target: store.len() as usize }], options, STAGING, 0);
+    workers::run(plan.pace.threads, plan, |batches| {
         let mut worker = Worker::new(options.isa);
         for batch in batches {
             worker.stage(&batch)?;
@@ -123,7 +127,7 @@ impl Worker {
         blame: impl Fn(&Store<'a>, crate::Error, u64) -> crate::Error,
     ) -> Result<()> {
         let store = batch.store;
-        if store.index.is_none() && batch.items.len() <= 8 {
+        if store.index.is_none() && !store.is_distant() && batch.items.len() <= 8 {
             // A few large pieces of a plain file need no staging.
             let mut pieces = batch
                 .items

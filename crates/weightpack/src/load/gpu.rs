@@ -10,6 +10,7 @@ use weightpack_rans::Chunk;
 use super::plan::{Batch, Item, Plan, Request, payload};
 use crate::error::InFile;
 use crate::format::ChunkCodec;
+use crate::options::Pace;
 use crate::store::Store;
 use crate::workers::{self, lock};
 use crate::{Isa, Options, Result, Stats, Tensor};
@@ -78,16 +79,21 @@ impl GpuLoader {
     ) -> Result<Stats> {
         let started = Instant::now();
         let total = Mutex::new(Stats { tensors: requests.len(), ..Stats::default() });
-        let plan = Plan::new(requests, SLOT_LEN - Slot::RESERVED);
-        workers::run(options.thread_count(plan.jobs()).min(MOST_THREADS), plan, |batches| {
-            let mut worker = Worker::new(self, after, options.isa);
-            for batch in batches {
-                let stats = worker.send(&batch).in_file(&batch.store.name)?;
-                lock(&total).add_bytes(&stats);
-                options.progress.advance(batch.output)?;
-            }
-            worker.flights.iter_mut().try_for_each(Flight::land)
-        })?;
+        let plan = Plan::new(requests, options, SLOT_LEN, Slot::RESERVED);
+        let Pace { threads, batch_len } = plan.pace;
+        workers::run(
+            if batch_len == SLOT_LEN { threads.min(MOST_THREADS) } else { threads },
+            plan,
+            |batches| {
+                let mut worker = Worker::new(self, after, options.isa, batch_len);
+                for batch in batches {
+                    let stats = worker.send(&batch).in_file(&batch.store.name)?;
+                    lock(&total).add_bytes(&stats);
+                    options.progress.advance(batch.output)?;
+                }
+                worker.flights.iter_mut().try_for_each(Flight::land)
+            },
+        )?;
         Ok(Stats { elapsed: started.elapsed(), ..*lock(&total) })
     }
 }
@@ -115,26 +121,30 @@ struct Worker<'a> {
     loader: &'a GpuLoader,
     after: Option<&'a Event>,
     isa: Isa,
+    /// Slots of any but the usual size are for a distant source. One hides the GPU's time, and none is kept.
+    slot_len: usize,
     /// At most two, the older first.
     flights: Vec<Flight<'a>>,
     tasks: rans::Batch<'a>,
 }
 
 impl<'a> Worker<'a> {
-    fn new(loader: &'a GpuLoader, after: Option<&'a Event>, isa: Isa) -> Self {
-        Self { loader, after, isa, flights: Vec::new(), tasks: rans::Batch::new(loader.gpu()) }
+    fn new(loader: &'a GpuLoader, after: Option<&'a Event>, isa: Isa, slot_len: usize) -> Self {
+        Self { loader, after, isa, slot_len, flights: Vec::new(), tasks: rans::Batch::new(loader.gpu()) }
     }
 
     /// Makes an idle slot the last of the flights.
     fn board(&mut self, store: &'a Store<'a>) -> Result<()> {
-        if let [older, newer] = &mut self.flights[..] {
-            older.land()?;
-            older.store = store;
-            older.positions.clear();
-            std::mem::swap(older, newer);
+        let is_usual = self.slot_len == SLOT_LEN;
+        if self.flights.len() == if is_usual { 2 } else { 1 } {
+            let oldest = &mut self.flights[0];
+            oldest.land()?;
+            oldest.store = store;
+            oldest.positions.clear();
+            self.flights.rotate_left(1);
         } else {
-            let idle = lock(&self.loader.idle).pop();
-            let slot = idle.map_or_else(|| self.loader.decoder.slot(SLOT_LEN), Ok)?;
+            let idle = lock(&self.loader.idle).pop_if(|_| is_usual);
+            let slot = idle.map_or_else(|| self.loader.decoder.slot(self.slot_len), Ok)?;
             self.after.map_or(Ok(()), |event| slot.stream().wait(event))?;
             self.flights.push(Flight { slot, store, positions: Vec::new() });
         }
@@ -168,7 +178,7 @@ impl<'a> Worker<'a> {
         let mut used = batch.staged;
         for (item, payload) in for_cpu {
             let len = item.entry.len as usize;
-            if used + len > SLOT_LEN - Slot::RESERVED {
+            if used + len > self.slot_len - Slot::RESERVED {
                 self.submit()?;
                 self.board(store)?;
                 used = 0;
@@ -203,7 +213,7 @@ impl Drop for Worker<'_> {
         for mut flight in self.flights.drain(..) {
             let is_sound = flight.slot.finish().is_ok();
             let mut idle = lock(&self.loader.idle);
-            if is_sound && idle.len() < 2 * MOST_THREADS {
+            if is_sound && self.slot_len == SLOT_LEN && idle.len() < 2 * MOST_THREADS {
                 idle.push(flight.slot);
             }
         }

@@ -5,8 +5,9 @@ use std::ops::Range;
 use weightpack_cuda::DeviceSlice;
 
 use crate::format::{ChunkCodec, Entry, PAYLOAD_ALIGNMENT};
+use crate::options::Pace;
 use crate::store::Store;
-use crate::{Error, Result, Stats, Tensor};
+use crate::{Options, Result, Stats, Tensor};
 
 /// Reading this much that is not wanted costs less than another read.
 const MAX_GAP: u64 = 16 << 10;
@@ -142,11 +143,7 @@ impl<'a, T> Batch<'a, T> {
 }
 
 /// An item's payload in the staging buffer, checked if it has a checksum.
-pub(super) fn payload<'s, T>(
-    store: &Store<'_>,
-    item: &Item<T>,
-    staging: &'s [u8],
-) -> std::result::Result<&'s [u8], Error> {
+pub(super) fn payload<'s, T>(store: &Store<'_>, item: &Item<T>, staging: &'s [u8]) -> Result<&'s [u8]> {
     let bytes = &staging[item.at..];
     if store.index.is_some() { item.entry.check(bytes) } else { Ok(&bytes[..item.entry.len as usize]) }
 }
@@ -156,24 +153,26 @@ pub(super) struct Plan<'a, T> {
     /// What remains, last first.
     requests: Vec<Request<'a, T>>,
     capacity: usize,
+    pub(super) pace: Pace,
+    /// The bytes of all the targets.
+    pub(super) output: u64,
 }
 
 impl<'a, T: Target> Plan<'a, T> {
-    /// `capacity` is the size of the staging buffer, which must hold the largest chunk.
-    pub(super) fn new(mut requests: Vec<Request<'a, T>>, capacity: usize) -> Self {
+    /// `batch_len` is the staging buffer's size for a source that is close by. It must hold the largest chunk.
+    /// `reserved` bytes of the buffer are kept free.
+    pub(super) fn new(
+        mut requests: Vec<Request<'a, T>>,
+        options: &Options,
+        batch_len: usize,
+        reserved: usize,
+    ) -> Self {
         requests.retain(|request| request.target.len() > 0);
         requests
-            .sort_by(|a, b| (&b.store.name.as_os_str(), b.start).cmp(&(&a.store.name.as_os_str(), a.start)));
-        Self { requests, capacity }
-    }
-
-    pub(super) fn output(&self) -> usize {
-        self.requests.iter().map(|request| request.target.len()).sum()
-    }
-
-    /// About how many batches there will be.
-    pub(super) fn jobs(&self) -> usize {
-        self.output().div_ceil(self.capacity)
+            .sort_by(|a, b| (b.store.name.as_os_str(), b.start).cmp(&(a.store.name.as_os_str(), a.start)));
+        let output = requests.iter().map(|request| request.target.len() as u64).sum();
+        let pace = options.pace(requests.iter().any(|request| request.store.is_distant()), batch_len, output);
+        Self { requests, capacity: pace.batch_len - reserved, pace, output }
     }
 }
 

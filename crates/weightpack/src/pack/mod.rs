@@ -15,11 +15,10 @@ use crate::error::InFile;
 use crate::format::{ChunkCodec, PAYLOAD_ALIGNMENT, Writer, checksum};
 use crate::safetensors::Header;
 use crate::store::Store;
-use crate::workers::{self, StopOnFailure, Turns};
-use crate::{Options, Report, Result, Source};
+use crate::{Options, Report, Result, Source, workers};
 
 /// A thread takes chunks until it has this much.
-const RUN_LEN: u64 = 1 << 20;
+const RUN_LEN: usize = 1 << 20;
 /// A payload under this size is cheaper to repeat than to fetch from elsewhere in the file.
 const MIN_DUPLICATE: usize = 1024;
 
@@ -65,10 +64,11 @@ pub(crate) fn pack_store(
         }
         header => Some(header?),
     };
+    let pace = options.pace(store.is_distant(), RUN_LEN, store.len());
     let mut cuts = cut::cuts(header, store.len());
     let runs = std::iter::from_fn(move || {
         let mut run = vec![cuts.next()?];
-        while span(&run).end - span(&run).start < RUN_LEN
+        while span(&run).end - span(&run).start < pace.batch_len as u64
             && let Some(cut) = cuts.next()
         {
             run.push(cut);
@@ -76,19 +76,15 @@ pub(crate) fn pack_store(
         Some(run)
     });
     let writer = Writer::new(sink).in_file(sink_name)?;
-    let turns = Turns::new(Archive { store, writer, originals: HashMap::new() });
-    workers::run(options.thread_count(store.len().div_ceil(RUN_LEN) as usize), runs.enumerate(), |runs| {
-        let mut worker = Worker::new(options);
-        let guard = StopOnFailure(&turns);
-        for (number, cuts) in runs {
-            worker.encode(store, &cuts)?;
-            turns.take(number, |archive| archive.append(&worker).in_file(sink_name))?;
-            options.progress.advance(worker.data.len())?;
-        }
-        std::mem::forget(guard);
-        Ok(())
-    })?;
-    report.stored_bytes = turns.into_inner().writer.finish().in_file(sink_name)?;
+    let archive = workers::run_in_order(
+        pace.threads,
+        runs,
+        Archive { store, writer, originals: HashMap::new() },
+        || Worker::new(options),
+        |worker, cuts| worker.encode(store, &cuts).and_then(|()| options.progress.advance(worker.data.len())),
+        |archive, worker| archive.append(worker).in_file(sink_name),
+    )?;
+    report.stored_bytes = archive.writer.finish().in_file(sink_name)?;
     Ok(report)
 }
 

@@ -87,8 +87,13 @@ impl<'a> Contents<'a> {
     }
 
     /// Writes a plain safetensors file.
-    pub fn write_plain(&self, sink: impl Write, options: &Options) -> Result<Report> {
+    pub fn write_plain(&self, sink: impl Write + Send, options: &Options) -> Result<Report> {
         options.progress.expect(self.layout.size()?);
-        crate::files::copy(&crate::store::Store::plain(self.name, &self.layout)?, sink, self.name, options)
+        crate::files::copy_store(
+            &crate::store::Store::plain(self.name, &self.layout)?,
+            sink,
+            self.name,
+            options,
+        )
     }
 }

@@ -1,0 +1,167 @@
+//! The command line's grammar and help.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use weightpack::{Device, Error, ErrorKind, Isa, Options, Result};
+
+const EXAMPLES: &str = "\
+A SRC is a file, a folder, hf://owner/name[@revision][/path], s3://bucket/key or https://host/file.
+
+Examples:
+  weightpack compress model.safetensors          writes model.safetensors.wpk
+  weightpack compress hf://openai/whisper-tiny   writes the folder whisper-tiny.wpk
+  weightpack decompress model.safetensors.wpk    gives back the same bytes
+  weightpack bench model.safetensors             packs, loads, compares, and prints size and speeds";
+
+/// Makes model checkpoints smaller and loads them straight into GPU memory, bit for bit
+#[derive(Parser)]
+#[command(name = "weightpack", bin_name = "weightpack", version, after_help = EXAMPLES)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Pack a file, or the weight files of a folder
+    Compress(Compress),
+    /// Restore the original bytes from an archive, a packed folder, or a .zst or .lz4 file
+    Decompress(Decompress),
+    /// Decode and check everything, and write nothing
+    Verify(Verify),
+    /// List tensors, codecs and sizes
+    Info(Info),
+    /// Compress, load, compare every byte, and print size and speeds
+    Bench(Bench),
+    /// Compress or decompress Zstandard files and pipes, with the flags of zstd(1)
+    Zstd(crate::commands::zstd::Arguments),
+    /// Show the CPU path, the driver, the GPUs, and what is missing
+    Doctor(Common),
+}
+
+#[derive(Args, Default)]
+pub struct Common {
+    /// Use at most N threads [default: from the number of cores]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<usize>,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Print no progress or summary
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+impl Common {
+    /// The instruction set that `WEIGHTPACK_ISA` names, or the fastest.
+    pub fn isa() -> Result<Isa> {
+        let Ok(name) = std::env::var("WEIGHTPACK_ISA") else { return Ok(Isa::best()) };
+        Isa::named(&name).ok_or_else(|| {
+            let known: Vec<_> = Isa::available().map(Isa::name).collect();
+            Error::new(
+                ErrorKind::BadArgument,
+                format!("WEIGHTPACK_ISA is {name}, but this processor has {}", known.join(", ")),
+            )
+        })
+    }
+
+    pub fn options(&self) -> Result<Options> {
+        Ok(Options::new().threads(self.threads.unwrap_or(0)).isa(Self::isa()?))
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Codec {
+    /// The tensor codec, and zstd where matches pay
+    Auto,
+    /// Zstandard frames
+    Zstd,
+    /// LZ4 blocks
+    Lz4,
+}
+
+impl From<Codec> for weightpack::Codec {
+    fn from(codec: Codec) -> Self {
+        match codec {
+            Codec::Auto => Self::Auto,
+            Codec::Zstd => Self::Zstd,
+            Codec::Lz4 => Self::Lz4,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Compress {
+    /// The file, folder or address to pack
+    #[arg(value_name = "SRC")]
+    pub source: PathBuf,
+    /// Where to write [default: SRC.wpk]
+    #[arg(short, long, value_name = "DST")]
+    pub output: Option<PathBuf>,
+    /// How to compress
+    #[arg(long, value_enum, default_value = "auto")]
+    pub codec: Codec,
+    /// Replace existing output
+    #[arg(short, long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Decompress {
+    /// The file, folder or address to restore
+    #[arg(value_name = "SRC")]
+    pub source: PathBuf,
+    /// Where to write [default: SRC without its extension]
+    #[arg(short, long, value_name = "DST")]
+    pub output: Option<PathBuf>,
+    /// Where to decode: cpu, cuda or cuda:N
+    #[arg(long, default_value = "cpu")]
+    pub device: Device,
+    /// Replace existing output
+    #[arg(short, long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// The file, folder or address to check
+    #[arg(value_name = "SRC")]
+    pub source: PathBuf,
+    /// Where to decode: cpu, cuda or cuda:N
+    #[arg(long, default_value = "cpu")]
+    pub device: Device,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Info {
+    /// The file, folder or address to describe
+    #[arg(value_name = "SRC")]
+    pub source: PathBuf,
+    /// List every tensor, however many there are
+    #[arg(long)]
+    pub all: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// A safetensors file, or a folder or address that holds one model. Its packed copy goes in TMPDIR
+    #[arg(value_name = "SRC")]
+    pub source: PathBuf,
+    /// Where to load: cpu, cuda or cuda:N [default: the GPU if there is one]
+    #[arg(long)]
+    pub device: Option<Device>,
+    /// How to compress
+    #[arg(long, value_enum, default_value = "auto")]
+    pub codec: Codec,
+    #[command(flatten)]
+    pub common: Common,
+}

@@ -1,0 +1,128 @@
+//! `compress`, `decompress` and `verify`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde_json::json;
+use weightpack::{EXTENSION, Error, ErrorKind, Report, Result};
+
+use crate::Console;
+use crate::arguments::{Compress, Decompress, Verify};
+use crate::console::{printable, warn};
+use crate::units::{percent, rate, size};
+
+pub fn is_address(source: &Path) -> bool {
+    source.to_str().and_then(|text| text.split_once("://")).is_some_and(|(scheme, _)| !scheme.contains('/'))
+}
+
+/// What the output's name is made from: the source's path or, for an address, its last name alone.
+pub fn base_name(source: &Path) -> Result<PathBuf> {
+    let name = if is_address(source) {
+        let address = source.to_string_lossy();
+        let last =
+            address.split(['?', '#']).next().unwrap_or_default().trim_end_matches('/').rsplit('/').next();
+        let mut words = last.unwrap_or_default().split('@');
+        PathBuf::from(
+            if address.starts_with("hf:") { words.next() } else { words.next_back() }.unwrap_or_default(),
+        )
+    } else if source.file_name().is_some() {
+        source.components().collect()
+    } else {
+        source.canonicalize().map_err(|error| Error::from(error).in_file(source))?
+    };
+    if name.file_name().is_some() { Ok(name) } else { Err(needs_output(&name)) }
+}
+
+fn needs_output(name: &Path) -> Error {
+    Error::new(ErrorKind::BadArgument, "the output's name does not follow from it; give one with -o")
+        .in_file(name)
+}
+
+pub fn with_extension_added(path: &Path, extension: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(format!(".{extension}"));
+    name.into()
+}
+
+pub fn compress(arguments: &Compress) -> Result<()> {
+    let Compress { source, output, codec, force, common } = arguments;
+    let output = output
+        .clone()
+        .map_or_else(|| base_name(source).map(|name| with_extension_added(&name, EXTENSION)), Ok)?;
+    let console = Console(common);
+    let (report, time) = console.watch("compressing", |options| {
+        weightpack::compress(source, &output, &options.force(*force).codec((*codec).into()))
+    })?;
+    let (before, after) = (report.bytes, report.stored_bytes);
+    let outcome = format!("{} -> {} ({})", size(before), size(after), percent(after, before));
+    summarise(&console, &report, time, Some(&output), &outcome)
+}
+
+pub fn decompress(arguments: &Decompress) -> Result<()> {
+    let Decompress { source, output, device, force, common } = arguments;
+    let usual_output = || {
+        let name = base_name(source)?;
+        let is_known = name
+            .extension()
+            .is_some_and(|found| [EXTENSION, "zst", "lz4"].iter().any(|known| found == *known));
+        if is_known { Ok(name.with_extension("")) } else { Err(needs_output(&name)) }
+    };
+    let output = output.clone().map_or_else(usual_output, Ok)?;
+    let console = Console(common);
+    let (report, time) = console.watch("decompressing", |options| {
+        weightpack::decompress(source, &output, &options.force(*force).device(*device))
+    })?;
+    summarise(
+        &console,
+        &report,
+        time,
+        Some(&output),
+        &format!("{} -> {}", size(report.stored_bytes), size(report.bytes)),
+    )
+}
+
+pub fn verify(arguments: &Verify) -> Result<()> {
+    let Verify { source, device, common } = arguments;
+    let console = Console(common);
+    let (report, time) =
+        console.watch("verifying", |options| weightpack::verify(source, &options.device(*device)))?;
+    let files = if report.files == 1 { "1 file".into() } else { format!("{} files", report.files) };
+    summarise(
+        &console,
+        &report,
+        time,
+        None,
+        &format!("intact: {files}, {}, decoded on {device}", size(report.bytes)),
+    )
+}
+
+fn summarise(
+    console: &Console<'_>,
+    report: &Report,
+    time: Duration,
+    output: Option<&Path>,
+    outcome: &str,
+) -> Result<()> {
+    report.warnings.iter().for_each(warn);
+    let json = || {
+        json!({
+            "output": output.map(Path::to_string_lossy),
+            "files": report.files,
+            "bytes": report.bytes,
+            "stored_bytes": report.stored_bytes,
+            "bytes_decoded_on_cpu": report.bytes_decoded_on_cpu,
+            "seconds": time.as_secs_f64(),
+            "warnings": report.warnings,
+        })
+    };
+    console.summary(json, || {
+        let output = output.map(|output| format!("{}: ", printable(output.display()))).unwrap_or_default();
+        let (seconds, rate) = (time.as_secs_f64(), rate(report.bytes, time));
+        format!("{output}{outcome} in {seconds:.2} s, {rate}{}", cpu_share(report.bytes_decoded_on_cpu))
+    })
+}
+
+/// Owns up to the bytes that were meant for the GPU and decoded on the CPU.
+pub fn cpu_share(bytes: u64) -> String {
+    if bytes == 0 { String::new() } else { format!("; {} of it was decoded on the CPU", size(bytes)) }
+}

@@ -1,0 +1,102 @@
+//! `info`.
+
+use serde_json::{Value, json};
+use weightpack::{CodecUse, FileInfo, Result, Tensor};
+
+use crate::Console;
+use crate::arguments::Info;
+use crate::console::printable;
+use crate::units::{percent, size};
+
+/// The most tensors to list unless all are asked for.
+const SHORT_LIST: usize = 40;
+
+pub fn run(arguments: &Info) -> Result<()> {
+    let files = weightpack::inspect(&arguments.source)?;
+    let most = match files.len() {
+        _ if arguments.all => usize::MAX,
+        count => SHORT_LIST / count,
+    };
+    let (bytes, stored): (u64, u64) =
+        (files.iter().map(|file| file.bytes).sum(), files.iter().map(|file| file.stored_bytes).sum());
+    Console(&arguments.common).answer(
+        || json!({ "bytes": bytes, "stored_bytes": stored, "files": files.iter().map(file_json).collect::<Value>() }),
+        || {
+            let total = format!("{} files: {} in {} ({})", files.len(), size(bytes), size(stored), percent(stored, bytes));
+            let parts = files.iter().map(|file| file_text(file, most)).chain((files.len() > 1).then_some(total));
+            parts.collect::<Vec<_>>().join("\n\n")
+        },
+    )
+}
+
+fn stored_bytes(codecs: &[CodecUse]) -> u64 {
+    codecs.iter().map(|used| used.stored_bytes).sum()
+}
+
+fn file_json(file: &FileInfo) -> Value {
+    let codecs = |codecs: &[CodecUse]| -> Value {
+        codecs
+            .iter()
+            .map(
+                |used| json!({ "codec": used.codec, "bytes": used.bytes, "stored_bytes": used.stored_bytes }),
+            )
+            .collect()
+    };
+    let tensor = |tensor: &Tensor| {
+        let used = tensor.codecs();
+        json!({
+            "name": tensor.name(),
+            "dtype": tensor.dtype().name(),
+            "shape": tensor.shape(),
+            "bytes": tensor.byte_len(),
+            "stored_bytes": stored_bytes(&used),
+            "codecs": codecs(&used),
+        })
+    };
+    let checkpoint = file.checkpoint.as_ref();
+    json!({
+        "path": file.path.to_string_lossy(),
+        "format_version": file.version,
+        "bytes": file.bytes,
+        "stored_bytes": file.stored_bytes,
+        "codecs": codecs(&file.codecs),
+        "metadata": checkpoint.ok().and_then(|checkpoint| checkpoint.metadata()),
+        "tensors": checkpoint.ok().map(|checkpoint| checkpoint.tensors().iter().map(tensor).collect::<Value>()),
+        "note": checkpoint.err().map(ToString::to_string),
+    })
+}
+
+fn file_text(file: &FileInfo, most: usize) -> String {
+    let (path, bytes) = (printable(file.path.display()), size(file.bytes));
+    let mut lines = vec![match file.version {
+        None => format!("{path}: {bytes}, not packed"),
+        Some(version) => {
+            let (stored, share) = (size(file.stored_bytes), percent(file.stored_bytes, file.bytes));
+            format!("{path}: {bytes} in {stored} ({share}), format version {version}")
+        }
+    }];
+    let sizes = |bytes, stored| format!("{:>9} {:>8}", size(bytes), percent(stored, bytes));
+    for used in file.codecs.iter().filter(|_| file.version.is_some()) {
+        lines.push(format!("  {:<9} {}", used.codec, sizes(used.bytes, used.stored_bytes)));
+    }
+    let tensors = match &file.checkpoint {
+        Ok(checkpoint) => checkpoint.tensors(),
+        Err(error) => return format!("{}\nno tensors to list: {error}", lines.join("\n")),
+    };
+    lines.push(format!("{} tensors", tensors.len()));
+    for tensor in tensors.iter().take(most) {
+        let used = tensor.codecs();
+        let codecs = used.iter().map(|used| used.codec).collect::<Vec<_>>().join("+");
+        let (shape, sizes) =
+            (format!("{:?}", tensor.shape()), sizes(tensor.byte_len() as u64, stored_bytes(&used)));
+        lines.push(format!(
+            "  {:<8} {shape:<18} {sizes}  {codecs:<9} {}",
+            tensor.dtype(),
+            printable(tensor.name())
+        ));
+    }
+    if tensors.len() > most {
+        lines.push(format!("  and {} more, which --all lists", tensors.len() - most));
+    }
+    lines.join("\n")
+}

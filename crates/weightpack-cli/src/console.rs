@@ -1,0 +1,85 @@
+//! Results, warnings, progress bars and Ctrl-C.
+
+use std::io::{self, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock, mpsc};
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use weightpack::{Options, Progress, Result};
+
+use crate::arguments::Common;
+
+/// Whether a signal has asked the command to stop. The first asking lets it remove its unfinished output, and
+/// the second ends it at once. Signals keep their usual effect until this is first called.
+pub fn interrupted() -> bool {
+    static FLAG: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| {
+        let flag = Arc::new(AtomicBool::new(false));
+        for signal in [SIGINT, SIGTERM] {
+            let _ = signal_hook::flag::register_conditional_shutdown(signal, 130, flag.clone());
+            let _ = signal_hook::flag::register(signal, flag.clone());
+        }
+        flag
+    });
+    FLAG.load(Relaxed)
+}
+
+/// Text from a file, made safe for a terminal.
+pub fn printable(text: impl ToString) -> String {
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    text.to_string().chars().map(escape).collect()
+}
+
+pub fn warn(warning: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "weightpack: warning: {warning}");
+}
+
+pub struct Console<'a>(pub &'a Common);
+
+impl Console<'_> {
+    /// Prints a command's answer, in the form that was asked for.
+    pub fn answer(&self, json: impl FnOnce() -> Value, text: impl FnOnce() -> String) -> Result<()> {
+        let answer = if self.0.json { json().to_string() } else { text() };
+        Ok(writeln!(io::stdout(), "{}", answer.trim_end())?)
+    }
+
+    /// The same for a summary, which `--quiet` leaves out.
+    pub fn summary(&self, json: impl FnOnce() -> Value, text: impl FnOnce() -> String) -> Result<()> {
+        if self.0.quiet && !self.0.json { Ok(()) } else { self.answer(json, text) }
+    }
+
+    /// Runs and times a long call, with a bar if there is a terminal, and cancels it on a signal.
+    pub fn watch<T>(
+        &self,
+        label: &'static str,
+        call: impl FnOnce(Options) -> Result<T>,
+    ) -> Result<(T, Duration)> {
+        let progress = &Progress::default();
+        let options = self.0.options()?.progress(progress);
+        let bar = if self.0.quiet { ProgressBar::hidden() } else { ProgressBar::no_length() };
+        let style =
+            ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {eta}");
+        let bar = bar.with_message(label).with_style(style.expect("the template is valid"));
+        if interrupted() {
+            progress.cancel();
+        }
+        let (running, done) = mpsc::channel::<()>();
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                while done.recv_timeout(Duration::from_millis(50)) == Err(mpsc::RecvTimeoutError::Timeout) {
+                    bar.set_length(progress.total());
+                    bar.set_position(progress.done());
+                    if interrupted() {
+                        progress.cancel();
+                    }
+                }
+                bar.finish_and_clear();
+            });
+            let (_running, started) = (running, Instant::now());
+            Ok((call(options)?, started.elapsed()))
+        })
+    }
+}

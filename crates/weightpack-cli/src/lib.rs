@@ -1,0 +1,52 @@
+//! The `weightpack` command, as a function, so that the Python package can offer it too.
+
+mod arguments;
+mod commands;
+mod console;
+mod units;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use arguments::{Arguments, Command};
+use clap::Parser;
+use console::Console;
+use weightpack::{ErrorKind, Result};
+
+/// Runs a command line, whose first word is the program's name, and returns the exit status. From then on, the
+/// process's interrupt and termination signals are the command's.
+pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments = match Arguments::try_parse_from(commands::zstd::respell(args.into_iter().collect())) {
+        Ok(arguments) => arguments,
+        Err(refusal) => {
+            let _ = refusal.print();
+            return refusal.exit_code() as u8;
+        }
+    };
+    dispatch(arguments.command).unwrap_or_else(|error| complain(&error))
+}
+
+/// Prints an error, and returns the exit status for it.
+fn complain(error: &weightpack::Error) -> u8 {
+    // The statuses are those of a program that the signal has killed.
+    let status = match error.kind() {
+        ErrorKind::Io(std::io::ErrorKind::BrokenPipe) => return 141,
+        ErrorKind::Cancelled => 130,
+        _ => 1,
+    };
+    let _ = writeln!(std::io::stderr(), "weightpack: {error}");
+    status
+}
+
+fn dispatch(command: Command) -> Result<u8> {
+    match command {
+        Command::Compress(arguments) => commands::files::compress(&arguments)?,
+        Command::Decompress(arguments) => commands::files::decompress(&arguments)?,
+        Command::Verify(arguments) => commands::files::verify(&arguments)?,
+        Command::Info(arguments) => commands::info::run(&arguments)?,
+        Command::Bench(arguments) => commands::bench::run(&arguments)?,
+        Command::Zstd(arguments) => return commands::zstd::run(&arguments),
+        Command::Doctor(common) => commands::doctor::run(&common)?,
+    }
+    Ok(0)
+}
