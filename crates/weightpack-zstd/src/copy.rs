@@ -86,13 +86,3 @@ pub(crate) fn exact(from: &[u8], to: &mut [u8]) {
         _ => to.copy_from_slice(from),
     }
 }
-
-/// As [`wide`], for runs that are mostly short.
-///
-/// # Safety
-/// Both pointers must be valid for `len + WIDE` bytes.
-#[inline(always)]
-pub(crate) unsafe fn literals(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
-    unsafe { wide(from, to, len) }
-}

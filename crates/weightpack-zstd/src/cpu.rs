@@ -54,7 +54,7 @@ pub(crate) trait Simd: Copy {
     /// How many leading bytes `a` and `b` share.
     fn common_prefix(self, a: &[u8; 32], b: &[u8; 32]) -> usize;
 
-    /// Bit `i` tells whether `(stamp - row[i]).rotate_right(8)` is from 1 to `reach`, which is not 0.
+    /// Bit `i` tells whether `stamp - row[i]` is from 1 to `reach`, which is not 0.
     fn row_hits(self, row: &[u32; 8], stamp: u32, reach: u32) -> u32;
 
     /// Puts `stamp` first in `row` and drops the last entry. `N` is a multiple of 8.
@@ -110,7 +110,7 @@ impl Simd for Baseline {
 
     #[inline(always)]
     fn row_hits(self, row: &[u32; 8], stamp: u32, reach: u32) -> u32 {
-        let hit = |entry: u32| stamp.wrapping_sub(entry).rotate_right(8).wrapping_sub(1) < reach;
+        let hit = |entry: u32| stamp.wrapping_sub(entry).wrapping_sub(1) < reach;
         (0..8).fold(0, |hits, i| hits | u32::from(hit(row[i])) << i)
     }
 
@@ -237,10 +237,9 @@ mod avx2 {
         fn row_hits(self, row: &[u32; 8], stamp: u32, reach: u32) -> u32 {
             // SAFETY: `self` proves AVX2, and the load covers exactly the array.
             unsafe {
-                // Taking 256 off before the rotation takes 1 off after it, where the low byte is zero.
-                let stamp = _mm256_set1_epi32(stamp.wrapping_sub(256) as i32);
+                let stamp = _mm256_set1_epi32(stamp.wrapping_sub(1) as i32);
                 let gap = _mm256_sub_epi32(stamp, _mm256_loadu_si256(row.as_ptr().cast()));
-                let gap = _mm256_or_si256(_mm256_srli_epi32::<8>(gap), _mm256_slli_epi32::<24>(gap));
+
                 let capped = _mm256_min_epu32(gap, _mm256_set1_epi32(reach.wrapping_sub(1) as i32));
                 _mm256_movemask_ps(_mm256_castsi256_ps(_mm256_cmpeq_epi32(gap, capped))) as u32
             }

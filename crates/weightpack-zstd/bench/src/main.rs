@@ -15,7 +15,7 @@ use inputs::Input;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const USAGE: &str = "usage: zstd-bench matrix|peers|streams|guard [--levels=A,B] [--only=NAME,NAME] [--ms=N] [--long] [FILE...]";
+const USAGE: &str = "usage: zstd-bench matrix|peers|streams|guard [--levels=A,B] [--only=NAME,NAME] [--ms=N] [--no-decode] [--long] [FILE...]";
 
 fn run() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
@@ -23,7 +23,7 @@ fn run() -> Result<()> {
     let mut inputs =
         inputs::standard(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../../shared/testdata/zstd"))?;
     let (mut levels, mut budget, mut long) = (vec![-1, 1, 3, 4, 5, 9], Duration::from_millis(150), false);
-    let mut only = None;
+    let (mut only, mut decoding) = (None, true);
     for argument in arguments {
         match argument.split_once('=') {
             Some(("--levels", list)) => {
@@ -31,6 +31,7 @@ fn run() -> Result<()> {
             }
             Some(("--only", list)) => only = Some(list.to_owned()),
             Some(("--ms", ms)) => budget = Duration::from_millis(ms.parse()?),
+            _ if argument == "--no-decode" => decoding = false,
             _ if argument == "--long" => long = true,
             _ if argument.starts_with('-') => return Err(USAGE.into()),
             _ => inputs.push(Input::of_file(Path::new(&argument))?),
@@ -41,11 +42,11 @@ fn run() -> Result<()> {
         return Err("no input has such a name".into());
     }
     match &command[..] {
-        "matrix" => matrix::run(&codecs::OURS, &inputs, &levels, budget),
+        "matrix" => matrix::run(&codecs::OURS, &inputs, &levels, budget, decoding),
         "peers" if codecs::PEERS.is_empty() => return Err("build with --features peers".into()),
         "peers" => {
             inputs.retain(|input| input.dictionary.is_empty());
-            codecs::PEERS.iter().for_each(|peer| matrix::run(peer, &inputs, &levels, budget));
+            codecs::PEERS.iter().for_each(|peer| matrix::run(peer, &inputs, &levels, budget, decoding));
         }
         "streams" => {
             let content: Vec<u8> = inputs.iter().flat_map(|input| input.messages.concat()).collect();

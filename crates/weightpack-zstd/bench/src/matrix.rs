@@ -18,11 +18,14 @@ struct Summary {
 }
 
 fn spread(values: &[f64]) -> String {
+    if values.is_empty() {
+        return "-".into();
+    }
     let (least, most) = values.iter().fold((f64::MAX, 0f64), |(a, b), &value| (a.min(value), b.max(value)));
     format!("{:.3} ({least:.3} to {most:.3})", geometric_mean(values))
 }
 
-pub fn run(codec: &Codec, inputs: &[Input], levels: &[i32], budget: Duration) {
+pub fn run(codec: &Codec, inputs: &[Input], levels: &[i32], budget: Duration, decoding: bool) {
     println!("{} over libzstd {}; MB/s are libzstd's", codec.name, zstd_safe::version_string());
     println!("level  input                bytes    size    encode  MB/s  decode C's  MB/s  its own  MB/s");
     let pairs =
@@ -42,7 +45,7 @@ pub fn run(codec: &Codec, inputs: &[Input], levels: &[i32], budget: Duration) {
             summary.sizes.push(ratio);
             summary.bytes = [0, 1].map(|i| summary.bytes[i] + sizes[i]);
             summary.encode.push(encode.ratio);
-            if pair[0] == pair[1] {
+            if decoding && pair[0] == pair[1] {
                 for (frames, width) in frames.iter().zip([11, 8]) {
                     let decode = measure::decode(codec, input, frames, budget);
                     print!(" {:width$.2} {:5.0}", decode.ratio, decode.reference);
@@ -52,7 +55,7 @@ pub fn run(codec: &Codec, inputs: &[Input], levels: &[i32], budget: Duration) {
             println!();
         }
         let total = summary.bytes[1] as f64 / summary.bytes[0] as f64;
-        let decode = if summary.decode.is_empty() { "-".into() } else { spread(&summary.decode) };
+        let decode = spread(&summary.decode);
         lines.push(format!(
             "{label:>5}  {total:.4}  {}  {}  {decode}",
             spread(&summary.sizes),
@@ -61,7 +64,7 @@ pub fn run(codec: &Codec, inputs: &[Input], levels: &[i32], budget: Duration) {
         all_decodes.extend(summary.decode);
     }
     for input in inputs {
-        if let Some(frame) = &input.original {
+        if let Some(frame) = input.original.as_ref().filter(|_| decoding) {
             let decode = measure::decode(codec, input, std::slice::from_ref(frame), budget);
             println!(
                 "given  {:<16} {:>9} {:35.2} {:5.0}",

@@ -18,7 +18,7 @@ use crate::format::{
 
 /// For each of [`PAIR_WIDTHS`], in look-ups of single literals: the time to build a [`PairTable`], and that
 /// of 256 look-ups in it.
-const PAIR_COSTS: [(usize, usize); 2] = [(2000, 300), (6000, 330)];
+const PAIR_COSTS: [(usize, usize); 2] = [(2000, 300), (6000, 300)];
 
 static PREDEFINED: LazyLock<[FseTable; 3]> =
     LazyLock::new(|| Field::ALL.map(|field| FseTable::of(field.predefined(), field)));

@@ -2,9 +2,6 @@
 
 use crate::format::{Distribution, Field};
 
-/// Matches from `1 << FAR_LOG` bytes back are likely to have left a core's own cache.
-const FAR_LOG: usize = 19;
-
 /// One state of a table.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(8))]
@@ -39,14 +36,13 @@ impl State {
 pub(super) struct FseTable {
     states: [State; 512],
     log: u32,
-    /// For offsets: the share of states, out of 256, that name a recent offset, and that reach past the cache.
+    /// For offsets: the share of states, out of 256, that name a recent offset.
     pub recent_share: u32,
-    pub far_share: u32,
 }
 
 impl FseTable {
     pub fn new() -> Self {
-        Self { states: [State::default(); _], log: 0, recent_share: 0, far_share: 0 }
+        Self { states: [State::default(); _], log: 0, recent_share: 0 }
     }
 
     pub fn of(distribution: &Distribution, field: Field) -> Self {
@@ -72,8 +68,7 @@ impl FseTable {
         // The states of a symbol with count `n` are ranked from `n` up. Shifting a rank until it is as
         // large as the table gives both the bits to read and where they lead.
         let mut ranks: [u32; 64] = std::array::from_fn(|i| distribution.counts[i].unsigned_abs().into());
-        let share = |ranks: &[u32]| ranks.iter().sum::<u32>() << 8 >> log;
-        (self.recent_share, self.far_share) = (share(&ranks[..2]), share(&ranks[FAR_LOG..32]));
+        self.recent_share = (ranks[0] + ranks[1]) << 8 >> log;
         let models = &MODELS[field as usize];
         let mut origin = 1 << log;
         for (state, &symbol) in self.states.iter_mut().zip(&spread[..1 << log]) {

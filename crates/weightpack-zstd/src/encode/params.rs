@@ -57,9 +57,11 @@ impl Params {
             11 => (Lazy { ways: 64, patience: 2 }, 22, 22, 0),
             _ => (Lazy { ways: 64, patience: 3 }, 22, 23, 0),
         };
-        let hash_bytes = match (strategy, span_log) {
-            (Fast { .. }, 18..) => 6,
-            (Fast { .. }, _) | (_, 18..) => 5,
+        // Short matches pay where offsets are short, or where literals are not coded.
+        let hash_bytes = match (level, span_log) {
+            (1, 19..) => 7,
+            (..=2, 19..) | (1, 15..) => 6,
+            (..=2, _) | (_, 19..) | (3, 15..=17) | (4.., 18) => 5,
             _ => 4,
         };
         let default_log = if options.long_matches { LONG_WINDOW_LOG } else { usual_window_log };

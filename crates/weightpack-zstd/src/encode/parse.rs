@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::copy::{self, WIDE};
+use crate::cpu::unlikely;
 
 /// No matcher reports a shorter match.
 pub(super) const MIN_MATCH: usize = 4;
@@ -17,6 +18,7 @@ pub(super) struct Sequence {
 #[derive(Default)]
 pub(super) struct Parse {
     pub sequences: Vec<Sequence>,
+    /// Left empty if there are no sequences, as the literals are then the block itself.
     pub literals: Vec<u8>,
 }
 
@@ -78,6 +80,7 @@ impl Recorder<'_> {
             if at + WIDE <= self.data.len() {
                 copy::wide(from, self.literal, literals);
             } else {
+                unlikely();
                 for i in 0..literals {
                     self.literal.add(i).write_volatile(*from.add(i));
                 }

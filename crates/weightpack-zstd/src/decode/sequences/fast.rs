@@ -8,7 +8,7 @@ use crate::cpu::{Cpu, Simd, dispatch, pinned, pinned_at, unlikely};
 use crate::decode::fse::{FseTable, State};
 
 /// The share of recent offsets, out of 256, from which a branch on them is mispredicted too often.
-const MANY_RECENT: u32 = 24;
+const MANY_RECENT: u32 = 48;
 
 /// Runs until a sequence needs care. Returns it if it has been decoded already.
 pub(super) fn run(cpu: Cpu, machine: &mut Machine, offsets: &FseTable) -> Option<Sequence> {
@@ -157,7 +157,7 @@ impl<'a> Writer<'a> {
             return false;
         }
         // SAFETY: both runs of literals end before their limits.
-        unsafe { copy::literals(self.literal, self.out, literals) };
+        unsafe { copy::wide(self.literal, self.out, literals) };
 
         let behind = target.addr() - self.start.addr();
         let mut source = target.wrapping_sub(offset).cast_const();

@@ -2,6 +2,7 @@
 
 use std::hint::select_unpredictable as select;
 
+use crate::cpu::{Simd, unlikely};
 use crate::encode::parse::Sequence;
 use crate::format::Field;
 
@@ -9,75 +10,83 @@ use crate::format::Field;
 #[derive(Clone, Copy, Default)]
 #[repr(C, packed(4))]
 pub(super) struct Coded {
-    /// The extra bits of the literal length, the match length and the offset, from the bottom up.
+    /// The extra bits of the literal length, the match length and the offset, from the bottom up. Between
+    /// the two steps of coding, the offset's field.
     pub extra: u64,
-    /// In the order of `Field::ALL`.
-    pub symbols: [u8; 3],
+    /// The symbols in the order of `Field::ALL`, each under 64, then the number of extra bits.
+    pub bytes: [u8; 4],
+}
+
+impl Coded {
     /// At most 16 + 16 + 31.
-    pub extra_bits: u8,
+    #[inline(always)]
+    pub fn extra_bits(&self) -> u32 {
+        self.bytes[3].into()
+    }
 }
 
-#[derive(Clone, Copy)]
-#[repr(C, align(4))]
-struct Length {
-    symbol: u8,
-    extra_bits: u8,
-    extra: u16,
-}
-
-const fn length_code(field: Field, value: u32) -> Length {
+/// A length's share of [`Coded::bytes`].
+const fn length_code(field: Field, value: u32) -> [u8; 4] {
     let codes = field.codes();
     let mut symbol = codes.len() - 1;
     while symbol > 0 && codes[symbol].base > value {
         symbol -= 1;
     }
-    let extra = value.saturating_sub(codes[symbol].base) as u16;
-    Length { symbol: symbol as u8, extra_bits: codes[symbol].extra_bits, extra }
+    let mut bytes = [0, 0, 0, codes[symbol].extra_bits];
+    bytes[field as usize] = symbol as u8;
+    bytes
 }
 
 /// Lengths under this are looked up.
 const SHORT: usize = 512;
 
-const fn short_lengths(field: Field) -> [Length; SHORT] {
-    let mut table = [length_code(field, 0); SHORT];
-    let mut value = 1;
+const fn short_lengths(field: Field) -> [u32; SHORT] {
+    let mut table = [0; SHORT];
+    let mut value = 0;
     while value < SHORT {
-        table[value] = length_code(field, value as u32);
+        table[value] = u32::from_le_bytes(length_code(field, value as u32));
         value += 1;
     }
     table
 }
 
-static SHORT_LENGTHS: [[Length; SHORT]; 2] =
+static SHORT_LENGTHS: [[u32; SHORT]; 2] =
     [short_lengths(Field::LiteralLength), short_lengths(Field::MatchLength)];
 
-#[cold]
-fn long_lengths(literals: u32, length: u32) -> [Length; 2] {
-    [length_code(Field::LiteralLength, literals), length_code(Field::MatchLength, length)]
+/// The first step: returns the offset's field, and updates the recent offsets as the decoder will. One that
+/// is 0 is unknown.
+#[inline(always)]
+pub(super) fn offset_field(Sequence { literals, offset, .. }: Sequence, recent: &mut [u32; 3]) -> u32 {
+    let [first, second, third] = *recent;
+    let has_literals = u32::from(literals != 0);
+    let mut field = select(offset == third, 2 + has_literals, offset + 3);
+    field = select(offset == second, 1 + has_literals, field);
+    let kept = select(offset == second, third, second);
+    let is_first = offset == first & has_literals.wrapping_neg();
+    *recent = [offset, select(is_first, second, first), select(is_first, third, kept)];
+    select(is_first, 1, field)
 }
 
-/// Codes one sequence and updates the recent offsets as the decoder will. One that is 0 is unknown.
+/// The second step.
 #[inline(always)]
-pub(super) fn code(Sequence { literals, length, offset }: Sequence, recent: &mut [u32; 3]) -> Coded {
-    let [first, second, third] = *recent;
-    let shift = u32::from(literals == 0);
-    let is_first = offset == select(literals == 0, 0, first);
-    let mut field = select(offset == third, 3 - shift, offset + 3);
-    field = select(offset == second, 2 - shift, field);
-    field = select(is_first, 1, field);
-    let kept = select(offset == second, third, second);
-    *recent = [offset, select(is_first, second, first), select(is_first, third, kept)];
-
+pub(super) fn code(simd: impl Simd, Sequence { literals, length, .. }: Sequence, field: u32) -> Coded {
     let [ll, ml] = if ((literals | length) as usize) < SHORT {
         [SHORT_LENGTHS[0][literals as usize % SHORT], SHORT_LENGTHS[1][length as usize % SHORT]]
     } else {
-        long_lengths(literals, length)
+        unlikely();
+        // Past the table each symbol has one more extra bit than the last.
+        let long = |table: &[u32; SHORT], unit: u32, index: u32, value: u32| match table.get(index as usize) {
+            Some(&code) => code,
+            None => table[SHORT - 1] + (value.ilog2() - (SHORT - 1).ilog2()) * (unit | 1 << 24),
+        };
+        [long(&SHORT_LENGTHS[0], 1, literals, literals), long(&SHORT_LENGTHS[1], 1 << 16, length, length - 3)]
     };
-    let offset_bits = (field | 1).ilog2();
-    let upper = u64::from(field ^ 1 << offset_bits).wrapping_shl(ml.extra_bits.into()) | u64::from(ml.extra);
+    // Each symbol's values start at a multiple of their number, so the extra bits are the low bits.
+    let offset_bits = 31 - field.leading_zeros();
+    let upper = simd.low_bits(field.into(), offset_bits).wrapping_shl(ml >> 24)
+        | simd.low_bits((length - 3).into(), ml >> 24);
     Coded {
-        extra: upper.wrapping_shl(ll.extra_bits.into()) | u64::from(ll.extra),
-        symbols: [ll.symbol, offset_bits as u8, ml.symbol],
-        extra_bits: ll.extra_bits + ml.extra_bits + offset_bits as u8,
+        extra: upper.wrapping_shl(ll >> 24) | simd.low_bits(literals.into(), ll >> 24),
+        bytes: (ll + ml + offset_bits * (1 << 8 | 1 << 24)).to_le_bytes(),
     }
 }

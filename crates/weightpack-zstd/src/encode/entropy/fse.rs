@@ -1,6 +1,7 @@
 //! Choosing, describing and building FSE tables.
 
 use super::writer::BitWriter;
+use crate::cpu::Simd;
 use crate::format::Distribution;
 
 /// Costs are counted in this fraction of a bit.
@@ -66,16 +67,43 @@ pub(super) fn normalise(counts: &[u32], total: u32, log: u32) -> Distribution {
     result
 }
 
-/// What `counts` cost with `distribution`, if it has all their symbols.
+/// The members of a set of symbols.
 #[inline(always)]
-pub(super) fn cost(distribution: &Distribution, counts: &[u32]) -> Option<u32> {
-    let (mut total, mut complete) = (0, true);
-    for (&count, &share) in counts.iter().zip(&distribution.counts) {
-        complete &= (count == 0) | (share != 0);
-        let log = LOG2[usize::from(share.unsigned_abs()).min(512)];
-        total += count * (distribution.log * COST_SCALE - u32::from(log));
+fn members(mut set: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let symbol = (set != 0).then(|| set.trailing_zeros() as usize);
+        set &= set.wrapping_sub(1);
+        symbol
+    })
+}
+
+/// What the `present` symbols of `counts` cost with each distribution; `u32::MAX` with one that lacks any.
+#[inline(always)]
+pub(super) fn costs<const N: usize>(
+    distributions: [&Distribution; N],
+    counts: &[u32],
+    present: u64,
+) -> [u32; N] {
+    let (mut totals, mut lacking) = ([0; N], [false; N]);
+    for symbol in members(present) {
+        for (i, distribution) in distributions.iter().enumerate() {
+            let share = usize::from(distribution.counts[symbol].unsigned_abs());
+            lacking[i] |= share == 0;
+            totals[i] += counts[symbol] * (distribution.log * COST_SCALE - u32::from(LOG2[share.min(512)]));
+        }
     }
-    complete.then_some(total)
+    std::array::from_fn(|i| if lacking[i] { u32::MAX } else { totals[i] })
+}
+
+/// A quick guess, on the low side, at the cost of a few symbols with a table and description of their own.
+#[inline(always)]
+pub(super) fn least_fresh_cost(counts: &[u32], present: u64, total: u32) -> u32 {
+    if total > 128 {
+        return 0;
+    }
+    let bits =
+        |symbol: usize| counts[symbol] * u32::from(LOG2[total as usize] - LOG2[counts[symbol] as usize]);
+    members(present).map(bits).sum::<u32>() + (8 + 5 * present.count_ones()) * COST_SCALE
 }
 
 /// Appends what `Distribution::parse` reads.
@@ -162,13 +190,13 @@ impl FseEncoder {
 
     /// Moves to a state of `symbol`. Returns the bits that lead back, and their number.
     #[inline(always)]
-    pub fn step(&self, state: &mut u32, symbol: u8) -> (u64, u32) {
+    pub fn step(&self, simd: impl Simd, state: &mut u32, symbol: u8) -> (u64, u32) {
         let transition = self.transitions[usize::from(symbol & 63)];
         let count = state.wrapping_add(transition.bits) >> 16;
-        let bits = *state & !u32::MAX.wrapping_shl(count);
+        let bits = simd.low_bits((*state).into(), count);
         let index = state.wrapping_shr(count).wrapping_add(transition.start);
         *state = self.states[index as usize & 511].into();
-        (bits.into(), count)
+        (bits, count)
     }
 
     #[inline(always)]

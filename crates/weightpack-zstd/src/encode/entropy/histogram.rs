@@ -16,18 +16,24 @@ impl Histogram {
     pub const EMPTY: Self = Self { literals: [0; _], fields: [[0; _]; _] };
 
     #[inline(always)]
-    pub fn add(&mut self, other: &Self) {
-        let sums = self.literals.iter_mut().zip(&other.literals);
-        sums.for_each(|(sum, count)| *sum += count);
-        let sums = self.fields.as_flattened_mut().iter_mut().zip(other.fields.as_flattened());
-        sums.for_each(|(sum, count)| *sum += count);
+    pub fn plus(&self, other: &Self) -> Self {
+        let mut total = Self::EMPTY;
+        let add = |total: &mut [u32], a: &[u32], b: &[u32]| {
+            total.iter_mut().zip(a.iter().zip(b)).for_each(|(total, (a, b))| *total = a + b);
+        };
+        add(&mut total.literals, &self.literals, &other.literals);
+        add(total.fields.as_flattened_mut(), self.fields.as_flattened(), other.fields.as_flattened());
+        total
     }
 
     /// About how many bits these symbols take as one block, tables included and extra bits left out.
     #[inline(always)]
-    pub fn cost(&self) -> f32 {
-        let literals = Spread::of(&self.literals);
-        let mut bits = (literals.entropy + literals.symbols * BITS_PER_WEIGHT).min(literals.total * 8.0);
+    pub fn cost(&self, with_literals: bool) -> f32 {
+        let mut bits = 0.0;
+        if with_literals {
+            let literals = Spread::of(&self.literals);
+            bits = (literals.entropy + literals.symbols * BITS_PER_WEIGHT).min(literals.total * 8.0);
+        }
         for counts in &self.fields {
             let field = Spread::of(counts);
             bits += field.entropy + field.symbols * BITS_PER_COUNT;

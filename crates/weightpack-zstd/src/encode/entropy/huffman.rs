@@ -2,6 +2,7 @@
 
 use super::fse::{self, FseEncoder};
 use super::writer::BitWriter;
+use crate::cpu::Baseline;
 use crate::format::HuffmanWeights;
 
 const MAX_BITS: usize = HuffmanWeights::MAX_BITS as usize;
@@ -223,7 +224,7 @@ fn encode_weights(weights: &[u8], out: &mut Vec<u8>) {
     let (mut next, mut other) = (table.start(last[1]), table.start(last[0]));
     for group in rest.rchunks(8) {
         for &weight in group.iter().rev() {
-            let (bits, count) = table.step(&mut next, weight);
+            let (bits, count) = table.step(Baseline, &mut next, weight);
             writer.put(bits, count);
             (next, other) = (other, next);
         }

@@ -78,9 +78,13 @@ fn choose(
 ) -> Option<LiteralsKind> {
     let reused = previous.cost(counts).map(|bits| bits / 8 + 1).filter(|&bytes| bytes < budget);
     let to_beat = reused.unwrap_or(budget);
+    // No table pays for itself on so few literals.
+    if to_beat < 32 && reused.is_some() {
+        return Some(LiteralsKind::Treeless);
+    }
     let spread = super::histogram::Spread::of(counts);
-    // No code beats the entropy, and no description is much under two bits a literal.
-    if ((spread.entropy + (spread.symbols * 2.0).min(160.0)) as usize / 8) < to_beat {
+    // No code beats the entropy, and no description is much under three bits a literal.
+    if ((spread.entropy + (16.0 + spread.symbols * 3.0).min(160.0)) as usize / 8) < to_beat {
         let start = out.len();
         fresh.choose_lengths(counts, len);
         if fresh.describe(out)

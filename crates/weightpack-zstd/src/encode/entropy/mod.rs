@@ -15,8 +15,8 @@ mod writer;
 pub(super) use block::Tables;
 
 use super::params::Params;
-use super::parse::Parse;
-use crate::cpu::{Cpu, dispatch};
+use super::parse::{Parse, Sequence};
+use crate::cpu::{Cpu, Simd, dispatch};
 use block::Content;
 use codes::Coded;
 use histogram::{Histogram, Spread};
@@ -69,99 +69,128 @@ impl EntropyCoder {
             self.coded.reserve_exact(parse.sequences.len() - self.coded.len());
             self.coded.resize(parse.sequences.len(), Coded::default());
         }
-        let literals_counted = params.huffman && !dispatch!(cpu, |_| looks_random(parse));
-        let count = |coded: &mut [Coded], parse: &Parse, from: Cursor, histogram: &mut Histogram| {
+        let literals = if parse.sequences.is_empty() { source } else { &parse.literals[..] };
+        let literals_counted =
+            params.huffman && !dispatch!(cpu, |_| looks_random(literals, parse.sequences.len()));
+        let count = |coded: &mut [Coded], sequences: &[Sequence], from: Cursor, histogram: &mut Histogram| {
             let to =
-                dispatch!(cpu, |_| code_piece(parse, from, params.split_every, coded, &mut histogram.fields));
+                dispatch!(cpu, |_| cut_piece(sequences, literals.len(), from, params.split_every, coded));
+            let range = from.sequence..to.sequence;
+            dispatch!(cpu, |simd| code_all(
+                simd,
+                &sequences[range.clone()],
+                &mut coded[range],
+                &mut histogram.fields
+            ));
             if literals_counted {
-                let literals = &parse.literals[from.literal..to.literal];
-                dispatch!(cpu, |_| histogram::count_bytes(literals, &mut histogram.literals));
+                dispatch!(cpu, |_| histogram::count_bytes(
+                    &literals[from.literal..to.literal],
+                    &mut histogram.literals
+                ));
             }
             to
         };
-        let cost = |histogram: &Histogram| dispatch!(cpu, |_| histogram.cost());
+        let cost = |histogram: &Histogram| dispatch!(cpu, |_| histogram.cost(literals_counted));
         let position = |cursor: Cursor| cursor.literal + cursor.matched;
 
         let mut start = Cursor { recent: self.recent, ..Cursor::default() };
         let mut histogram = Histogram::EMPTY;
+        let mut end = count(&mut self.coded, &parse.sequences, start, &mut histogram);
+        let mut known_cost = None;
         loop {
-            let mut end = count(&mut self.coded, parse, start, &mut histogram);
-            let mut known_cost = None;
+            let mut next = None;
             while position(end) < source.len() {
                 let mut piece = Histogram::EMPTY;
-                let piece_end = count(&mut self.coded, parse, end, &mut piece);
-                let apart = known_cost.unwrap_or_else(|| cost(&histogram)) + cost(&piece);
-                dispatch!(cpu, |_| piece.add(&histogram));
-                let together = cost(&piece);
-                if apart + SPLIT_PRICE < together {
+                let piece_end = count(&mut self.coded, &parse.sequences, end, &mut piece);
+                let (before, alone) = (known_cost.unwrap_or_else(|| cost(&histogram)), cost(&piece));
+                let joined = dispatch!(cpu, |_| histogram.plus(&piece));
+                let together = cost(&joined);
+                if before + alone + SPLIT_PRICE < together {
+                    next = Some((piece, piece_end, alone));
                     break;
                 }
-                (histogram, end, known_cost) = (piece, piece_end, Some(together));
+                (histogram, end, known_cost) = (joined, piece_end, Some(together));
             }
 
-            let finished = position(end) == source.len();
             let content = Content {
                 source: &source[position(start)..position(end)],
-                literals: &parse.literals[start.literal..end.literal],
+                literals: &literals[start.literal..end.literal],
                 sequences: &self.coded[start.sequence..end.sequence],
                 histogram: &histogram,
                 literals_counted,
-                last: last && finished,
+                last: last && next.is_none(),
             };
             if self.tables.write_block(cpu, &content, out) {
                 self.recent = end.recent;
             }
-            if finished {
-                return;
-            }
+            let Some((piece, piece_end, alone)) = next else { return };
             if let Some(cut) = parse.sequences.get_mut(end.sequence) {
                 cut.literals -= (end.literal - end.run_start) as u32;
             }
+            let offsets_hold = self.recent == end.recent;
             start = Cursor { run_start: end.literal, recent: self.recent, ..end };
-            histogram.fields = Histogram::EMPTY.fields;
+            (histogram, known_cost) = (piece, Some(alone));
+            end = Cursor { run_start: piece_end.run_start.max(start.literal), ..piece_end };
+            if !offsets_hold {
+                histogram.fields = Histogram::EMPTY.fields;
+                end = count(&mut self.coded, &parse.sequences, start, &mut histogram);
+            } else if start.sequence < end.sequence {
+                // Only the sequence that lost literals to the last block must be coded again.
+                let (cut, coded) = (parse.sequences[start.sequence], &mut self.coded[start.sequence]);
+                histogram.fields[0][usize::from(coded.bytes[0])] -= 1;
+                *coded =
+                    codes::code(crate::cpu::Baseline, cut, codes::offset_field(cut, &mut { start.recent }));
+                histogram.fields[0][usize::from(coded.bytes[0])] += 1;
+            }
         }
     }
 }
 
-/// Codes and counts the sequences of the piece that starts at `from`, and returns where it ends.
+/// Finds the end of the piece that starts at `from`, and takes its sequences through the first step of coding.
 #[inline(always)]
-fn code_piece(
-    parse: &Parse,
+fn cut_piece(
+    sequences: &[Sequence],
+    literals: usize,
     from: Cursor,
     size: usize,
     coded: &mut [Coded],
-    counts: &mut [[u32; 64]; 3],
 ) -> Cursor {
-    let sequences = &parse.sequences[from.sequence..];
-    let left = parse.literals.len() - from.literal + sequences.len() * SEQUENCE_WEIGHT;
+    let sequences = &sequences[from.sequence..];
+    let left = literals - from.literal + sequences.len() * SEQUENCE_WEIGHT;
     let size = if left < size + size / 2 { left } else { size };
     let mut budget = (from.literal - from.run_start + size) as isize;
-    let (mut matched, mut recent, mut done) = (from.matched, from.recent, 0);
+    let (mut matched, mut recent, mut done) = (from.matched as u32, from.recent, 0);
     for (&sequence, coded) in sequences.iter().zip(&mut coded[from.sequence..]) {
         if sequence.literals as isize > budget {
             break;
         }
         budget -= sequence.literals as isize + SEQUENCE_WEIGHT as isize;
-        matched += sequence.length as usize;
-        let symbols = codes::code(sequence, &mut recent);
-        *coded = symbols;
-        for (counts, symbol) in counts.iter_mut().zip(symbols.symbols) {
-            counts[usize::from(symbol & 63)] += 1;
-        }
+        matched += sequence.length;
+        coded.extra = codes::offset_field(sequence, &mut recent).into();
         done += 1;
     }
     let run_start = ((from.literal + size) as isize - budget) as usize - done * SEQUENCE_WEIGHT;
-    let literal = (run_start + budget.max(0) as usize).min(parse.literals.len());
-    Cursor { sequence: from.sequence + done, run_start, literal, matched, recent }
+    let literal = (run_start + budget.max(0) as usize).min(literals);
+    Cursor { sequence: from.sequence + done, run_start, literal, matched: matched as usize, recent }
+}
+
+/// Takes sequences through the second step of coding, and counts their symbols.
+#[inline(always)]
+fn code_all(simd: impl Simd, sequences: &[Sequence], coded: &mut [Coded], counts: &mut [[u32; 64]; 3]) {
+    for (&sequence, coded) in sequences.iter().zip(coded) {
+        *coded = codes::code(simd, sequence, coded.extra as u32);
+        for (counts, symbol) in counts.iter_mut().zip(coded.bytes) {
+            counts[usize::from(symbol & 63)] += 1;
+        }
+    }
 }
 
 /// Whether samples from all over a long run of literals show that counting them would be wasted.
 #[inline(always)]
-fn looks_random(parse: &Parse) -> bool {
+fn looks_random(literals: &[u8], sequences: usize) -> bool {
     const STRIPS: usize = 32;
     const STRIP_LEN: usize = 128;
-    let literals = &parse.literals;
-    if literals.len() < 32 << 10 || parse.sequences.len() > literals.len() / 1024 {
+    if literals.len() < 32 << 10 || sequences > literals.len() / 1024 {
         return false;
     }
     let mut counts = [0; 256];

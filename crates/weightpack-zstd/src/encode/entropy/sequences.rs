@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use super::codes::Coded;
 use super::fse::{self, COST_SCALE, FseEncoder};
 use super::writer::BitWriter;
-use crate::cpu::{Cpu, dispatch};
+use crate::cpu::{Cpu, Simd, dispatch, unlikely};
 use crate::format::{Distribution, Field, TableMode};
 
 static PREDEFINED: LazyLock<[FseEncoder; 3]> = LazyLock::new(|| {
@@ -51,7 +51,7 @@ pub(super) fn write(
             last_description = Some(start);
         }
     }
-    dispatch!(cpu, |_| write_stream(sequences, tables, out));
+    dispatch!(cpu, |simd| write_stream(simd, sequences, tables, out));
     // libzstd up to 1.3.4 reads a description as a four-byte word.
     last_description.is_none_or(|start| out.len() - start >= 4).then_some(modes)
 }
@@ -68,8 +68,7 @@ fn choose(
 ) -> TableMode {
     let present = counts.iter().enumerate().fold(0u64, |set, (i, &count)| set | u64::from(count != 0) << i);
     let counts = &counts[..=present.ilog2() as usize];
-    let repeat = fse::cost(&previous.distribution, counts).unwrap_or(u32::MAX);
-    let predefined = fse::cost(field.predefined(), counts).unwrap_or(u32::MAX);
+    let [repeat, predefined] = fse::costs([&previous.distribution, field.predefined()], counts, present);
     let to_beat = repeat.min(predefined);
 
     let symbols = present.count_ones();
@@ -80,13 +79,13 @@ fn choose(
             fresh.build(&single);
             return TableMode::Single;
         }
-    } else {
+    } else if fse::least_fresh_cost(counts, present, total) < to_beat {
         let start = out.len();
         let log = total.ilog2().saturating_sub(2).max(symbols.ilog2() + 2).clamp(5, field.max_log());
         let distribution = fse::normalise(counts, total, log);
         fse::describe(&distribution, out);
         let description = (out.len() - start) as u32 * 8 * COST_SCALE;
-        if fse::cost(&distribution, counts).is_some_and(|cost| cost + description < to_beat) {
+        if fse::costs([&distribution], counts, present)[0].saturating_add(description) < to_beat {
             fresh.build(&distribution);
             return TableMode::Described;
         }
@@ -101,26 +100,31 @@ fn choose(
 
 /// Writes the sequences last to first, so that the decoder reads them first to last.
 #[inline(always)]
-fn write_stream(sequences: &[Coded], [ll, of, ml]: [&FseEncoder; 3], out: &mut Vec<u8>) {
+fn write_stream(simd: impl Simd, sequences: &[Coded], [ll, of, ml]: [&FseEncoder; 3], out: &mut Vec<u8>) {
+    const BATCH: usize = 256;
+    const MOST_BITS: usize = 26 + 63;
     let Some((last, others)) = sequences.split_last() else { return };
-    let extra_bits: usize = sequences.iter().map(|sequence| usize::from(sequence.extra_bits)).sum();
-    let mut writer = BitWriter::new(out, extra_bits + 26 * sequences.len());
+    let mut writer = BitWriter::new(out, MOST_BITS);
     let [mut ll_state, mut of_state, mut ml_state] =
-        [ll.start(last.symbols[0]), of.start(last.symbols[1]), ml.start(last.symbols[2])];
+        [ll.start(last.bytes[0]), of.start(last.bytes[1]), ml.start(last.bytes[2])];
     put_long(&mut writer, last);
-    for sequence in others.iter().rev() {
-        let (bits, count) = of.step(&mut of_state, sequence.symbols[1]);
-        writer.put(bits, count);
-        let (bits, count) = ml.step(&mut ml_state, sequence.symbols[2]);
-        writer.put(bits, count);
-        let (bits, count) = ll.step(&mut ll_state, sequence.symbols[0]);
-        writer.put(bits, count);
-        if writer.pending() + u32::from(sequence.extra_bits) < 64 {
-            writer.put(sequence.extra, sequence.extra_bits.into());
-            // SAFETY: the three states take at most 26 bits, and the pending bits were just checked.
-            unsafe { writer.flush_unchecked() };
-        } else {
-            put_long(&mut writer, sequence);
+    for batch in others.rchunks(BATCH) {
+        writer.extend((batch.len() + 1) * MOST_BITS);
+        for sequence in batch.iter().rev() {
+            let (bits, count) = of.step(simd, &mut of_state, sequence.bytes[1]);
+            writer.put(bits, count);
+            let (bits, count) = ml.step(simd, &mut ml_state, sequence.bytes[2]);
+            writer.put(bits, count);
+            let (bits, count) = ll.step(simd, &mut ll_state, sequence.bytes[0]);
+            writer.put(bits, count);
+            if writer.pending() + sequence.extra_bits() < 64 {
+                writer.put(sequence.extra, sequence.extra_bits());
+                // SAFETY: there is room for the batch, and the pending bits were just checked.
+                unsafe { writer.flush_unchecked() };
+            } else {
+                unlikely();
+                put_long(&mut writer, sequence);
+            }
         }
     }
     ml.finish(ml_state, &mut writer);
@@ -132,10 +136,10 @@ fn write_stream(sequences: &[Coded], [ll, of, ml]: [&FseEncoder; 3], out: &mut V
 /// Puts extra bits however many there are.
 #[inline(always)]
 fn put_long(writer: &mut BitWriter, sequence: &Coded) {
-    let low_bits = u32::from(sequence.extra_bits).min(32);
+    let low_bits = sequence.extra_bits().min(32);
     writer.flush();
     writer.put(sequence.extra & 0xffff_ffff, low_bits);
     writer.flush();
-    writer.put(sequence.extra >> 32, u32::from(sequence.extra_bits) - low_bits);
+    writer.put(sequence.extra >> 32, sequence.extra_bits() - low_bits);
     writer.flush();
 }

@@ -21,6 +21,18 @@ impl<'a> BitWriter<'a> {
         Self { out, cursor, limit: cursor.wrapping_add(room), bits: 0, count: 0 }
     }
 
+    /// Makes room for `more_bits` after those put so far.
+    #[inline(always)]
+    pub fn extend(&mut self, more_bits: usize) {
+        self.flush();
+        // SAFETY: flushes have written every byte up to the cursor. The bits after it are still held here.
+        unsafe { self.out.set_len(self.cursor.offset_from_unsigned(self.out.as_ptr())) };
+        let room = more_bits / 8 + 2;
+        self.out.reserve(room + 8);
+        self.cursor = self.out.spare_capacity_mut().as_mut_ptr().cast();
+        self.limit = self.cursor.wrapping_add(room);
+    }
+
     /// The bits waiting for a flush. They must stay under 64, and a flush leaves at most 7.
     #[inline(always)]
     pub fn pending(&self) -> u32 {
@@ -43,7 +55,7 @@ impl<'a> BitWriter<'a> {
     }
 
     /// # Safety
-    /// No more bits may have been put than `new` was told, and fewer than 64 may be pending.
+    /// No more bits may have been put than there is room for, and fewer than 64 may be pending.
     #[inline(always)]
     pub unsafe fn flush_unchecked(&mut self) {
         debug_assert!(self.cursor <= self.limit && self.count < 64);

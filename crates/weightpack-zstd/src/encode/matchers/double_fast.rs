@@ -5,11 +5,11 @@
 use super::Search;
 use super::table::Table;
 use super::text::Text;
-use crate::cpu::Simd;
+use crate::cpu::{Simd, pinned, unlikely};
 use crate::encode::parse::{MIN_MATCH, Parse};
 
-/// The step grows by one for every `1 << SKIP_LOG` bytes without a match.
-const SKIP_LOG: u32 = 8;
+/// The step grows by one for every this many bytes without a match.
+const SKIP_EVERY: usize = 256;
 
 #[inline(always)]
 pub(super) fn find(
@@ -30,55 +30,61 @@ pub(super) fn find(
     // start no larger than `at`, and every new one is checked against its position. A match is recorded
     // only with the `MIN_MATCH` bytes that were compared, and never starts before the anchor.
     unsafe {
-        let usable = |at: usize, offset: usize| {
-            offset <= reach && offset.wrapping_sub(1) < at && text.repeats(at, offset)
-        };
-        let end_of = |at: usize, offset: usize| at + MIN_MATCH + text.ahead(simd, at + MIN_MATCH, offset);
-        'block: loop {
-            let (found, offset, end) = loop {
-                if at >= limit {
-                    break 'block;
-                }
+        'block: while at < limit {
+            let (mut stride, mut stop) = (1, limit.min(at + SKIP_EVERY));
+            let (found, end) = loop {
                 let word = text.word(at);
                 let (far, near) = (long.swap(word, at), short.swap(word, at));
                 if text.repeats(at + 1, recent) {
-                    break (at + 1, recent, end_of(at + 1, recent));
+                    break (at + 1, text.end(simd, at + 1 + MIN_MATCH, recent));
                 }
-                if usable(at, far) {
-                    older = recent;
-                    long.swap(text.word(at + 1), at + 1);
-                    break (at, far, end_of(at, far));
+                if far <= reach
+                    && let Some(end) = text.confirm(simd, at, far)
+                {
+                    (older, recent) = (recent, far);
+                    long.enter(text.word(at + 1), at + 1);
+                    break (at, end);
                 }
-                if usable(at, near) {
-                    older = recent;
-                    let end = end_of(at, near);
+                if near <= reach
+                    && let Some(end) = text.confirm(simd, at, near)
+                {
+                    (older, recent) = (recent, near);
                     let next = long.swap(text.word(at + 1), at + 1);
-                    if usable(at + 1, next) {
-                        let next_end = end_of(at + 1, next);
-                        if next_end > end + 1 {
-                            break (at + 1, next, next_end);
-                        }
+                    if next <= reach
+                        && let Some(next_end) = text.confirm(simd, at + 1, next)
+                        && next_end > end + 1
+                    {
+                        recent = next;
+                        break (at + 1, next_end);
                     }
-                    break (at, near, end);
+                    break (at, end);
                 }
-                at += 1 + ((at - out.anchor()) >> SKIP_LOG);
+                at = pinned(at + stride);
+                if at >= stop {
+                    unlikely();
+                    if at >= limit {
+                        break 'block;
+                    }
+                    (stride, stop) = (stride + 1, limit.min(stop + SKIP_EVERY));
+                }
             };
-            recent = offset;
+            let offset = recent;
+            let (found, end) = (pinned(found), pinned(end));
             let start = found - text.behind(found, offset, out.anchor());
             out.push(start, offset, end - start);
             if end >= limit {
                 break;
             }
-            long.swap(text.word(at + 2), at + 2);
-            short.swap(text.word(at + 2), at + 2);
-            long.swap(text.word(end - 2), end - 2);
-            short.swap(text.word(end - 1), end - 1);
+            long.enter(text.word(at + 2), at + 2);
+            short.enter(text.word(at + 2), at + 2);
+            long.enter(text.word(end - 2), end - 2);
+            short.enter(text.word(end - 1), end - 1);
             at = end;
             while at < limit && text.repeats(at, older) {
                 (recent, older) = (older, recent);
-                let end = end_of(at, recent);
-                long.swap(text.word(at), at);
-                short.swap(text.word(at), at);
+                let end = text.end(simd, at + MIN_MATCH, recent);
+                long.enter(text.word(at), at);
+                short.enter(text.word(at), at);
                 out.push(at, recent, end - at);
                 at = end;
             }

@@ -4,16 +4,16 @@
 use super::Search;
 use super::table::Table;
 use super::text::Text;
-use crate::cpu::Simd;
+use crate::cpu::{Simd, pinned, unlikely};
 use crate::encode::parse::{MIN_MATCH, Parse};
 
-/// The step grows by one for every `1 << SKIP_LOG` bytes without a match.
-const SKIP_LOG: u32 = 7;
+/// The step grows by one for every this many bytes without a match.
+const SKIP_EVERY: usize = 128;
 
 pub(super) fn prime(table: &mut Table, history: &[u8], start: usize, stride: usize) {
     let mut slots = table.slots::<1>();
     for (i, word) in history[start..].windows(8).enumerate().step_by(stride) {
-        slots.swap(crate::bits::little_endian(word), start + i);
+        slots.enter(crate::bits::little_endian(word), start + i);
     }
 }
 
@@ -36,40 +36,48 @@ pub(super) fn find(
     // start no larger than `at`, and every new one is checked against its position. A match is recorded
     // only with the `MIN_MATCH` bytes that were compared, and never starts before the anchor.
     unsafe {
-        'block: loop {
-            let (found, offset) = loop {
-                if at >= limit {
-                    break 'block;
-                }
+        'block: while at < limit {
+            let (mut stride, mut stop) = (step, limit.min(at + SKIP_EVERY));
+            let (found, end) = loop {
                 let first = slots.swap(text.word(at), at);
                 let second = slots.swap(text.word(at + 1), at + 1);
                 if text.repeats(at + 2, recent) {
-                    break (at + 2, recent);
+                    break (at + 2, text.end(simd, at + 2 + MIN_MATCH, recent));
                 }
-                if first <= reach && first.wrapping_sub(1) < at && text.repeats(at, first) {
-                    older = recent;
-                    break (at, first);
+                if first <= reach
+                    && let Some(end) = text.confirm(simd, at, first)
+                {
+                    (older, recent) = (recent, first);
+                    break (at, end);
                 }
-                if second <= reach && second.wrapping_sub(1) <= at && text.repeats(at + 1, second) {
-                    older = recent;
-                    break (at + 1, second);
+                if second <= reach
+                    && let Some(end) = text.confirm(simd, at + 1, second)
+                {
+                    (older, recent) = (recent, second);
+                    break (at + 1, end);
                 }
-                at += step + ((at - out.anchor()) >> SKIP_LOG);
+                at = pinned(at + stride);
+                if at >= stop {
+                    unlikely();
+                    if at >= limit {
+                        break 'block;
+                    }
+                    (stride, stop) = (stride + 1, limit.min(stop + SKIP_EVERY));
+                }
             };
-            recent = offset;
-            let end = found + MIN_MATCH + text.ahead(simd, found + MIN_MATCH, offset);
-            let start = found - text.behind(found, offset, out.anchor());
-            out.push(start, offset, end - start);
+            let (found, end) = (pinned(found), pinned(end));
+            let start = found - text.behind(found, recent, out.anchor());
+            out.push(start, recent, end - start);
             if end >= limit {
                 break;
             }
-            slots.swap(text.word(at + 2), at + 2);
-            slots.swap(text.word(end - 2), end - 2);
+            slots.enter(text.word(found + 2), found + 2);
+            slots.enter(text.word(end - 2), end - 2);
             at = end;
             while at < limit && text.repeats(at, older) {
                 (recent, older) = (older, recent);
-                let length = MIN_MATCH + text.ahead(simd, at + MIN_MATCH, recent);
-                slots.swap(text.word(at), at);
+                let length = text.end(simd, at + MIN_MATCH, recent) - at;
+                slots.enter(text.word(at), at);
                 out.push(at, recent, length);
                 at += length;
             }

@@ -33,7 +33,7 @@ pub(super) fn find<const WAYS: usize>(
             let best = rows.search(at);
             let (mut found, mut offset, mut length) = (at, best.offset, best.length);
             if text.repeats(at + 1, recent) {
-                let repeat = MIN_MATCH + text.ahead(simd, at + 1 + MIN_MATCH, recent);
+                let repeat = text.end(simd, at + 1 + MIN_MATCH, recent) - (at + 1);
                 if 4 * repeat as isize >= best.worth {
                     (found, offset, length) = (at + 1, recent, repeat);
                 }
@@ -48,7 +48,7 @@ pub(super) fn find<const WAYS: usize>(
             out.push(start, offset, end - start);
             while end < limit && text.repeats(end, older) {
                 (recent, older) = (older, recent);
-                let length = MIN_MATCH + text.ahead(simd, end + MIN_MATCH, recent);
+                let length = text.end(simd, end + MIN_MATCH, recent) - end;
                 out.push(end, recent, length);
                 end += length;
             }

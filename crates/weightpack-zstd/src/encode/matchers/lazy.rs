@@ -34,7 +34,7 @@ pub(super) fn find<const WAYS: usize>(
         while at < limit {
             let (mut best, mut found) = (rows.search(at), at);
             if text.repeats(at + 1, recent) {
-                let length = MIN_MATCH + text.ahead(simd, at + 1 + MIN_MATCH, recent);
+                let length = text.end(simd, at + 1 + MIN_MATCH, recent) - (at + 1);
                 if 4 * length as isize >= best.worth {
                     (best, found) = (Match { length, offset: recent, worth: 4 * length as isize }, at + 1);
                 }
@@ -47,7 +47,7 @@ pub(super) fn find<const WAYS: usize>(
                 at += 1;
                 let mut next = rows.search(at);
                 if text.repeats(at, recent) {
-                    let length = MIN_MATCH + text.ahead(simd, at + MIN_MATCH, recent);
+                    let length = text.end(simd, at + MIN_MATCH, recent) - at;
                     if 4 * length as isize >= next.worth {
                         next = Match { length, offset: recent, worth: 4 * length as isize };
                     }
@@ -62,7 +62,7 @@ pub(super) fn find<const WAYS: usize>(
             out.push(start, recent, end - start);
             while end < limit && text.repeats(end, older) {
                 (recent, older) = (older, recent);
-                let length = MIN_MATCH + text.ahead(simd, end + MIN_MATCH, recent);
+                let length = text.end(simd, end + MIN_MATCH, recent) - end;
                 out.push(end, recent, length);
                 end += length;
             }

@@ -100,7 +100,9 @@ impl Matcher {
             start = before.len() + found.length as usize;
         }
         let anchor = self.find(cpu, params, data, start, parse);
-        parse.literals.extend_from_slice(&data[anchor..]);
+        if !parse.sequences.is_empty() {
+            parse.literals.extend_from_slice(&data[anchor..]);
+        }
     }
 
     fn find(&mut self, cpu: Cpu, params: &Params, data: &[u8], start: usize, parse: &mut Parse) -> usize {

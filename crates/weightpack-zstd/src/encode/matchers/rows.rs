@@ -82,9 +82,9 @@ impl<S: Simd, const WAYS: usize> Rows<'_, S, WAYS> {
             }
             let mut best = Match::NONE;
             while hits != 0 {
-                let offset = stamp.wrapping_sub(row[hits.trailing_zeros() as usize % WAYS]) as usize >> 8;
+                let offset = stamp.wrapping_sub(row[hits.trailing_zeros() as usize % WAYS]) as usize;
                 hits &= hits - 1;
-                let length = self.text.ahead(self.simd, at, offset);
+                let length = self.text.end(self.simd, at, offset) - at;
                 let worth = 4 * length as isize - (offset + 3).ilog2() as isize + BIAS;
                 let better = worth > best.worth;
                 best = Match {

@@ -1,7 +1,8 @@
 //! The bytes that a matcher searches, with unchecked reads and comparisons.
 #![allow(unsafe_code)]
 
-use crate::cpu::Simd;
+use crate::cpu::{Simd, pinned, unlikely};
+use crate::encode::parse::MIN_MATCH;
 
 /// History, then the bytes to match, which run to the end.
 #[derive(Clone, Copy)]
@@ -25,6 +26,15 @@ impl<'a> Text<'a> {
         u64::from_le_bytes(unsafe { *self.bytes(at) })
     }
 
+    /// # Safety
+    /// `offset <= at` and `at - offset + N <= len`.
+    #[inline(always)]
+    unsafe fn earlier<const N: usize>(self, at: usize, offset: usize) -> &'a [u8; N] {
+        debug_assert!(offset <= at && at - offset + N <= self.0.len());
+        // SAFETY: the caller's promise.
+        unsafe { &*self.0.as_ptr().add(at - offset).cast() }
+    }
+
     /// Whether the four bytes at `at` also stand `offset` earlier.
     ///
     /// # Safety
@@ -32,30 +42,50 @@ impl<'a> Text<'a> {
     #[inline(always)]
     pub unsafe fn repeats(self, at: usize, offset: usize) -> bool {
         // SAFETY: the caller's promise.
-        unsafe { u32::from_ne_bytes(*self.bytes(at)) == u32::from_ne_bytes(*self.bytes(at - offset)) }
+        unsafe { u32::from_ne_bytes(*self.bytes(at)) == u32::from_ne_bytes(*self.earlier(at, offset)) }
     }
 
-    /// How many bytes from `at` on also stand `offset` earlier.
+    /// Where the bytes from `at` on stop being those `offset` earlier.
     ///
     /// # Safety
     /// `offset <= at <= len`.
     #[inline(always)]
-    pub unsafe fn ahead(self, simd: impl Simd, at: usize, offset: usize) -> usize {
-        let mut end = at;
-        // SAFETY: each loop checks its read at `end`, and the other read is `offset` before it.
+    pub unsafe fn end(self, simd: impl Simd, mut at: usize, offset: usize) -> usize {
+        // SAFETY: each loop checks its read at `at`, and the other read is `offset` before it.
         unsafe {
-            while end + 32 <= self.0.len() {
-                let common = simd.common_prefix(self.bytes(end), self.bytes(end - offset));
-                end += common;
+            while at as isize <= self.0.len() as isize - 32 {
+                let common = simd.common_prefix(self.bytes(at), self.earlier(at, offset));
                 if common < 32 {
-                    return end - at;
+                    return at + common;
                 }
+                at = pinned(at + 32);
             }
-            while end < self.0.len() && self.bytes::<1>(end) == self.bytes::<1>(end - offset) {
-                end += 1;
+            unlikely();
+            while at < self.0.len() && self.bytes::<1>(at) == self.earlier::<1>(at, offset) {
+                at += 1;
             }
         }
-        end - at
+        at
+    }
+
+    /// The end of the match that a table suggests, if it is one.
+    ///
+    /// # Safety
+    /// `at <= len`.
+    #[inline(always)]
+    pub unsafe fn confirm(self, simd: impl Simd, at: usize, offset: usize) -> Option<usize> {
+        let offset = pinned(offset);
+        // SAFETY: the caller's promise, and the offset is checked first.
+        unsafe {
+            if offset.wrapping_sub(1) < at {
+                let end = self.end(simd, at, offset);
+                if end >= at + MIN_MATCH {
+                    return Some(end);
+                }
+            }
+        }
+        unlikely();
+        None
     }
 
     /// How many bytes before `at`, and not before `anchor`, also stand `offset` earlier.
@@ -68,13 +98,16 @@ impl<'a> Text<'a> {
         // SAFETY: all reads end at or before `at`, and the conditions keep them from starting before 0.
         unsafe {
             if at >= offset + 8 {
-                let common = (self.word(at - 8) ^ self.word(at - offset - 8)).leading_zeros() as usize / 8;
+                let common = (self.word(at - 8) ^ u64::from_le_bytes(*self.earlier(at - 8, offset)))
+                    .leading_zeros() as usize
+                    / 8;
                 let common = common.min(at - anchor);
                 if common < 8 {
                     return common;
                 }
                 start -= 8;
             }
+            unlikely();
             while start > anchor.max(offset)
                 && self.bytes::<1>(start - 1) == self.bytes::<1>(start - offset - 1)
             {
