@@ -1,0 +1,148 @@
+//! The orthonormal DCT-II and its inverse.
+//!
+//! Both passes rest on one identity: with a line's even values first and its odd values after them in
+//! reverse, the DCT is the FFT of that line turned by a quarter of a sample. The inverse of an orthonormal
+//! map is its transpose, so each inverse runs the same steps backwards. It keeps the forward FFT by storing
+//! bin `k` at `-k`.
+
+mod columns;
+mod rows;
+
+use std::fmt;
+
+use rustdct::DctNum;
+use rustdct::num_complex::Complex;
+use rustdct::rustfft::FftPlanner;
+
+use crate::error::{Result, ensure, error};
+use crate::parallel;
+use columns::ColumnPass;
+use rows::RowPass;
+
+mod sealed {
+    pub trait Sealed: rustdct::DctNum {
+        fn narrow(value: f64) -> Self;
+    }
+
+    impl Sealed for f32 {
+        fn narrow(value: f64) -> Self {
+            value as f32
+        }
+    }
+
+    impl Sealed for f64 {
+        fn narrow(value: f64) -> Self {
+            value
+        }
+    }
+}
+
+/// A type that can be transformed: `f32` or `f64`.
+pub trait Real: sealed::Sealed {}
+
+impl Real for f32 {}
+impl Real for f64 {}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Forward,
+    Inverse,
+}
+
+/// A plan for the orthonormal DCT-II of row-major matrices of one size, and for its inverse.
+///
+/// The values are those of SciPy's `dctn` and `idctn` with `norm="ortho"`. A 1-D transform is a matrix of
+/// one row. A slice that holds several matrices is a batch, and each is transformed on its own.
+pub struct Dct<T: Real> {
+    rows: usize,
+    cols: usize,
+    row_pass: RowPass<T>,
+    column_pass: Option<ColumnPass<T>>,
+}
+
+impl<T: Real> Dct<T> {
+    /// Plans for matrices of `rows` by `cols`.
+    ///
+    /// # Errors
+    /// If a side is zero, or the matrix could not fit in memory.
+    pub fn new(rows: usize, cols: usize) -> Result<Self> {
+        ensure!(rows > 0 && cols > 0, InvalidArgument, "a {rows} x {cols} matrix has no DCT: it is empty");
+        // The planners abort when memory runs out, so ask first whether one matrix can exist.
+        let fits = rows.checked_mul(cols).is_some_and(|len| Vec::<T>::new().try_reserve_exact(len).is_ok());
+        if !fits {
+            return Err(error!(TooLarge, "a {rows} x {cols} matrix does not fit in memory"));
+        }
+        // A single column lies in memory as a single row does.
+        let (height, width) = if cols == 1 { (1, rows) } else { (rows, cols) };
+        let mut planner = FftPlanner::new();
+        Ok(Self {
+            rows,
+            cols,
+            row_pass: RowPass::new(width, &mut planner),
+            column_pass: (height > 1).then(|| ColumnPass::new(height, width, &mut planner)),
+        })
+    }
+
+    /// Replaces each matrix in `data` by its DCT-II.
+    ///
+    /// # Errors
+    /// If `data` is not a whole number of matrices.
+    pub fn forward(&self, data: &mut [T]) -> Result<()> {
+        self.run(data, Direction::Forward)
+    }
+
+    /// Replaces each matrix in `data` by its inverse DCT-II, which is the DCT-III.
+    ///
+    /// # Errors
+    /// If `data` is not a whole number of matrices.
+    pub fn inverse(&self, data: &mut [T]) -> Result<()> {
+        self.run(data, Direction::Inverse)
+    }
+
+    fn run(&self, data: &mut [T], direction: Direction) -> Result<()> {
+        let Self { rows, cols, .. } = *self;
+        let (len, size) = (data.len(), rows * cols);
+        ensure!(
+            len.is_multiple_of(size),
+            WrongShape,
+            "{len} values are not a whole number of {rows} x {cols} matrices"
+        );
+        parallel::for_each_part(data, self.row_pass.len(), |part| self.row_pass.run(part, direction));
+        if let Some(pass) = &self.column_pass {
+            parallel::for_each_part(data, size, |part| pass.run(part, direction));
+        }
+        Ok(())
+    }
+}
+
+impl<T: Real> fmt::Debug for Dct<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Dct").field("rows", &self.rows).field("cols", &self.cols).finish_non_exhaustive()
+    }
+}
+
+/// `exp(-2 pi i k / n)`.
+fn turn(k: usize, n: usize) -> Complex<f64> {
+    Complex::cis(-std::f64::consts::TAU * k as f64 / n as f64)
+}
+
+fn narrow<T: Real>(value: Complex<f64>) -> Complex<T> {
+    Complex::new(T::narrow(value.re), T::narrow(value.im))
+}
+
+/// Complex scratch space that starts on a cache line, which the FFT's vector loads need for full speed.
+struct Scratch<T>(Vec<Complex<T>>);
+
+impl<T: DctNum> Scratch<T> {
+    const SLACK: usize = 64 / size_of::<Complex<T>>();
+
+    fn new(len: usize) -> Self {
+        Self(vec![Complex::new(T::zero(), T::zero()); len + Self::SLACK])
+    }
+
+    fn get(&mut self) -> &mut [Complex<T>] {
+        let start = self.0.as_ptr().align_offset(64).min(Self::SLACK);
+        let len = self.0.len() - Self::SLACK;
+        &mut self.0[start..start + len]
+    }
+}
