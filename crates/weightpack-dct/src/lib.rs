@@ -15,7 +15,9 @@
 
 #![forbid(unsafe_code)]
 
+pub mod conformance;
 mod error;
+pub mod hct;
 mod parallel;
 mod transform;
 

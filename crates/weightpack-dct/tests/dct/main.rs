@@ -1,0 +1,12 @@
+//! Tests of the public API.
+
+mod conformance;
+mod damage;
+mod hctn;
+mod htns;
+mod manifest;
+mod model;
+mod support;
+mod transform;
+mod v3;
+mod write;
