@@ -12,13 +12,14 @@ use crate::error::{Result, ensure, error};
 /// The most that a stored byte can decode to: a run block of four bytes stands for a whole block.
 pub(super) const MAX_EXPANSION: usize = MAX_BLOCK_SIZE / 4;
 
-/// Decodes the frame around a V3 stream, and never more of it than the stream's own header allows.
+/// Decodes the frame around a V3 stream, and stops where the stream's own header says it must end.
 pub(super) fn unwrap(frame: &[u8], options: &ReadOptions) -> Result<Vec<u8>> {
     let start = head(frame)?;
     ensure!(detect::starts_stream(&start), NotHct, "this Zstandard frame does not hold an HCT stream");
     let head = Head::parse(&start)?;
     let limit = Header::parse(&head, options)?.max_stream_len(&head);
-    weightpack_zstd::decompress(frame, limit).map_err(convert)
+    // With some slack, a slightly long stream gets as far as the error that names its fault.
+    weightpack_zstd::decompress(frame, limit.saturating_add(MAX_BLOCK_SIZE)).map_err(convert)
 }
 
 /// The first [`Head::LEN`] bytes of the content or more, or all that there is, without decoding the rest.
@@ -61,8 +62,8 @@ fn convert(error: ZstdError) -> Error {
         ZstdError::Truncated => error!(Truncated, "{error}"),
         ZstdError::ChecksumMismatch { .. } => error!(Checksum, "{error}"),
         ZstdError::WindowTooLarge { .. } => error!(TooLarge, "{error}"),
-        ZstdError::OutputTooLarge { limit } => {
-            error!(Corrupt, "the Zstandard data holds more than the {limit} bytes that the header allows")
+        ZstdError::OutputTooLarge { .. } => {
+            error!(Corrupt, "the Zstandard data holds more than the header allows")
         }
         _ => error!(Corrupt, "{error}"),
     }

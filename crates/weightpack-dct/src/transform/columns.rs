@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustdct::num_complex::Complex;
 use rustdct::rustfft::{Fft, FftPlanner};
 
-use super::{Direction, Real, Scratch, narrow, turn};
+use super::{Direction, Float, Scratch, narrow, turn};
 use crate::parallel;
 
 /// Columns taken at once. Whole cache lines are read from each row, and the lines stay in the L2 cache.
@@ -51,7 +51,7 @@ struct Workspace<T> {
     scratch: Scratch<T>,
 }
 
-impl<T: Real> ColumnPass<T> {
+impl<T: Float> ColumnPass<T> {
     pub(super) fn new(n: usize, width: usize, planner: &mut FftPlanner<T>) -> Self {
         let scale = (0.5 / n as f64).sqrt();
         Self {
@@ -170,7 +170,7 @@ struct Lines<'a, T, const W: usize> {
     stride: usize,
 }
 
-impl<T: Real, const W: usize> Lines<'_, T, W> {
+impl<T: Float, const W: usize> Lines<'_, T, W> {
     #[inline(always)]
     fn get(&self, index: usize) -> [T; W] {
         let mut row = [T::zero(); W];
@@ -190,7 +190,7 @@ impl<T: Real, const W: usize> Lines<'_, T, W> {
 }
 
 #[inline(always)]
-fn load<T: Real, const W: usize>(row: &[T], columns: &Range<usize>) -> [T; W] {
+fn load<T: Float, const W: usize>(row: &[T], columns: &Range<usize>) -> [T; W] {
     let mut values = [T::zero(); W];
     if W == 2 && columns.len() == 1 {
         values[0] = row[columns.start];
@@ -201,7 +201,7 @@ fn load<T: Real, const W: usize>(row: &[T], columns: &Range<usize>) -> [T; W] {
 }
 
 #[inline(always)]
-fn store<T: Real, const W: usize>(row: &mut [T], columns: &Range<usize>, values: [T; W]) {
+fn store<T: Float, const W: usize>(row: &mut [T], columns: &Range<usize>, values: [T; W]) {
     if W == 2 && columns.len() == 1 {
         row[columns.start] = values[0];
     } else {
@@ -211,7 +211,7 @@ fn store<T: Real, const W: usize>(row: &mut [T], columns: &Range<usize>, values:
 
 /// Applies `butterfly` to each pair of columns of two rows.
 #[inline(always)]
-fn combine<T: Real, const W: usize>(
+fn combine<T: Float, const W: usize>(
     mut low: [T; W],
     mut high: [T; W],
     butterfly: impl Fn(Complex<T>, Complex<T>) -> (Complex<T>, Complex<T>),
@@ -224,6 +224,6 @@ fn combine<T: Real, const W: usize>(
 }
 
 #[inline(always)]
-fn times_i<T: Real>(value: Complex<T>) -> Complex<T> {
+fn times_i<T: Float>(value: Complex<T>) -> Complex<T> {
     Complex::new(-value.im, value.re)
 }

@@ -14,39 +14,67 @@ use rustdct::DctNum;
 use rustdct::num_complex::Complex;
 use rustdct::rustfft::FftPlanner;
 
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::parallel;
 use columns::ColumnPass;
 use rows::RowPass;
+use sealed::{Direction, Plan, Sealed};
 
 mod sealed {
-    pub trait Sealed: rustdct::DctNum {
-        fn narrow(value: f64) -> Self;
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub enum Direction {
+        Forward,
+        Inverse,
     }
 
-    impl Sealed for f32 {
-        fn narrow(value: f64) -> Self {
-            value as f32
-        }
-    }
+    pub type Plan<T> = Box<dyn Fn(&mut [T], Direction) + Send + Sync>;
 
-    impl Sealed for f64 {
-        fn narrow(value: f64) -> Self {
-            value
-        }
+    /// Planning behind a function that is not generic compiles the FFTs once, here, and not in every caller.
+    pub trait Sealed: Copy + Send + Sync + 'static {
+        fn plan(rows: usize, cols: usize) -> Plan<Self>;
     }
 }
 
 /// A type that can be transformed: `f32` or `f64`.
-pub trait Real: sealed::Sealed {}
+pub trait Real: Sealed {}
 
-impl Real for f32 {}
-impl Real for f64 {}
+trait Float: DctNum {
+    fn narrow(value: f64) -> Self;
+}
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Direction {
-    Forward,
-    Inverse,
+macro_rules! real {
+    ($float:ty) => {
+        impl Real for $float {}
+
+        impl Sealed for $float {
+            fn plan(rows: usize, cols: usize) -> Plan<Self> {
+                plan(rows, cols)
+            }
+        }
+
+        impl Float for $float {
+            fn narrow(value: f64) -> Self {
+                value as Self
+            }
+        }
+    };
+}
+
+real!(f32);
+real!(f64);
+
+fn plan<T: Float>(rows: usize, cols: usize) -> Plan<T> {
+    // A single column lies in memory as a single row does.
+    let (rows, cols) = if cols == 1 { (1, rows) } else { (rows, cols) };
+    let mut planner = FftPlanner::new();
+    let row_pass = RowPass::new(cols, &mut planner);
+    let column_pass = (rows > 1).then(|| ColumnPass::new(rows, cols, &mut planner));
+    Box::new(move |data, direction| {
+        parallel::for_each_part(data, cols, |part| row_pass.run(part, direction));
+        if let Some(pass) = &column_pass {
+            parallel::for_each_part(data, rows * cols, |part| pass.run(part, direction));
+        }
+    })
 }
 
 /// A plan for the orthonormal DCT-II of row-major matrices of one size, and for its inverse.
@@ -56,8 +84,7 @@ enum Direction {
 pub struct Dct<T: Real> {
     rows: usize,
     cols: usize,
-    row_pass: RowPass<T>,
-    column_pass: Option<ColumnPass<T>>,
+    plan: Plan<T>,
 }
 
 impl<T: Real> Dct<T> {
@@ -69,18 +96,8 @@ impl<T: Real> Dct<T> {
         ensure!(rows > 0 && cols > 0, InvalidArgument, "a {rows} x {cols} matrix has no DCT: it is empty");
         // The planners abort when memory runs out, so ask first whether one matrix can exist.
         let fits = rows.checked_mul(cols).is_some_and(|len| Vec::<T>::new().try_reserve_exact(len).is_ok());
-        if !fits {
-            return Err(error!(TooLarge, "a {rows} x {cols} matrix does not fit in memory"));
-        }
-        // A single column lies in memory as a single row does.
-        let (height, width) = if cols == 1 { (1, rows) } else { (rows, cols) };
-        let mut planner = FftPlanner::new();
-        Ok(Self {
-            rows,
-            cols,
-            row_pass: RowPass::new(width, &mut planner),
-            column_pass: (height > 1).then(|| ColumnPass::new(height, width, &mut planner)),
-        })
+        ensure!(fits, TooLarge, "a {rows} x {cols} matrix does not fit in memory");
+        Ok(Self { rows, cols, plan: T::plan(rows, cols) })
     }
 
     /// Replaces each matrix in `data` by its DCT-II.
@@ -107,10 +124,7 @@ impl<T: Real> Dct<T> {
             WrongShape,
             "{len} values are not a whole number of {rows} x {cols} matrices"
         );
-        parallel::for_each_part(data, self.row_pass.len(), |part| self.row_pass.run(part, direction));
-        if let Some(pass) = &self.column_pass {
-            parallel::for_each_part(data, size, |part| pass.run(part, direction));
-        }
+        (self.plan)(data, direction);
         Ok(())
     }
 }
@@ -126,7 +140,7 @@ fn turn(k: usize, n: usize) -> Complex<f64> {
     Complex::cis(-std::f64::consts::TAU * k as f64 / n as f64)
 }
 
-fn narrow<T: Real>(value: Complex<f64>) -> Complex<T> {
+fn narrow<T: Float>(value: Complex<f64>) -> Complex<T> {
     Complex::new(T::narrow(value.re), T::narrow(value.im))
 }
 

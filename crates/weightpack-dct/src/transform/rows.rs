@@ -7,12 +7,12 @@ use rustdct::num_complex::Complex;
 use rustdct::rustfft::{Fft, FftPlanner};
 use rustdct::{DctPlanner, TransformType2And3};
 
-use super::{Direction, Real, Scratch, narrow, turn};
+use super::{Direction, Float, Scratch, narrow, turn};
 
 /// Lengths for which rustdct's straight-line code beats an FFT.
 const SHORT: [usize; 5] = [2, 3, 4, 8, 16];
 
-pub(super) enum RowPass<T: Real> {
+pub(super) enum RowPass<T: Float> {
     /// Rows of one value.
     Identity,
     /// Short and odd lengths: rustdct, then the orthonormal scale.
@@ -21,7 +21,7 @@ pub(super) enum RowPass<T: Real> {
     Packed(Packed<T>),
 }
 
-impl<T: Real> RowPass<T> {
+impl<T: Float> RowPass<T> {
     pub(super) fn new(len: usize, planner: &mut FftPlanner<T>) -> Self {
         if len == 1 {
             Self::Identity
@@ -34,14 +34,6 @@ impl<T: Real> RowPass<T> {
         }
     }
 
-    pub(super) fn len(&self) -> usize {
-        match self {
-            Self::Identity => 1,
-            Self::Plain(dct) => dct.len(),
-            Self::Packed(packed) => 2 * packed.fft.len(),
-        }
-    }
-
     pub(super) fn run(&self, data: &mut [T], direction: Direction) {
         match self {
             Self::Identity => {}
@@ -51,7 +43,7 @@ impl<T: Real> RowPass<T> {
     }
 }
 
-fn run_plain<T: Real>(dct: &dyn TransformType2And3<T>, data: &mut [T], direction: Direction) {
+fn run_plain<T: Float>(dct: &dyn TransformType2And3<T>, data: &mut [T], direction: Direction) {
     let len = dct.len();
     let mut scratch = vec![T::zero(); dct.get_scratch_len()];
     let rest = T::narrow((2.0 / len as f64).sqrt());
@@ -90,7 +82,7 @@ struct Factors<T> {
     im: Vec<T>,
 }
 
-impl<T: Real> Packed<T> {
+impl<T: Float> Packed<T> {
     fn new(n: usize, planner: &mut FftPlanner<T>) -> Self {
         let half_scale = (0.5 / n as f64).sqrt();
         let (a, b) = (1..n / 2)
@@ -157,7 +149,7 @@ impl<T: Real> Packed<T> {
     }
 }
 
-impl<T: Real> Factors<T> {
+impl<T: Float> Factors<T> {
     /// Indexes the first `len` factors. Slicing here lets the compiler drop the loop's bounds checks.
     #[inline(always)]
     fn take(&self, len: usize) -> impl Fn(usize) -> Complex<T> {
@@ -167,7 +159,7 @@ impl<T: Real> Factors<T> {
 }
 
 /// Even values from the front and odd values from the back, two to a complex number.
-fn pack<T: Real>(row: &[T], packed: &mut [Complex<T>]) {
+fn pack<T: Float>(row: &[T], packed: &mut [Complex<T>]) {
     let (quads, middle) = row.as_chunks::<4>();
     let (front, back) = packed.split_at_mut(quads.len());
     if let [even, odd] = *middle {
@@ -179,7 +171,7 @@ fn pack<T: Real>(row: &[T], packed: &mut [Complex<T>]) {
     }
 }
 
-fn unpack<T: Real>(packed: &[Complex<T>], row: &mut [T]) {
+fn unpack<T: Float>(packed: &[Complex<T>], row: &mut [T]) {
     let (quads, middle) = row.as_chunks_mut::<4>();
     let (front, back) = packed.split_at(quads.len());
     if let [even, odd] = middle {

@@ -173,7 +173,7 @@ fn inconsistent_payloads_are_named() {
 fn a_damaged_envelope_is_named() {
     let mut stream = envelope(&v3a());
     assert_refused(&[&stream[..], &[0]].concat(), Corrupt, "1 bytes follow");
-    assert_refused(&zstd(&[&stream[..], &[0; 1 << 20]].concat()), Corrupt, "that the header allows");
+    assert_refused(&zstd(&[&stream[..], &[0; 1 << 20]].concat()), Corrupt, "more than the header allows");
     *stream.last_mut().unwrap() ^= 1;
     assert_refused(&stream, Checksum, "fragment 2");
 }
