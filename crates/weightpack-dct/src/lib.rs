@@ -13,8 +13,6 @@
 //! choose the number of threads, or in a forked process, where the global pool has lost its threads. Results
 //! do not depend on the number of threads.
 
-#![forbid(unsafe_code)]
-
 pub mod conformance;
 mod error;
 pub mod hct;

@@ -110,11 +110,7 @@ fn pack(piece: &[f32], start: usize, threshold: u64) -> Selection {
     let mut kept = Vec::with_capacity(piece.len());
     let mut dropped = piece.to_vec();
     for (group, start) in dropped.chunks_mut(64).zip((start..).step_by(64)) {
-        let marks = group
-            .iter()
-            .enumerate()
-            .map(|(bit, &value)| u64::from(key(value, start + bit) >= threshold) << bit);
-        let word = marks.fold(0, |word, mark| word | mark);
+        let word = marks(group, start, threshold);
         bitmap.extend_from_slice(&word.to_le_bytes()[..group.len().div_ceil(8)]);
         kept.extend(bitmap::ones(word).map(|bit| std::mem::take(&mut group[bit])));
     }
@@ -129,6 +125,19 @@ fn pack(piece: &[f32], start: usize, threshold: u64) -> Selection {
     let values: Vec<[u8; 2]> = halves.iter().map(|half| half.to_le_bytes()).collect();
     let energy = Energy { original, decoded, error: lost + sum_of_squares(&kept) };
     Selection { bitmap, values: values.into_flattened(), energy }
+}
+
+/// The bitmap of up to 64 values. It compares keys by halves, because 32-bit lanes vectorise everywhere.
+fn marks(group: &[f32], start: usize, threshold: u64) -> u64 {
+    let (least, last_tie) = ((threshold >> 32) as i32, !(threshold as u32) as usize);
+    let ties = (last_tie + 1).saturating_sub(start).min(64) as i32;
+    let mut flags = [0u8; 64];
+    for (bit, (flag, &value)) in flags.iter_mut().zip(group).enumerate() {
+        *flag = u8::from(magnitude(value) as i32 > least - i32::from((bit as i32) < ties));
+    }
+    // The product gathers the low bits of eight bytes in its top byte.
+    let gather = |flags: &[u8; 8]| u64::from_le_bytes(*flags).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+    flags.as_chunks().0.iter().rev().fold(0, |word, flags| word << 8 | gather(flags))
 }
 
 fn sum_of_squares(values: &[f32]) -> f64 {

@@ -10,11 +10,14 @@ use std::sync::Arc;
 use rustdct::num_complex::Complex;
 use rustdct::rustfft::{Fft, FftPlanner};
 
-use super::{Direction, Float, Scratch, narrow, turn};
+use super::{Direction, Float, Scratch, narrow, simd, turn};
 use crate::parallel;
 
 /// Columns taken at once. Whole cache lines are read from each row, and the lines stay in the L2 cache.
 const STRIP: usize = 32;
+
+/// How many rows ahead to prefetch. The processor does not follow strides of a page or more by itself.
+const AHEAD: usize = 8;
 
 pub(super) struct ColumnPass<T> {
     fft: Arc<dyn Fft<T>>,
@@ -28,6 +31,14 @@ pub(super) struct ColumnPass<T> {
 /// Some columns of a matrix.
 trait Band<T> {
     fn row(&mut self, index: usize) -> &mut [T];
+
+    /// Prefetches `W` columns of row `index`, if that is one of the `rows` and the strip is a wide one.
+    #[inline(always)]
+    fn prefetch<const W: usize>(&mut self, index: usize, rows: usize, start: usize) {
+        if W == STRIP && index < rows {
+            simd::prefetch(&self.row(index)[start..][..W]);
+        }
+    }
 }
 
 /// All the columns: the matrix and its width.
@@ -127,11 +138,14 @@ impl<T: Float> ColumnPass<T> {
 
         if direction == Direction::Forward {
             for row in 0..n {
+                band.prefetch::<W>(row + AHEAD, n, columns.start);
                 lines.set(place(row), load(band.row(row), &columns));
             }
         } else {
             lines.set(0, scale(load(band.row(0), &columns)));
             for (k, mirror, t) in mirrored.clone() {
+                band.prefetch::<W>(k + AHEAD, n, columns.start);
+                band.prefetch::<W>(mirror.wrapping_sub(AHEAD), n, columns.start);
                 let (low, high) = (load(band.row(k), &columns), load(band.row(mirror), &columns));
                 let (low, high) = combine(low, high, |x, y| {
                     let y = times_i(y);
@@ -149,6 +163,8 @@ impl<T: Float> ColumnPass<T> {
         if direction == Direction::Forward {
             store(band.row(0), &columns, scale(lines.get(0)));
             for (k, mirror, t) in mirrored {
+                band.prefetch::<W>(k + AHEAD, n, columns.start);
+                band.prefetch::<W>(mirror.wrapping_sub(AHEAD), n, columns.start);
                 let (low, high) = combine(lines.get(k), lines.get(mirror), |x, y| {
                     let (p, q) = (t * x, t.conj() * y);
                     (p + q, times_i(p - q))
@@ -158,6 +174,7 @@ impl<T: Float> ColumnPass<T> {
             }
         } else {
             for row in 0..n {
+                band.prefetch::<W>(row + AHEAD, n, columns.start);
                 store(band.row(row), &columns, lines.get(place(row)));
             }
         }

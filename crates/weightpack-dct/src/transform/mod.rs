@@ -7,8 +7,10 @@
 
 mod columns;
 mod rows;
+mod simd;
 
 use std::fmt;
+use std::hint::black_box;
 
 use rustdct::DctNum;
 use rustdct::num_complex::Complex;
@@ -94,8 +96,9 @@ impl<T: Real> Dct<T> {
     /// If a side is zero, or the matrix could not fit in memory.
     pub fn new(rows: usize, cols: usize) -> Result<Self> {
         ensure!(rows > 0 && cols > 0, InvalidArgument, "a {rows} x {cols} matrix has no DCT: it is empty");
-        // The planners abort when memory runs out, so ask first whether one matrix can exist.
-        let fits = rows.checked_mul(cols).is_some_and(|len| Vec::<T>::new().try_reserve_exact(len).is_ok());
+        // The planners abort when memory runs out, so ask first whether one matrix can exist. The black box
+        // keeps the optimiser from dropping the question.
+        let fits = black_box(&mut Vec::<T>::new()).try_reserve_exact(rows.saturating_mul(cols)).is_ok();
         ensure!(fits, TooLarge, "a {rows} x {cols} matrix does not fit in memory");
         Ok(Self { rows, cols, plan: T::plan(rows, cols) })
     }

@@ -124,9 +124,15 @@ impl<T: Float> Packed<T> {
         let (low, high) = row.split_at_mut(bins.len());
         low[0] = (bins[0].re + bins[0].im) * self.edge;
         high[0] = (bins[0].re - bins[0].im) * self.edge;
-        let len = bins.len() - 1;
-        let (bins, low, high) = (&bins[1..][..len], &mut low[1..][..len], &mut high[1..][..len]);
+        self.combine(&bins[1..], &mut low[1..], &mut high[1..]);
+    }
+
+    // Inlined, the compiler no longer knows that the slices are apart, and does not vectorise the loop.
+    #[inline(never)]
+    fn combine(&self, bins: &[Complex<T>], low: &mut [T], high: &mut [T]) {
+        let len = bins.len();
         let (a, b) = (self.a.take(len), self.b.take(len));
+        let (low, high) = (&mut low[..len], &mut high[..len]);
         for k in 0..len {
             let mirror = len - 1 - k;
             let value = a(k) * bins[k] + b(k) * bins[mirror].conj();
@@ -165,9 +171,8 @@ fn pack<T: Float>(row: &[T], packed: &mut [Complex<T>]) {
     if let [even, odd] = *middle {
         back[0] = Complex::new(even, odd);
     }
-    for ((quad, front), back) in quads.iter().zip(front).zip(back.iter_mut().rev()) {
-        *front = Complex::new(quad[0], quad[2]);
-        *back = Complex::new(quad[3], quad[1]);
+    for ((&[a, b, c, d], front), back) in quads.iter().zip(front).zip(back.iter_mut().rev()) {
+        (*front, *back) = (Complex::new(a, c), Complex::new(d, b));
     }
 }
 
