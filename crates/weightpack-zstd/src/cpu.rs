@@ -48,11 +48,17 @@ pub(crate) trait Simd: Copy {
     /// The first `period` bytes of `seed`, over and over. `period` is from 1 to 16.
     fn repeat(self, seed: [u8; 16], period: usize) -> [u8; 32];
 
+    /// As many low bits of `word` as the low byte of `count` says, which is under 64.
+    fn low_bits(self, word: u64, count: u32) -> u64;
+
     /// How many leading bytes `a` and `b` share.
     fn common_prefix(self, a: &[u8; 32], b: &[u8; 32]) -> usize;
 
     /// Bit `i` tells whether `(stamp - row[i]).rotate_right(8)` is from 1 to `reach`, which is not 0.
     fn row_hits(self, row: &[u32; 8], stamp: u32, reach: u32) -> u32;
+
+    /// Puts `stamp` first in `row` and drops the last entry. `N` is a multiple of 8.
+    fn row_push<const N: usize>(self, row: &mut [u32; N], stamp: u32);
 }
 
 /// `CYCLES[period][i]` is `i % period`.
@@ -79,6 +85,11 @@ impl Baseline {
 
 impl Simd for Baseline {
     #[inline(always)]
+    fn low_bits(self, word: u64, count: u32) -> u64 {
+        word & !u64::MAX.wrapping_shl(count)
+    }
+
+    #[inline(always)]
     fn repeat(self, seed: [u8; 16], period: usize) -> [u8; 32] {
         if period == 1 {
             return [seed[0]; 32];
@@ -102,7 +113,49 @@ impl Simd for Baseline {
         let hit = |entry: u32| stamp.wrapping_sub(entry).rotate_right(8).wrapping_sub(1) < reach;
         (0..8).fold(0, |hits, i| hits | u32::from(hit(row[i])) << i)
     }
+
+    #[inline(always)]
+    fn row_push<const N: usize>(self, row: &mut [u32; N], stamp: u32) {
+        let old = *row;
+        row[1..].copy_from_slice(&old[..N - 1]);
+        row[0] = stamp;
+    }
 }
+
+/// Returns `value`, which the compiler must have in a register here and can then assume nothing of. That
+/// keeps it from unrolling a short loop, or from reordering a long one until its values no longer fit the
+/// registers.
+#[inline(always)]
+pub(crate) fn pinned(value: usize) -> usize {
+    #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
+    let value = {
+        let mut value = value;
+        // SAFETY: there is no instruction.
+        unsafe { std::arch::asm!("/* {} */", inout(reg) value, options(nomem, nostack, preserves_flags)) };
+        value
+    };
+    value
+}
+
+/// [`pinned`] for a pointer.
+#[inline(always)]
+pub(crate) fn pinned_at<T>(pointer: *const T) -> *const T {
+    #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
+    let pointer = {
+        let mut pointer = pointer;
+        // SAFETY: there is no instruction.
+        unsafe {
+            std::arch::asm!("/* {} */", inout(reg) pointer, options(readonly, nostack, preserves_flags))
+        };
+        pointer
+    };
+    pointer
+}
+
+/// Marks the branch that calls it as rarely taken.
+#[cold]
+#[inline(always)]
+pub(crate) fn unlikely() {}
 
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
@@ -155,6 +208,12 @@ mod avx2 {
 
     impl Simd for Avx2 {
         #[inline(always)]
+        fn low_bits(self, word: u64, count: u32) -> u64 {
+            // SAFETY: `self` proves BMI2.
+            unsafe { _bzhi_u64(word, count) }
+        }
+
+        #[inline(always)]
         fn repeat(self, seed: [u8; 16], period: usize) -> [u8; 32] {
             // SAFETY: `self` proves AVX2, and both loads cover exactly their arrays.
             unsafe {
@@ -184,6 +243,23 @@ mod avx2 {
                 let gap = _mm256_or_si256(_mm256_srli_epi32::<8>(gap), _mm256_slli_epi32::<24>(gap));
                 let capped = _mm256_min_epu32(gap, _mm256_set1_epi32(reach.wrapping_sub(1) as i32));
                 _mm256_movemask_ps(_mm256_castsi256_ps(_mm256_cmpeq_epi32(gap, capped))) as u32
+            }
+        }
+
+        #[inline(always)]
+        fn row_push<const N: usize>(self, row: &mut [u32; N], stamp: u32) {
+            // SAFETY: `self` proves AVX2, and each load and store covers exactly its array.
+            unsafe {
+                let mut carried = _mm256_castsi128_si256(_mm_cvtsi32_si128(stamp as i32));
+                for part in row.as_chunks_mut::<8>().0 {
+                    let part = part.as_mut_ptr().cast();
+                    let turned = _mm256_permutevar8x32_epi32(
+                        _mm256_loadu_si256(part),
+                        _mm256_setr_epi32(7, 0, 1, 2, 3, 4, 5, 6),
+                    );
+                    _mm256_storeu_si256(part, _mm256_blend_epi32::<1>(turned, carried));
+                    carried = turned;
+                }
             }
         }
     }
