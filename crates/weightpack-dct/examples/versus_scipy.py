@@ -3,7 +3,7 @@
     cargo build --release -p weightpack-dct --example time_dct
     python crates/weightpack-dct/examples/versus_scipy.py target/release/examples/time_dct 576x576
 
-Both sides work in place with a warm plan, and the best of the repeats counts.
+Both sides work in place with a warm plan. They take turns, and the best time of each counts.
 The exit status is 1 if an error is over its limit.
 """
 
@@ -19,6 +19,7 @@ import numpy as np
 import scipy.fft  # type: ignore[import-untyped]
 
 DTYPES = {"f32": ("<f4", 1e-6), "f64": ("<f8", 1e-14)}
+ROUNDS = 3
 PEERS = {"forward": scipy.fft.dctn, "inverse": scipy.fft.idctn}
 
 
@@ -27,23 +28,24 @@ def compare(program: str, rows: int, cols: int, name: str, direction: str, threa
     dtype, limit = DTYPES[name]
     peer = PEERS[direction]
     data = np.random.default_rng(0).standard_normal((rows, cols)).astype(dtype)
-    repeats = min(200, max(3, 20_000_000 // data.size))
+    repeats = min(200, max(2, 20_000_000 // data.size))
+    ours = theirs = float("inf")
+    work = data.copy()
 
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "input"), Path(folder, "output")
         data.tofile(source)
         arguments = [name, direction, rows, cols, repeats, source, target]
         environment = {**os.environ, "RAYON_NUM_THREADS": str(threads)}
-        ours = float(subprocess.check_output([program, *map(str, arguments)], env=environment))
+        for _ in range(ROUNDS):
+            printed = subprocess.check_output([program, *map(str, arguments)], env=environment)
+            ours = min(ours, float(printed))
+            for _ in range(repeats):
+                work[:] = data
+                start = time.perf_counter()
+                peer(work, norm="ortho", overwrite_x=True, workers=threads)
+                theirs = min(theirs, time.perf_counter() - start)
         result = np.fromfile(target, dtype).reshape(rows, cols)
-
-    theirs = float("inf")
-    work = data.copy()
-    for _ in range(repeats):
-        work[:] = data
-        start = time.perf_counter()
-        peer(work, norm="ortho", overwrite_x=True, workers=threads)
-        theirs = min(theirs, time.perf_counter() - start)
 
     exact = peer(data.astype(np.float64), norm="ortho")
     error = float(np.linalg.norm(result - exact) / np.linalg.norm(exact))
