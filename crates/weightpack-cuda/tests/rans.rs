@@ -1,7 +1,7 @@
 //! The decode kernel against the reference decoder.
 
 use weightpack_cuda::Gpu;
-use weightpack_cuda::rans::{Batch, Decoder, Slot};
+use weightpack_cuda::rans::{self, Batch, Decoder, Slot};
 use weightpack_rans::{Chunk, Encoder, Isa};
 use weightpack_testkit::gpu::on_gpu;
 use weightpack_testkit::reference;
@@ -151,5 +151,61 @@ fn copies_work_at_every_pair_of_alignments() {
         }
         Decoder::new(&gpu).unwrap().upload(&input, batch).unwrap().decode(&gpu.default_stream()).unwrap();
         assert!(out.to_vec().unwrap() == expected);
+    });
+}
+
+#[test]
+fn what_the_gpu_encodes_is_valid_and_about_as_small() {
+    on_gpu(|| {
+        let gpu = Gpu::open(0).unwrap();
+        let mut slot = rans::Encoder::new(&gpu).unwrap().slot(4, 2 << 20).unwrap();
+        let mut declined = Vec::new();
+        for kind in &KINDS {
+            let data = [1023, 1024, 9 * 1024 + 5, 150_001].map(|count| kind.values(count, count as u64));
+            let sources = data.each_ref().map(|data| gpu.upload(data).unwrap());
+            slot.submit(sources.iter().map(|source| (source.slice(..), kind.1))).unwrap();
+            let payloads = slot.finish().unwrap();
+            assert!(payloads[0].is_none());
+            for (data, payload) in data.iter().zip(&payloads) {
+                let Some(rans::Payload { bytes, witness }) = payload else { continue };
+                let bytes = bytes.to_vec().unwrap();
+                assert!(
+                    reference::chunk(&bytes, data.len()).as_ref() == Some(data),
+                    "{} of {}",
+                    data.len(),
+                    kind.0
+                );
+                assert!(bytes.len() < data.len() && witness.confirms(data));
+                assert!(!witness.confirms(&[&[!data[0]], &data[1..]].concat()));
+            }
+            let Some(payload) = payloads[3] else {
+                declined.push(kind.0);
+                continue;
+            };
+            let on_cpu = encode(&data[3], kind.1).unwrap();
+            let is_same_form = on_cpu[..2] == [1, 2] && on_cpu[3] == 31;
+            assert!(!is_same_form || payload.bytes.len() < on_cpu.len() + data[3].len() / 500, "{}", kind.0);
+        }
+        assert_eq!(declined, ["noise", "f64", "ramp"]);
+    });
+}
+
+#[test]
+fn chunks_that_overflow_the_encoders_scratch_are_declined() {
+    on_gpu(|| {
+        let gpu = Gpu::open(0).unwrap();
+        let mut slot = rans::Encoder::new(&gpu).unwrap().slot(4, 2 << 20).unwrap();
+        // One block is full of misfits, and one of symbols that cost 12 bits each.
+        let mut misfits = BF16.values(131_072, 1);
+        misfits[..2000].fill(0x7f);
+        let mut rare = vec![1u8; 384 << 10];
+        rare[..16_384]
+            .iter_mut()
+            .enumerate()
+            .for_each(|(index, byte)| *byte = index as u8 % 31 * u8::from(index % 16 != 0));
+        let sources = [&misfits, &rare].map(|data| gpu.upload(data).unwrap());
+        slot.submit([(sources[0].slice(..), 2), (sources[1].slice(..), 1), (sources[0].slice(2..), 2)])
+            .unwrap();
+        assert!(slot.finish().unwrap().iter().all(Option::is_none));
     });
 }

@@ -1,12 +1,15 @@
 //! The tensor codec on the GPU.
 //!
 //! The host parses chunks and lists in a [`Batch`] where their bytes belong. One launch then decodes the whole
-//! batch, either through a [`Slot`], for data on its way in, or as a [`Resident`], for data that stays.
+//! batch, either through a [`Slot`], for data on its way in, or as a [`Resident`], for data that stays. An
+//! [`Encoder`] goes the other way.
 #![allow(unsafe_code)]
 
 mod batch;
+mod encoder;
 
 pub use batch::Batch;
+pub use encoder::{EncodeSlot, Encoder, Payload, Witness};
 
 use crate::module::{Grid, Kernel, Module};
 use crate::{DeviceBuffer, Gpu, PinnedBuffer, Result, Stream};

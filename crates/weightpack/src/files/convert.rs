@@ -47,7 +47,7 @@ impl Action<'_> {
         };
         let before = stamp();
         let report = match self {
-            Self::Pack => pack_store(&Store::open_plain(source)?, output, name, options)?,
+            Self::Pack => pack_store(&Store::open_plain(source)?, None, output, name, options)?,
             Self::Copy => copy_store(&Store::open_plain(source)?, output, name, options)?,
             Self::Unpack(unpacker) => unpacker.unpack(&Store::open(source)?, |offset, bytes| {
                 write_at(output, offset, bytes).in_file(name)

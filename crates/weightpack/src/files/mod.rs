@@ -29,6 +29,8 @@ pub struct Report {
     pub stored_bytes: u64,
     /// The share of `bytes` that was meant for the GPU and decoded on the CPU.
     pub bytes_decoded_on_cpu: u64,
+    /// The share of `bytes` that a GPU encoded. The CPU did the rest.
+    pub bytes_encoded_on_gpu: u64,
     /// What the user should hear of, a line each.
     pub warnings: Vec<String>,
 }
@@ -39,6 +41,7 @@ impl Report {
         self.bytes += other.bytes;
         self.stored_bytes += other.stored_bytes;
         self.bytes_decoded_on_cpu += other.bytes_decoded_on_cpu;
+        self.bytes_encoded_on_gpu += other.bytes_encoded_on_gpu;
         self.warnings.extend(other.warnings);
     }
 }

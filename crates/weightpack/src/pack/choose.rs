@@ -2,6 +2,7 @@
 
 use weightpack_rans::Encoder;
 
+use super::gpu::Draft;
 use crate::format::ChunkCodec;
 use crate::{Codec, Error, ErrorKind, Isa, Result};
 
@@ -34,11 +35,25 @@ impl ChunkEncoder {
         }
         self.decoded.resize(data.len(), 0);
         if codec.decode(self.isa, &out[start..], &mut self.decoded).is_err() || self.decoded != data {
-            let cause =
-                format!("a {} chunk did not decode to its source: faulty memory, or a bug", codec.name());
-            return Err(Error::new(ErrorKind::Corrupt, cause));
+            return Err(mismatch(codec));
         }
         Ok(codec)
+    }
+
+    /// Decodes the GPU's payload into `data` and confirms it. Appends it to `out` and returns true, unless the data
+    /// is of a kind that the CPU's other forms suit better.
+    pub(super) fn adopt(
+        &self,
+        (payload, witness): Draft<'_>,
+        data: &mut [u8],
+        out: &mut Vec<u8>,
+    ) -> Result<bool> {
+        if ChunkCodec::Rans.decode(self.isa, payload, data).is_err() || !witness.confirms(data) {
+            return Err(mismatch(ChunkCodec::Rans));
+        }
+        let stands = !matches_may_pay(data, payload.len());
+        out.extend_from_slice(if stands { payload } else { &[] });
+        Ok(stands)
     }
 
     /// Appends the smallest payload, unless the data is best stored.
@@ -63,7 +78,7 @@ impl ChunkEncoder {
                         .encode(data, width)
                         .map_or(size, |payload| offer(ChunkCodec::Rans, payload, 0));
                 }
-                if size > 64 && (width.is_none() || size < data.len() / 4 || has_repeats(data)) {
+                if size > 64 && (width.is_none() || matches_may_pay(data, size)) {
                     // Zstandard decodes far more slowly, so it must save a twentieth, and more than padding.
                     offer(
                         ChunkCodec::Zstd,
@@ -75,6 +90,16 @@ impl ChunkEncoder {
         }
         best.0
     }
+}
+
+fn mismatch(codec: ChunkCodec) -> Error {
+    let cause = format!("a {} chunk did not decode to its source: faulty memory, or a bug", codec.name());
+    Error::new(ErrorKind::Corrupt, cause)
+}
+
+/// `size` is what entropy coding alone achieves.
+fn matches_may_pay(data: &[u8], size: usize) -> bool {
+    size < data.len() / 4 || has_repeats(data)
 }
 
 /// Whether a sample of the data's words shows repeated rows or long runs.

@@ -2,6 +2,7 @@
 
 mod choose;
 mod cut;
+mod gpu;
 
 use std::collections::HashMap;
 use std::io::{Seek, Write};
@@ -10,6 +11,8 @@ use std::path::Path;
 
 use choose::ChunkEncoder;
 use cut::Cut;
+pub(crate) use gpu::GpuPart;
+use gpu::GpuWorker;
 
 use crate::error::InFile;
 use crate::format::{ChunkCodec, PAYLOAD_ALIGNMENT, Writer, checksum};
@@ -47,11 +50,12 @@ pub fn pack(
 ) -> Result<Report> {
     let store = Store::plain(name.as_ref(), source)?;
     options.progress.expect(store.len());
-    pack_store(&store, sink, name.as_ref(), options)
+    pack_store(&store, None, sink, name.as_ref(), options)
 }
 
-pub(crate) fn pack_store(
+pub(crate) fn pack_store<'a>(
     store: &Store<'_>,
+    gpu: Option<&'a GpuPart<'a>>,
     sink: impl Write + Seek + Send,
     sink_name: &Path,
     options: &Options,
@@ -64,7 +68,8 @@ pub(crate) fn pack_store(
         }
         header => Some(header?),
     };
-    let pace = options.pace(store.is_distant(), RUN_LEN, store.len());
+    let mut pace = options.pace(store.is_distant(), gpu.map_or(RUN_LEN, |_| gpu::RUN_LEN), store.len());
+    pace.threads = gpu.map_or(pace.threads, |_| pace.threads.min(gpu::MOST_THREADS));
     let mut cuts = cut::cuts(header, store.len());
     let runs = std::iter::from_fn(move || {
         let mut run = vec![cuts.next()?];
@@ -79,11 +84,14 @@ pub(crate) fn pack_store(
     let archive = workers::run_in_order(
         pace.threads,
         runs,
-        Archive { store, writer, originals: HashMap::new() },
+        Archive { store, writer, originals: HashMap::new(), encoded_on_gpu: 0 },
         || Worker::new(options),
-        |worker, cuts| worker.encode(store, &cuts).and_then(|()| options.progress.advance(worker.data.len())),
+        |worker, cuts| {
+            worker.encode(store, gpu, &cuts).and_then(|()| options.progress.advance(worker.data.len()))
+        },
         |archive, worker| archive.append(worker).in_file(sink_name),
     )?;
+    report.bytes_encoded_on_gpu = archive.encoded_on_gpu;
     report.stored_bytes = archive.writer.finish().in_file(sink_name)?;
     Ok(report)
 }
@@ -104,29 +112,56 @@ struct Encoded {
     checksum: u64,
 }
 
-struct Worker {
+struct Worker<'a> {
+    gpu: Option<GpuWorker<'a>>,
+    encoded_on_gpu: u64,
     encoder: ChunkEncoder,
     data: Vec<u8>,
     payloads: Vec<u8>,
     chunks: Vec<Encoded>,
 }
 
-impl Worker {
+impl<'a> Worker<'a> {
     fn new(options: &Options) -> Self {
         let encoder = ChunkEncoder::new(options.isa, options.codec);
-        Self { encoder, data: Vec::new(), payloads: Vec::new(), chunks: Vec::new() }
+        Self {
+            gpu: None,
+            encoded_on_gpu: 0,
+            encoder,
+            data: Vec::new(),
+            payloads: Vec::new(),
+            chunks: Vec::new(),
+        }
     }
 
-    fn encode(&mut self, store: &Store<'_>, cuts: &[Cut]) -> Result<()> {
+    fn encode(&mut self, store: &Store<'_>, gpu: Option<&'a GpuPart<'a>>, cuts: &[Cut]) -> Result<()> {
         let span = span(cuts);
         self.data.resize((span.end - span.start) as usize, 0);
-        store.read_at(span.start, &mut self.data)?;
+        if self.gpu.is_none() {
+            self.gpu = gpu.map(GpuWorker::new).transpose().in_file(&store.name)?;
+        }
+        let drafts = match &mut self.gpu {
+            Some(gpu) => gpu.encode(cuts).in_file(&store.name)?,
+            None => store.read_at(span.start, &mut self.data).map(|()| Vec::new())?,
+        };
         self.payloads.clear();
         self.chunks.clear();
-        for Cut { range, width } in cuts {
+        for (index, Cut { range, width }) in cuts.iter().enumerate() {
             let data = (range.start - span.start) as usize..(range.end - span.start) as usize;
-            let (bytes, at) = (&self.data[data.clone()], self.payloads.len());
-            let codec = self.encoder.encode(bytes, *width, &mut self.payloads).in_file(&store.name)?;
+            let (bytes, at) = (&mut self.data[data.clone()], self.payloads.len());
+            let stands = match drafts.get(index) {
+                Some(Some(draft)) => {
+                    self.encoder.adopt(*draft, bytes, &mut self.payloads).in_file(&store.name)?
+                }
+                Some(None) => store.read_at(range.start, bytes).map(|()| false)?,
+                None => false,
+            };
+            let codec = if stands {
+                self.encoded_on_gpu += bytes.len() as u64;
+                ChunkCodec::Rans
+            } else {
+                self.encoder.encode(bytes, *width, &mut self.payloads).in_file(&store.name)?
+            };
             let payload_len = self.payloads.len() - at;
             let padded = at..self.payloads.len().next_multiple_of(PAYLOAD_ALIGNMENT);
             self.payloads.resize(padded.end, 0);
@@ -150,10 +185,12 @@ struct Archive<'a, W: Write> {
     writer: Writer<W>,
     /// For each length and hash, the number and source offset of the first chunk that has them.
     originals: HashMap<(usize, u64), (usize, u64)>,
+    encoded_on_gpu: u64,
 }
 
 impl<W: Write + Seek> Archive<'_, W> {
-    fn append(&mut self, worker: &Worker) -> Result<()> {
+    fn append(&mut self, worker: &mut Worker<'_>) -> Result<()> {
+        self.encoded_on_gpu += std::mem::take(&mut worker.encoded_on_gpu);
         for chunk in &worker.chunks {
             let (number, key) = (self.writer.next_number(), (chunk.data.len(), chunk.hash));
             if chunk.payload_len >= MIN_DUPLICATE {

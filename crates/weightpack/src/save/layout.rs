@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::io;
 
 use serde_json::json;
+use weightpack_cuda::Gpu;
 
 use super::{Bytes, TensorData};
 use crate::safetensors::MAX_HEADER_LEN;
@@ -48,6 +49,13 @@ impl<'a> Layout<'a> {
             ));
         }
         Ok(Self { header: [&(json.len() as u64).to_le_bytes(), &json[..]].concat(), tensors })
+    }
+
+    /// The first GPU that holds any of the tensors.
+    pub(super) fn gpu(&self) -> Option<&'a Gpu> {
+        self.tensors
+            .iter()
+            .find_map(|(_, bytes)| if let Bytes::Gpu(slice) = bytes { Some(slice.gpu()) } else { None })
     }
 
     /// The header or tensor that holds this byte of the file, and the byte's position in it.

@@ -4,13 +4,18 @@ mod layout;
 
 use std::collections::BTreeMap;
 use std::io::{Seek, Write};
+use std::ops::Range;
 use std::path::Path;
 
 use layout::Layout;
 use weightpack_cuda::DeviceSlice;
+use weightpack_cuda::rans::Encoder;
 
 use crate::error::InFile;
-use crate::{Dtype, Error, ErrorKind, Options, Report, Result, Source};
+use crate::files::copy_store;
+use crate::pack::{GpuPart, pack_store};
+use crate::store::Store;
+use crate::{Codec, Dtype, Error, ErrorKind, Options, Report, Result};
 
 /// A tensor to save. Its bytes are only read.
 #[derive(Clone, Debug)]
@@ -82,18 +87,31 @@ impl<'a> Contents<'a> {
     }
 
     /// Writes an archive. Use an [`Output`](crate::Output) to write a file safely.
+    ///
+    /// The first GPU that holds tensors encodes them itself. The CPU takes what remains: small or unaligned
+    /// tensors, 8-byte types, and data that needs another codec. The report gives the shares.
     pub fn write_packed(&self, sink: impl Write + Seek + Send, options: &Options) -> Result<Report> {
-        crate::pack(self.name, &self.layout, sink, options)
+        let gpu = self.layout.gpu().filter(|_| options.codec == Codec::Auto);
+        let locate = |range: &Range<u64>| match self.layout.find(range.start) {
+            (Bytes::Gpu(slice), start)
+                if Some(slice.gpu().info().ordinal) == gpu.map(|gpu| gpu.info().ordinal) =>
+            {
+                let end = start + (range.end - range.start) as usize;
+                (end <= slice.len()).then(|| slice.slice(start..end))
+            }
+            _ => None,
+        };
+        let encoder = gpu.map(Encoder::new).transpose().in_file(self.name)?;
+        let part = encoder.map(|encoder| GpuPart { encoder, locate: &locate });
+        pack_store(&self.store(options)?, part.as_ref(), sink, self.name, options)
     }
 
     /// Writes a plain safetensors file.
     pub fn write_plain(&self, sink: impl Write + Send, options: &Options) -> Result<Report> {
-        options.progress.expect(self.layout.size()?);
-        crate::files::copy_store(
-            &crate::store::Store::plain(self.name, &self.layout)?,
-            sink,
-            self.name,
-            options,
-        )
+        copy_store(&self.store(options)?, sink, self.name, options)
+    }
+
+    fn store(&self, options: &Options) -> Result<Store<'_>> {
+        Store::plain(self.name, &self.layout).inspect(|store| options.progress.expect(store.len()))
     }
 }

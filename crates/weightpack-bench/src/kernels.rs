@@ -1,0 +1,125 @@
+//! The GPU kernels beside nvCOMP's ANS, from device memory to device memory, timed alike with events.
+
+use std::time::Duration;
+
+use weightpack::cuda::rans::{Batch, Decoder, Encoder};
+use weightpack::cuda::{DeviceSlice, Event, Gpu};
+use weightpack_rans::{Chunk, Isa};
+
+use crate::nvcomp::Nvcomp;
+use crate::{CHUNK, Result, gb_per_s, median, tile};
+
+const RUNS: usize = 15;
+const SIZES: [usize; 2] = [1 << 30, 32 << 20];
+
+pub struct Figures {
+    pub stored: usize,
+    pub encode: Duration,
+    pub decode: Duration,
+}
+
+/// The median time of the work that `queue` puts on the default stream, after a run to warm up.
+pub fn time(gpu: &Gpu, mut queue: impl FnMut() -> Result<()>) -> Result<Duration> {
+    let stream = gpu.default_stream();
+    time_between(|| Ok((stream.record()?, queue().and_then(|()| Ok(stream.record()?))?)))
+}
+
+fn time_between(mut events: impl FnMut() -> Result<(Event, Event)>) -> Result<Duration> {
+    let mut once = || events().and_then(|(start, end)| Ok(end.since(&start)?));
+    once()?;
+    median(once, RUNS)
+}
+
+/// Checks a decoder's output, and spoils it for the next.
+pub fn check(out: DeviceSlice<'_>, data: &[u8]) -> Result<()> {
+    if out.to_vec()? != data {
+        return Err("the decoded bytes differ".into());
+    }
+    Ok(out.gpu().default_stream().fill(out, 0xa5)?)
+}
+
+/// Times the decoding of these payloads, and returns their size in an archive.
+fn decode(payloads: &[Vec<u8>], data: &[u8], out: DeviceSlice<'_>) -> Result<(usize, Duration)> {
+    let gpu = out.gpu();
+    let (mut input, mut batch) = (Vec::new(), Batch::new(gpu));
+    for (index, payload) in payloads.iter().enumerate() {
+        let target = out.slice(index * CHUNK..).slice(..CHUNK);
+        batch.add_chunk(&Chunk::parse(payload, CHUNK)?, input.len(), [(0, target)].into_iter())?;
+        input.extend(payload);
+        input.resize(input.len().next_multiple_of(32), 0);
+    }
+    let resident = Decoder::new(gpu)?.upload(&input, batch)?;
+    let time = time(gpu, || Ok(resident.decode(&gpu.default_stream())?))?;
+    check(out, data)?;
+    Ok((input.len(), time))
+}
+
+fn encode_on_gpu(source: DeviceSlice<'_>, width: usize) -> Result<(Vec<Vec<u8>>, Duration)> {
+    let mut slot = Encoder::new(source.gpu())?.slot(source.len() / CHUNK, source.len())?;
+    let chunks = || (0..source.len()).step_by(CHUNK).map(|start| (source.slice(start..start + CHUNK), width));
+    let time = time_between(|| {
+        let start = slot.stream().record()?;
+        slot.submit(chunks())?;
+        Ok((start, slot.stream().record()?))
+    })?;
+    let fetch = |payload: Option<weightpack::cuda::rans::Payload<'_>>| {
+        Ok(payload.ok_or("a chunk was declined")?.bytes.to_vec()?)
+    };
+    Ok((slot.finish()?.into_iter().map(fetch).collect::<Result<_>>()?, time))
+}
+
+fn encode_on_cpu(data: &[u8], width: usize) -> Result<Vec<Vec<u8>>> {
+    let mut encoder = weightpack_rans::Encoder::new(Isa::best());
+    data.chunks(CHUNK)
+        .map(|chunk| Ok(encoder.encode(chunk, width).ok_or("a chunk does not compress")?.to_vec()))
+        .collect()
+}
+
+/// Rows of 512 weights, each scaled to fill the range of int8.
+fn to_int8(bf16: &[u8]) -> Vec<u8> {
+    let values: Vec<_> = bf16.as_chunks().0.iter().map(|&[a, b]| f32::from_le_bytes([0, 0, a, b])).collect();
+    let quantise = |row: &[f32]| {
+        let scale = 127.0 / row.iter().fold(f32::MIN_POSITIVE, |most, value| most.max(value.abs()));
+        row.iter().map(|value| (value * scale).round() as i8 as u8).collect::<Vec<_>>()
+    };
+    values.chunks(512).flat_map(quantise).collect()
+}
+
+pub fn run(sample: &[u8], nvcomp: Option<&str>) -> Result<()> {
+    let (gpu, nvcomp) = (Gpu::open(0)?, nvcomp.map(Nvcomp::open).transpose()?);
+    let (source, out) = (gpu.allocate(SIZES[0])?, gpu.allocate(SIZES[0])?);
+    let copy = time(&gpu, || Ok(gpu.default_stream().copy(source.slice(..), out.slice(..))?))?;
+    println!("{}: a device copy writes {:.0} GB/s", gpu.info().name, gb_per_s(SIZES[0], copy));
+    println!(
+        "{:<5} {:>5}  {:<28} {:>7} {:>12} {:>12}",
+        "data", "MiB", "codec", "size", "encode GB/s", "decode GB/s"
+    );
+    for (kind, width, sample, sizes) in
+        [("bf16", 2, sample, &SIZES[..]), ("int8", 1, &to_int8(sample), &SIZES[..1])]
+    {
+        let data = tile(sample, SIZES[0]);
+        source.slice(..).write(&data)?;
+        let cpu_payloads = encode_on_cpu(&data, width)?;
+        for &len in sizes {
+            let (data, source, out) = (&data[..len], source.slice(..len), out.slice(..len));
+            let row = |codec: &str, stored: usize, encode: Option<Duration>, decode: Duration| {
+                let encode = encode.map_or("-".into(), |time| format!("{:.0}", gb_per_s(len, time)));
+                let (size, decode) = (100.0 * stored as f64 / len as f64, gb_per_s(len, decode));
+                println!("{kind:<5} {:>5}  {codec:<28} {size:>6.2}% {encode:>12} {decode:>12.0}", len >> 20);
+            };
+            let (stored, time) = decode(&cpu_payloads[..len / CHUNK], data, out)?;
+            row("weightpack, CPU's payloads", stored, None, time);
+            let (payloads, encode) = encode_on_gpu(source, width)?;
+            let (stored, time) = decode(&payloads, data, out)?;
+            row("weightpack", stored, Some(encode), time);
+            for (nvcomp, chunk) in
+                nvcomp.iter().flat_map(|nvcomp| [64 << 10, 256 << 10, 1 << 20].map(|chunk| (nvcomp, chunk)))
+            {
+                let Figures { stored, encode, decode } = nvcomp.round_trip(source, out, chunk, width)?;
+                check(out, data)?;
+                row(&format!("nvCOMP ANS, {} KiB chunks", chunk >> 10), stored, Some(encode), decode);
+            }
+        }
+    }
+    Ok(())
+}

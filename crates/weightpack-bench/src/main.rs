@@ -1,0 +1,57 @@
+//! Benchmarks of the kernels, the codec and the loader. `benchmarks/run` fetches what they need and runs them.
+
+mod cpu;
+mod kernels;
+mod loader;
+mod nvcomp;
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// The codec's chunk for values of one and two bytes.
+const CHUNK: usize = 256 << 10;
+
+const USAGE: &str = "usage: weightpack-bench kernels SAMPLE.bf16 [LIBNVCOMP]
+       weightpack-bench loader SAMPLE.bf16 FOLDER [THREADS...]
+       weightpack-bench cpu SAMPLE.bf16";
+
+fn median(mut measure: impl FnMut() -> Result<Duration>, runs: usize) -> Result<Duration> {
+    let mut times = (0..runs).map(|_| measure()).collect::<Result<Vec<_>>>()?;
+    times.sort();
+    Ok(times[runs / 2])
+}
+
+fn gb_per_s(bytes: usize, time: Duration) -> f64 {
+    bytes as f64 / time.as_secs_f64() / 1e9
+}
+
+/// Repeats a sample of two-byte values, with a period that keeps any two chunks from being equal.
+fn tile(sample: &[u8], len: usize) -> Vec<u8> {
+    let period = (sample.len() - 2) / 4 * 4 + 2;
+    let mut tiled = sample[..period].repeat(len.div_ceil(period));
+    tiled.truncate(len);
+    tiled
+}
+
+fn run(arguments: &[&str]) -> Result<()> {
+    let read = |path: &str| std::fs::read(path).map_err(|error| format!("{path}: {error}"));
+    match *arguments {
+        ["kernels", sample, ref nvcomp @ ..] => kernels::run(&read(sample)?, nvcomp.first().copied()),
+        ["loader", sample, folder, ref threads @ ..] => {
+            let threads: Vec<_> =
+                threads.iter().map(|count| count.parse()).collect::<std::result::Result<_, _>>()?;
+            loader::run(&read(sample)?, Path::new(folder), &threads)
+        }
+        ["cpu", sample] => cpu::run(&read(sample)?),
+        _ => Err(USAGE.into()),
+    }
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let outcome = run(&arguments.iter().map(String::as_str).collect::<Vec<_>>());
+    outcome.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,277 @@
+// Encodes the tensor codec, always as one coded part of 32 symbols. A block of threads takes a chunk: it chooses
+// the model, and then each warp encodes blocks of values.
+//
+// States and raw rows have a size that the model fixes, so they go straight to the end of the chunk's output.
+// The streams go to scratch memory, and are then gathered in front of them. A payload therefore starts anywhere.
+#include "rans_model.cuh"
+
+#ifndef CTAS
+#define CTAS 2
+#endif
+
+// These mirror src/rans/encoder.rs.
+constexpr u32 MOST_BLOCKS = 24, WORD_ROOM = 7168, PATCH_ROOM = 256;
+
+struct Job {
+    u64 source, out;
+    u32 len, width;
+    u32 start, payload_len;
+    u64 witness;
+};
+
+struct Scratch {
+    u16 words[WORD_ROOM];  // filled from the end
+    uint2 patches[PATCH_ROOM];  // positions and values, likewise
+};
+
+struct Totals {
+    u32 words[MOST_BLOCKS], patches[MOST_BLOCKS];
+    u64 witnesses[MOST_BLOCKS];
+    u32 overflowed;
+};
+
+// A group's symbols, a byte each, four steps to a word. Each lane reads back only what it wrote.
+using Symbols = u32[8][LANES];
+
+// The compiler would branch around this store, which takes longer than the store does.
+INLINE void store_if(bool wanted, u16* place, u16 value) {
+#ifdef __CUDA_ARCH__
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2; }" ::"r"(u32(wanted)), "l"(place), "h"(value));
+#else
+    if (wanted) *place = value;
+#endif
+}
+
+template <u32 WIDTH>
+struct BlockEncoder {
+    static constexpr u32 BITS = 8 * WIDTH, PER_WORD = 4 / WIDTH, VALUE = 0xffffffffu >> (32 - BITS);
+    static constexpr u32 SPREAD = 0xffffffffu / VALUE;
+
+    const Model& model;
+    Symbols& symbols;
+    Scratch& scratch;
+    u32 words_start = WORD_ROOM, patches_start = PATCH_ROOM;
+    u64 witness = 0;
+
+    INLINE u8* symbols_of(u32 row) { return reinterpret_cast<u8*>(&symbols[row / WIDTH][lane_id()]) + row % WIDTH * PER_WORD; }
+
+    // Splits a group into symbols and raw rows, and notes the rows that hold misfits. `index` counts the lane's
+    // first word within the chunk. Returns the last raw row, which the caller stores.
+    INLINE u32 separate(const Split split, const u32* values, u32 index, u32* raw, u32& misfit_rows) {
+        const u32 field = split.shift - split.low, field_mask = ones(field) * SPREAD;
+        const u32 flip = split.flip * SPREAD, base = split.base * SPREAD, low_mask = ones(split.low) * SPREAD;
+        const u32 key_mask = (VALUE >> split.sign >> split.shift) * SPREAD;
+        u32 signs = 0, pending = 0, offset = 0, last = 0;
+        constexpr u32 AT_ONCE = WIDTH == 2 ? 16 : 8;
+#pragma unroll 1
+        for (u32 first = 0; first < BITS; first += AT_ONCE) {
+            u32 words[AT_ONCE];
+#pragma unroll
+            for (u32 i = 0; i < AT_ONCE; i++) words[i] = __ldcs(values + (first + i) * LANES);
+#pragma unroll
+            for (u32 i = 0; i < AT_ONCE; i++) {
+                const u32 row = first + i, word = words[i] ^ flip;
+                witness += u64(words[i]) * (2 * (index + row * LANES) + 1);
+                // A key below the base borrows from its neighbour, but then the row is done again anyway.
+                const u32 keys = (word >> split.shift & key_mask) - base;
+                if ((keys & ~(31 * SPREAD)) | (word & low_mask)) misfit_rows |= 1u << row;
+                if (WIDTH == 1) *reinterpret_cast<u32*>(symbols_of(row)) = keys;
+                if (WIDTH == 2) *reinterpret_cast<u16*>(symbols_of(row)) = __byte_perm(keys, 0, 0x20);
+                if (WIDTH == 4) *symbols_of(row) = keys;
+                signs = signs >> 1 | (word & SPREAD << (BITS - 1));
+
+                const u32 bits = word >> split.low & field_mask;
+                if (offset + field < BITS) {
+                    pending |= bits << offset;
+                    offset += field;
+                } else {
+                    const u32 room = BITS - offset, fitting = bits & ones(room) * SPREAD;
+                    last = pending | fitting << offset;
+                    if (split.sign || row + 1 < BITS) __stcs(raw, last);
+                    raw += LANES;
+                    pending = (bits ^ fitting) >> room;
+                    offset = field - room;
+                }
+            }
+        }
+        return split.sign ? signs : last;
+    }
+
+    // Moves a row's misfits to the patches, which go backwards like everything else. Returns false if they overflow.
+    INLINE bool patch(u32 word, u32 row, u32 group) {
+        const Split split = model.split;
+        u32 misfits = 0;
+#pragma unroll
+        for (u32 i = 0; i < PER_WORD; i++) {
+            const u32 value = ((word >> i * BITS) ^ split.flip) & VALUE >> split.sign;
+            const u32 symbol = (value >> split.shift) - split.base;
+            const bool fits = symbol < LANES && (value & ones(split.low)) == 0;
+            symbols_of(row)[i] = fits ? symbol : model.commonest;
+            misfits |= !fits << i;
+        }
+        const u32 through = warp_sum_through(__popc(misfits)), total = __shfl_sync(ALL_LANES, through, LANES - 1);
+        if (total > patches_start) return false;
+        patches_start -= total;
+        uint2* place = scratch.patches + patches_start + through - __popc(misfits);
+#pragma unroll
+        for (u32 i = 0; i < PER_WORD; i++) {
+            if (misfits >> i & 1) *place++ = {group * 1024 + (row * LANES + lane_id()) * PER_WORD + i, word >> i * BITS};
+        }
+        return true;
+    }
+
+    // `entry` is the lane's symbol's `frequency << 20 | byte offset of its slots`, and `inverse` 2^32 over its frequency.
+    INLINE void step(u32& state, u32 symbol, u32 entry, u32 inverse) {
+        entry = __shfl_sync(ALL_LANES, entry, symbol);
+        inverse = __shfl_sync(ALL_LANES, inverse, symbol);
+        const bool full = (state | ones(20)) >= entry;
+        const u32 givers = __ballot_sync(ALL_LANES, full), frequency = entry >> 20;
+        words_start -= __popc(givers);
+        store_if(full, scratch.words + (words_start + __popc(givers & ones(lane_id()))), state);
+        state = full ? state >> 16 : state;
+        // The quotient may be one short, which the table makes up for. The offset is that of the symbol's slots
+        // plus twice the remainder: the 2^20 cancels the frequency in `entry`.
+        const u32 quotient = __umulhi(state, inverse);
+        const u32 offset = (entry + 2 * state) + (quotient * -2u - (1u << 20)) * frequency;
+        state = quotient * SLOTS + *reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(model.slots) + offset);
+    }
+
+    // `index` counts the block's first word within the chunk. Returns false if the scratch memory overflows.
+    INLINE bool encode(const u32* source, u32 index, u32 groups, u32* fixed) {
+        const u32 lane = lane_id(), frequency = model.frequencies[lane];
+        const u32 entry = frequency << 20 | 4 * model.firsts[lane], inverse = 0xffffffffu / frequency;
+        const u32 raw_rows = model.split.shift - model.split.low + model.split.sign;
+        const bool is_usual = __all_sync(ALL_LANES, model.split.shift == 6 && raw_rows == 7 && model.split.flip == 0);
+        u32 state = 0;
+        for (u32 group = groups; group-- > 0;) {
+            const u32 first = index + group * BITS * LANES + lane;
+            u32* raw = fixed + (1 + group * raw_rows) * LANES;
+            u32 misfit_rows = 0;
+            const auto separate_by = [&](Split split) { return separate(split, source + first, first, raw + lane, misfit_rows); };
+            // Most bf16 chunks have this split, and with its shifts known the work halves.
+            const u32 last = WIDTH == 2 && is_usual ? separate_by({6, 0, 1, model.split.base, 0}) : separate_by(model.split);
+            u32* last_row = raw + raw_rows * LANES - LANES;
+            if (group + 1 == groups) {
+                state = 0x10000 | last >> 16;
+                if (raw_rows > 0) reinterpret_cast<u16*>(last_row)[lane] = last;
+            } else if (raw_rows > 0) {
+                __stcs(last_row + lane, last);
+            }
+            if (__any_sync(ALL_LANES, misfit_rows)) {
+                misfit_rows = __shfl_sync(ALL_LANES, warp_or(misfit_rows), 0);
+                while (misfit_rows != 0) {
+                    const u32 row = 31 - __clz(misfit_rows);
+                    misfit_rows ^= 1u << row;
+                    if (!patch(__ldg(source + first + row * LANES), row, group)) return false;
+                }
+            }
+            if (words_start < 1024) return false;
+#pragma unroll 2
+            for (u32 quad = 8; quad-- > 0;) {
+                const u32 four = symbols[quad][lane];
+#pragma unroll
+                for (u32 i = 4; i-- > 0;) step(state, four >> 8 * i, entry, inverse);
+            }
+        }
+        fixed[lane] = state;
+        return true;
+    }
+};
+
+// Writes the payload's header and table. Each lane writes its symbol's frequency at `frequency_at`.
+INLINE void write_header(u8* out, const Model& model, u32 width, u32 block_groups, u32 frequency_at) {
+    const Split split = model.split;
+    const u32 lane = lane_id(), frequency = model.frequencies[lane];
+    const u32 first = 1 | 2 << 8 | width << 16 | 31 << 24;
+    const u32 second = split.shift | split.low << 8 | split.sign << 16 | block_groups << 24;
+    const u64 bytes = lane < 8 ? u64(second) << 32 | first : u64(split.flip) << 16 | split.base;
+    if (lane < 14) out[lane] = u8(bytes >> lane % 8 * 8);
+    out[frequency_at] = frequency < 128 ? frequency : frequency | 128;
+    if (frequency >= 128) out[frequency_at + 1] = frequency >> 7;
+}
+
+__shared__ Census census;
+__shared__ Model model;
+__shared__ Totals totals;
+__shared__ Symbols symbols[WARPS];
+
+template <u32 WIDTH>
+INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* scratch) {
+    constexpr u32 GROUP_LEN = 1024 * WIDTH, BLOCK_GROUPS = WIDTH == 1 ? 16 : 8;
+    if (threadIdx.x == 0) totals.overflowed = 0;
+    choose_model<WIDTH>(source, len, census, model);
+    const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0), lane = lane_id();
+    const u32 groups = len / GROUP_LEN, blocks = (groups + BLOCK_GROUPS - 1) / BLOCK_GROUPS, tail = len % GROUP_LEN;
+    const u32 raw_rows = model.split.shift - model.split.low + model.split.sign, states_len = raw_rows > 0 ? 64 : 128;
+    // A symbol takes five of a value's bits, so the rest always fits.
+    const u32 fixed_len = blocks * states_len + groups * raw_rows * 128, fixed = (len - tail - fixed_len) / 32 * 32;
+    for (u32 block = warp; block < blocks; block += WARPS) {
+        BlockEncoder<WIDTH> encoder{model, symbols[warp], scratch[block]};
+        u32* states = reinterpret_cast<u32*>(out + fixed + block * (states_len + BLOCK_GROUPS * raw_rows * 128));
+        const bool fits = encoder.encode(reinterpret_cast<const u32*>(source), block * BLOCK_GROUPS * GROUP_LEN / 4,
+                                         min(BLOCK_GROUPS, groups - block * BLOCK_GROUPS), states);
+        const u64 witness = warp_sum(encoder.witness);
+        if (lane == 0) {
+            if (!fits) atomicOr(&totals.overflowed, 1);
+            totals.words[block] = WORD_ROOM - encoder.words_start;
+            totals.patches[block] = PATCH_ROOM - encoder.patches_start;
+            totals.witnesses[block] = witness;
+        }
+    }
+    __syncthreads();
+
+    // Every warp works out the layout. A lane stands for the symbol and the block of its number.
+    const u32 words = lane < blocks ? totals.words[lane] : 0, patches = lane < blocks ? totals.patches[lane] : 0;
+    const u32 long_frequencies = __ballot_sync(ALL_LANES, model.frequencies[lane] >= 128);
+    const u32 directory = 14 + LANES + __popc(long_frequencies), streams = (directory + 4 * blocks + 1) / 2 * 2;
+    const u32 stream_len = (2 * words + (2 + WIDTH) * patches + 1) / 2 * 2;
+    const u32 stream_end = streams + warp_sum_through(stream_len), end = __shfl_sync(ALL_LANES, stream_end, LANES - 1);
+    const u32 front_len = (end + 31) / 32 * 32;
+    if (totals.overflowed || front_len >= fixed) return;
+    u8* front = out + fixed - front_len;
+    if (warp == WARPS - 1) {
+        write_header(front, model, WIDTH, BLOCK_GROUPS, 14 + lane + __popc(long_frequencies & ones(lane)));
+        for (u32 i = 0; i < 4 && lane < blocks; i++) front[directory + 4 * lane + i] = u8((patches << 16 | words) >> 8 * i);
+        if (lane == 0 && directory % 2) front[streams - 1] = 0;
+        if (end + lane < front_len) front[end + lane] = 0;
+        warp_copy(out + fixed + fixed_len, source + len - tail, tail);
+        const u64 witness = warp_sum(lane < blocks ? totals.witnesses[lane] : 0);
+        if (lane == 0) job.start = fixed - front_len, job.payload_len = front_len + fixed_len + tail, job.witness = witness;
+    }
+    for (u32 block = warp; block < blocks; block += WARPS) {
+        const u32 word_count = totals.words[block], patch_count = totals.patches[block];
+        u8* to = front + __shfl_sync(ALL_LANES, stream_end - stream_len, block);
+        const u16* from = scratch[block].words + WORD_ROOM - word_count;
+        for (u32 first = lane; first < word_count; first += 16 * LANES) {
+            u16 batch[16];
+#pragma unroll
+            for (u32 i = 0; i < 16; i++) batch[i] = first + i * LANES < word_count ? from[first + i * LANES] : 0;
+#pragma unroll
+            for (u32 i = 0; i < 16; i++) {
+                if (first + i * LANES < word_count) __stcs(reinterpret_cast<u16*>(to) + first + i * LANES, batch[i]);
+            }
+        }
+        to += 2 * word_count;
+        for (u32 i = lane; i < patch_count; i += LANES) {
+            const uint2 patch = scratch[block].patches[PATCH_ROOM - patch_count + i];
+#pragma unroll
+            for (u32 byte = 0; byte < 2 + WIDTH; byte++) to[i * (2 + WIDTH) + byte] = u8((u64(patch.y) << 16 | patch.x) >> 8 * byte);
+        }
+        if (lane == 0 && (2 + WIDTH) * patch_count % 2) to[(2 + WIDTH) * patch_count] = 0;
+    }
+}
+
+// Leaves a job's `payload_len` at zero if its chunk does not suit this encoder.
+extern "C" __global__ void __launch_bounds__(THREADS, CTAS)
+    rans_encode(Job* jobs, u32 count, u8* outs, Scratch* scratch) {
+    scratch += blockIdx.x * MOST_BLOCKS;
+    for (u32 index = blockIdx.x; index < count; index += gridDim.x) {
+        Job& job = jobs[index];
+        const u8* source = reinterpret_cast<const u8*>(job.source);
+        const u32 len = __shfl_sync(ALL_LANES, job.len, 0), width = __shfl_sync(ALL_LANES, job.width, 0);
+        if (width == 1) encode_chunk<1>(job, source, outs + job.out, len, scratch);
+        if (width == 2) encode_chunk<2>(job, source, outs + job.out, len, scratch);
+        if (width == 4) encode_chunk<4>(job, source, outs + job.out, len, scratch);
+        __syncthreads();
+    }
+}

@@ -1,0 +1,170 @@
+//! Encoding chunks that are in device memory.
+
+use bytemuck::{Pod, Zeroable};
+use weightpack_rans::layout::{ALIGNMENT, GROUP};
+
+use crate::module::{Grid, Kernel, Module};
+use crate::{DeviceBuffer, DeviceSlice, Gpu, PinnedBuffer, Result, Stream};
+
+// These mirror the kernel's source.
+const THREADS: u32 = 512;
+const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
+const MOST_BLOCKS: usize = 24;
+const SCRATCH_PER_BLOCK: usize = 16 << 10;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+struct Job {
+    source: u64,
+    /// The offset of `len` bytes of output, of which the payload takes the end.
+    out: u64,
+    len: u32,
+    /// Zero for a chunk that is to be passed over.
+    width: u32,
+    /// The kernel fills in the rest.
+    start: u32,
+    payload_len: u32,
+    witness: u64,
+}
+
+/// The encode kernel, loaded on one GPU. Every decoder reads its payloads, though they are not the same bytes
+/// as the CPU encoder's.
+#[derive(Clone, Debug)]
+pub struct Encoder {
+    kernel: Kernel,
+}
+
+/// A chunk's payload, on the device.
+#[derive(Clone, Copy, Debug)]
+pub struct Payload<'a> {
+    /// Its bytes.
+    pub bytes: DeviceSlice<'a>,
+    /// A sum over the values that were encoded.
+    pub witness: Witness,
+}
+
+/// A cheap checksum by which the host can confirm a payload without fetching its source.
+#[derive(Clone, Copy, Debug)]
+pub struct Witness {
+    sum: u64,
+    covered: usize,
+}
+
+impl Witness {
+    /// Whether these bytes can be the chunk that the GPU read.
+    pub fn confirms(self, decoded: &[u8]) -> bool {
+        let Some(covered) = decoded.get(..self.covered) else { return false };
+        let words = covered.as_chunks().0.iter().map(|&word| u64::from(u32::from_le_bytes(word)));
+        let terms = words.enumerate().map(|(index, word)| word * u64::from(2 * index as u32 + 1));
+        terms.fold(0, u64::wrapping_add) == self.sum
+    }
+}
+
+/// The memory and the stream for encoding one batch at a time.
+#[derive(Debug)]
+pub struct EncodeSlot {
+    kernel: Kernel,
+    host_jobs: PinnedBuffer,
+    jobs: DeviceBuffer,
+    out: DeviceBuffer,
+    scratch: DeviceBuffer,
+    count: usize,
+}
+
+impl Encoder {
+    /// Loads the kernel.
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let module = Module::load(gpu, include_str!("../../kernels/ptx/rans_encode.ptx"))?;
+        Ok(Self { kernel: module.kernel(c"rans_encode")? })
+    }
+
+    /// The GPU that it runs on.
+    pub fn gpu(&self) -> &Gpu {
+        self.kernel.gpu()
+    }
+
+    /// Makes a slot for batches of up to this many chunks and bytes.
+    pub fn slot(&self, chunks: usize, bytes: usize) -> Result<EncodeSlot> {
+        let gpu = self.gpu();
+        let most_at_once = gpu.info().multiprocessors as usize * BLOCKS_PER_MULTIPROCESSOR;
+        let at_once = chunks.min(bytes.div_ceil(256 << 10)).clamp(1, most_at_once);
+        let lens = [
+            chunks * size_of::<Job>(),
+            bytes + chunks * ALIGNMENT,
+            at_once * MOST_BLOCKS * SCRATCH_PER_BLOCK,
+        ];
+        let [jobs, out, scratch] =
+            gpu.allocate_many(&lens)?.try_into().expect("there is one for each length");
+        Ok(EncodeSlot {
+            kernel: self.kernel.clone(),
+            host_jobs: gpu.allocate_pinned(lens[0])?,
+            jobs,
+            out,
+            scratch,
+            count: 0,
+        })
+    }
+}
+
+impl EncodeSlot {
+    /// The stream that encodes.
+    pub fn stream(&self) -> &Stream {
+        self.host_jobs.stream()
+    }
+
+    /// Queues the encoding of chunks, each with the width of its values.
+    ///
+    /// # Panics
+    ///
+    /// If there are more chunks or bytes than the slot was made for.
+    pub fn submit<'a>(&mut self, chunks: impl IntoIterator<Item = (DeviceSlice<'a>, usize)>) -> Result<()> {
+        let (mut jobs, mut end) = (Vec::new(), 0);
+        for (source, width) in chunks {
+            self.kernel.gpu().expect_same(source.gpu())?;
+            let block_len = GROUP * if width == 4 { 32 } else { 16 };
+            let suits = matches!(width, 1 | 2 | 4)
+                && source.address().is_multiple_of(16)
+                && source.len().is_multiple_of(width)
+                && (GROUP * width..=MOST_BLOCKS * block_len).contains(&source.len());
+            let (len, width) = if suits { (source.len(), width) } else { (0, 0) };
+            jobs.push(Job {
+                source: source.address(),
+                out: end as u64,
+                len: len as u32,
+                width: width as u32,
+                ..Job::default()
+            });
+            end += len.next_multiple_of(ALIGNMENT);
+        }
+        assert!(end <= self.out.len(), "the batch is too large");
+        let bytes = bytemuck::cast_slice(&jobs);
+        self.host_jobs.bytes()?[..bytes.len()].copy_from_slice(bytes);
+        self.count = jobs.len();
+        let on_device = self.jobs.slice(..bytes.len());
+        self.host_jobs.send(0, on_device)?;
+        let blocks = jobs.len().min(self.scratch.len() / (MOST_BLOCKS * SCRATCH_PER_BLOCK)) as u32;
+        let arguments = [on_device.address(), jobs.len() as u64, self.out.address(), self.scratch.address()];
+        // SAFETY: each job is within the kernel's limits and has its own output, each block of threads has its
+        // scratch, and freeing any of that memory waits for the kernel.
+        unsafe {
+            self.kernel.launch(self.stream(), Grid { blocks, threads: THREADS, shared: 0 }, arguments)
+        }?;
+        self.host_jobs.receive(0, on_device)
+    }
+
+    /// Waits for the batch, and returns each chunk's payload. A chunk has none if it would not shrink, needs too
+    /// many patches, is not aligned to 16 bytes, has under 1,024 or too many values, or has 8-byte ones.
+    pub fn finish(&mut self) -> Result<Vec<Option<Payload<'_>>>> {
+        let jobs: &[Job] = bytemuck::cast_slice(&self.host_jobs.bytes()?[..self.count * size_of::<Job>()]);
+        let payload = |job: &Job| {
+            let bytes =
+                self.out.slice(job.out as usize + job.start as usize..).slice(..job.payload_len as usize);
+            let group_len = GROUP * job.width as usize;
+            Payload {
+                bytes,
+                witness: Witness { sum: job.witness, covered: job.len as usize / group_len * group_len },
+            }
+        };
+        Ok(jobs.iter().map(|job| (job.payload_len > 0).then(|| payload(job))).collect())
+    }
+}
