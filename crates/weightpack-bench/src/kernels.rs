@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use weightpack::HostBuffer;
 use weightpack::cuda::rans::{Batch, Decoder, Encoder};
 use weightpack::cuda::{DeviceSlice, Event, Gpu};
 use weightpack_rans::{Chunk, Isa};
 
 use crate::nvcomp::Nvcomp;
-use crate::{CHUNK, Result, gb_per_s, median, tile};
+use crate::{CHUNK, Result, compare, gb_per_s, median, tile};
 
 const RUNS: usize = 15;
 const SIZES: [usize; 2] = [1 << 30, 32 << 20];
@@ -32,26 +33,24 @@ fn time_between(mut events: impl FnMut() -> Result<(Event, Event)>) -> Result<Du
 
 /// Checks a decoder's output, and spoils it for the next.
 pub fn check(out: DeviceSlice<'_>, data: &[u8]) -> Result<()> {
-    if out.to_vec()? != data {
-        return Err("the decoded bytes differ".into());
-    }
+    compare(out, data)?;
     Ok(out.gpu().default_stream().fill(out, 0xa5)?)
 }
 
 /// Times the decoding of these payloads, and returns their size in an archive.
 fn decode(payloads: &[Vec<u8>], data: &[u8], out: DeviceSlice<'_>) -> Result<(usize, Duration)> {
     let gpu = out.gpu();
-    let (mut input, mut batch) = (Vec::new(), Batch::new(gpu));
+    let (mut input, mut batch, mut end) = (HostBuffer::new(data.len())?, Batch::new(gpu), 0);
     for (index, payload) in payloads.iter().enumerate() {
         let target = out.slice(index * CHUNK..).slice(..CHUNK);
-        batch.add_chunk(&Chunk::parse(payload, CHUNK)?, input.len(), [(0, target)].into_iter())?;
-        input.extend(payload);
-        input.resize(input.len().next_multiple_of(32), 0);
+        batch.add_chunk(&Chunk::parse(payload, CHUNK)?, end, [(0, target)].into_iter())?;
+        input[end..][..payload.len()].copy_from_slice(payload);
+        end += payload.len().next_multiple_of(32);
     }
     let resident = Decoder::new(gpu)?.upload(&input, batch)?;
     let time = time(gpu, || Ok(resident.decode(&gpu.default_stream())?))?;
     check(out, data)?;
-    Ok((input.len(), time))
+    Ok((end, time))
 }
 
 fn encode_on_gpu(source: DeviceSlice<'_>, width: usize) -> Result<(Vec<Vec<u8>>, Duration)> {
@@ -69,10 +68,19 @@ fn encode_on_gpu(source: DeviceSlice<'_>, width: usize) -> Result<(Vec<Vec<u8>>,
 }
 
 fn encode_on_cpu(data: &[u8], width: usize) -> Result<Vec<Vec<u8>>> {
-    let mut encoder = weightpack_rans::Encoder::new(Isa::best());
-    data.chunks(CHUNK)
-        .map(|chunk| Ok(encoder.encode(chunk, width).ok_or("a chunk does not compress")?.to_vec()))
-        .collect()
+    let encode = |share: &[u8]| {
+        let mut encoder = weightpack_rans::Encoder::new(Isa::best());
+        share.chunks(CHUNK).map(|chunk| encoder.encode(chunk, width).map(<[u8]>::to_vec)).collect::<Vec<_>>()
+    };
+    let payloads = std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            data.chunks(256 * CHUNK).map(|share| scope.spawn(move || encode(share))).collect();
+        threads
+            .into_iter()
+            .flat_map(|thread| thread.join().expect("encoding does not panic"))
+            .collect::<Option<_>>()
+    });
+    Ok(payloads.ok_or("a chunk does not compress")?)
 }
 
 /// Rows of 512 weights, each scaled to fill the range of int8.
@@ -97,7 +105,7 @@ pub fn run(sample: &[u8], nvcomp: Option<&str>) -> Result<()> {
     for (kind, width, sample, sizes) in
         [("bf16", 2, sample, &SIZES[..]), ("int8", 1, &to_int8(sample), &SIZES[..1])]
     {
-        let data = tile(sample, SIZES[0]);
+        let data = tile(sample, SIZES[0])?;
         source.slice(..).write(&data)?;
         let cpu_payloads = encode_on_cpu(&data, width)?;
         for &len in sizes {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use weightpack::cuda::{DeviceBuffer, Gpu};
 use weightpack::{Checkpoint, Contents, Dtype, GpuLoader, Options, TensorData};
 
-use crate::{Result, gb_per_s, median, tile};
+use crate::{Result, compare, gb_per_s, median, tile};
 
 const SHAPE: [u64; 2] = [4096, 4096];
 const TENSOR: usize = 32 << 20;
@@ -25,7 +25,7 @@ fn evict(_: &Path) -> Result<()> {
 }
 
 fn pinned_copy(gpu: &Gpu) -> Result<f64> {
-    let len = 1 << 30;
+    let len = 512 << 20;
     let (mut host, device) = (gpu.allocate_pinned(len)?, gpu.allocate(len)?);
     let copy = || {
         let started = Instant::now();
@@ -45,7 +45,7 @@ fn load(loader: &GpuLoader, path: &Path, threads: usize) -> Result<(Vec<DeviceBu
 
 pub fn run(sample: &[u8], folder: &Path, thread_counts: &[usize]) -> Result<()> {
     let (data, names) =
-        (tile(sample, TOTAL), Vec::from_iter((0..128).map(|index| format!("layer.{index:03}.weight"))));
+        (tile(sample, TOTAL)?, Vec::from_iter((0..128).map(|index| format!("layer.{index:03}.weight"))));
     let tensors = names
         .iter()
         .zip(data.chunks(TENSOR))
@@ -70,9 +70,7 @@ pub fn run(sample: &[u8], folder: &Path, thread_counts: &[usize]) -> Result<()> 
     for (label, path) in [("packed", &packed), ("plain", &plain)] {
         let (buffers, first) = load(&loader, path, 0)?;
         for (buffer, expected) in buffers.into_iter().zip(data.chunks(TENSOR)) {
-            if buffer.to_vec()? != expected {
-                return Err("the loaded bytes differ".into());
-            }
+            compare(buffer.slice(..), expected)?;
         }
         let warm =
             |threads| median(|| Ok(load(&loader, path, threads)?.1), 7).map(|time| gb_per_s(TOTAL, time));

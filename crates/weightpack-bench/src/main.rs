@@ -9,6 +9,9 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use weightpack::HostBuffer;
+use weightpack::cuda::DeviceSlice;
+
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// The codec's chunk for values of one and two bytes.
@@ -29,11 +32,30 @@ fn gb_per_s(bytes: usize, time: Duration) -> f64 {
 }
 
 /// Repeats a sample of two-byte values, with a period that keeps any two chunks from being equal.
-fn tile(sample: &[u8], len: usize) -> Vec<u8> {
+fn tile(sample: &[u8], len: usize) -> Result<HostBuffer> {
     let period = (sample.len() - 2) / 4 * 4 + 2;
-    let mut tiled = sample[..period].repeat(len.div_ceil(period));
-    tiled.truncate(len);
-    tiled
+    let mut tiled = HostBuffer::new(len)?;
+    std::thread::scope(|scope| {
+        for share in tiled.chunks_mut(16 * period) {
+            scope.spawn(|| {
+                share.chunks_mut(period).for_each(|piece| piece.copy_from_slice(&sample[..piece.len()]))
+            });
+        }
+    });
+    Ok(tiled)
+}
+
+/// Fails unless device memory holds these bytes.
+fn compare(found: DeviceSlice<'_>, expected: &[u8]) -> Result<()> {
+    const PIECE: usize = 4 << 20;
+    let mut host = found.gpu().allocate_pinned(PIECE)?;
+    for (index, piece) in expected.chunks(PIECE).enumerate() {
+        host.receive(0, found.slice(index * PIECE..).slice(..piece.len()))?;
+        if host.bytes()?[..piece.len()] != *piece {
+            return Err("the decoded bytes differ".into());
+        }
+    }
+    Ok(())
 }
 
 fn run(arguments: &[&str]) -> Result<()> {

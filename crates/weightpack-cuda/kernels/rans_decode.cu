@@ -3,20 +3,24 @@
 // The host has validated everything in a task. What the kernel reads from the payload cannot move an access
 // out of bounds: table indices are masked, the word stream is fetched only up to its end, and every patch is
 // clipped to the task's output.
-#include "warp.cuh"
+#include "rans_common.cuh"
 
 #ifndef WARPS
 #define WARPS 4
 #endif
 #ifndef CTAS
-#define CTAS 8
+#define CTAS 10
 #endif
 #ifndef STORE
-#define STORE __stwb
+#define STORE __stcs
 #endif
 #ifndef RAWLOAD
-#define RAWLOAD __ldg
+#define RAWLOAD __ldcs
 #endif
+#ifndef UNR
+#define UNR 1
+#endif
+constexpr int BURSTS_UNROLLED = UNR;
 constexpr u32 STEPS = 32;  // in a group
 constexpr u32 ROW = 128;
 
@@ -42,16 +46,22 @@ struct WordStream {
 
     const u8* from;  // the 16-byte boundary at or before the first word; stream offsets count from it
     u32 end;
-    u32 filled = 0;     // the ring holds the stream up to this offset
+    u32 filled = HALF;    // the ring holds the stream up to this offset
     u32 ring, next;     // byte offsets in `rings`, which compile to cheaper accesses than pointers do
     u32 bias;           // turns `next` into a stream offset
+    u32 half_word = opaque_power(16);
+    u32 lower_lanes = lower_lanes_factor();
     uint4 ahead = {};   // this lane's share of the half after `filled`, on its way from memory
 
     INLINE WordStream(u32 warp, const u8* input, const Task& task)
         : from(input + task.words / 16 * 16), end(task.words_end - task.words / 16 * 16),
           ring(warp * 3 * HALF), next(ring + task.words % 16), bias(-ring) {
-        fetch();
-        fill();
+        // Both halves are asked for before either is waited for.
+        fetch(0);
+        const uint4 first = ahead;
+        fetch(HALF);
+        at<uint4>(ring + 16 * lane_id()) = first;
+        __syncwarp();
     }
 
     template <class T>
@@ -61,8 +71,8 @@ struct WordStream {
 
     INLINE u32 position() const { return next + bias; }
 
-    INLINE void fetch() {
-        const u32 offset = filled + 16 * lane_id();
+    INLINE void fetch(u32 half) {
+        const u32 offset = half + 16 * lane_id();
         if (offset < end) ahead = RAWLOAD(reinterpret_cast<const uint4*>(from + offset));
     }
 
@@ -72,7 +82,7 @@ struct WordStream {
         at<uint4>(place) = ahead;
         if (!(filled & HALF)) at<uint4>(place + 2 * HALF) = ahead;
         filled += HALF;
-        fetch();
+        fetch(filled);
         __syncwarp();
     }
 
@@ -91,41 +101,39 @@ struct WordStream {
     INLINE void refill(u32& state) {
         const bool empty = state < 0x10000;
         const u32 takers = __ballot_sync(ALL_LANES, empty);
-        const u32 word = at<volatile u16>(next + 2 * __popc(takers & ones(lane_id())));
-        state = empty ? __byte_perm(word, state, 0x5410) : state;
+        const u32 word = at<volatile u16>(next + 2 * __popc(takers * lower_lanes));
+        state = empty ? state * half_word + word : state;
         next += 2 * __popc(takers);
     }
 };
 
-// Takes one symbol from a state and returns it in bits 12 and up, among other bits.
+// Takes one symbol from a state, given the state's bucket, and returns `rank << 20 | symbol << 12 | frequency`.
 //
-// A bucket is two words. The first is `first slot of the alias << 20 | own symbol << 12 | its frequency`,
-// and the second `rank adjustment << 19 | alias << 12 | its frequency`. A lane keeps the bucket of its own
-// number, and a shuffle ignores all but the low five bits of its index.
-INLINE u32 narrow_step(u32& state, uint2 bucket) {
-    const u32 own = __shfl_sync(ALL_LANES, bucket.x, state);
-    const u32 alias = __shfl_sync(ALL_LANES, bucket.y, state);
-    const u32 slot = state * (1u << 20) + ones(20);
-    u32 entry = own, rank = slot >> 25;
-    if (slot >= own) {
-        entry = alias;
-        rank += int(alias) >> 19;
-    }
-    state = (entry & ones(12)) * (state >> 12) + rank;
+// The bucket's first word has that form for its own symbol, with the first offset of the alias for a rank. The
+// second word is what to add to get the alias's.
+template <u32 BUCKET_BITS>
+INLINE u32 step(u32& state, u32 own, u32 to_alias) {
+    constexpr u32 OFFSET = ones(12 - BUCKET_BITS) << 20;
+    u32 entry = select_bits(OFFSET, state << (20 - BUCKET_BITS), own);
+#ifdef __CUDA_ARCH__
+    // The compiler's own form takes an instruction more.
+    asm("{ .reg .pred p; setp.ge.u32 p, %0, %1; @p add.u32 %0, %0, %2; }" : "+r"(entry) : "r"(own), "r"(to_alias));
+#else
+    if (entry >= own) entry += to_alias;
+#endif
+    state = (entry & ones(12)) * (state >> 12) + (entry >> 20);
     return entry;
 }
 
-// The same for 256 symbols, where the adjustment is 12 bits at bit 20, and wraps.
+// Each lane keeps the bucket of its own number, and a shuffle ignores all but the low five bits of its index.
+INLINE u32 narrow_step(u32& state, uint2 bucket) {
+    const u32 own = __shfl_sync(ALL_LANES, bucket.x, state), to_alias = __shfl_sync(ALL_LANES, bucket.y, state);
+    return step<5>(state, own, to_alias);
+}
+
 INLINE u32 wide_step(u32& state, const uint2* buckets) {
     const uint2 bucket = __ldg(buckets + state % 256);
-    const u32 slot = state * (1u << 20) + ones(20);
-    u32 entry = bucket.x, rank = slot >> 28;
-    if (slot >= bucket.x) {
-        entry = bucket.y;
-        rank = (rank + (bucket.y >> 20)) & ones(12);
-    }
-    state = (entry & ones(12)) * (state >> 12) + rank;
-    return entry;
+    return step<8>(state, bucket.x, bucket.y);
 }
 
 // Writes byte `at` of the task's block, if the task wants it.
@@ -142,45 +150,50 @@ INLINE u32 last_row_half(const u32* lane_word) {
     return __ldg(reinterpret_cast<const u16*>(lane_word - lane_id()) + lane_id());
 }
 
-// 16-bit floats with FIELD raw bits under the symbol and a raw sign. With the layout fixed, a group's symbols
-// and raw rows stay in registers, and the rows arrive while the symbols are being decoded.
+// A group's symbols. Each lane reads back only what it wrote.
+union Symbols {
+    u32 bytes[STEPS / 4][LANES];    // four steps to a word
+    uint4 pairs[STEPS / 8][LANES];  // two steps to a word, from bits 4 and 20 on
+};
+
+// 16-bit floats with FIELD raw bits under the symbol and a raw sign. With the layout fixed, a group's raw rows
+// stay in registers, and arrive while its symbols are being decoded.
 template <u32 FIELD>
-INLINE u32 decode_floats(const u8* input, const uint2* buckets, const Task& task, WordStream& words) {
-    const uint2 bucket = __ldg(buckets + lane_id());
-    const u32* raw = reinterpret_cast<const u32*>(input + task.source) + lane_id();
+INLINE void decode_floats(const Task& task, uint2 bucket, const u32* raw, u32& state, WordStream& words, Symbols& symbols) {
     u32* out = reinterpret_cast<u32*>(task.out) + lane_id();
     const u32 base = task.base << FIELD;
-    u32 state = __ldg(raw);
-    raw += LANES;
     for (u32 left = task.groups; left > 0; left--, raw += (FIELD + 1) * LANES, out += 16 * LANES) {
-        u32 fields[FIELD], pairs[16];
+        u32 fields[FIELD];
 #pragma unroll
         for (u32 row = 0; row < FIELD; row++) fields[row] = RAWLOAD(raw + row * LANES);
         u32 signs = left > 1 ? RAWLOAD(raw + FIELD * LANES) : last_row_half(raw + FIELD * LANES);
+#pragma unroll BURSTS_UNROLLED
+        for (u32 burst = 0; burst < STEPS / WordStream::BURST; burst++) {
+            words.prepare();
+            u32 pairs[4];
 #pragma unroll
-        for (u32 row = 0; row < 16; row++) {
-            if (2 * row % WordStream::BURST == 0) words.prepare();
-            const u32 even = narrow_step(state, bucket);
-            words.refill(state);
-            const u32 odd = narrow_step(state, bucket);
-            words.refill(state);
-            pairs[row] = __byte_perm(even, odd, 0x6521) & 0x01f001f0;
+            for (u32& pair : pairs) {
+                const u32 even = narrow_step(state, bucket);
+                words.refill(state);
+                const u32 odd = narrow_step(state, bucket);
+                words.refill(state);
+                pair = __byte_perm(even, odd, 0x6521);
+            }
+            symbols.pairs[burst][lane_id()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
         }
         if (left == 1) signs |= state << 16;
 #pragma unroll
         for (u32 row = 0; row < 16; row++) {
             const u32 first = row * FIELD / 16, offset = row * FIELD % 16;
             const u32 mask = ones(FIELD < 16 - offset ? FIELD : 16 - offset) * 0x10001;
-            u32 pair = (pairs[row] * (1 << (FIELD - 4)) + base) | (fields[first] >> offset & mask);
+            const uint4 four = symbols.pairs[row / 4][lane_id()];
+            const u32 pairs[] = {four.x, four.y, four.z, four.w};
+            u32 pair = ((pairs[row % 4] & 0x01f001f0) * opaque_power(FIELD - 4) + base) | (fields[first] >> offset & mask);
             if (offset + FIELD > 16) pair |= fields[(first + 1) % FIELD] << (16 - offset) & (ones(FIELD) * 0x10001 ^ mask);
             STORE(out + row * LANES, pair | (signs << (15 - row) & 0x80008000));
         }
     }
-    return state;
 }
-
-// A group's symbols, four steps to a word. Each lane reads back only what it wrote.
-using Symbols = u32[STEPS / 4][LANES];
 
 // Joins a group's symbols and raw rows into values. `at` is the group's offset in the block, and `last` is
 // this lane's word of the group's last raw row.
@@ -194,7 +207,7 @@ INLINE void merge(const Task& task, const Symbols& symbols, const u32* raw, u32 
     const auto raw_row = [&](u32 row) { return row == last_row ? last : __ldg(raw + row * LANES); };
 #pragma unroll 2
     for (u32 row = 0; row < BITS; row++) {
-        const u32 four = symbols[row / WIDTH][lane_id()] >> 32 / WIDTH * (row % WIDTH);
+        const u32 four = symbols.bytes[row / WIDTH][lane_id()] >> 32 / WIDTH * (row % WIDTH);
         const u32 keys = WIDTH == 1 ? four : WIDTH == 2 ? __byte_perm(four, 0, 0x4140) : four & 255;
         const u32 first = row * field / BITS, offset = row * field % BITS;
         const u32 mask = ones(min(field, BITS - offset)) * SPREAD;
@@ -211,14 +224,30 @@ INLINE void merge(const Task& task, const Symbols& symbols, const u32* raw, u32 
     }
 }
 
+template <class Step>
+INLINE void decode_symbols(u32& state, WordStream& words, Symbols& symbols, Step step) {
+#pragma unroll 1
+    for (u32 quad = 0; quad < STEPS / 4; quad += 2) {
+        words.prepare();
+        u32 entries[WordStream::BURST];
+#pragma unroll
+        for (u32& entry : entries) {
+            entry = step(state);
+            words.refill(state);
+        }
+#pragma unroll
+        for (u32 i = 0; i < 8; i += 4) {
+            const u32 even = __byte_perm(entries[i], entries[i + 2], 0x6521), odd = __byte_perm(entries[i + 1], entries[i + 3], 0x6521);
+            symbols.bytes[quad + i / 4][lane_id()] = select_bits(0x00ff00ff, even >> 4, odd << 4);
+        }
+    }
+}
+
 // Any split, any part of a block, any address.
-INLINE u32 decode_any(const u8* input, const uint2* buckets, const Task& task, WordStream& words, Symbols& symbols) {
-    const uint2 bucket = __ldg(buckets + lane_id());
-    const u32* raw = reinterpret_cast<const u32*>(input + task.source) + lane_id();
+INLINE void decode_any(const Task& task, const uint2* buckets, uint2 bucket, const u32* raw, u32& state,
+                       WordStream& words, Symbols& symbols) {
     const u32 raw_rows = task.shift - task.low + task.sign, groups = task.groups, group_len = 1024u * task.width;
     const bool wide = task.wide;
-    u32 state = __ldg(raw);
-    raw += LANES;
     for (u32 group = 0; group < groups; group++, raw += raw_rows * LANES) {
         const bool is_last = group + 1 == groups;
         u32 last = 0;
@@ -226,17 +255,10 @@ INLINE u32 decode_any(const u8* input, const uint2* buckets, const Task& task, W
             const u32* word = raw + (raw_rows - 1) * LANES;
             last = is_last ? last_row_half(word) : __ldg(word);
         }
-#pragma unroll 1
-        for (u32 quad = 0; quad < STEPS / 4; quad++) {
-            if (4 * quad % WordStream::BURST == 0) words.prepare();
-            u32 four = 0;
-#pragma unroll
-            for (u32 i = 0; i < 4; i++) {
-                const u32 entry = wide ? wide_step(state, buckets) : narrow_step(state, bucket);
-                four = __byte_perm(four, entry >> 12, 0x4321);
-                words.refill(state);
-            }
-            symbols[quad][lane_id()] = wide ? four : four & 0x1f1f1f1f;
+        if (wide) {
+            decode_symbols(state, words, symbols, [&](u32& state) { return wide_step(state, buckets); });
+        } else {
+            decode_symbols(state, words, symbols, [&](u32& state) { return narrow_step(state, bucket); });
         }
         if (is_last) last |= state << 16;
         const u32 at = group * group_len;
@@ -249,7 +271,6 @@ INLINE u32 decode_any(const u8* input, const uint2* buckets, const Task& task, W
             merge<4>(task, symbols, raw, last, at);
         }
     }
-    return state;
 }
 
 INLINE void apply_patches(const u8* input, const Task& task) {
@@ -265,12 +286,19 @@ INLINE void apply_patches(const u8* input, const Task& task) {
 // Returns whether the stream matched its symbols.
 INLINE bool decode(const u8* input, const uint2* buckets, const Task& task, u32 warp) {
     __shared__ Symbols symbols[WARPS];
+    const uint2 bucket = __ldg(buckets + lane_id());
+    const u32* raw = reinterpret_cast<const u32*>(input + task.source) + lane_id() + LANES;
+    u32 state = __ldg(raw - LANES);
     WordStream words(warp, input, task);
     const bool floats = task.width == 2 && task.sign && !task.wide && task.low == 0 && task.flip == 0 &&
                         is_whole_and_aligned(task);
-    const u32 state = floats && task.shift == 6   ? decode_floats<6>(input, buckets, task, words)
-                      : floats && task.shift == 7 ? decode_floats<7>(input, buckets, task, words)
-                                                  : decode_any(input, buckets, task, words, symbols[warp]);
+    if (floats && task.shift == 6) {
+        decode_floats<6>(task, bucket, raw, state, words, symbols[warp]);
+    } else if (floats && task.shift == 7) {
+        decode_floats<7>(task, bucket, raw, state, words, symbols[warp]);
+    } else {
+        decode_any(task, buckets, bucket, raw, state, words, symbols[warp]);
+    }
     apply_patches(input, task);
     const bool seeded = task.shift > task.low || task.sign;
     return words.position() == words.end && (seeded ? state >> 16 == 1 : state == 0x10000);
@@ -295,6 +323,8 @@ extern "C" __global__ void __launch_bounds__(WARPS* LANES, CTAS)
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0), index = blockIdx.x * WARPS + warp;
     if (index >= count) return;
     const Task& task = tasks[index];
+    // One trip to memory brings the whole task into the cache. No real task is all zeros.
+    if (__all_sync(ALL_LANES, __ldg(reinterpret_cast<const u32*>(&task) + lane_id() % (sizeof(Task) / 4)) == 0)) return;
     if (task.kind != CODED) return copy_or_fill(input, task);
     if (!decode(input, tables + task.table, task, warp)) failed[task.item] = 1;
 }

@@ -19,7 +19,7 @@ struct Job {
     u64 witness;
 };
 
-struct Scratch {
+struct alignas(16) Scratch {
     u16 words[WORD_ROOM];  // filled from the end
     uint2 patches[PATCH_ROOM];  // positions and values, likewise
 };
@@ -33,14 +33,10 @@ struct Totals {
 // A group's symbols, a byte each, four steps to a word. Each lane reads back only what it wrote.
 using Symbols = u32[8][LANES];
 
-// The compiler would branch around this store, which takes longer than the store does.
-INLINE void store_if(bool wanted, u16* place, u16 value) {
-#ifdef __CUDA_ARCH__
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2; }" ::"r"(u32(wanted)), "l"(place), "h"(value));
-#else
-    if (wanted) *place = value;
-#endif
-}
+// Words wait here, filled from the end, until they can go to scratch memory 16 bytes at a time. There is room for
+// 16 steps of 12-bit symbols and for what the last flush left.
+constexpr u32 PENDING_LEN = 16 * (2 * 13 * LANES / 16 + 1);
+__shared__ uint4 pending_words[WARPS][PENDING_LEN / 16];
 
 template <u32 WIDTH>
 struct BlockEncoder {
@@ -50,8 +46,31 @@ struct BlockEncoder {
     const Model& model;
     Symbols& symbols;
     Scratch& scratch;
+    u32 pending_end, next = pending_end;  // byte offsets in `pending_words`
     u32 words_start = WORD_ROOM, patches_start = PATCH_ROOM;
+    u32 lower_lanes = lower_lanes_factor();
     u64 witness = 0;
+
+    template <class T>
+    static INLINE T& pending(u32 offset) {
+        return *reinterpret_cast<T*>(reinterpret_cast<u8*>(pending_words) + offset);
+    }
+
+    // Stores all pending words. Those of a unit that is not full stay pending too, and are stored again.
+    INLINE void flush() {
+        __syncwarp();
+        const u32 len = pending_end - next, units = (len + 15) / 16, whole = len / 16;
+        uint4* end = reinterpret_cast<uint4*>(scratch.words + words_start);
+        for (u32 unit = lane_id() + 1; unit <= units; unit += LANES) *(end - unit) = pending<uint4>(pending_end - 16 * unit);
+        const u32 kept = pending<u32>(pending_end - 16 * units + lane_id() % 4 * 4 - (units == 0 ? 16 : 0));
+        __syncwarp();
+        if (lane_id() < 4) pending<u32>(pending_end - 16 + 4 * lane_id()) = kept;
+        __syncwarp();
+        words_start -= 8 * whole;
+        next += 16 * whole;
+    }
+
+    INLINE u32 word_count() const { return WORD_ROOM - words_start + (pending_end - next) / 2; }
 
     INLINE u8* symbols_of(u32 row) { return reinterpret_cast<u8*>(&symbols[row / WIDTH][lane_id()]) + row % WIDTH * PER_WORD; }
 
@@ -126,8 +145,9 @@ struct BlockEncoder {
         inverse = __shfl_sync(ALL_LANES, inverse, symbol);
         const bool full = (state | ones(20)) >= entry;
         const u32 givers = __ballot_sync(ALL_LANES, full), frequency = entry >> 20;
-        words_start -= __popc(givers);
-        store_if(full, scratch.words + (words_start + __popc(givers & ones(lane_id()))), state);
+        next -= 2 * __popc(givers);
+        volatile u16& place = pending<u16>(next + 2 * __popc(givers * lower_lanes));
+        if (full) place = state;
         state = full ? state >> 16 : state;
         // The quotient may be one short, which the table makes up for. The offset is that of the symbol's slots
         // plus twice the remainder: the 2^20 cancels the frequency in `entry`.
@@ -166,17 +186,41 @@ struct BlockEncoder {
                 }
             }
             if (words_start < 1024) return false;
-#pragma unroll 2
-            for (u32 quad = 8; quad-- > 0;) {
-                const u32 four = symbols[quad][lane];
+#pragma unroll 1
+            for (u32 half = 2; half-- > 0;) {
 #pragma unroll
-                for (u32 i = 4; i-- > 0;) step(state, four >> 8 * i, entry, inverse);
+                for (u32 quad = 4; quad-- > 0;) {
+                    const u32 four = symbols[4 * half + quad][lane];
+#pragma unroll
+                    for (u32 i = 4; i-- > 0;) step(state, four >> 8 * i, entry, inverse);
+                }
+                flush();
             }
         }
         fixed[lane] = state;
         return true;
     }
 };
+
+// Copies with the whole warp, four bytes to a lane. It may read two bytes to either side of the source.
+INLINE void copy_words(u16* to, const u16* from, u32 count) {
+    const u32 head = min(count, u32(u64(to) / 2 % 2)), pairs = (count - head) / 2, skew = u64(from + head) / 2 % 2;
+    if (lane_id() == 0 && head) to[0] = from[0];
+    if (lane_id() == 1 && (count - head) % 2) to[count - 1] = from[count - 1];
+    const u32* source = reinterpret_cast<const u32*>(from + head - skew);
+    for (u32 first = lane_id(); first < pairs; first += 8 * LANES) {
+        u32 batch[8];
+#pragma unroll
+        for (u32 i = 0; i < 8; i++) {
+            const u32 at = min(first + i * LANES, pairs - 1);
+            batch[i] = __funnelshift_r(source[at], source[at + skew], 16 * skew);
+        }
+#pragma unroll
+        for (u32 i = 0; i < 8; i++) {
+            if (first + i * LANES < pairs) __stcs(reinterpret_cast<u32*>(to + head) + first + i * LANES, batch[i]);
+        }
+    }
+}
 
 // Writes the payload's header and table. Each lane writes its symbol's frequency at `frequency_at`.
 INLINE void write_header(u8* out, const Model& model, u32 width, u32 block_groups, u32 frequency_at) {
@@ -190,30 +234,32 @@ INLINE void write_header(u8* out, const Model& model, u32 width, u32 block_group
     if (frequency >= 128) out[frequency_at + 1] = frequency >> 7;
 }
 
-__shared__ Census census;
 __shared__ Model model;
 __shared__ Totals totals;
-__shared__ Symbols symbols[WARPS];
+__shared__ union {
+    Census census;  // until the model is chosen
+    Symbols symbols[WARPS];
+} work;
 
 template <u32 WIDTH>
 INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* scratch) {
     constexpr u32 GROUP_LEN = 1024 * WIDTH, BLOCK_GROUPS = WIDTH == 1 ? 16 : 8;
     if (threadIdx.x == 0) totals.overflowed = 0;
-    choose_model<WIDTH>(source, len, census, model);
+    choose_model<WIDTH>(source, len, work.census, model);
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0), lane = lane_id();
     const u32 groups = len / GROUP_LEN, blocks = (groups + BLOCK_GROUPS - 1) / BLOCK_GROUPS, tail = len % GROUP_LEN;
     const u32 raw_rows = model.split.shift - model.split.low + model.split.sign, states_len = raw_rows > 0 ? 64 : 128;
     // A symbol takes five of a value's bits, so the rest always fits.
     const u32 fixed_len = blocks * states_len + groups * raw_rows * 128, fixed = (len - tail - fixed_len) / 32 * 32;
     for (u32 block = warp; block < blocks; block += WARPS) {
-        BlockEncoder<WIDTH> encoder{model, symbols[warp], scratch[block]};
+        BlockEncoder<WIDTH> encoder{model, work.symbols[warp], scratch[block], (warp + 1) * PENDING_LEN};
         u32* states = reinterpret_cast<u32*>(out + fixed + block * (states_len + BLOCK_GROUPS * raw_rows * 128));
         const bool fits = encoder.encode(reinterpret_cast<const u32*>(source), block * BLOCK_GROUPS * GROUP_LEN / 4,
                                          min(BLOCK_GROUPS, groups - block * BLOCK_GROUPS), states);
         const u64 witness = warp_sum(encoder.witness);
         if (lane == 0) {
             if (!fits) atomicOr(&totals.overflowed, 1);
-            totals.words[block] = WORD_ROOM - encoder.words_start;
+            totals.words[block] = encoder.word_count();
             totals.patches[block] = PATCH_ROOM - encoder.patches_start;
             totals.witnesses[block] = witness;
         }
@@ -241,16 +287,7 @@ INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* 
     for (u32 block = warp; block < blocks; block += WARPS) {
         const u32 word_count = totals.words[block], patch_count = totals.patches[block];
         u8* to = front + __shfl_sync(ALL_LANES, stream_end - stream_len, block);
-        const u16* from = scratch[block].words + WORD_ROOM - word_count;
-        for (u32 first = lane; first < word_count; first += 16 * LANES) {
-            u16 batch[16];
-#pragma unroll
-            for (u32 i = 0; i < 16; i++) batch[i] = first + i * LANES < word_count ? from[first + i * LANES] : 0;
-#pragma unroll
-            for (u32 i = 0; i < 16; i++) {
-                if (first + i * LANES < word_count) __stcs(reinterpret_cast<u16*>(to) + first + i * LANES, batch[i]);
-            }
-        }
+        copy_words(reinterpret_cast<u16*>(to), scratch[block].words + WORD_ROOM - word_count, word_count);
         to += 2 * word_count;
         for (u32 i = lane; i < patch_count; i += LANES) {
             const uint2 patch = scratch[block].patches[PATCH_ROOM - patch_count + i];

@@ -1,7 +1,7 @@
 // Choosing a chunk's split and table from a sample of it. The whole block of threads takes part.
 // All arithmetic is on integers, so every GPU makes the same choice.
 #pragma once
-#include "warp.cuh"
+#include "rans_common.cuh"
 
 constexpr u32 WARPS = 16, THREADS = WARPS * LANES;
 constexpr u32 SLOTS = 4096, BUCKET = SLOTS / LANES;

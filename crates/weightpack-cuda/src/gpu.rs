@@ -96,6 +96,11 @@ impl Gpu {
         self.with(|driver| output(|free| unsafe { driver.cuMemGetInfo_v2(free, &mut 0) })).map(|n| n as u64)
     }
 
+    /// Keeps the context current on this thread during `work`, which makes the calls within it cheaper.
+    pub fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        self.with(|_| Ok(work()))
+    }
+
     /// Fails unless `other` is the same GPU.
     pub(crate) fn expect_same(&self, other: &Self) -> Result<()> {
         if self.0.device == other.0.device { Ok(()) } else { Err(Error::WrongDevice(self.0.info.ordinal)) }
@@ -112,6 +117,10 @@ impl Gpu {
         }
         let driver = self.0.driver;
         driver.check_process()?;
+        // SAFETY: the pointer is to a local.
+        if output(|current| unsafe { driver.cuCtxGetCurrent(current) })? == self.0.handle {
+            return calls(driver);
+        }
         // SAFETY: the context is retained while `self` lives.
         unsafe { driver.cuCtxPushCurrent_v2(self.0.handle) }?;
         let _restore = Restore(driver);

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use memmap2::MmapMut;
 
-use crate::driver::{OUT_OF_MEMORY, output};
+use crate::driver::{Driver, OUT_OF_MEMORY, output};
 use crate::{DeviceSlice, Error, Gpu, Result, Stream};
 
 const DEVICE_MAP: c_uint = 2;
@@ -19,6 +19,8 @@ pub struct PinnedBuffer {
     stream: Stream,
     map: MmapMut,
     range: Range<usize>,
+    /// The address that kernels use for the bytes, once it has been asked for.
+    on_device: Option<u64>,
     busy: bool,
 }
 
@@ -43,7 +45,7 @@ impl Gpu {
         self.with(|driver| unsafe {
             driver.cuMemHostRegister_v2(memory.as_mut_ptr().cast(), memory.len(), DEVICE_MAP)
         })?;
-        Ok(PinnedBuffer { stream, map, range: start..start + len, busy: false })
+        Ok(PinnedBuffer { stream, map, range: start..start + len, on_device: None, busy: false })
     }
 }
 
@@ -100,9 +102,10 @@ impl PinnedBuffer {
         self.busy = true;
         let memory = self.map.as_mut_ptr().wrapping_add(self.range.start).cast();
         // SAFETY: the memory was registered for mapping.
-        self.stream
-            .gpu
-            .with(|driver| output(|at| unsafe { driver.cuMemHostGetDevicePointer_v2(at, memory, 0) }))
+        let ask =
+            |driver: &Driver| output(|at| unsafe { driver.cuMemHostGetDevicePointer_v2(at, memory, 0) });
+        let address = self.on_device.map_or_else(|| self.stream.gpu.with(ask), Ok)?;
+        Ok(*self.on_device.insert(address))
     }
 }
 

@@ -20,6 +20,13 @@ fn clearly_smaller(size: usize, other: usize) -> bool {
     size + other / 100 < other
 }
 
+/// Several times faster than extending by a flattened iterator.
+fn append<const N: usize>(out: &mut Vec<u8>, items: impl ExactSizeIterator<Item = [u8; N]>) {
+    let start = out.len();
+    out.resize(start + N * items.len(), 0);
+    out[start..].as_chunks_mut().0.iter_mut().zip(items).for_each(|(place, item)| *place = item);
+}
+
 fn is_constant(data: &[u8], width: usize) -> bool {
     data[width..] == data[..data.len() - width]
 }
@@ -190,12 +197,12 @@ impl PartEncoder {
             out[*entry + 2..][..2].copy_from_slice(&(patches as u16).to_le_bytes());
             *entry += 4;
             out.resize(out.len().next_multiple_of(2), 0);
-            out.extend(words.iter().flat_map(|word| word.to_le_bytes()));
+            append(out, words.iter().map(|word| word.to_le_bytes()));
             out.extend_from_slice(&block.patches);
-            self.fixed.extend(states.iter().flat_map(|state| state.to_le_bytes()));
+            append(&mut self.fixed, states.iter().map(|state| state.to_le_bytes()));
             if let Some((last, whole)) = block.raw.split_last() {
                 self.fixed.extend_from_slice(whole.as_flattened());
-                self.fixed.extend(last.as_chunks().0.iter().flat_map(|&[a, b, _, _]| [a, b]));
+                append(&mut self.fixed, last.as_chunks().0.iter().map(|&[a, b, _, _]| [a, b]));
             }
         }
     }

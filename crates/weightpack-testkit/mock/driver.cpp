@@ -126,6 +126,7 @@ API(cuDevicePrimaryCtxRetain, (Context** out, int device), *out = &contexts[devi
 #ifndef OLD_DRIVER
 API(cuDevicePrimaryCtxRelease_v2, (int device), require(contexts[device].retained-- > 0, "a context is released too often"))
 #endif
+API(cuCtxGetCurrent, (Context** out), *out = current.empty() ? nullptr : current.back())
 API(cuCtxPushCurrent_v2, (Context* pushed), current.push_back(pushed))
 API(cuCtxPopCurrent_v2, (Context** popped), *popped = &context(); current.pop_back())
 API(cuMemGetInfo_v2, (size_t* free, size_t* total), *total = capacity(); *free = *total - context().used)

@@ -201,15 +201,13 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// The kernel's `narrow_step` and `wide_step` describe the two words of a bucket.
+    /// The kernel's `step` describes the two words of a bucket.
     fn add_table(&mut self, table: &Table) {
         let buckets = table.buckets();
-        let adjust_shift = if buckets.len() == LANES { 19 } else { 20 };
         let entry = |symbol: usize| (symbol as u32) << 12 | u32::from(buckets[symbol].frequency);
         self.tables.extend(buckets.iter().enumerate().map(|(number, bucket)| {
-            let first_alias_slot = (usize::from(bucket.own) * buckets.len() + number) as u32;
-            let alias = (i32::from(bucket.adjust) << adjust_shift) as u32 | entry(bucket.alias.into());
-            [first_alias_slot << 20 | entry(number), alias]
+            let alias = (i32::from(bucket.adjust) << 20) as u32 | entry(bucket.alias.into());
+            [u32::from(bucket.own) << 20 | entry(number), alias.wrapping_sub(entry(number))]
         }));
     }
 

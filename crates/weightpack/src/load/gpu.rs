@@ -85,13 +85,15 @@ impl GpuLoader {
             if batch_len == SLOT_LEN { threads.min(MOST_THREADS) } else { threads },
             plan,
             |batches| {
-                let mut worker = Worker::new(self, after, options.isa, batch_len);
-                for batch in batches {
-                    let stats = worker.send(&batch).in_file(&batch.store.name)?;
-                    lock(&total).add_bytes(&stats);
-                    options.progress.advance(batch.output)?;
-                }
-                worker.flights.iter_mut().try_for_each(Flight::land)
+                self.gpu().enter(|| {
+                    let mut worker = Worker::new(self, after, options.isa, batch_len);
+                    for batch in batches {
+                        let stats = worker.send(&batch).in_file(&batch.store.name)?;
+                        lock(&total).add_bytes(&stats);
+                        options.progress.advance(batch.output)?;
+                    }
+                    worker.flights.iter_mut().try_for_each(Flight::land)
+                })?
             },
         )?;
         Ok(Stats { elapsed: started.elapsed(), ..*lock(&total) })
