@@ -1,0 +1,54 @@
+"""Time the tensor codec on one core beside ZipNN, memory to memory, taking turns and keeping each one's best."""
+
+import argparse
+import json
+import subprocess
+import time
+from pathlib import Path
+
+from zipnn import ZipNN
+
+ROUNDS = 3
+RUNS = 15
+
+Figures = dict[str, float]
+
+
+def time_zipnn(sample: bytes) -> Figures:
+    codec = ZipNN(input_format="byte", bytearray_dtype="bfloat16", threads=1)
+    encode = decode = float("inf")
+    for _ in range(RUNS):
+        # ZipNN overwrites its input, so each run gets a copy, made off the clock.
+        source = bytearray(sample)
+        start = time.perf_counter()
+        packed = codec.compress(source)
+        middle = time.perf_counter()
+        restored = codec.decompress(packed)
+        end = time.perf_counter()
+        if bytes(restored) != sample:
+            raise RuntimeError("ZipNN's decoded bytes differ")
+        encode, decode = min(encode, middle - start), min(decode, end - middle)
+    gigabytes = len(sample) / 1e9
+    return {"size": len(packed) / len(sample), "encode": gigabytes / encode, "decode": gigabytes / decode}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bench", help="the weightpack-bench program")
+    parser.add_argument("sample", type=Path)
+    args = parser.parse_args()
+    rounds: dict[str, list[Figures]] = {}
+    for _ in range(ROUNDS):
+        rounds.setdefault("ZipNN", []).append(time_zipnn(args.sample.read_bytes()))
+        for line in subprocess.check_output([args.bench, "cpu", args.sample]).splitlines():
+            figures = json.loads(line)
+            rounds.setdefault(f"weightpack, {figures.pop('name')}", []).append(figures)
+    best = {name: {key: max(run[key] for run in runs) for key in runs[0]} for name, runs in rounds.items()}
+    print(f"{'':22} {'size':>7} {'encode GB/s':>16} {'decode GB/s':>16}")
+    for name, row in best.items():
+        rates = [f"{row[way]:8.2f} ({row[way] / best['ZipNN'][way]:.2f}x)" for way in ("encode", "decode")]
+        print(f"{name:22} {row['size']:7.2%}", *rates)
+
+
+if __name__ == "__main__":
+    main()
