@@ -1,6 +1,6 @@
 //! Decoding a parsed chunk on the CPU.
 
-use crate::coder::{DecodeTable, Reader, prefetch};
+use crate::coder::{DecodeTable, Reader, Upcoming, prefetch};
 use crate::layout::{self, Block, Chunk, Coded, GROUP, LANES, Part, ROW};
 use crate::rows::{MAX_RAW_ROWS, Packing, Row, Symbols};
 use crate::{Error, Isa};
@@ -74,6 +74,12 @@ impl<'a> PartDecoder<'a> {
 
     fn decode(&self, out: &mut [u8]) -> Result<(), Error> {
         let (mut out, tail) = out.split_at_mut(out.len() - self.part.tail.len());
+        if let (Some(first), Some(fourth)) = (self.part.blocks.first(), self.part.blocks.get(3)) {
+            prefetch(
+                self.payload[first.words.start..].as_ptr(),
+                (fourth.words.end - first.words.start).min(16 << 10),
+            );
+        }
         tail.copy_from_slice(&self.payload[self.part.tail.clone()]);
         // A step is one long dependency chain, so blocks of equal length are decoded side by side.
         for alike in self.part.blocks.chunk_by(|a, b| a.groups == b.groups) {
@@ -100,10 +106,19 @@ impl<'a> PartDecoder<'a> {
         let mut readers = blocks.each_ref().map(|block| Reader::new(self.payload, block));
         let mut symbols: [Symbols; N] = [[[0; LANES]; GROUP / LANES]; N];
         let mut last_rows = [[0; ROW]; MAX_RAW_ROWS];
+        // The streams are too short for the processor to see them coming. The next ones are about as long.
+        let (words, later_words) = self.payload.split_at(blocks[N - 1].words.end);
+        let words_share = (words.len() - blocks[0].words.start) / (N * groups);
         for group in 0..groups {
             for (index, block) in blocks.iter().enumerate() {
-                prefetch(self.payload[block.fixed.start + ROW + group * raw_len..].as_ptr(), raw_len);
-                prefetch(out[(index * groups + group) * group_len..].as_ptr(), group_len);
+                readers[index].upcoming = [
+                    Upcoming::new(&self.payload[block.fixed.start + ROW + group * raw_len..], raw_len),
+                    Upcoming::new(&out[(index * groups + group) * group_len..], group_len),
+                    Upcoming::new(
+                        later_words.get((group * N + index) * words_share..).unwrap_or_default(),
+                        words_share,
+                    ),
+                ];
             }
             self.table.decode_group(&mut readers, &mut symbols)?;
             for (index, block) in blocks.iter().enumerate() {

@@ -89,13 +89,13 @@ pub struct Block {
 }
 
 impl Split {
-    pub(crate) fn bits(self) -> u32 {
-        8 * u32::from(self.width)
+    pub(crate) const fn bits(self) -> u32 {
+        8 * self.width as u32
     }
 
     /// The number of raw bits below the symbol.
-    pub(crate) fn field_bits(self) -> u32 {
-        u32::from(self.shift - self.low)
+    pub(crate) const fn field_bits(self) -> u32 {
+        (self.shift - self.low) as u32
     }
 
     /// Raw bits in a value, which is also raw rows in a group.
@@ -104,7 +104,7 @@ impl Split {
     }
 
     /// Repeats one value across a 32-bit word.
-    pub fn spread(self, value: u32) -> u32 {
+    pub const fn spread(self, value: u32) -> u32 {
         value * (u32::MAX / (u32::MAX >> (32 - self.bits())))
     }
 

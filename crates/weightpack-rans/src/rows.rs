@@ -4,8 +4,6 @@
 //! into the same column of the raw rows, so a row needs only shifts and masks that all its words share.
 //! The loops are plain Rust, and [`Isa::vectorise`](crate::Isa) compiles them for each instruction set.
 
-use std::array;
-
 use crate::layout::{GROUP, LANES, ROW, Split};
 
 /// The most raw rows in a group: a 32-bit value less the smallest symbol.
@@ -17,7 +15,7 @@ pub(crate) type Symbols = [[u8; LANES]; GROUP / LANES];
 type Words = [u32; LANES];
 
 /// Where one row of values keeps its raw bits. They start in raw row `first` and may spill into the next.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Place {
     first: usize,
     offset: u32,
@@ -30,6 +28,9 @@ pub(crate) struct Packing {
     split: Split,
     places: [Place; 32],
 }
+
+/// The split of most bf16 chunks, apart from its base.
+const USUAL: Packing = Packing::new(Split { width: 2, shift: 6, low: 0, sign: true, base: 0, flip: 0 });
 
 /// Unlike `array::from_fn`, this is sure to be inlined, and so compiled for the caller's instruction set.
 #[inline(always)]
@@ -59,39 +60,48 @@ fn or_into(row: &mut Row, bits: impl Fn(usize) -> u32) {
     store(row, each_lane(|lane| old[lane] | bits(lane)));
 }
 
-fn ones(count: u32) -> u32 {
+const fn ones(count: u32) -> u32 {
     ((1u64 << count) - 1) as u32
 }
 
 impl Packing {
-    pub(crate) fn new(split: Split) -> Self {
+    pub(crate) const fn new(split: Split) -> Self {
         let (bits, field) = (split.bits(), split.field_bits());
-        let places = array::from_fn(|row| {
-            let start = row as u32 * field;
-            let offset = start % bits;
-            let mask = split.spread(ones(field.min(bits - offset)));
+        let mut places = [Place { first: 0, offset: 0, mask: 0, spill_mask: 0 }; 32];
+        let mut row = 0;
+        while row < bits {
+            let offset = row * field % bits;
+            let mask = split.spread(ones(if field < bits - offset { field } else { bits - offset }));
             let spill_mask = split.spread(ones(field)) & !mask;
-            Place { first: (start / bits) as usize, offset, mask, spill_mask }
-        });
+            places[row as usize] = Place { first: (row * field / bits) as usize, offset, mask, spill_mask };
+            row += 1;
+        }
         Self { split, places }
     }
 
     /// Builds a group's values in `out`.
     #[inline(always)]
     pub(crate) fn merge(&self, symbols: &Symbols, raw: &[Row], out: &mut [Row]) {
+        let Split { base, .. } = self.split;
         match self.split.width {
-            1 => self.merge_words::<4>(symbols, raw, out),
-            2 => self.merge_words::<2>(symbols, raw, out),
-            _ => self.merge_words::<1>(symbols, raw, out),
+            // With the split known, the rows unroll into constant shifts.
+            2 if self.split == (Split { base, ..USUAL.split }) => {
+                let (raw, out): (&[Row; 7], &mut [Row; 16]) =
+                    (raw.first_chunk().expect("7 rows"), out.first_chunk_mut().expect("16 rows"));
+                USUAL.merge_words::<2>(base, symbols, raw, out)
+            }
+            1 => self.merge_words::<4>(base, symbols, raw, out),
+            2 => self.merge_words::<2>(base, symbols, raw, out),
+            _ => self.merge_words::<1>(base, symbols, raw, out),
         }
     }
 
     #[inline(always)]
-    fn merge_words<const PER_WORD: usize>(&self, symbols: &Symbols, raw: &[Row], out: &mut [Row]) {
+    fn merge_words<const PER_WORD: usize>(&self, base: u16, symbols: &Symbols, raw: &[Row], out: &mut [Row]) {
         let split = self.split;
         let bits = 32 / PER_WORD as u32;
         let (field, low) = (split.field_bits(), u32::from(split.low));
-        let (base, flip) = (split.spread(split.base.into()), split.spread(split.flip));
+        let (base, flip) = (split.spread(base.into()), split.spread(split.flip));
         let sign_mask = split.spread(u32::from(split.sign) << (bits - 1));
         // A row that is missing is one whose mask is empty.
         let raw_row = |index: usize| raw.get(index).unwrap_or(&[0; ROW]);

@@ -3,6 +3,7 @@
 pub mod gpu;
 pub mod reference;
 pub mod samples;
+pub mod web;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

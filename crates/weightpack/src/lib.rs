@@ -26,6 +26,8 @@ mod format;
 mod frames;
 mod inspect;
 mod load;
+#[cfg(feature = "async")]
+pub mod nonblocking;
 mod options;
 mod pack;
 mod place;

@@ -146,6 +146,8 @@ struct Counts {
     done: AtomicU64,
     total: AtomicU64,
     cancelled: AtomicBool,
+    /// Gets the counts too, and can cancel too.
+    parent: Option<Progress>,
 }
 
 impl Progress {
@@ -164,13 +166,21 @@ impl Progress {
         self.0.cancelled.store(true, Relaxed);
     }
 
+    /// A progress that can be cancelled without cancelling this one.
+    #[cfg(feature = "async")]
+    pub(crate) fn child(&self) -> Self {
+        Self(Arc::new(Counts { parent: Some(self.clone()), ..Counts::default() }))
+    }
+
     pub(crate) fn expect(&self, bytes: u64) {
+        self.0.parent.iter().for_each(|parent| parent.expect(bytes));
         self.0.total.fetch_add(bytes, Relaxed);
     }
 
     /// Counts finished bytes, and fails if the call is cancelled.
     pub(crate) fn advance(&self, bytes: usize) -> Result<()> {
         self.0.done.fetch_add(bytes as u64, Relaxed);
+        self.0.parent.iter().try_for_each(|parent| parent.advance(bytes))?;
         if self.0.cancelled.load(Relaxed) {
             Err(Error::new(ErrorKind::Cancelled, "cancelled"))
         } else {

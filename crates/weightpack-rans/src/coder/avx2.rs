@@ -176,6 +176,7 @@ fn decode<const N: usize>(
     // scheduler can hold while it looks for the next block's work.
     for step in 0..GROUP / LANES {
         for (block, symbols) in symbols.iter_mut().enumerate() {
+            readers[block].prefetch(step);
             let low = lows[block];
             let bucket = _mm256_packus_epi16(
                 _mm256_and_si256(low[0], _mm256_set1_epi16(31)),
@@ -249,7 +250,8 @@ fn decode_gathered(slots: &[u32; SLOTS], reader: &mut Reader<'_>, symbols: &mut 
     let mut states: [__m256i; 4] =
         std::array::from_fn(|eighth| cast::<[u32; 8], _>(std::array::from_fn(|i| state(8 * eighth + i))));
     let slot_mask = _mm256_set1_epi32(SLOTS as i32 - 1);
-    for step in symbols {
+    for (number, step) in symbols.iter_mut().enumerate() {
+        reader.prefetch(number);
         let mut found = [_mm256_setzero_si256(); 4];
         for (state, found) in states.iter_mut().zip(&mut found) {
             let slot = _mm256_and_si256(*state, slot_mask);

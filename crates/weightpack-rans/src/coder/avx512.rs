@@ -82,6 +82,7 @@ fn decode<const N: usize>(
     let mut rests = readers.each_ref().map(|reader| reader.rest);
     for step in 0..GROUP / LANES {
         for (block, symbols) in symbols.iter_mut().enumerate() {
+            readers[block].prefetch(step);
             let (low, high) = (lows[block], highs[block]);
             let bucket = _mm512_and_si512(low, _mm512_set1_epi16(31));
             let offset = _mm512_and_si512(_mm512_srli_epi16::<5>(low), _mm512_set1_epi16(127));

@@ -98,6 +98,21 @@ pub(crate) fn prefetch(start: *const u8, len: usize) {
     let _ = (start, len);
 }
 
+/// Memory that will be needed after a group's symbols are decoded.
+/// Each step asks for a share of it, since asking for
+/// it all at once would stall the processor until most of it had come.
+#[derive(Clone, Copy)]
+pub(crate) struct Upcoming {
+    start: *const u8,
+    share: usize,
+}
+
+impl Upcoming {
+    pub(crate) fn new(start: &[u8], len: usize) -> Self {
+        Self { start: start.as_ptr(), share: len / (GROUP / LANES) }
+    }
+}
+
 /// A block's states and its place in the stream. The states are kept as 16-bit halves, because 32 of those
 /// fit one 512-bit register.
 pub(crate) struct Reader<'a> {
@@ -106,6 +121,8 @@ pub(crate) struct Reader<'a> {
     /// The payload from the next word on. Damaged data may read on past the block's own words.
     rest: &'a [u8],
     payload_len: usize,
+    /// The group's raw rows, its output, and some words of later blocks.
+    pub(crate) upcoming: [Upcoming; 3],
 }
 
 impl<'a> Reader<'a> {
@@ -116,6 +133,14 @@ impl<'a> Reader<'a> {
             high: std::array::from_fn(|lane| u16::from_le_bytes(halves[2 * lane + 1])),
             rest: &payload[block.words.start..],
             payload_len: payload.len(),
+            upcoming: [Upcoming::new(payload, 0); 3],
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, step: usize) {
+        for Upcoming { start, share } in self.upcoming {
+            prefetch(start.wrapping_add(step * share), 64);
         }
     }
 

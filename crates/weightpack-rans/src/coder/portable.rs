@@ -10,7 +10,8 @@ use crate::table::{PRECISION, SLOTS, WIDE};
 pub(super) fn decode(slots: &[u32; SLOTS], reader: &mut Reader<'_>, symbols: &mut Symbols) -> Option<()> {
     let mut states: [u32; LANES] =
         std::array::from_fn(|lane| u32::from(reader.high[lane]) << 16 | u32::from(reader.low[lane]));
-    for step in symbols {
+    for (number, step) in symbols.iter_mut().enumerate() {
+        reader.prefetch(number);
         let words = reader.rest.as_chunks::<2>().0.first_chunk::<LANES>()?;
         let mut used = 0;
         for (state, symbol) in states.iter_mut().zip(step) {

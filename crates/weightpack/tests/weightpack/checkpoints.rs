@@ -1,0 +1,162 @@
+//! The shared set of awkward checkpoints, folders and bad downloads.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use weightpack::{Checkpoint, GpuLoader, Options};
+use weightpack_testkit::gpu::on_gpu;
+
+use crate::support::*;
+
+/// The set's folder: the one that `WEIGHTPACK_TEST_CHECKPOINTS` names, or one made once for each build folder.
+fn set() -> Option<&'static Path> {
+    static SET: OnceLock<PathBuf> = OnceLock::new();
+    if let Some(given) = std::env::var_os("WEIGHTPACK_TEST_CHECKPOINTS") {
+        return Some(SET.get_or_init(|| given.into()));
+    }
+    let script = weightpack_testkit::shared("testdata/make_checkpoints.py")?;
+    Some(SET.get_or_init(|| {
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("checkpoints");
+        if !folder.exists() {
+            let made = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+            assert!(
+                Command::new("python3").arg(script).arg(made.path()).status().unwrap().success(),
+                "it needs NumPy"
+            );
+            // Another test's process may have got there first.
+            let _ = fs::rename(made.path(), &folder);
+        }
+        folder
+    }))
+}
+
+fn valid_files_load(gpu: Option<&GpuLoader>, set: &Path) {
+    let files = tree(&set.join("valid"));
+    assert!(files.len() > 60);
+    for (name, source) in files.iter().map(|(name, bytes)| (name, bytes.as_ref().unwrap())) {
+        let expected = oracle(source);
+        for bytes in CODECS
+            .map(|codec| pack_with(source, &Options::new().codec(codec)))
+            .into_iter()
+            .chain([source.clone()])
+        {
+            assert!(load_all(gpu, &open(bytes)).unwrap() == expected, "{}", name.display());
+        }
+    }
+}
+
+#[test]
+fn valid_files_load_on_the_cpu() {
+    set().inspect(|set| valid_files_load(None, set));
+}
+
+#[test]
+fn valid_files_load_on_the_gpu() {
+    set().inspect(|set| on_gpu(|| valid_files_load(Some(&GpuLoader::new(0).unwrap()), set)));
+}
+
+#[test]
+fn the_whole_set_comes_back_as_a_folder() {
+    let (Some(set), folder, options) = (set(), tempfile::tempdir().unwrap(), Options::new()) else { return };
+    let (packed, restored) = (folder.path().join("packed"), folder.path().join("restored"));
+    let report = weightpack::compress(set, &packed, &options).unwrap();
+    assert!(
+        report.warnings.iter().all(|warning| warning.contains("/invalid/") || warning.contains("/other/")),
+        "{report:?}"
+    );
+    assert!(
+        packed.join("other/weights_without_extension.wpk").is_file()
+            && packed.join("folders/sharded/config.json").is_file()
+    );
+    weightpack::decompress(&packed, &restored, &options).unwrap();
+    assert!(tree(&restored) == tree(set));
+}
+
+#[test]
+fn files_that_do_not_parse_come_back_with_a_warning() {
+    let (Some(set), folder) = (set(), tempfile::tempdir().unwrap()) else { return };
+    let (packed, restored, options) =
+        (folder.path().join("packed"), folder.path().join("restored"), Options::new().force(true));
+    for group in ["invalid", "other"] {
+        for path in fs::read_dir(set.join(group))
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .filter(|path| path.is_file())
+        {
+            let warnings = weightpack::compress(&path, &packed, &options).unwrap().warnings;
+            assert_eq!(
+                warnings.len(),
+                usize::from(!path.ends_with("weights_without_extension")),
+                "{}",
+                path.display()
+            );
+            weightpack::decompress(&packed, &restored, &options).unwrap();
+            assert!(fs::read(&restored).unwrap() == fs::read(&path).unwrap(), "{}", path.display());
+        }
+    }
+}
+
+#[test]
+fn a_bad_download_is_told_for_what_it_is() {
+    let Some(set) = set() else { return };
+    for (name, cause) in [
+        ("truncated_in_length", "at least 3 bytes are missing"),
+        ("truncated_in_header", "bytes are missing"),
+        ("truncated_after_header", "65536 bytes are missing"),
+        ("truncated_in_data", "bytes are missing"),
+        ("truncated_last_byte", "1 byte is missing"),
+        ("git_lfs_pointer", "Git LFS pointer"),
+        ("html_error_page", "web page"),
+        ("json_error_body", "error message"),
+        ("empty", "it is empty"),
+        ("pytorch_zip_renamed", "zip file"),
+        ("gguf_renamed", "GGUF"),
+        ("preallocated_zeros", "zeros"),
+        ("trailing_bytes", "1000 bytes are left over"),
+        ("metadata_number", "expected a string"),
+        ("shared_offsets", "shares bytes"),
+        ("unknown_dtype", "F8_E3M4"),
+    ] {
+        let path = set.join(format!("invalid/{name}.safetensors"));
+        assert_says(Checkpoint::open(&path), &[name, cause]);
+        assert_says(Checkpoint::from_source(name, pack(&fs::read(path).unwrap())), &[name, cause]);
+    }
+}
+
+#[test]
+fn the_index_picks_each_tensors_shard() {
+    let (Some(set), folder) = (set(), tempfile::tempdir().unwrap()) else { return };
+    let expected =
+        oracle(&fs::read(set.join("folders/sharded_plus_consolidated/consolidated.safetensors")).unwrap());
+    let snapshots = set.join("folders/hf_cache/models--example--tiny/snapshots");
+    let snapshot = fs::read_dir(snapshots).unwrap().next().unwrap().unwrap().path();
+    let folders = ["sharded", "sharded_stale_tensor", "sharded_plus_consolidated"]
+        .map(|name| set.join("folders").join(name));
+    for plain in folders.into_iter().chain([snapshot]) {
+        let packed = folder.path().join(plain.file_name().unwrap());
+        weightpack::compress(&plain, &packed, &Options::new()).unwrap();
+        weightpack::verify(&packed, &Options::new()).unwrap();
+        for path in [plain, packed.join("model.safetensors.index.json"), packed] {
+            assert!(
+                load_all(None, &Checkpoint::open(&path).unwrap()).unwrap() == expected,
+                "{}",
+                path.display()
+            );
+        }
+    }
+}
+
+#[test]
+fn a_missing_shard_is_named_on_opening() {
+    let Some(set) = set() else { return };
+    let snapshots = set.join("invalid/hf_cache_dangling/models--example--tiny/snapshots");
+    for (folder, cause) in [
+        (set.join("invalid/sharded_missing_shard"), "No such file"),
+        (set.join("invalid/sharded_lfs_pointer"), "Git LFS"),
+        (fs::read_dir(snapshots).unwrap().next().unwrap().unwrap().path(), "a link to"),
+    ] {
+        assert_says(Checkpoint::open(folder), &["model-00002-of-00003.safetensors", cause]);
+    }
+}

@@ -1,0 +1,15 @@
+//! The crate as its users see it.
+
+mod checkpoints;
+mod damage;
+mod files;
+mod format;
+mod frames;
+mod loading;
+#[cfg(feature = "async")]
+mod nonblocking;
+#[cfg(feature = "remote")]
+mod remote;
+mod saving;
+mod scale;
+mod support;
