@@ -127,8 +127,11 @@ impl Worker {
         blame: impl Fn(&Store<'a>, crate::Error, u64) -> crate::Error,
     ) -> Result<()> {
         let store = batch.store;
-        if store.index.is_none() && !store.is_distant() && batch.items.len() <= 8 {
-            // A few large pieces of a plain file need no staging.
+        if store.index.is_none()
+            && !store.is_distant()
+            && batch.items.iter().map(|item| item.pieces.len()).sum::<usize>() <= 2
+        {
+            // One or two pieces of a plain file need no staging.
             let mut pieces = batch
                 .items
                 .iter_mut()

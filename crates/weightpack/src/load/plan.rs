@@ -11,8 +11,6 @@ use crate::{Options, Result, Stats, Tensor};
 
 /// Reading this much that is not wanted costs less than another read.
 const MAX_GAP: u64 = 16 << 10;
-/// A plain file is cut into pieces of at most this size.
-const PLAIN_PIECE: usize = 256 << 10;
 /// These bound a batch's bookkeeping where chunks are tiny or compress very well.
 const MAX_ITEMS: usize = 1024;
 const MAX_OUTPUT: usize = 8 << 20;
@@ -186,7 +184,7 @@ impl<'a, T: Target> Iterator for Plan<'a, T> {
         {
             let is_open =
                 batch.items.last().is_some_and(|last| (last.entry.start..last.entry.end()).contains(&start));
-            if !is_open && !batch.add(entry_at(store, start, target.len()), self.capacity) {
+            if !is_open && !batch.add(self.entry_at(store, start, target.len()), self.capacity) {
                 assert!(!batch.items.is_empty(), "the staging buffer holds any one chunk");
                 self.requests.push(Request { store, start, target });
                 break;
@@ -204,18 +202,29 @@ impl<'a, T: Target> Iterator for Plan<'a, T> {
     }
 }
 
-fn entry_at(store: &Store<'_>, start: u64, wanted: usize) -> Entry {
-    if let Some(index) = &store.index {
-        return index.entries[index.find(start)];
-    }
-    let len = wanted.min(PLAIN_PIECE) as u32;
-    Entry {
-        codec: ChunkCodec::Stored,
-        is_duplicate: false,
-        start,
-        len,
-        offset: start,
-        payload_len: len,
-        checksum: 0,
+impl<T: Target> Plan<'_, T> {
+    /// The chunk that holds `start`. A plain file has none, so there it is as much as fits in a batch of the
+    /// `wanted` bytes and of the requests that follow closely.
+    fn entry_at(&self, store: &Store<'_>, start: u64, wanted: usize) -> Entry {
+        if let Some(index) = &store.index {
+            return index.entries[index.find(start)];
+        }
+        let (mut end, limit) = (start + wanted as u64, start + self.capacity as u64);
+        for next in self.requests.iter().rev() {
+            if !std::ptr::addr_eq(next.store, store) || end >= limit || next.start > end + MAX_GAP {
+                break;
+            }
+            end = end.max(next.start + next.target.len() as u64);
+        }
+        let len = (end.min(limit) - start) as u32;
+        Entry {
+            codec: ChunkCodec::Stored,
+            is_duplicate: false,
+            start,
+            len,
+            offset: start,
+            payload_len: len,
+            checksum: 0,
+        }
     }
 }
