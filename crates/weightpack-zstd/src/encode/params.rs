@@ -11,7 +11,7 @@ pub(super) enum Strategy {
     Fast { step: usize },
     DoubleFast,
     Greedy { ways: usize },
-    Lazy { ways: usize, patience: usize },
+    Lazy { ways: usize, patience: usize, good: usize },
 }
 
 /// Everything that shapes the output, fixed for a frame.
@@ -42,26 +42,29 @@ impl Params {
         let span = size.map_or(u64::MAX, |size| size.saturating_add(dictionary_len as u64));
         let span_log = (span.max(1 << 10) - 1).ilog2() + 1;
 
+        // Rows of a small input stay in the cache, so it can afford longer ones.
+        let ways = |ways: usize| if span_log <= 18 { 2 * ways } else { ways };
+        let lazy = |ways, patience, good| Lazy { ways, patience, good };
         let (strategy, usual_window_log, table_log, long_log) = match level {
             ..=0 => (Fast { step: 1 + level.unsigned_abs() as usize }, 19, 14, 0),
             1 => (Fast { step: 2 }, 19, 15, 0),
             2 => (Fast { step: 2 }, 20, 16, 0),
             3 => (DoubleFast, 21, 16, 17),
-            4 => (Greedy { ways: 8 }, 21, 18, 0),
-            5 => (Lazy { ways: 8, patience: 1 }, 21, 18, 0),
-            6 => (Lazy { ways: 16, patience: 1 }, 21, 19, 0),
-            7 => (Lazy { ways: 16, patience: 1 }, 21, 20, 0),
-            8 => (Lazy { ways: 16, patience: 2 }, 21, 20, 0),
-            9 => (Lazy { ways: 16, patience: 2 }, 22, 21, 0),
-            10 => (Lazy { ways: 32, patience: 2 }, 22, 22, 0),
-            11 => (Lazy { ways: 64, patience: 2 }, 22, 22, 0),
-            _ => (Lazy { ways: 64, patience: 3 }, 22, 23, 0),
+            4 => (Greedy { ways: ways(8) }, 21, 19, 0),
+            5 => (lazy(ways(8), 1, 6), 21, 19, 0),
+            6 => (lazy(ways(8), 1, 32), 21, 19, 0),
+            7 => (lazy(ways(16), 1, 64), 21, 20, 0),
+            8 => (lazy(ways(16), 2, 64), 21, 20, 0),
+            9 => (lazy(ways(16), 2, 96), 22, 21, 0),
+            10 => (lazy(ways(32), 2, 256), 22, 22, 0),
+            11 => (lazy(64, 2, 256), 22, 22, 0),
+            _ => (lazy(64, 3, 1024), 22, 23, 0),
         };
         // Short matches pay where offsets are short, or where literals are not coded.
         let hash_bytes = match (level, span_log) {
             (1, 19..) => 7,
             (..=2, 19..) | (1, 15..) => 6,
-            (..=2, _) | (_, 19..) | (3, 15..=17) | (4.., 18) => 5,
+            (..=2, _) | (_, 19..) | (3, 15..=17) | (4..=6, 18) => 5,
             _ => 4,
         };
         let default_log = if options.long_matches { LONG_WINDOW_LOG } else { usual_window_log };

@@ -5,7 +5,7 @@ use super::Search;
 use super::rows::{MARGIN, Rows};
 use super::table::Table;
 use super::text::Text;
-use crate::cpu::Simd;
+use crate::cpu::{Simd, pinned};
 use crate::encode::parse::{MIN_MATCH, Parse};
 
 /// The step grows by one for every `1 << SKIP_LOG` bytes without a match.
@@ -39,7 +39,7 @@ pub(super) fn find<const WAYS: usize>(
                 }
             }
             if length < MIN_MATCH {
-                at += 1 + ((at - out.anchor()) >> SKIP_LOG);
+                at = pinned(at + 1 + ((at - out.anchor()) >> SKIP_LOG));
                 continue;
             }
             older = if offset == recent { older } else { recent };

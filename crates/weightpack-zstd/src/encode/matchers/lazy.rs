@@ -5,18 +5,39 @@ use super::Search;
 use super::rows::{MARGIN, Match, Rows};
 use super::table::Table;
 use super::text::Text;
-use crate::cpu::Simd;
+use crate::cpu::{Simd, pinned};
 use crate::encode::parse::{MIN_MATCH, Parse};
 
 /// The step grows by one for every `1 << SKIP_LOG` bytes without a match.
 const SKIP_LOG: u32 = 8;
 
-/// Looks up to `patience` positions past a match for a better one.
+/// What a later match must gain for each position that it leaves as a literal, in quarters of one.
+const DELAY: isize = 2;
+
+/// Replaces `best` by the match at a recent `offset` if there is one and it is no worse.
+///
+/// # Safety
+/// `offset <= at` and `at + MIN_MATCH <= len`.
+#[inline(always)]
+unsafe fn repeat_beats(simd: impl Simd, text: Text, at: usize, offset: usize, best: &mut Match) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !text.repeats(at, offset) {
+            return false;
+        }
+        let repeat = Match::recent(text.end(simd, at + MIN_MATCH, offset) - at, offset);
+        let beats = repeat.worth >= best.worth;
+        *best = if beats { repeat } else { *best };
+        beats
+    }
+}
+
+/// Looks up to `patience` positions past a match for a better one, unless its length is `good`.
 #[inline(always)]
 pub(super) fn find<const WAYS: usize>(
     simd: impl Simd,
     table: &mut Table,
-    patience: usize,
+    (patience, good): (usize, usize),
     search: &mut Search,
     parse: &mut Parse,
 ) -> usize {
@@ -33,26 +54,19 @@ pub(super) fn find<const WAYS: usize>(
     unsafe {
         while at < limit {
             let (mut best, mut found) = (rows.search(at), at);
-            if text.repeats(at + 1, recent) {
-                let length = text.end(simd, at + 1 + MIN_MATCH, recent) - (at + 1);
-                if 4 * length as isize >= best.worth {
-                    (best, found) = (Match { length, offset: recent, worth: 4 * length as isize }, at + 1);
-                }
+            if repeat_beats(simd, text, at + 1, recent, &mut best) {
+                found = at + 1;
             }
             if best.length < MIN_MATCH {
-                at += 1 + ((at - out.anchor()) >> SKIP_LOG);
+                at = pinned(at + 1 + ((at - out.anchor()) >> SKIP_LOG));
                 continue;
             }
-            while at < found + patience && at + 1 < limit {
-                at += 1;
+            while at < found + patience && best.length < good && at + 1 < limit {
+                at = pinned(at + 1);
                 let mut next = rows.search(at);
-                if text.repeats(at, recent) {
-                    let length = text.end(simd, at + MIN_MATCH, recent) - at;
-                    if 4 * length as isize >= next.worth {
-                        next = Match { length, offset: recent, worth: 4 * length as isize };
-                    }
-                }
-                if next.length >= MIN_MATCH && next.worth > best.worth + 3 * (at - found) as isize {
+                repeat_beats(simd, text, at, older, &mut next);
+                repeat_beats(simd, text, at, recent, &mut next);
+                if next.length >= MIN_MATCH && next.worth > best.worth + DELAY * (at - found) as isize {
                     (best, found) = (next, at);
                 }
             }

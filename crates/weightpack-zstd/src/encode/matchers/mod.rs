@@ -118,8 +118,8 @@ impl Matcher {
             Strategy::Greedy { ways } => with_ways!(ways, WAYS in [8, 16], {
                 dispatch!(cpu, |simd| greedy::find::<WAYS>(simd, &mut tables[0], search, parse))
             }),
-            Strategy::Lazy { ways, patience } => with_ways!(ways, WAYS in [8, 16, 32, 64], {
-                dispatch!(cpu, |simd| lazy::find::<WAYS>(simd, &mut tables[0], patience, search, parse))
+            Strategy::Lazy { ways, patience, good } => with_ways!(ways, WAYS in [8, 16, 32, 64], {
+                dispatch!(cpu, |simd| lazy::find::<WAYS>(simd, &mut tables[0], (patience, good), search, parse))
             }),
         };
         self.recent = search.recent;

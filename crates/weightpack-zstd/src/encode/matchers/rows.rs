@@ -1,18 +1,16 @@
 //! The search that the greedy and lazy strategies share: a row of the latest positions for each hash.
 #![allow(unsafe_code)]
 
-use std::hint::select_unpredictable as select;
-
 use super::table::Slots;
 use super::text::Text;
-use crate::cpu::Simd;
+use crate::cpu::{Simd, pinned};
 
 /// How many positions ahead rows are prefetched.
 const LOOKAHEAD: usize = 8;
 /// The bytes that must follow a position for it to be searched or entered.
 pub(super) const MARGIN: usize = LOOKAHEAD + 8;
 /// Of a longer match, only this many positions at each end are entered.
-const ENDS: usize = 48;
+const ENDS: usize = 24;
 
 #[derive(Clone, Copy)]
 pub(super) struct Match {
@@ -23,7 +21,11 @@ pub(super) struct Match {
 }
 
 impl Match {
-    pub const NONE: Self = Self { length: 0, offset: 0, worth: 0 };
+    /// A match at a recent offset, which costs next to nothing.
+    #[inline(always)]
+    pub fn recent(length: usize, offset: usize) -> Self {
+        Self { length, offset, worth: 4 * length as isize }
+    }
 }
 
 pub(super) struct Rows<'a, S, const WAYS: usize> {
@@ -55,12 +57,13 @@ impl<S: Simd, const WAYS: usize> Rows<'_, S, WAYS> {
         unsafe {
             if from + 2 * ENDS < to {
                 for at in from..from + ENDS {
-                    self.enter(at);
+                    self.enter(pinned(at));
                 }
                 from = to - ENDS;
             }
-            for at in from..to {
-                self.enter(at);
+            while from < to {
+                self.enter(from);
+                from = pinned(from + 1);
             }
         }
     }
@@ -80,29 +83,29 @@ impl<S: Simd, const WAYS: usize> Rows<'_, S, WAYS> {
             for (i, part) in row.as_chunks().0.iter().enumerate() {
                 hits |= u64::from(self.simd.row_hits(part, stamp, reach)) << (8 * i);
             }
-            let mut best = Match::NONE;
+            // The length in quarters less the offset's bits, over the offset's complement: the largest wins.
+            let mut best = i64::from(!1u32);
             while hits != 0 {
-                let offset = stamp.wrapping_sub(row[hits.trailing_zeros() as usize % WAYS]) as usize;
+                let offset = stamp.wrapping_sub(row[hits.trailing_zeros() as usize % WAYS]);
                 hits &= hits - 1;
-                let length = self.text.end(self.simd, at, offset) - at;
-                let worth = 4 * length as isize - (offset + 3).ilog2() as isize + BIAS;
-                let better = worth > best.worth;
-                best = Match {
-                    length: select(better, length, best.length),
-                    offset: select(better, offset, best.offset),
-                    worth: select(better, worth, best.worth),
-                };
+                let length = self.text.end(self.simd, at, offset as usize) - at;
+                let worth = 4 * length as i64 - i64::from(31 - offset.leading_zeros());
+                best = best.max(worth << 32 | i64::from(!offset));
                 if length >= ENOUGH {
                     break;
                 }
             }
             self.simd.row_push(row, stamp);
-            best
+            let (worth, offset) = ((best >> 32) as isize, !(best as u32));
+            Match {
+                length: (worth as usize + 31 - offset.leading_zeros() as usize) / 4,
+                offset: offset as usize,
+                worth,
+            }
         }
     }
 }
 
-const BIAS: isize = 0;
 /// A match this long ends the search.
 const ENOUGH: usize = 256;
 
