@@ -35,7 +35,7 @@ pub const LIBZSTD: Codec = Codec {
 pub const OURS: Codec = Codec {
     name: "weightpack-zstd",
     encoder: |level, dictionary| {
-        let mut options = CompressOptions::new(level).portable(portable());
+        let mut options = CompressOptions::new(level);
         if !dictionary.is_empty() {
             options = options.dictionary(Dictionary::new(dictionary).unwrap());
         }
@@ -46,7 +46,7 @@ pub const OURS: Codec = Codec {
         })
     },
     decoder: |dictionary| {
-        let mut options = DecompressOptions::new().portable(portable());
+        let mut options = DecompressOptions::new();
         if !dictionary.is_empty() {
             options = options.dictionary(Dictionary::new(dictionary).unwrap());
         }
@@ -55,9 +55,42 @@ pub const OURS: Codec = Codec {
     },
 };
 
-fn portable() -> bool {
-    std::env::var_os("ZSTD_BENCH_PORTABLE").is_some()
-}
-
 /// The other pure-Rust crates. They are not given dictionaries.
-pub const PEERS: &[Codec] = &[];
+pub const PEERS: &[Codec] = &[
+    // It has one level, and always writes a checksum.
+    #[cfg(feature = "peers")]
+    Codec {
+        name: "ruzstd",
+        encoder: |_, _| {
+            Box::new(|content, frame| {
+                frame.clear();
+                ruzstd::encoding::compress(content, frame, ruzstd::encoding::CompressionLevel::Fastest);
+            })
+        },
+        decoder: |_| {
+            let mut context = ruzstd::decoding::FrameDecoder::new();
+            Box::new(move |frame, content| {
+                assert_eq!(context.decode_all(frame, content).unwrap(), content.len())
+            })
+        },
+    },
+    #[cfg(feature = "peers")]
+    Codec {
+        name: "structured-zstd",
+        encoder: |level, _| {
+            use structured_zstd::encoding::{CompressionLevel, FrameCompressor};
+            let mut context: FrameCompressor = FrameCompressor::new(CompressionLevel::from_level(level));
+            context.set_content_checksum(false);
+            Box::new(move |content, frame| {
+                frame.clear();
+                context.compress_independent_frame_into(content, frame);
+            })
+        },
+        decoder: |_| {
+            let mut context = structured_zstd::decoding::FrameDecoder::new();
+            Box::new(move |frame, content| {
+                assert_eq!(context.decode_all(frame, content).unwrap(), content.len())
+            })
+        },
+    },
+];

@@ -33,6 +33,17 @@ impl Input {
         Ok(Self::new(&path.file_name().unwrap_or_default().to_string_lossy(), vec![content]))
     }
 
+    /// A stand-in for real weights, where those are not to hand: 2 MiB of bf16 values with a bell-shaped spread.
+    pub fn bell_bf16() -> Self {
+        let mut state = 1u64;
+        let values = (0..1 << 20).flat_map(|_| {
+            state = state.wrapping_mul(0xd134_2543_de82_ef95).wrapping_add(1);
+            let sum: f32 = (1..5).map(|i| f32::from((state >> (12 * i + 4)) as u16 & 4095) - 2047.5).sum();
+            (((sum / 100_000.0).to_bits() >> 16) as u16).to_le_bytes()
+        });
+        Self::new("bell.bf16", vec![values.collect()])
+    }
+
     /// 256 KiB of messages from all over this file: too many for a branch predictor to learn.
     pub fn cut(&self, kib: usize) -> Self {
         let (content, len) = (&self.messages[0], kib << 10);

@@ -1,6 +1,7 @@
 //! Benchmarks weightpack-zstd beside libzstd in one process. `docs/zstd.md` gives the method.
 
 mod codecs;
+mod guard;
 mod inputs;
 mod matrix;
 mod measure;
@@ -48,6 +49,7 @@ fn run() -> Result<()> {
             inputs.retain(|input| input.dictionary.is_empty());
             codecs::PEERS.iter().for_each(|peer| matrix::run(peer, &inputs, &levels, budget, decoding));
         }
+        "guard" => guard::run(inputs)?,
         "streams" => {
             let content: Vec<u8> = inputs.iter().flat_map(|input| input.messages.concat()).collect();
             streams::run(&content, &levels, long, budget);

@@ -21,8 +21,6 @@ pub(super) struct JobEncoder {
     parse: Parse,
     entropy: EntropyCoder,
     prepared: Option<Prepared>,
-    /// Whether the matcher is the prepared one again, ready for the next frame.
-    rewound: bool,
     first_block: bool,
 }
 
@@ -35,14 +33,14 @@ impl JobEncoder {
             parse: Parse::default(),
             entropy: EntropyCoder::new(),
             prepared: None,
-            rewound: false,
+
             first_block: false,
         }
     }
 
     pub fn set_params(&mut self, params: Params) {
         if params != self.params {
-            (self.params, self.prepared, self.rewound) = (params, None, false);
+            (self.params, self.prepared) = (params, None);
         }
     }
 
@@ -56,23 +54,13 @@ impl JobEncoder {
             return self.entropy.reset(None, INITIAL_OFFSETS);
         };
         let prepared = self.prepared.get_or_insert_with(|| {
+            self.matcher = Matcher::default();
             let mut matcher = Matcher::default();
             matcher.reset(cpu, params, params.usable(dictionary), 0, dictionary.offsets());
             Prepared { matcher, tables: dictionary.header().map(Tables::of_dictionary) }
         });
-        if !std::mem::take(&mut self.rewound) {
-            self.matcher.rewind(params, &prepared.matcher, None);
-        }
+        self.matcher.rewind(params, &prepared.matcher);
         self.entropy.reset(prepared.tables.as_ref(), dictionary.offsets());
-    }
-
-    /// Takes the one job of a frame, which was `text`, back out of the dictionary's tables. For a short
-    /// text that is much quicker than the copy that the next frame would make.
-    pub fn rewind(&mut self, text: &[u8]) {
-        if let Some(prepared) = &self.prepared {
-            self.matcher.rewind(&self.params, &prepared.matcher, Some(text));
-            self.rewound = true;
-        }
     }
 
     /// Starts a later job, whose text follows `history`.
@@ -80,7 +68,7 @@ impl JobEncoder {
         let start = history.len().saturating_sub(self.params.reach);
         self.matcher.reset(self.cpu, &self.params, history, start, INITIAL_OFFSETS);
         self.entropy.reset(None, [0; 3]);
-        (self.first_block, self.rewound) = (false, false);
+        self.first_block = false;
     }
 
     /// Follows the text when its first `dropped` bytes are removed.

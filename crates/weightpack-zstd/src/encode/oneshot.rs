@@ -147,7 +147,7 @@ impl Jobs<'_> {
         }
         prefixed.extend_from_slice(text);
         encoder.encode(prefixed, prefix.len(), long, last, output);
-        encoder.rewind(&prefixed[prefix.len().saturating_sub(8)..]);
+
         prefixed.truncate(prefix.len());
     }
 }

@@ -88,7 +88,7 @@ impl StreamEncoder {
         // A byte more than a block shows that the block is not the last.
         let (window, wanted) = (self.params.window(), self.params.block_size() + 1);
         // The more slack, the less often the window is moved.
-        let ceiling = window + (window / 4 * 3).min((window / 8 * 3).max(4 << 20)).max(64 << 10) + wanted;
+        let ceiling = window + (window / 2).min((window / 8 * 3).max(4 << 20)).max(64 << 10) + wanted;
         if self.start + wanted > ceiling {
             let dropped = self.start - window;
             self.text.copy_within(dropped..self.end, 0);
@@ -197,6 +197,8 @@ impl StreamEncoder {
         let (text, start) = (&self.text[..self.start + len], self.start);
         let first = self.job_len.is_none();
         if first {
+            // Room for the largest block and for what its coding tries first.
+            self.out.reserve_exact(self.params.block_size() / 8 * 9 + 4096);
             header::write(&self.options, &self.params, self.declared, &mut self.out);
             self.long = LongMatcher::new(&self.params);
         }

@@ -12,7 +12,7 @@ use crate::encode::parse::{MIN_MATCH, Parse};
 const SKIP_EVERY: usize = 256;
 
 #[inline(always)]
-pub(super) fn find(
+pub(super) fn find<const TRACK: bool>(
     simd: impl Simd,
     tables: &mut [Table; 2],
     search: &mut Search,
@@ -21,7 +21,7 @@ pub(super) fn find(
     let (text, reach) = (Text(search.data), search.reach);
     let [mut recent, mut older] = search.recent;
     let [short, long] = tables;
-    let (mut short, mut long) = (short.slots::<1>(), long.slots::<1>());
+    let (mut short, mut long) = (short.slots::<1, TRACK>(), long.slots::<1, TRACK>());
     let mut out = parse.record(search.data, search.start);
     let limit = search.data.len().saturating_sub(10);
     let mut at = search.start.max(1);

@@ -11,14 +11,14 @@ use crate::encode::parse::{MIN_MATCH, Parse};
 const SKIP_EVERY: usize = 128;
 
 pub(super) fn prime(table: &mut Table, history: &[u8], start: usize, stride: usize) {
-    let mut slots = table.slots::<1>();
+    let mut slots = table.slots::<1, false>();
     for (i, word) in history[start..].windows(8).enumerate().step_by(stride) {
         slots.enter(crate::bits::little_endian(word), start + i);
     }
 }
 
 #[inline(always)]
-pub(super) fn find(
+pub(super) fn find<const TRACK: bool>(
     simd: impl Simd,
     table: &mut Table,
     step: usize,
@@ -27,7 +27,7 @@ pub(super) fn find(
 ) -> usize {
     let (text, reach) = (Text(search.data), search.reach);
     let [mut recent, mut older] = search.recent;
-    let mut slots = table.slots::<1>();
+    let mut slots = table.slots::<1, TRACK>();
     let mut out = parse.record(search.data, search.start);
     let limit = search.data.len().saturating_sub(10);
     let mut at = search.start.max(1);

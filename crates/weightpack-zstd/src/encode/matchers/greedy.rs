@@ -12,7 +12,7 @@ use crate::encode::parse::{MIN_MATCH, Parse};
 const SKIP_LOG: u32 = 8;
 
 #[inline(always)]
-pub(super) fn find<const WAYS: usize>(
+pub(super) fn find<const WAYS: usize, const TRACK: bool>(
     simd: impl Simd,
     table: &mut Table,
     search: &mut Search,
@@ -20,7 +20,7 @@ pub(super) fn find<const WAYS: usize>(
 ) -> usize {
     let text = Text(search.data);
     let [mut recent, mut older] = search.recent;
-    let mut rows = Rows { simd, slots: table.slots::<WAYS>(), text, reach: search.reach };
+    let mut rows = Rows { simd, slots: table.slots::<WAYS, TRACK>(), text, reach: search.reach };
     let mut out = parse.record(search.data, search.start);
     let limit = search.data.len().saturating_sub(MARGIN);
     let mut at = search.start.max(1);

@@ -34,7 +34,7 @@ unsafe fn repeat_beats(simd: impl Simd, text: Text, at: usize, offset: usize, be
 
 /// Looks up to `patience` positions past a match for a better one, unless its length is `good`.
 #[inline(always)]
-pub(super) fn find<const WAYS: usize>(
+pub(super) fn find<const WAYS: usize, const TRACK: bool>(
     simd: impl Simd,
     table: &mut Table,
     (patience, good): (usize, usize),
@@ -43,7 +43,7 @@ pub(super) fn find<const WAYS: usize>(
 ) -> usize {
     let text = Text(search.data);
     let [mut recent, mut older] = search.recent;
-    let mut rows = Rows { simd, slots: table.slots::<WAYS>(), text, reach: search.reach };
+    let mut rows = Rows { simd, slots: table.slots::<WAYS, TRACK>(), text, reach: search.reach };
     let mut out = parse.record(search.data, search.start);
     let limit = search.data.len().saturating_sub(MARGIN);
     let mut at = search.start.max(1);

@@ -63,14 +63,11 @@ impl Matcher {
         }
     }
 
-    /// Becomes a copy of `original`. If it was one before it was given `seen`, that is quick.
-    pub fn rewind(&mut self, params: &Params, original: &Self, seen: Option<&[u8]>) {
+    /// Becomes a copy of `original`, which must be the same at every call. After a short text that is quick.
+    pub fn rewind(&mut self, params: &Params, original: &Self) {
         self.recent = original.recent;
         for (table, original) in self.tables.iter_mut().zip(&original.tables).take(params.tables()) {
-            match seen {
-                Some(text) => table.restore(original, text),
-                None => table.copy_from(original),
-            }
+            table.rewind(original);
         }
     }
 
@@ -109,21 +106,35 @@ impl Matcher {
         let usable = 1..=start.min(params.reach);
         let recent = self.recent.map(|offset| if usable.contains(&offset) { offset } else { 1 });
         let search = &mut Search { data, start, reach: params.reach, recent };
-        let tables = &mut self.tables;
-        let anchor = match params.strategy {
-            Strategy::Fast { step } => {
-                dispatch!(cpu, |simd| fast::find(simd, &mut tables[0], step, search, parse))
-            }
-            Strategy::DoubleFast => dispatch!(cpu, |simd| double_fast::find(simd, tables, search, parse)),
-            Strategy::Greedy { ways } => with_ways!(ways, WAYS in [8, 16], {
-                dispatch!(cpu, |simd| greedy::find::<WAYS>(simd, &mut tables[0], search, parse))
-            }),
-            Strategy::Lazy { ways, patience, good } => with_ways!(ways, WAYS in [8, 16, 32, 64], {
-                dispatch!(cpu, |simd| lazy::find::<WAYS>(simd, &mut tables[0], (patience, good), search, parse))
-            }),
+        let anchor = match self.tables[0].tracks(data.len() - start) {
+            true => run::<true>(cpu, params.strategy, &mut self.tables, search, parse),
+            false => run::<false>(cpu, params.strategy, &mut self.tables, search, parse),
         };
         self.recent = search.recent;
         anchor
+    }
+}
+
+fn run<const TRACK: bool>(
+    cpu: Cpu,
+    strategy: Strategy,
+    tables: &mut [Table; 2],
+    search: &mut Search,
+    parse: &mut Parse,
+) -> usize {
+    match strategy {
+        Strategy::Fast { step } => {
+            dispatch!(cpu, |simd| fast::find::<TRACK>(simd, &mut tables[0], step, search, parse))
+        }
+        Strategy::DoubleFast => {
+            dispatch!(cpu, |simd| double_fast::find::<TRACK>(simd, tables, search, parse))
+        }
+        Strategy::Greedy { ways } => with_ways!(ways, WAYS in [8, 16], {
+            dispatch!(cpu, |simd| greedy::find::<WAYS, TRACK>(simd, &mut tables[0], search, parse))
+        }),
+        Strategy::Lazy { ways, patience, good } => with_ways!(ways, WAYS in [8, 16, 32, 64], {
+            dispatch!(cpu, |simd| lazy::find::<WAYS, TRACK>(simd, &mut tables[0], (patience, good), search, parse))
+        }),
     }
 }
 
@@ -136,7 +147,7 @@ fn prime(cpu: Cpu, table: &mut Table, history: &[u8], start: usize) {
             match table.ways() {
                 1 => fast::prime(table, history, from, stride),
                 ways => with_ways!(ways, WAYS in [8, 16, 32, 64], {
-                    dispatch!(cpu, |simd| rows::prime(simd, table.slots::<WAYS>(), history, from, stride))
+                    dispatch!(cpu, |simd| rows::prime(simd, table.slots::<WAYS, false>(), history, from, stride))
                 }),
             }
         }

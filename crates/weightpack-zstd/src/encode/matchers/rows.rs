@@ -28,14 +28,14 @@ impl Match {
     }
 }
 
-pub(super) struct Rows<'a, S, const WAYS: usize> {
+pub(super) struct Rows<'a, S, const WAYS: usize, const TRACK: bool> {
     pub simd: S,
-    pub slots: Slots<'a, WAYS>,
+    pub slots: Slots<'a, WAYS, TRACK>,
     pub text: Text<'a>,
     pub reach: usize,
 }
 
-impl<S: Simd, const WAYS: usize> Rows<'_, S, WAYS> {
+impl<S: Simd, const WAYS: usize, const TRACK: bool> Rows<'_, S, WAYS, TRACK> {
     /// # Safety
     /// `at + MARGIN <= len`.
     #[inline(always)]
@@ -109,15 +109,15 @@ impl<S: Simd, const WAYS: usize> Rows<'_, S, WAYS> {
 /// A match this long ends the search.
 const ENOUGH: usize = 256;
 
+/// Enters every `stride`th position of `history[from..]`.
 #[inline(always)]
 pub(super) fn prime<const WAYS: usize>(
     simd: impl Simd,
-    slots: Slots<'_, WAYS>,
+    mut slots: Slots<'_, WAYS, false>,
     history: &[u8],
     from: usize,
     stride: usize,
 ) {
-    let mut slots = slots;
     for at in (from..history.len().saturating_sub(7)).step_by(stride) {
         if let Some(later) = history.get(at + LOOKAHEAD * stride..) {
             slots.prefetch(crate::bits::little_endian(later));

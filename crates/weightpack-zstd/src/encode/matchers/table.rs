@@ -6,12 +6,13 @@
 //! distance is only a guess, to be checked against the text; in return no table ever overflows.
 #![allow(unsafe_code)]
 
-use std::marker::PhantomData;
-
 use crate::cpu::pinned;
 
 /// The farthest that stamps are trusted: one unlike candidate in 256 then passes for a like one.
 pub(in crate::encode) const MAX_REACH: usize = 1 << 24;
+
+/// The writes to a copy of a table that are tracked, to be undone one by one.
+const MOST_TRACKED: usize = 4096;
 
 /// Turns the first few bytes of a word into a key.
 #[derive(Clone, Copy, Default)]
@@ -45,6 +46,9 @@ pub(super) struct Table {
     lines: Vec<CacheLine>,
     hash: Hash,
     ways: usize,
+    /// The slots written since this became a copy of another table, while they are few and known.
+    written: Vec<u32>,
+    tracked: bool,
 }
 
 impl Table {
@@ -52,6 +56,7 @@ impl Table {
     pub fn reset(&mut self, log: u32, ways: usize, hash_bytes: u32, position: usize) {
         assert!(ways.is_power_of_two() && log >= 6);
         (self.hash, self.ways) = (Hash::new(hash_bytes, log - ways.ilog2()), ways);
+        self.tracked = false;
         self.lines.clear();
         self.lines.reserve_exact(1 << (log - 4));
         self.lines.resize(1 << (log - 4), CacheLine([position as u32; 16]));
@@ -67,50 +72,60 @@ impl Table {
 
     /// Follows the text when its first `dropped` bytes are removed.
     pub fn slide(&mut self, dropped: usize) {
+        self.tracked = false;
         for entry in self.lines.iter_mut().flat_map(|line| &mut line.0) {
             *entry = entry.wrapping_sub(dropped as u32);
         }
     }
 
-    pub fn copy_from(&mut self, other: &Self) {
-        self.lines.clone_from(&other.lines);
-        (self.hash, self.ways) = (other.hash, other.ways);
+    /// Becomes a copy of `original`, which must be the same table at every call.
+    pub fn rewind(&mut self, original: &Self) {
+        if self.tracked && self.written.len() < MOST_TRACKED {
+            let (lines, slots) = (self.ways.div_ceil(16), self.written.iter().map(|&slot| slot as usize));
+            for slot in slots {
+                let first = slot * self.ways / 16;
+                match self.ways {
+                    1 => self.lines[first].0[slot % 16] = original.lines[first].0[slot % 16],
+                    _ => (first..first + lines).for_each(|line| self.lines[line] = original.lines[line]),
+                }
+            }
+        } else {
+            self.lines.clone_from(&original.lines);
+            (self.hash, self.ways) = (original.hash, original.ways);
+        }
+        self.written.clear();
+        self.written.reserve_exact(MOST_TRACKED);
+        self.tracked = true;
     }
 
-    /// Undoes the entry of positions in `text` into what was a copy of `original`.
-    pub fn restore(&mut self, original: &Self, text: &[u8]) {
-        if text.len() * self.ways.max(8) >= self.entries() {
-            return self.copy_from(original);
-        }
-        let slots = text.windows(8).map(|word| self.hash.key(crate::bits::little_endian(word)).0);
-        if self.ways == 1 {
-            slots
-                .for_each(|slot| self.lines[slot / 16].0[slot % 16] = original.lines[slot / 16].0[slot % 16]);
-        } else {
-            let lines = slots.flat_map(|slot| (slot * self.ways / 16..).take(self.ways.div_ceil(16)));
-            lines.for_each(|line| self.lines[line] = original.lines[line]);
-        }
+    /// Whether it is worth tracking the writes for `len` more bytes.
+    pub fn tracks(&self, len: usize) -> bool {
+        self.tracked && len <= 2 * MOST_TRACKED
     }
 
     #[inline(always)]
-    pub fn slots<const WAYS: usize>(&mut self) -> Slots<'_, WAYS> {
+    pub fn slots<const WAYS: usize, const TRACK: bool>(&mut self) -> Slots<'_, WAYS, TRACK> {
         assert_eq!(self.ways, WAYS);
-        Slots { first: self.lines.as_mut_ptr().cast(), hash: self.hash, table: PhantomData }
+        self.tracked &= TRACK;
+        Slots { first: self.lines.as_mut_ptr().cast(), hash: self.hash, written: &mut self.written }
     }
 }
 
 /// A [`Table`] with its shape held in registers.
-pub(super) struct Slots<'a, const WAYS: usize> {
+pub(super) struct Slots<'a, const WAYS: usize, const TRACK: bool> {
     first: *mut [u32; WAYS],
     hash: Hash,
-    table: PhantomData<&'a mut Table>,
+    written: &'a mut Vec<u32>,
 }
 
-impl<const WAYS: usize> Slots<'_, WAYS> {
+impl<const WAYS: usize, const TRACK: bool> Slots<'_, WAYS, TRACK> {
     /// The slot for the bytes that `word` starts with, and their stamp at `position`.
     #[inline(always)]
     pub fn find(&mut self, word: u64, position: usize) -> (&mut [u32; WAYS], u32) {
         let (slot, hash) = self.hash.key(word);
+        if TRACK && self.written.len() < MOST_TRACKED.min(self.written.capacity()) {
+            self.written.push(slot as u32);
+        }
         // SAFETY: `Table::reset` made the hash for this number of slots.
         (unsafe { &mut *self.first.add(slot) }, hash.wrapping_add(position as u32))
     }
@@ -124,7 +139,7 @@ impl<const WAYS: usize> Slots<'_, WAYS> {
     }
 }
 
-impl Slots<'_, 1> {
+impl<const TRACK: bool> Slots<'_, 1, TRACK> {
     /// Enters `position`, and returns the likely distance to the last like it, or a random word.
     #[inline(always)]
     pub fn swap(&mut self, word: u64, position: usize) -> usize {

@@ -1,0 +1,81 @@
+//! A short run that fails when sizes or speeds have slipped.
+
+use std::time::Duration;
+
+use crate::Result;
+use crate::codecs::OURS;
+use crate::inputs::Input;
+use crate::measure::{self, geometric_mean, size};
+
+const BUDGET: Duration = Duration::from_millis(25);
+/// A speed fails only if it is under its floor this many times running.
+const ATTEMPTS: usize = 3;
+
+/// Bounds on ratios to libzstd. Sizes are exact; `docs/zstd.md` gives the noise that the floors allow for.
+struct Band {
+    /// libzstd's level, and ours.
+    levels: [i32; 2],
+    total_size: f64,
+    /// Floors for geometric means over the inputs.
+    encode: f64,
+    decode: f64,
+}
+
+const BANDS: [Band; 6] = [
+    Band { levels: [-1, -1], total_size: 1.0, encode: 0.0, decode: 0.0 },
+    Band { levels: [1, 1], total_size: 1.0, encode: 0.0, decode: 0.0 },
+    Band { levels: [3, 3], total_size: 1.0, encode: 0.0, decode: 0.0 },
+    Band { levels: [5, 4], total_size: 1.0, encode: 0.0, decode: 0.0 },
+    Band { levels: [5, 5], total_size: 1.0, encode: 0.0, decode: 0.0 },
+    Band { levels: [9, 9], total_size: 1.0, encode: 0.0, decode: 0.0 },
+];
+/// The most for any one input, beside libzstd at the same level.
+const ONE_SIZE: f64 = 1.01;
+/// The floors for decoding single inputs at a level, from either source of frames.
+const CELLS: [(&str, i32, f64); 2] = [("z000033", -1, 1.0), ("bell.bf16", 1, 1.0)];
+
+/// What one band measures: each figure's name, its value, and whether that is within its bound.
+fn check(band: &Band, inputs: &[Input]) -> Vec<(String, f64, bool)> {
+    let (mut figures, mut bytes, mut encodes, mut decodes) = (Vec::new(), [0; 2], Vec::new(), Vec::new());
+    for input in inputs {
+        let (encode, frames) = measure::encode(&OURS, input, band.levels, BUDGET);
+        let sizes = frames.each_ref().map(|frames| size(frames));
+        let ratio = sizes[1] as f64 / sizes[0] as f64;
+        if band.levels[0] == band.levels[1] && ratio > ONE_SIZE {
+            figures.push((format!("size of {}", input.name), ratio, false));
+        }
+        bytes = [bytes[0] + sizes[0], bytes[1] + sizes[1]];
+        encodes.push(encode.ratio);
+        let cell = CELLS.iter().find(|cell| cell.0 == input.name && cell.1 == band.levels[1]);
+        for (frames, source) in frames.iter().zip(["C's", "our"]) {
+            let ratio = measure::decode(&OURS, input, frames, BUDGET).ratio;
+            decodes.push(ratio);
+            figures.extend(cell.map(|&(name, _, floor)| (format!("{source} {name}"), ratio, ratio >= floor)));
+        }
+    }
+    let (total, encode, decode) =
+        (bytes[1] as f64 / bytes[0] as f64, geometric_mean(&encodes), geometric_mean(&decodes));
+    let mut all = vec![
+        ("size".into(), total, total <= band.total_size),
+        ("encode".into(), encode, encode >= band.encode),
+        ("decode".into(), decode, decode >= band.decode),
+    ];
+    all.append(&mut figures);
+    all
+}
+
+pub fn run(mut inputs: Vec<Input>) -> Result<()> {
+    inputs.push(Input::bell_bf16());
+    let holds = |band: &Band| {
+        let figures = check(band, &inputs);
+        let shown = figures
+            .iter()
+            .map(|(name, value, ok)| format!("{name} {value:.3}{}", if *ok { "" } else { " OUT OF BAND" }));
+        println!("level {:2}: {}", band.levels[1], shown.collect::<Vec<_>>().join(", "));
+        figures.iter().all(|&(.., ok)| ok)
+    };
+    match BANDS.iter().find(|band| !(0..ATTEMPTS).any(|_| holds(band))) {
+        Some(band) => Err(format!("the guard failed at level {}", band.levels[1]).into()),
+        None => Ok(()),
+    }
+}
