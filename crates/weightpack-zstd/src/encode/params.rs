@@ -47,17 +47,18 @@ impl Params {
         let lazy = |ways, patience, good| Lazy { ways, patience, good };
         let (strategy, usual_window_log, table_log, long_log) = match level {
             ..=0 => (Fast { step: 1 + level.unsigned_abs() as usize }, 19, 14, 0),
-            1 => (Fast { step: 2 }, 19, 15, 0),
+            1 => (Fast { step: 2 }, 19, if dictionary_len > 0 { 15 } else { 14 }, 0),
             2 => (Fast { step: 2 }, 20, 16, 0),
             3 => (DoubleFast, 21, 16, 17),
             4 => (Greedy { ways: ways(8) }, 21, 19, 0),
+            5 if span_log <= 14 => (lazy(16, 1, 64), 21, 19, 0),
             5 => (lazy(ways(8), 1, 6), 21, 19, 0),
             6 => (lazy(ways(8), 1, 32), 21, 19, 0),
             7 => (lazy(ways(16), 1, 64), 21, 20, 0),
-            8 => (lazy(ways(16), 2, 64), 21, 20, 0),
-            9 => (lazy(ways(16), 2, 96), 22, 21, 0),
-            10 => (lazy(ways(32), 2, 256), 22, 22, 0),
-            11 => (lazy(64, 2, 256), 22, 22, 0),
+            8 => (lazy(ways(16), 2, 128), 21, 20, 0),
+            9 => (lazy(ways(16), 2, 512), 22, 21, 0),
+            10 => (lazy(ways(32), 2, 1024), 22, 22, 0),
+            11 => (lazy(64, 2, 1024), 22, 22, 0),
             _ => (lazy(64, 3, 1024), 22, 23, 0),
         };
         // Short matches pay where offsets are short, or where literals are not coded.
@@ -79,7 +80,7 @@ impl Params {
             hash_bytes,
             long_log: long_log.min(window_log + 1),
             huffman: level > 0,
-            split_every: 8192,
+            split_every: if level < 4 { 8192 } else { 2048 },
         }
     }
 

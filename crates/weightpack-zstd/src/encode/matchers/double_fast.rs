@@ -23,10 +23,10 @@ pub(super) fn find<const TRACK: bool>(
     let [short, long] = tables;
     let (mut short, mut long) = (short.slots::<1, TRACK>(), long.slots::<1, TRACK>());
     let mut out = parse.record(search.data, search.start);
-    let limit = search.data.len().saturating_sub(10);
+    let limit = search.data.len().saturating_sub(8);
     let mut at = search.start.max(1);
 
-    // SAFETY: positions are read only while under `limit`, which leaves 10 bytes. The recent offsets
+    // SAFETY: words are read only at positions up to `limit`, which leaves 8 bytes. The recent offsets
     // start no larger than `at`, and every new one is checked against its position. A match is recorded
     // only with the `MIN_MATCH` bytes that were compared, and never starts before the anchor.
     unsafe {

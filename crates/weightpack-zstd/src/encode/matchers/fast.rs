@@ -29,10 +29,10 @@ pub(super) fn find<const TRACK: bool>(
     let [mut recent, mut older] = search.recent;
     let mut slots = table.slots::<1, TRACK>();
     let mut out = parse.record(search.data, search.start);
-    let limit = search.data.len().saturating_sub(10);
+    let limit = search.data.len().saturating_sub(8);
     let mut at = search.start.max(1);
 
-    // SAFETY: positions are read only while under `limit`, which leaves 10 bytes. The recent offsets
+    // SAFETY: words are read only at positions up to `limit`, which leaves 8 bytes. The recent offsets
     // start no larger than `at`, and every new one is checked against its position. A match is recorded
     // only with the `MIN_MATCH` bytes that were compared, and never starts before the anchor.
     unsafe {
@@ -54,6 +54,9 @@ pub(super) fn find<const TRACK: bool>(
                     && let Some(end) = text.confirm(simd, at + 1, second)
                 {
                     (older, recent) = (recent, second);
+                    if end < limit {
+                        slots.enter(text.word(at + 3), at + 3);
+                    }
                     break (at + 1, end);
                 }
                 at = pinned(at + stride);
@@ -71,7 +74,7 @@ pub(super) fn find<const TRACK: bool>(
             if end >= limit {
                 break;
             }
-            slots.enter(text.word(found + 2), found + 2);
+            slots.enter(text.word(at + 2), at + 2);
             slots.enter(text.word(end - 2), end - 2);
             at = end;
             while at < limit && text.repeats(at, older) {

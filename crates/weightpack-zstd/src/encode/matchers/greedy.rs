@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::Search;
-use super::rows::{MARGIN, Rows};
+use super::rows::{MARGIN, Match, Rows};
 use super::table::Table;
 use super::text::Text;
 use crate::cpu::{Simd, pinned};
@@ -34,7 +34,7 @@ pub(super) fn find<const WAYS: usize, const TRACK: bool>(
             let (mut found, mut offset, mut length) = (at, best.offset, best.length);
             if text.repeats(at + 1, recent) {
                 let repeat = text.end(simd, at + 1 + MIN_MATCH, recent) - (at + 1);
-                if 4 * repeat as isize >= best.worth {
+                if Match::recent(repeat, recent).worth >= best.worth {
                     (found, offset, length) = (at + 1, recent, repeat);
                 }
             }
@@ -52,7 +52,7 @@ pub(super) fn find<const WAYS: usize, const TRACK: bool>(
                 out.push(end, recent, length);
                 end += length;
             }
-            rows.enter_all(at + 1, end.min(limit));
+            rows.enter_all(at + 1, end);
             at = end;
         }
     }

@@ -80,7 +80,7 @@ pub(super) fn find<const WAYS: usize, const TRACK: bool>(
                 out.push(end, recent, length);
                 end += length;
             }
-            rows.enter_all(at + 1, end.min(limit));
+            rows.enter_all(at + 1, end);
             at = end;
         }
     }

@@ -7,10 +7,10 @@ use crate::cpu::{Simd, pinned};
 
 /// How many positions ahead rows are prefetched.
 const LOOKAHEAD: usize = 8;
-/// The bytes that must follow a position for it to be searched or entered.
-pub(super) const MARGIN: usize = LOOKAHEAD + 8;
+/// The bytes that must follow a position for it to be searched.
+pub(super) const MARGIN: usize = 8;
 /// Of a longer match, only this many positions at each end are entered.
-const ENDS: usize = 24;
+const ENDS: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) struct Match {
@@ -31,15 +31,16 @@ impl Match {
 pub(super) struct Rows<'a, S, const WAYS: usize, const TRACK: bool> {
     pub simd: S,
     pub slots: Slots<'a, WAYS, TRACK>,
+
     pub text: Text<'a>,
     pub reach: usize,
 }
 
 impl<S: Simd, const WAYS: usize, const TRACK: bool> Rows<'_, S, WAYS, TRACK> {
     /// # Safety
-    /// `at + MARGIN <= len`.
+    /// `at + LOOKAHEAD + 8 <= len`.
     #[inline(always)]
-    pub unsafe fn enter(&mut self, at: usize) {
+    unsafe fn enter(&mut self, at: usize) {
         // SAFETY: the caller's promise.
         let (word, later) = unsafe { (self.text.word(at), self.text.word(at + LOOKAHEAD)) };
         self.slots.prefetch(later);
@@ -47,12 +48,10 @@ impl<S: Simd, const WAYS: usize, const TRACK: bool> Rows<'_, S, WAYS, TRACK> {
         self.simd.row_push(row, stamp);
     }
 
-    /// Enters the positions in `from..to`.
-    ///
-    /// # Safety
-    /// `to + MARGIN <= len`.
+    /// Enters the positions in `from..to`, but for those at the very end of the text.
     #[inline(always)]
-    pub unsafe fn enter_all(&mut self, mut from: usize, to: usize) {
+    pub fn enter_all(&mut self, mut from: usize, to: usize) {
+        let to = to.min(self.text.0.len().saturating_sub(LOOKAHEAD + 8));
         // SAFETY: every position is under `to`.
         unsafe {
             if from + 2 * ENDS < to {
@@ -76,7 +75,7 @@ impl<S: Simd, const WAYS: usize, const TRACK: bool> Rows<'_, S, WAYS, TRACK> {
     pub unsafe fn search(&mut self, at: usize) -> Match {
         // SAFETY: the caller's promise, and `row_hits` passes only offsets up to `at`.
         unsafe {
-            self.slots.prefetch(self.text.word(at + LOOKAHEAD));
+            self.slots.prefetch(self.text.word((at + LOOKAHEAD).min(self.text.0.len() - 8)));
             let (row, stamp) = self.slots.find(self.text.word(at), at);
             let reach = self.reach.min(at) as u32;
             let mut hits = 0u64;
@@ -91,9 +90,6 @@ impl<S: Simd, const WAYS: usize, const TRACK: bool> Rows<'_, S, WAYS, TRACK> {
                 let length = self.text.end(self.simd, at, offset as usize) - at;
                 let worth = 4 * length as i64 - i64::from(31 - offset.leading_zeros());
                 best = best.max(worth << 32 | i64::from(!offset));
-                if length >= ENOUGH {
-                    break;
-                }
             }
             self.simd.row_push(row, stamp);
             let (worth, offset) = ((best >> 32) as isize, !(best as u32));
@@ -105,9 +101,6 @@ impl<S: Simd, const WAYS: usize, const TRACK: bool> Rows<'_, S, WAYS, TRACK> {
         }
     }
 }
-
-/// A match this long ends the search.
-const ENOUGH: usize = 256;
 
 /// Enters every `stride`th position of `history[from..]`.
 #[inline(always)]
