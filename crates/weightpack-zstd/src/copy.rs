@@ -1,7 +1,8 @@
 //! Copies for literals and matches.
 #![allow(unsafe_code)]
 
-use crate::cpu::{Simd, pinned};
+use crate::cpu::Simd;
+use crate::hint::pinned;
 
 /// The bytes that a wide copy moves at once, and the most that it touches past the end of either side.
 pub(crate) const WIDE: usize = 32;

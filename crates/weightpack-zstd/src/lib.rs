@@ -25,6 +25,7 @@ mod dictionary;
 mod encode;
 mod error;
 pub mod format;
+mod hint;
 mod io;
 
 pub use decode::{DEFAULT_MAX_WINDOW, DecompressOptions, Decompressor, decompress, decompress_into};

@@ -70,13 +70,13 @@ impl FseTable {
         let mut ranks: [u32; 64] = std::array::from_fn(|i| distribution.counts[i].unsigned_abs().into());
         self.recent_share = (ranks[0] + ranks[1]) << 8 >> log;
         let models = &MODELS[field as usize];
-        let mut origin = 1 << log;
-        for (state, &symbol) in self.states.iter_mut().zip(&spread[..1 << log]) {
+
+        for (i, (state, &symbol)) in self.states.iter_mut().zip(&spread[..1 << log]).enumerate() {
             let symbol = usize::from(symbol & 63);
             let rank = ranks[symbol];
             ranks[symbol] += 1;
             let bits = rank.leading_zeros() - (31 - log);
-            let distance = (rank << bits).wrapping_sub(origin) << 16;
+            let distance = (rank << bits).wrapping_sub((1 << log) + i as u32) << 16;
             // Put together as one word, which the compiler then stores as one.
             let word = models[symbol] | u64::from(bits | distance);
             *state = State {
@@ -84,7 +84,6 @@ impl FseTable {
                 distance: (word >> 16) as i16,
                 base: (word >> 32) as u32,
             };
-            origin += 1;
         }
     }
 }

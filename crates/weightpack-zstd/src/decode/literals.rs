@@ -8,9 +8,10 @@ use std::ops::Range;
 
 use super::huffman::{HuffmanTable, PairTable};
 use crate::bits;
-use crate::cpu::{Cpu, dispatch, pinned_at};
+use crate::cpu::{Cpu, dispatch};
 use crate::error::{Error, Result};
 use crate::format;
+use crate::hint::pinned_at;
 
 /// Look-ups between refills: five codes of 11 bits fit the 56 bits that a refill guarantees.
 const ROUND: usize = 5;

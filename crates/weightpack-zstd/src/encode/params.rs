@@ -48,6 +48,7 @@ impl Params {
         let (strategy, usual_window_log, table_log, long_log) = match level {
             ..=0 => (Fast { step: 1 + level.unsigned_abs() as usize }, 19, 14, 0),
             1 => (Fast { step: 2 }, 19, if dictionary_len > 0 { 15 } else { 14 }, 0),
+            2 if span_log == 18 => (DoubleFast, 20, 14, 14),
             2 => (Fast { step: 2 }, 20, 16, 0),
             3 => (DoubleFast, 21, 16, 17),
             4 => (Greedy { ways: ways(8) }, 21, 19, 0),
@@ -65,7 +66,7 @@ impl Params {
         let hash_bytes = match (level, span_log) {
             (1, 19..) => 7,
             (..=2, 19..) | (1, 15..) => 6,
-            (..=2, _) | (_, 19..) | (3, 15..=17) | (4..=6, 18) => 5,
+            (..=1, _) | (2, 15..) | (_, 19..) | (3, 15..=17) | (4..=6, 18) => 5,
             _ => 4,
         };
         let default_log = if options.long_matches { LONG_WINDOW_LOG } else { usual_window_log };

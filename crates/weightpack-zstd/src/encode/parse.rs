@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::copy::{self, WIDE};
-use crate::cpu::unlikely;
+use crate::hint::unlikely;
 
 /// No matcher reports a shorter match.
 pub(super) const MIN_MATCH: usize = 4;

@@ -4,8 +4,9 @@ use std::hint::select_unpredictable as select;
 
 use super::{Machine, Sequence, resolve};
 use crate::copy::{self, WIDE};
-use crate::cpu::{Cpu, Simd, dispatch, pinned, pinned_at, unlikely};
+use crate::cpu::{Cpu, Simd, dispatch};
 use crate::decode::fse::{FseTable, State};
+use crate::hint::{pinned, pinned_at, unlikely};
 
 /// The share of recent offsets, out of 256, from which a branch on them is mispredicted too often.
 const MANY_RECENT: u32 = 48;

@@ -2,9 +2,10 @@
 
 use std::hint::select_unpredictable as select;
 
-use crate::cpu::{Simd, unlikely};
+use crate::cpu::Simd;
 use crate::encode::parse::Sequence;
 use crate::format::Field;
+use crate::hint::unlikely;
 
 /// A sequence as the bit stream needs it.
 #[derive(Clone, Copy, Default)]

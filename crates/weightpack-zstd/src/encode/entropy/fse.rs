@@ -17,8 +17,9 @@ static LOG2: [u16; 513] = {
         let mut scale = 1;
         while scale < COST_SCALE {
             x = (x * x) >> 30;
-            log = 2 * log + (x >> 31) as u32;
-            x >>= x >> 31;
+            let bit = (x >> 31) as u32;
+            log = 2 * log + bit;
+            x >>= bit;
             scale *= 2;
         }
         table[n] = log as u16;

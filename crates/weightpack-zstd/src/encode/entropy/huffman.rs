@@ -68,7 +68,7 @@ impl HuffmanCode {
             len += usize::from(count != 0);
         }
         let keys = &mut keys[..len];
-        sort_by_count(keys);
+        keys.sort_unstable();
 
         // Few literals do better with a shallow code, whose description is shorter.
         let limit = (total.ilog2() - 1).max(len.ilog2() + 2).min(MAX_BITS as u32) as usize;
@@ -127,12 +127,6 @@ impl HuffmanCode {
         }
         weights.len() <= 128
     }
-}
-
-/// Sorts keys that hold a count under 2^18 above their low byte.
-#[inline(always)]
-fn sort_by_count(keys: &mut [u32]) {
-    keys.sort_unstable();
 }
 
 /// `levels[bits]` is the number of literals with codes of at least `bits` bits. As keys are sorted by rising

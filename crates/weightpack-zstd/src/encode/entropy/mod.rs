@@ -16,7 +16,7 @@ pub(super) use block::Tables;
 
 use super::params::Params;
 use super::parse::{Parse, Sequence};
-use crate::cpu::{Cpu, Simd, dispatch};
+use crate::cpu::{Baseline, Cpu, Simd, dispatch};
 use block::Content;
 use codes::Coded;
 use histogram::{Histogram, Spread};
@@ -138,8 +138,7 @@ impl EntropyCoder {
                 // Only the sequence that lost literals to the last block must be coded again.
                 let (cut, coded) = (parse.sequences[start.sequence], &mut self.coded[start.sequence]);
                 histogram.fields[0][usize::from(coded.bytes[0])] -= 1;
-                *coded =
-                    codes::code(crate::cpu::Baseline, cut, codes::offset_field(cut, &mut { start.recent }));
+                *coded = codes::code(Baseline, cut, codes::offset_field(cut, &mut { start.recent }));
                 histogram.fields[0][usize::from(coded.bytes[0])] += 1;
             }
         }

@@ -6,8 +6,9 @@ use std::sync::LazyLock;
 use super::codes::Coded;
 use super::fse::{self, COST_SCALE, FseEncoder};
 use super::writer::BitWriter;
-use crate::cpu::{Cpu, Simd, dispatch, unlikely};
+use crate::cpu::{Cpu, Simd, dispatch};
 use crate::format::{Distribution, Field, TableMode};
+use crate::hint::unlikely;
 
 static PREDEFINED: LazyLock<[FseEncoder; 3]> = LazyLock::new(|| {
     Field::ALL.map(|field| {

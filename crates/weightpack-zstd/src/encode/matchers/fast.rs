@@ -4,8 +4,9 @@
 use super::Search;
 use super::table::Table;
 use super::text::Text;
-use crate::cpu::{Simd, pinned, unlikely};
+use crate::cpu::Simd;
 use crate::encode::parse::{MIN_MATCH, Parse};
+use crate::hint::{pinned, unlikely};
 
 /// The step grows by one for every this many bytes without a match.
 const SKIP_EVERY: usize = 128;

@@ -5,8 +5,9 @@ use super::Search;
 use super::rows::{MARGIN, Match, Rows};
 use super::table::Table;
 use super::text::Text;
-use crate::cpu::{Simd, pinned};
+use crate::cpu::Simd;
 use crate::encode::parse::{MIN_MATCH, Parse};
+use crate::hint::pinned;
 
 /// The step grows by one for every `1 << SKIP_LOG` bytes without a match.
 const SKIP_LOG: u32 = 8;

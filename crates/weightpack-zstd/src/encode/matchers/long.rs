@@ -3,8 +3,8 @@
 //! A rolling hash of the last 64 bytes picks about one position in 64 by content, so that both copies of a
 //! repeat pick the same ones. Only those are entered in the table and looked up.
 
-use crate::cpu::prefetch;
 use crate::encode::params::Params;
+use crate::hint::prefetch;
 
 /// The bytes that the rolling hash depends on, which is also the shortest match.
 const SPAN: usize = 64;

@@ -3,7 +3,8 @@
 
 use super::table::Slots;
 use super::text::Text;
-use crate::cpu::{Simd, pinned};
+use crate::cpu::Simd;
+use crate::hint::pinned;
 
 /// How many positions ahead rows are prefetched.
 const LOOKAHEAD: usize = 8;

@@ -6,7 +6,7 @@
 //! distance is only a guess, to be checked against the text; in return no table ever overflows.
 #![allow(unsafe_code)]
 
-use crate::cpu::pinned;
+use crate::hint::pinned;
 
 /// The farthest that stamps are trusted: one unlike candidate in 256 then passes for a like one.
 pub(in crate::encode) const MAX_REACH: usize = 1 << 24;
@@ -134,7 +134,7 @@ impl<const WAYS: usize, const TRACK: bool> Slots<'_, WAYS, TRACK> {
     pub fn prefetch(&self, word: u64) {
         let slot = self.first.wrapping_add(self.hash.key(word).0).cast::<u32>();
         for line in 0..WAYS.div_ceil(16) {
-            crate::cpu::prefetch(slot.wrapping_add(16 * line));
+            crate::hint::prefetch(slot.wrapping_add(16 * line));
         }
     }
 }

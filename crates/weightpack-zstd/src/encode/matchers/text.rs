@@ -1,8 +1,9 @@
 //! The bytes that a matcher searches, with unchecked reads and comparisons.
 #![allow(unsafe_code)]
 
-use crate::cpu::{Simd, pinned, unlikely};
+use crate::cpu::Simd;
 use crate::encode::parse::MIN_MATCH;
+use crate::hint::{pinned, unlikely};
 
 /// History, then the bytes to match, which run to the end.
 #[derive(Clone, Copy)]
