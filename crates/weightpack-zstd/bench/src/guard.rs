@@ -22,17 +22,17 @@ struct Band {
 }
 
 const BANDS: [Band; 6] = [
-    Band { levels: [-1, -1], total_size: 1.0, encode: 0.0, decode: 0.0 },
-    Band { levels: [1, 1], total_size: 1.0, encode: 0.0, decode: 0.0 },
-    Band { levels: [3, 3], total_size: 1.0, encode: 0.0, decode: 0.0 },
-    Band { levels: [5, 4], total_size: 1.0, encode: 0.0, decode: 0.0 },
-    Band { levels: [5, 5], total_size: 1.0, encode: 0.0, decode: 0.0 },
-    Band { levels: [9, 9], total_size: 1.0, encode: 0.0, decode: 0.0 },
+    Band { levels: [-1, -1], total_size: 0.96, encode: 0.9, decode: 1.05 },
+    Band { levels: [1, 1], total_size: 0.992, encode: 0.87, decode: 1.05 },
+    Band { levels: [3, 3], total_size: 0.997, encode: 0.87, decode: 1.05 },
+    Band { levels: [5, 4], total_size: 0.993, encode: 1.12, decode: 1.05 },
+    Band { levels: [5, 5], total_size: 0.991, encode: 1.05, decode: 1.05 },
+    Band { levels: [9, 9], total_size: 0.998, encode: 1.25, decode: 1.05 },
 ];
 /// The most for any one input, beside libzstd at the same level.
 const ONE_SIZE: f64 = 1.01;
 /// The floors for decoding single inputs at a level, from either source of frames.
-const CELLS: [(&str, i32, f64); 2] = [("z000033", -1, 1.0), ("bell.bf16", 1, 1.0)];
+const CELLS: [(&str, i32, f64); 2] = [("z000033", -1, 1.0), ("bell.bf16", 1, 1.2)];
 
 /// What one band measures: each figure's name, its value, and whether that is within its bound.
 fn check(band: &Band, inputs: &[Input]) -> Vec<(String, f64, bool)> {

@@ -50,6 +50,7 @@ impl Params {
             1 => (Fast { step: 2 }, 19, if dictionary_len > 0 { 15 } else { 14 }, 0),
             2 if span_log == 18 => (DoubleFast, 20, 14, 14),
             2 => (Fast { step: 2 }, 20, 16, 0),
+            3 if span_log <= 17 => (DoubleFast, 21, span_log.clamp(12, 15), 16),
             3 => (DoubleFast, 21, 16, 17),
             4 => (Greedy { ways: ways(8) }, 21, 19, 0),
             5 if span_log <= 14 => (lazy(16, 1, 64), 21, 19, 0),
