@@ -60,10 +60,12 @@ pub(crate) unsafe fn periodic(simd: impl Simd, to: *mut u8, period: usize, len: 
             _ => from.cast::<[u8; WIDE]>().read(),
         };
         let stride = usize::from(STRIDES[period % WIDE]);
-        let mut done = 0;
+        to.cast::<[u8; WIDE]>().write(pattern);
+        // A run of one byte can go on from anywhere, and aligned stores never straddle cache lines.
+        let mut done = if period == 1 { WIDE - to.addr() % WIDE } else { stride };
         while done < len {
             to.add(done).cast::<[u8; WIDE]>().write(pattern);
-            done += stride;
+            done = pinned(done + stride);
         }
     }
 }
