@@ -21,7 +21,7 @@ pub(super) fn find<const WAYS: usize, const TRACK: bool>(
 ) -> usize {
     let text = Text(search.data);
     let [mut recent, mut older] = search.recent;
-    let mut rows = Rows { simd, slots: table.slots::<WAYS, TRACK>(), text, reach: search.reach };
+    let mut rows = Rows { simd, slots: table.slots::<WAYS, TRACK>(), text, reach: search.reach, leeway: 0 };
     let mut out = parse.record(search.data, search.start);
     let limit = search.data.len().saturating_sub(MARGIN);
     let mut at = search.start.max(1);

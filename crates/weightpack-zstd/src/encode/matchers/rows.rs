@@ -35,6 +35,8 @@ pub(super) struct Rows<'a, S, const WAYS: usize, const TRACK: bool> {
 
     pub text: Text<'a>,
     pub reach: usize,
+    /// A match must be worth more than minus this, which is under 32.
+    pub leeway: u32,
 }
 
 impl<S: Simd, const WAYS: usize, const TRACK: bool> Rows<'_, S, WAYS, TRACK> {
@@ -84,7 +86,8 @@ impl<S: Simd, const WAYS: usize, const TRACK: bool> Rows<'_, S, WAYS, TRACK> {
                 hits |= u64::from(self.simd.row_hits(part, stamp, reach)) << (8 * i);
             }
             // The length in quarters less the offset's bits, over the offset's complement: the largest wins.
-            let mut best = i64::from(!1u32);
+            // It starts as a match of no length.
+            let mut best = -i64::from(self.leeway) << 32 | i64::from(!(1u32 << self.leeway));
             while hits != 0 {
                 let offset = stamp.wrapping_sub(row[hits.trailing_zeros() as usize % WAYS]);
                 hits &= hits - 1;
@@ -95,7 +98,7 @@ impl<S: Simd, const WAYS: usize, const TRACK: bool> Rows<'_, S, WAYS, TRACK> {
             self.simd.row_push(row, stamp);
             let (worth, offset) = ((best >> 32) as isize, !(best as u32));
             Match {
-                length: (worth as usize + 31 - offset.leading_zeros() as usize) / 4,
+                length: (worth + 31 - offset.leading_zeros() as isize) as usize / 4,
                 offset: offset as usize,
                 worth,
             }
