@@ -27,7 +27,7 @@ const BANDS: [Band; 6] = [
     Band { levels: [3, 3], total_size: 0.997, encode: 0.87, decode: 1.05 },
     Band { levels: [5, 4], total_size: 0.993, encode: 1.12, decode: 1.05 },
     Band { levels: [5, 5], total_size: 0.991, encode: 1.05, decode: 1.05 },
-    Band { levels: [9, 9], total_size: 0.998, encode: 1.25, decode: 1.05 },
+    Band { levels: [9, 9], total_size: 0.995, encode: 1.12, decode: 1.05 },
 ];
 /// The most for any one input, beside libzstd at the same level.
 const ONE_SIZE: f64 = 1.01;

@@ -72,9 +72,12 @@ impl EntropyCoder {
         let literals = if parse.sequences.is_empty() { source } else { &parse.literals[..] };
         let literals_counted =
             params.huffman && !dispatch!(cpu, |_| looks_random(literals, parse.sequences.len()));
-        let count = |coded: &mut [Coded], sequences: &[Sequence], from: Cursor, histogram: &mut Histogram| {
-            let to =
-                dispatch!(cpu, |_| cut_piece(sequences, literals.len(), from, params.split_every, coded));
+        let count = |coded: &mut [Coded],
+                     sequences: &[Sequence],
+                     from: Cursor,
+                     size: usize,
+                     histogram: &mut Histogram| {
+            let to = dispatch!(cpu, |_| cut_piece(sequences, literals.len(), from, size, coded));
             let range = from.sequence..to.sequence;
             dispatch!(cpu, |simd| code_all(
                 simd,
@@ -95,13 +98,13 @@ impl EntropyCoder {
 
         let mut start = Cursor { recent: self.recent, ..Cursor::default() };
         let mut histogram = Histogram::EMPTY;
-        let mut end = count(&mut self.coded, &parse.sequences, start, &mut histogram);
+        let mut end = count(&mut self.coded, &parse.sequences, start, params.split_every, &mut histogram);
         let mut known_cost = None;
         loop {
-            let mut next = None;
+            let (mut next, mut size) = (None, params.split_every);
             while position(end) < source.len() {
                 let mut piece = Histogram::EMPTY;
-                let piece_end = count(&mut self.coded, &parse.sequences, end, &mut piece);
+                let piece_end = count(&mut self.coded, &parse.sequences, end, size, &mut piece);
                 let (before, alone) = (known_cost.unwrap_or_else(|| cost(&histogram)), cost(&piece));
                 let joined = dispatch!(cpu, |_| histogram.plus(&piece));
                 let together = cost(&joined);
@@ -109,6 +112,9 @@ impl EntropyCoder {
                     next = Some((piece, piece_end, alone));
                     break;
                 }
+                // Content that shows no change at all is looked at less closely.
+                let steady = together < before + alone;
+                size = if steady { 2 * params.split_every } else { params.split_every };
                 (histogram, end, known_cost) = (joined, piece_end, Some(together));
             }
 
@@ -133,7 +139,7 @@ impl EntropyCoder {
             end = Cursor { run_start: piece_end.run_start.max(start.literal), ..piece_end };
             if !offsets_hold {
                 histogram.fields = Histogram::EMPTY.fields;
-                end = count(&mut self.coded, &parse.sequences, start, &mut histogram);
+                end = count(&mut self.coded, &parse.sequences, start, params.split_every, &mut histogram);
             } else if start.sequence < end.sequence {
                 // Only the sequence that lost literals to the last block must be coded again.
                 let (cut, coded) = (parse.sequences[start.sequence], &mut self.coded[start.sequence]);
