@@ -5,14 +5,15 @@
 use super::Search;
 use super::table::Table;
 use super::text::Text;
-use crate::cpu::{Simd, pinned, unlikely};
+use crate::cpu::Simd;
 use crate::encode::parse::{MIN_MATCH, Parse};
+use crate::hint::{pinned, unlikely};
 
 /// The step grows by one for every this many bytes without a match.
 const SKIP_EVERY: usize = 256;
 
 #[inline(always)]
-pub(super) fn find(
+pub(super) fn find<const TRACK: bool>(
     simd: impl Simd,
     tables: &mut [Table; 2],
     search: &mut Search,
@@ -21,12 +22,12 @@ pub(super) fn find(
     let (text, reach) = (Text(search.data), search.reach);
     let [mut recent, mut older] = search.recent;
     let [short, long] = tables;
-    let (mut short, mut long) = (short.slots::<1>(), long.slots::<1>());
+    let (mut short, mut long) = (short.slots::<1, TRACK>(), long.slots::<1, TRACK>());
     let mut out = parse.record(search.data, search.start);
-    let limit = search.data.len().saturating_sub(10);
+    let limit = search.data.len().saturating_sub(8);
     let mut at = search.start.max(1);
 
-    // SAFETY: positions are read only while under `limit`, which leaves 10 bytes. The recent offsets
+    // SAFETY: words are read only at positions up to `limit`, which leaves 8 bytes. The recent offsets
     // start no larger than `at`, and every new one is checked against its position. A match is recorded
     // only with the `MIN_MATCH` bytes that were compared, and never starts before the anchor.
     unsafe {

@@ -1,18 +1,17 @@
 //! The search that the greedy and lazy strategies share: a row of the latest positions for each hash.
 #![allow(unsafe_code)]
 
-use std::hint::select_unpredictable as select;
-
 use super::table::Slots;
 use super::text::Text;
 use crate::cpu::Simd;
+use crate::hint::pinned;
 
 /// How many positions ahead rows are prefetched.
 const LOOKAHEAD: usize = 8;
-/// The bytes that must follow a position for it to be searched or entered.
-pub(super) const MARGIN: usize = LOOKAHEAD + 8;
+/// The bytes that must follow a position for it to be searched.
+pub(super) const MARGIN: usize = 8;
 /// Of a longer match, only this many positions at each end are entered.
-const ENDS: usize = 48;
+const ENDS: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) struct Match {
@@ -23,21 +22,28 @@ pub(super) struct Match {
 }
 
 impl Match {
-    pub const NONE: Self = Self { length: 0, offset: 0, worth: 0 };
+    /// A match at a recent offset, which costs next to nothing.
+    #[inline(always)]
+    pub fn recent(length: usize, offset: usize) -> Self {
+        Self { length, offset, worth: 4 * length as isize }
+    }
 }
 
-pub(super) struct Rows<'a, S, const WAYS: usize> {
+pub(super) struct Rows<'a, S, const WAYS: usize, const TRACK: bool> {
     pub simd: S,
-    pub slots: Slots<'a, WAYS>,
+    pub slots: Slots<'a, WAYS, TRACK>,
+
     pub text: Text<'a>,
     pub reach: usize,
+    /// A match must be worth more than minus this, which is under 32.
+    pub leeway: u32,
 }
 
-impl<S: Simd, const WAYS: usize> Rows<'_, S, WAYS> {
+impl<S: Simd, const WAYS: usize, const TRACK: bool> Rows<'_, S, WAYS, TRACK> {
     /// # Safety
-    /// `at + MARGIN <= len`.
+    /// `at + LOOKAHEAD + 8 <= len`.
     #[inline(always)]
-    pub unsafe fn enter(&mut self, at: usize) {
+    unsafe fn enter(&mut self, at: usize) {
         // SAFETY: the caller's promise.
         let (word, later) = unsafe { (self.text.word(at), self.text.word(at + LOOKAHEAD)) };
         self.slots.prefetch(later);
@@ -45,22 +51,21 @@ impl<S: Simd, const WAYS: usize> Rows<'_, S, WAYS> {
         self.simd.row_push(row, stamp);
     }
 
-    /// Enters the positions in `from..to`.
-    ///
-    /// # Safety
-    /// `to + MARGIN <= len`.
+    /// Enters the positions in `from..to`, but for those at the very end of the text.
     #[inline(always)]
-    pub unsafe fn enter_all(&mut self, mut from: usize, to: usize) {
+    pub fn enter_all(&mut self, mut from: usize, to: usize) {
+        let to = to.min(self.text.0.len().saturating_sub(LOOKAHEAD + 8));
         // SAFETY: every position is under `to`.
         unsafe {
             if from + 2 * ENDS < to {
                 for at in from..from + ENDS {
-                    self.enter(at);
+                    self.enter(pinned(at));
                 }
                 from = to - ENDS;
             }
-            for at in from..to {
-                self.enter(at);
+            while from < to {
+                self.enter(from);
+                from = pinned(from + 1);
             }
         }
     }
@@ -73,48 +78,43 @@ impl<S: Simd, const WAYS: usize> Rows<'_, S, WAYS> {
     pub unsafe fn search(&mut self, at: usize) -> Match {
         // SAFETY: the caller's promise, and `row_hits` passes only offsets up to `at`.
         unsafe {
-            self.slots.prefetch(self.text.word(at + LOOKAHEAD));
+            self.slots.prefetch(self.text.word((at + LOOKAHEAD).min(self.text.0.len() - 8)));
             let (row, stamp) = self.slots.find(self.text.word(at), at);
             let reach = self.reach.min(at) as u32;
             let mut hits = 0u64;
             for (i, part) in row.as_chunks().0.iter().enumerate() {
                 hits |= u64::from(self.simd.row_hits(part, stamp, reach)) << (8 * i);
             }
-            let mut best = Match::NONE;
+            // The length in quarters less the offset's bits, over the offset's complement: the largest wins.
+            // It starts as a match of no length.
+            let mut best = -i64::from(self.leeway) << 32 | i64::from(!(1u32 << self.leeway));
             while hits != 0 {
-                let offset = stamp.wrapping_sub(row[hits.trailing_zeros() as usize % WAYS]) as usize;
+                let offset = stamp.wrapping_sub(row[hits.trailing_zeros() as usize % WAYS]);
                 hits &= hits - 1;
-                let length = self.text.end(self.simd, at, offset) - at;
-                let worth = 4 * length as isize - (offset + 3).ilog2() as isize + BIAS;
-                let better = worth > best.worth;
-                best = Match {
-                    length: select(better, length, best.length),
-                    offset: select(better, offset, best.offset),
-                    worth: select(better, worth, best.worth),
-                };
-                if length >= ENOUGH {
-                    break;
-                }
+                let length = self.text.end(self.simd, at, offset as usize) - at;
+                let worth = 4 * length as i64 - i64::from(31 - offset.leading_zeros());
+                best = best.max(worth << 32 | i64::from(!offset));
             }
             self.simd.row_push(row, stamp);
-            best
+            let (worth, offset) = ((best >> 32) as isize, !(best as u32));
+            Match {
+                length: (worth + 31 - offset.leading_zeros() as isize) as usize / 4,
+                offset: offset as usize,
+                worth,
+            }
         }
     }
 }
 
-const BIAS: isize = 0;
-/// A match this long ends the search.
-const ENOUGH: usize = 256;
-
+/// Enters every `stride`th position of `history[from..]`.
 #[inline(always)]
 pub(super) fn prime<const WAYS: usize>(
     simd: impl Simd,
-    slots: Slots<'_, WAYS>,
+    mut slots: Slots<'_, WAYS, false>,
     history: &[u8],
     from: usize,
     stride: usize,
 ) {
-    let mut slots = slots;
     for at in (from..history.len().saturating_sub(7)).step_by(stride) {
         if let Some(later) = history.get(at + LOOKAHEAD * stride..) {
             slots.prefetch(crate::bits::little_endian(later));
