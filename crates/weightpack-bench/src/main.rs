@@ -4,6 +4,7 @@ mod cpu;
 mod kernels;
 mod loader;
 mod nvcomp;
+mod remote;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -19,7 +20,7 @@ const CHUNK: usize = 256 << 10;
 
 const USAGE: &str = "usage: weightpack-bench kernels SAMPLE.bf16 [LIBNVCOMP]
        weightpack-bench loader SAMPLE.bf16 FOLDER [THREADS...]
-       weightpack-bench cpu SAMPLE.bf16";
+       weightpack-bench cpu|remote SAMPLE.bf16";
 
 fn median(mut measure: impl FnMut() -> Result<Duration>, runs: usize) -> Result<Duration> {
     let mut times = (0..runs).map(|_| measure()).collect::<Result<Vec<_>>>()?;
@@ -68,6 +69,7 @@ fn run(arguments: &[&str]) -> Result<()> {
             loader::run(&read(sample)?, Path::new(folder), &threads)
         }
         ["cpu", sample] => cpu::run(&read(sample)?),
+        ["remote", sample] => remote::run(&read(sample)?),
         _ => Err(USAGE.into()),
     }
 }

@@ -58,6 +58,11 @@ impl Reply {
         Self { body: body.to_vec(), ..self }
     }
 
+    /// The length of the body.
+    pub fn size(&self) -> usize {
+        self.body.len()
+    }
+
     /// Drops the connection halfway through the body.
     pub fn cut_short(self) -> Self {
         Self { is_cut: true, ..self }

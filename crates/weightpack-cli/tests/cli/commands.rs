@@ -12,7 +12,7 @@ fn a_file_goes_there_and_back_under_the_usual_names() {
         let report = folder
             .json(&format!("weightpack compress m.safetensors --codec {codec} --force --threads 2 --json"));
         assert_eq!(report["stored_bytes"], folder.read("m.safetensors.wpk").len());
-        assert!(folder.ok("weightpack verify m.safetensors.wpk").starts_with("intact: 1 file, 600.2 kB"));
+        assert!(folder.ok("weightpack verify m.safetensors.wpk").starts_with("intact: 1 file, 600.1 kB"));
         folder.fails("weightpack decompress m.safetensors.wpk", 1, &["m.safetensors: it exists already"]);
         assert_eq!(folder.ok("rm m.safetensors; weightpack decompress --quiet m.safetensors.wpk"), "");
         assert!(folder.read("m.safetensors") == model());

@@ -161,7 +161,8 @@ impl<'a> Worker<'a> {
         let staging = slot.input()?;
         batch.read(staging)?;
         let mut for_cpu = Vec::new();
-        for item in &batch.items {
+        // The bytes that were read last are the likeliest to be still in the cache.
+        for item in batch.items.iter().rev() {
             let mut add = || -> Result<()> {
                 let payload = payload(store, item, staging)?;
                 match item.entry.codec {

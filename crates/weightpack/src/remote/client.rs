@@ -139,6 +139,11 @@ fn describe(error: &(dyn StdError + 'static), secrets: &[String]) -> Error {
             text = if text.is_empty() { cause } else { format!("{text}: {cause}") };
         }
     }
+    // The store gives a status only in its text.
+    let status = error.downcast_ref().and_then(reqwest::Error::status);
+    let has_status = |code: u16| {
+        status.is_some_and(|status| status == code) || text.contains(&format!("status code: {code}"))
+    };
     let (kind, text) = match error.downcast_ref() {
         Some(object_store::Error::NotFound { .. }) => {
             (io::ErrorKind::NotFound, "the server has no such file".into())
@@ -146,11 +151,9 @@ fn describe(error: &(dyn StdError + 'static), secrets: &[String]) -> Error {
         Some(object_store::Error::NotSupported { .. }) => {
             (io::ErrorKind::Unsupported, "the server ignores range requests".into())
         }
-        _ if text.contains("416 Range") => (io::ErrorKind::UnexpectedEof, "it is shorter than it was".into()),
-        _ if text.contains("404 Not Found") => (io::ErrorKind::NotFound, text),
-        _ if text.contains("401 Unauthorized") || text.contains("403 Forbidden") => {
-            (io::ErrorKind::PermissionDenied, text)
-        }
+        _ if has_status(416) => (io::ErrorKind::UnexpectedEof, "it is shorter than it was".into()),
+        _ if has_status(404) => (io::ErrorKind::NotFound, text),
+        _ if has_status(401) || has_status(403) => (io::ErrorKind::PermissionDenied, text),
         _ => (io::ErrorKind::Other, text),
     };
     let hidden = secrets

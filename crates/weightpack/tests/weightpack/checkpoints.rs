@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use weightpack::{Checkpoint, GpuLoader, Options};
-use weightpack_testkit::gpu::on_gpu;
+use weightpack_testkit::gpu::{is_real, on_gpu};
 
 use crate::support::*;
 
@@ -37,9 +37,15 @@ fn valid_files_load(gpu: Option<&GpuLoader>, set: &Path) {
     assert!(files.len() > 60);
     for (name, source) in files.iter().map(|(name, bytes)| (name, bytes.as_ref().unwrap())) {
         let expected = oracle(source);
-        for bytes in CODECS
-            .map(|codec| pack_with(source, &Options::new().codec(codec)))
-            .into_iter()
+        // The mock would take minutes over them all.
+        let is_slow = gpu.is_some() && !is_real();
+        if is_slow && expected.len() > 1000 {
+            continue;
+        }
+        let codecs = &CODECS[..if is_slow { 1 } else { CODECS.len() }];
+        for bytes in codecs
+            .iter()
+            .map(|&codec| pack_with(source, &Options::new().codec(codec)))
             .chain([source.clone()])
         {
             assert!(load_all(gpu, &open(bytes)).unwrap() == expected, "{}", name.display());
