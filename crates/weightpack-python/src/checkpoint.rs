@@ -1,0 +1,115 @@
+//! Open checkpoints and handles to their tensors.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use weightpack::Source;
+
+use crate::calls::abandonable;
+use crate::errors::OrRaise;
+use crate::sources::{Buffer, Reader};
+
+#[pyclass(frozen, module = "weightpack._native")]
+pub(crate) struct Checkpoint {
+    inner: weightpack::Checkpoint,
+    is_local: bool,
+}
+
+/// A tensor in a file, or some of its rows. It keeps the file open.
+#[pyclass(frozen, module = "weightpack._native")]
+pub(crate) struct Tensor {
+    pub(crate) inner: weightpack::Tensor,
+    /// Whether reading it runs no Python code and waits for no server.
+    pub(crate) is_local: bool,
+}
+
+impl Checkpoint {
+    fn from_source(
+        py: Python<'_>,
+        name: PathBuf,
+        source: impl Source + 'static,
+        is_local: bool,
+    ) -> PyResult<Self> {
+        Ok(Self { inner: abandonable(py, || weightpack::Checkpoint::from_source(name, source))?, is_local })
+    }
+
+    fn handle(&self, tensor: &weightpack::Tensor) -> Tensor {
+        Tensor { inner: tensor.clone(), is_local: self.is_local }
+    }
+}
+
+#[pymethods]
+impl Checkpoint {
+    #[staticmethod]
+    fn open(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        abandonable(py, move || {
+            Ok(Self { inner: weightpack::Checkpoint::open(&path)?, is_local: path.exists() })
+        })
+    }
+
+    #[staticmethod]
+    fn from_buffer(name: PathBuf, buffer: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Self::from_source(buffer.py(), name, Buffer::new(buffer)?, true)
+    }
+
+    #[staticmethod]
+    fn from_reader(py: Python<'_>, name: PathBuf, size: u64, read: Py<PyAny>) -> PyResult<Self> {
+        Self::from_source(py, name, Reader { read, size }, false)
+    }
+
+    #[cfg(unix)]
+    #[staticmethod]
+    fn from_file(name: PathBuf, file: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Self::from_source(file.py(), name, crate::sources::duplicate(file)?, true)
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.inner.tensors().iter().map(weightpack::Tensor::name).collect()
+    }
+
+    fn tensors(&self) -> Vec<Tensor> {
+        self.inner.tensors().iter().map(|tensor| self.handle(tensor)).collect()
+    }
+
+    fn tensor(&self, py: Python<'_>, name: &str) -> PyResult<Tensor> {
+        Ok(self.handle(self.inner.tensor(name).or_raise(py)?))
+    }
+
+    fn metadata(&self) -> Option<&BTreeMap<String, String>> {
+        self.inner.metadata()
+    }
+}
+
+#[pymethods]
+impl Tensor {
+    #[getter]
+    fn name(&self) -> &str {
+        self.inner.name()
+    }
+
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.inner.dtype().name()
+    }
+
+    #[getter]
+    fn shape(&self) -> &[u64] {
+        self.inner.shape()
+    }
+
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.inner.byte_len()
+    }
+
+    #[getter]
+    fn file(&self) -> &OsStr {
+        self.inner.file().as_os_str()
+    }
+
+    fn rows(&self, py: Python<'_>, start: u64, stop: u64) -> PyResult<Self> {
+        Ok(Self { inner: self.inner.rows(start..stop).or_raise(py)?, is_local: self.is_local })
+    }
+}

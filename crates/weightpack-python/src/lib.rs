@@ -1,0 +1,28 @@
+//! `weightpack._native`: files, tensor handles, and transfers to and from memory that Python owns.
+//!
+//! It knows no array library. The package in `python/weightpack` allocates arrays and passes their addresses.
+
+mod calls;
+mod checkpoint;
+mod command;
+mod errors;
+mod files;
+mod gpus;
+mod memory;
+mod sources;
+mod transfer;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::checkpoint::{Checkpoint, Tensor};
+    #[pymodule_export]
+    use crate::command::run_command;
+    #[pymodule_export]
+    use crate::files::{compress, decompress, verify};
+    #[pymodule_export]
+    use crate::transfer::{load, save, save_file};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

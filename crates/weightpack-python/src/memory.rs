@@ -1,0 +1,123 @@
+//! Memory that an array library owns.
+//!
+//! This is the one place where Python is trusted. Whoever passes a [`Region`] holds, until the call returns,
+//! an array that owns all of it, and names a stream of that array's GPU.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use weightpack::cuda::{DeviceSlice, Stream};
+use weightpack::{Error, ErrorKind, Result};
+
+use crate::gpus;
+
+/// A CUDA device's number, and the stream on which its memory is being used.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, FromPyObject)]
+pub(crate) struct Queue(pub(crate) usize, usize);
+
+/// An address, a length in bytes and, unless the memory is the host's, a queue.
+#[derive(FromPyObject)]
+pub(crate) struct Region(usize, usize, Option<Queue>);
+
+impl Queue {
+    pub(crate) fn stream(self) -> Result<Stream> {
+        // SAFETY: the caller's promise about the stream.
+        Ok(unsafe { gpus::gpu(self.0)?.borrow_stream(self.1) })
+    }
+}
+
+impl Region {
+    pub(crate) fn queue(&self) -> Option<Queue> {
+        self.2
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.1
+    }
+
+    fn pointer(&self) -> Result<*mut u8> {
+        match *self {
+            Self(_, 0, _) => Ok(std::ptr::dangling_mut()),
+            Self(0, ..) => Err(Error::new(ErrorKind::BadArgument, "the array has no memory")),
+            Self(address, ..) => Ok(std::ptr::with_exposed_provenance_mut(address)),
+        }
+    }
+
+    pub(crate) fn on_host(&self) -> Result<&[u8]> {
+        // SAFETY: the caller's promise about the memory.
+        Ok(unsafe { std::slice::from_raw_parts(self.pointer()?, self.1) })
+    }
+
+    pub(crate) fn on_gpu(&self, Queue(ordinal, _): Queue) -> Result<DeviceSlice<'_>> {
+        // SAFETY: the caller's promise about the memory.
+        Ok(unsafe { gpus::gpu(ordinal)?.borrow_memory(self.0 as u64, self.1) }?)
+    }
+}
+
+/// Regions that do not overlap, and so can be written at once.
+pub(crate) struct Targets(Vec<Target>);
+
+pub(crate) struct Target(Region);
+
+impl Targets {
+    /// Fails with the positions of two regions that overlap.
+    pub(crate) fn new(regions: Vec<Region>) -> std::result::Result<Self, (usize, usize)> {
+        let device = |index: usize| regions[index].2.map(|queue| queue.0);
+        let mut order: Vec<_> = (0..regions.len()).filter(|&index| regions[index].1 > 0).collect();
+        order.sort_by_key(|&index| (device(index), regions[index].0));
+        for pair in order.windows(2) {
+            let (low, high) = (&regions[pair[0]], &regions[pair[1]]);
+            if device(pair[0]) == device(pair[1]) && high.0 - low.0 < low.1 {
+                return Err((pair[0], pair[1]));
+            }
+        }
+        Ok(Self(regions.into_iter().map(Target).collect()))
+    }
+
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Target> {
+        self.0.iter_mut()
+    }
+}
+
+impl Target {
+    pub(crate) fn region(&self) -> &Region {
+        &self.0
+    }
+
+    pub(crate) fn on_host(&mut self) -> Result<&mut [u8]> {
+        // SAFETY: the caller's promise about the memory, and no other target overlaps it.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(self.0.pointer()?, self.0.1) };
+        #[cfg(target_os = "linux")]
+        prefer_huge_pages(bytes);
+        Ok(bytes)
+    }
+}
+
+/// Faulting in small pages takes longer than decoding into them, and PyTorch asks for no huge ones.
+#[cfg(target_os = "linux")]
+fn prefer_huge_pages(bytes: &mut [u8]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let start = bytes.as_ptr().align_offset(HUGE_PAGE);
+    let len = bytes.len().saturating_sub(start) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        // SAFETY: the range is within the slice, and this advice leaves its contents as they are.
+        unsafe { libc::madvise(bytes[start..].as_mut_ptr().cast(), len, libc::MADV_HUGEPAGE) };
+    }
+}
+
+/// A copy as a `bytes` object. Copying gigabytes takes seconds, so other threads run meanwhile.
+pub(crate) fn to_bytes<'py>(py: Python<'py>, data: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+    // SAFETY: a null pointer asks for an unfilled object of that length, which no one else can see until
+    // it has been filled and returned.
+    unsafe {
+        let object = ffi::PyBytes_FromStringAndSize(std::ptr::null(), data.len() as isize);
+        let object = Bound::from_owned_ptr_or_err(py, object)?;
+        let start = ffi::PyBytes_AsString(object.as_ptr()).cast::<MaybeUninit<u8>>();
+        let room = std::slice::from_raw_parts_mut(start, data.len());
+        py.detach(|| std::ptr::copy_nonoverlapping(data.as_ptr(), room.as_mut_ptr().cast(), data.len()));
+        Ok(object.cast_into_unchecked())
+    }
+}

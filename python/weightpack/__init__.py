@@ -1,0 +1,42 @@
+"""Makes model checkpoints smaller and loads them straight into GPU memory, bit for bit.
+
+`weightpack.torch` and `weightpack.numpy` stand in for the safetensors modules of those names, and
+`weightpack.distributed` serves `torch.distributed.checkpoint`. Importing this package imports no array
+library and does not start CUDA.
+"""
+
+from ._errors import (
+    ArgumentError,
+    FormatError,
+    GpuError,
+    MissingTensorError,
+    SafetensorError,
+    TooNewError,
+    WeightpackError,
+    WeightpackWarning,
+)
+from ._files import Report, compress, decompress, verify
+from ._loading import Stats
+from ._native import VERSION as __version__
+from ._open import TensorSlice, safe_open
+from ._pretrained import from_pretrained
+
+__all__ = [
+    "ArgumentError",
+    "FormatError",
+    "GpuError",
+    "MissingTensorError",
+    "Report",
+    "SafetensorError",
+    "Stats",
+    "TensorSlice",
+    "TooNewError",
+    "WeightpackError",
+    "WeightpackWarning",
+    "__version__",
+    "compress",
+    "decompress",
+    "from_pretrained",
+    "safe_open",
+    "verify",
+]

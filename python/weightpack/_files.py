@@ -1,0 +1,52 @@
+"""Compressing, decompressing and verifying files and folders."""
+
+import os
+from typing import Literal, NamedTuple
+
+from . import _native
+from ._errors import warn
+from ._sources import Path
+
+
+class Report(NamedTuple):
+    """What was done: the number of files, their size unpacked and packed, and the share of the former that
+    was meant for a GPU and decoded on the CPU."""
+
+    files: int
+    bytes: int
+    stored_bytes: int
+    bytes_decoded_on_cpu: int
+
+
+def _report(fields: tuple[int, int, int, int, list[str]]) -> Report:
+    for line in fields[-1]:
+        warn(line)
+    return Report(*fields[:-1])
+
+
+def compress(
+    source: Path,
+    output: Path,
+    *,
+    codec: Literal["auto", "zstd", "lz4"] = "auto",
+    force: bool = False,
+    threads: int = 0,
+) -> Report:
+    """Packs a file, or makes a folder in which weight files are packed and the others copied.
+
+    The output appears only when complete, and replaces nothing without `force`. The default of `threads`
+    follows the number of cores.
+    """
+    return _report(_native.compress(os.fsdecode(source), os.fsdecode(output), codec, force, threads))
+
+
+def decompress(
+    source: Path, output: Path, *, device: str = "cpu", force: bool = False, threads: int = 0
+) -> Report:
+    """Undoes `compress`, and checks the result against the hash of the original."""
+    return _report(_native.decompress(os.fsdecode(source), os.fsdecode(output), str(device), force, threads))
+
+
+def verify(source: Path, *, device: str = "cpu", threads: int = 0) -> Report:
+    """Decodes and checks an archive, or all those in a folder, and writes nothing. It raises if one fails."""
+    return _report(_native.verify(os.fsdecode(source), str(device), threads))

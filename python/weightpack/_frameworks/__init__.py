@@ -1,0 +1,55 @@
+"""The array libraries. Each is imported when first used."""
+
+import sys
+from typing import Any
+
+from .base import Framework, Memory, Unsuitable
+
+
+def framework_named(name: str) -> Framework:
+    if name in ("pt", "torch", "pytorch"):
+        from .torch import Torch
+
+        return Torch()
+    if name in ("np", "numpy"):
+        from .numpy import Numpy
+
+        return Numpy()
+    if name == "cupy":
+        from .cupy import Cupy
+
+        return Cupy()
+    if name in ("jax", "flax"):
+        from .jax import Jax
+
+        return Jax()
+    raise Unsuitable(f"the framework is {name!r}, and not one of pt, numpy, cupy and jax")
+
+
+def _is_instance(value: object, module: str, class_name: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], class_name))
+
+
+def memory_of(array: Any, *, writable: bool) -> Memory:
+    """The bytes of an array of any library, to save or to load into."""
+    if _is_instance(array, "torch", "Tensor"):
+        from . import torch
+
+        return torch.memory_of(array, writable)
+    if _is_instance(array, "numpy", "ndarray") or _is_instance(array, "numpy", "generic"):
+        from . import numpy
+
+        return numpy.memory_of(array, writable)
+    if _is_instance(array, "jax", "Array"):
+        from . import jax
+
+        return jax.memory_of(array, writable)
+    if _is_instance(array, "cupy", "ndarray"):
+        from . import cupy
+
+        return cupy.memory_of(array, writable)
+    if hasattr(array, "__cuda_array_interface__"):
+        from . import cuda_array
+
+        return cuda_array.memory_of(array, writable)
+    raise Unsuitable(f"it is a {type(array).__name__}, and not an array")

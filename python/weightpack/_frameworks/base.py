@@ -1,0 +1,71 @@
+"""What loading and saving need of an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+# A CUDA device's number, and a handle of one of its streams.
+Queue: TypeAlias = tuple[int, int]
+# An address, a length in bytes and, unless the memory is the host's, a queue. The compiled module trusts it,
+# so whoever passes one on must hold the array that owns the memory until the call returns.
+Region: TypeAlias = tuple[int, int, Queue | None]
+
+
+class Layout(NamedTuple):
+    """An array's dtype and shape, in its library's terms."""
+
+    dtype: Any
+    shape: Sequence[int]
+
+
+class Memory(NamedTuple):
+    """An array's bytes in row-major order, with its dtype and shape as a file records them."""
+
+    dtype: str
+    shape: Sequence[int]
+    region: Region
+    owner: object
+    # If the bytes are a copy, this writes them back to the array.
+    write_back: Callable[[], object] | None = None
+
+
+class Unsuitable(Exception):
+    """An array or device cannot be used. The caller adds the names of the file and tensor."""
+
+
+class NoGpu(Unsuitable):
+    """The library cannot use the GPU that was asked for."""
+
+
+class Framework(ABC):
+    """An array library that can allocate what is loaded."""
+
+    usual_device: Any = "cpu"
+
+    @abstractmethod
+    def device(self, device: Any) -> Any:
+        """The library's hashable name for a device that the user named."""
+
+    @abstractmethod
+    def layout(self, dtype: str, shape: Sequence[int]) -> Layout:
+        """The array that holds such a tensor bit for bit. Raises `Unsuitable` if there is none."""
+
+    @abstractmethod
+    def allocate(self, layouts: Sequence[Layout], device: Any) -> tuple[list[Any], list[Region]]:
+        """New arrays to decode into. They are on the host unless the device is a CUDA GPU."""
+
+    def deliver(self, array: Any, device: Any) -> Any:
+        """Moves a filled array to its device, if it is not there yet."""
+        return array
+
+    @abstractmethod
+    def select(self, array: Any, index: tuple[Any, ...]) -> Any:
+        """Indexes an array. The result is contiguous, and keeps no larger array alive."""
+
+
+def cuda_ordinal(device: Any) -> int | None:
+    """The number in `1` or `"cuda:1"`. For `"cuda"`, which means the current device, there is none."""
+    kind, _, number = f"cuda:{device}".partition(":") if type(device) is int else str(device).partition(":")
+    if kind != "cuda" or not (number.isdecimal() or device == "cuda"):
+        raise Unsuitable(f"{device!r} is not a device that it can use")
+    return int(number) if number else None

@@ -1,0 +1,118 @@
+"""Filling new and existing arrays from a checkpoint's tensors."""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from . import _native
+from ._errors import GpuError, describe, misuse, warn
+from ._frameworks import memory_of
+from ._frameworks.base import Framework, Layout, Memory, NoGpu, Region, Unsuitable
+from ._indexing import narrow
+from ._native import Tensor
+
+# Less than this on the CPU slows no load, and is not worth a warning.
+_NOTICEABLE = 1 << 20
+
+
+class Stats(NamedTuple):
+    """The bytes read from files, the bytes of tensors made from them, and the share of those that was meant
+    for a GPU and decoded on the CPU."""
+
+    bytes_in: int = 0
+    bytes_out: int = 0
+    bytes_decoded_on_cpu: int = 0
+
+
+def batches(tensors: Iterable[Tensor], size: int) -> Iterator[list[Tensor]]:
+    """Runs of at most `size` bytes, or of one tensor."""
+    batch: list[Tensor] = []
+    total = 0
+    for tensor in tensors:
+        if batch and total + tensor.nbytes > size:
+            yield batch
+            batch, total = [], 0
+        batch.append(tensor)
+        total += tensor.nbytes
+    if batch:
+        yield batch
+
+
+class Loader:
+    """Loads tensors as one library's arrays, and counts the bytes. Threads may share it."""
+
+    def __init__(self, framework: Framework) -> None:
+        self.framework = framework
+        self.stats = Stats()
+        self._counting = threading.Lock()
+
+    def device(self, device: Any, file: str, tensor: str | None = None) -> Any:
+        try:
+            return self.framework.device(self.framework.usual_device if device is None else device)
+        except NoGpu as cause:
+            raise GpuError._about(file, tensor, cause) from None
+        except Unsuitable as cause:
+            raise misuse(file, tensor, cause) from None
+
+    def load(self, tensors: Sequence[Tensor], device: Any) -> list[Any]:
+        """New arrays on a device that `device` has returned."""
+        try:
+            arrays, regions = self.framework.allocate([self._layout(tensor) for tensor in tensors], device)
+        except Exception as error:
+            size = sum(tensor.nbytes for tensor in tensors)
+            error.add_note(describe(tensors[0].file, None, f"{size} bytes were being allocated on {device}"))
+            raise
+        self._fill(tensors, regions)
+        return [self.framework.deliver(array, device) for array in arrays]
+
+    def load_part(self, tensor: Tensor, index: Any, device: Any) -> Any:
+        index = index if isinstance(index, tuple) else (index,)
+        try:
+            shape = list(self.framework.layout(tensor.dtype, tensor.shape).shape)
+        except Unsuitable as cause:
+            raise misuse(tensor.file, tensor.name, f"{cause}, so it cannot be sliced") from None
+        try:
+            # The first axis of a vector of packed pairs is not the file's.
+            if shape[:1] == tensor.shape[:1] and (narrowed := narrow(index, shape)):
+                rows, index = narrowed
+                tensor = tensor.rows(rows.start, rows.stop)
+            return self.framework.select(self.load([tensor], device)[0], index)
+        except IndexError as cause:
+            raise IndexError(describe(tensor.file, tensor.name, cause)) from None
+
+    def load_into(self, pairs: Iterable[tuple[Tensor, Any]]) -> None:
+        """Checks every target before it writes to any. Of tensors with one target, the last is loaded."""
+        chosen: dict[Region, tuple[Tensor, Memory]] = {}
+        for tensor, array in pairs:
+            memory = _target(tensor, array)
+            chosen[memory.region] = tensor, memory
+        self._fill([tensor for tensor, _ in chosen.values()], list(chosen))
+        for _, memory in chosen.values():
+            if memory.write_back:
+                memory.write_back()
+
+    def _layout(self, tensor: Tensor) -> Layout:
+        try:
+            return self.framework.layout(tensor.dtype, tensor.shape)
+        except Unsuitable as cause:
+            warn(describe(tensor.file, tensor.name, f"{cause}, so it is given as a vector of its bytes"))
+            return self.framework.layout("U8", [tensor.nbytes])
+
+    def _fill(self, tensors: Sequence[Tensor], regions: Sequence[Region]) -> None:
+        done = Stats(*_native.load(tensors, regions))
+        with self._counting:
+            self.stats = Stats(*(total + more for total, more in zip(self.stats, done, strict=True)))
+        if done.bytes_decoded_on_cpu > max(_NOTICEABLE, done.bytes_out // 2):
+            warn(describe(tensors[0].file, None, "the CPU decoded chunks whose codec the GPU loader lacks"))
+
+
+def _target(tensor: Tensor, array: Any) -> Memory:
+    try:
+        memory = memory_of(array, writable=True)
+    except Unsuitable as cause:
+        raise misuse(tensor.file, tensor.name, f"its target is of no use: {cause}") from None
+    wanted, found = (tensor.dtype, tensor.shape), (memory.dtype, list(memory.shape))
+    if found not in (wanted, ("U8", [tensor.nbytes])):
+        cause = f"it is {wanted[0]} {wanted[1]}, and its target {found[0]} {found[1]}"
+        raise misuse(tensor.file, tensor.name, cause)
+    return memory

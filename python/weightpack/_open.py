@@ -1,0 +1,126 @@
+"""`safe_open`, and the slices that it hands out."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from ._errors import misuse
+from ._frameworks import framework_named
+from ._frameworks.base import Unsuitable
+from ._loading import Loader, Stats
+from ._native import Checkpoint, Tensor
+from ._sources import Source, name_of, open_checkpoint
+
+
+class TensorSlice:
+    """A tensor in a file. Indexing it reads only the rows that the index touches."""
+
+    def __init__(self, tensor: Tensor, loader: Loader, device: Any) -> None:
+        self._tensor, self._loader, self._device = tensor, loader, device
+
+    def get_shape(self) -> list[int]:
+        """The shape that the file records."""
+        return self._tensor.shape
+
+    def get_dtype(self) -> str:
+        """The dtype that the file records, such as `"BF16"`."""
+        return self._tensor.dtype
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._loader.load_part(self._tensor, index, self._device)
+
+    def __repr__(self) -> str:
+        return f"TensorSlice({self._tensor.name!r}, {self.get_dtype()}, {self.get_shape()})"
+
+
+class safe_open:
+    """Opens a packed or plain checkpoint, and reads its headers. Threads may share the result.
+
+    `filename` is a file, a shard index, a model's folder, a URL, a binary file object, or bytes.
+    `framework` is `"pt"`, `"numpy"`, `"cupy"` or `"jax"`. `device` is a device, or a function from a tensor's
+    name to one; the default is the CPU, or for CuPy and JAX their own default. `backend` has no effect, since
+    nothing is ever mapped.
+    """
+
+    def __init__(
+        self, filename: Source, framework: str, device: Any = None, *, backend: str = "pread"
+    ) -> None:
+        self._name, self._device = name_of(filename), device
+        if backend not in ("mmap", "pread"):
+            raise misuse(self._name, None, f"the backend is {backend!r}, and not mmap or pread")
+        try:
+            self._loader = Loader(framework_named(framework))
+        except Unsuitable as cause:
+            raise misuse(self._name, None, cause) from None
+        self._checkpoint: Checkpoint | None = open_checkpoint(filename)
+        if not callable(device):
+            self._device = self._loader.device(device, self._name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Lets go of the file. Loaded tensors own their memory, and slices keep the file open themselves."""
+        self._checkpoint = None
+
+    @property
+    def stats(self) -> Stats:
+        """What has been loaded so far."""
+        return self._loader.stats
+
+    def keys(self) -> list[str]:
+        """The tensors' names, sorted."""
+        return sorted(self.offset_keys())
+
+    def offset_keys(self) -> list[str]:
+        """The tensors' names, in the order of their bytes."""
+        return self._open().names()
+
+    def metadata(self) -> dict[str, str] | None:
+        """The header's free text, or that of the first shard."""
+        return self._open().metadata()
+
+    def get_tensor(self, name: str) -> Any:
+        """Loads one tensor."""
+        tensor = self._open().tensor(name)
+        return self._loader.load([tensor], self._device_of(tensor))[0]
+
+    def get_tensors(self, names: Iterable[str] | None = None) -> dict[str, Any]:
+        """Loads all tensors, or those named, in one pass. That is faster than one at a time."""
+        checkpoint = self._open()
+        tensors = checkpoint.tensors() if names is None else [checkpoint.tensor(name) for name in names]
+        by_device: dict[Any, list[Tensor]] = {}
+        for tensor in tensors:
+            by_device.setdefault(self._device_of(tensor), []).append(tensor)
+        arrays = dict.fromkeys(tensor.name for tensor in tensors)
+        for device, group in by_device.items():
+            arrays.update(
+                zip((tensor.name for tensor in group), self._loader.load(group, device), strict=True)
+            )
+        return arrays
+
+    def get_slice(self, name: str) -> TensorSlice:
+        """A tensor to index, of which nothing has been read yet."""
+        tensor = self._open().tensor(name)
+        return TensorSlice(tensor, self._loader, self._device_of(tensor))
+
+    def load_into(self, targets: Mapping[str, Any]) -> None:
+        """Loads the named tensors into existing arrays of the same dtypes and shapes, wherever those are.
+
+        A target is a tensor of PyTorch, NumPy or CuPy, or has the CUDA array interface. All are checked
+        before any is written. If the file then proves damaged, they hold nothing of use.
+        """
+        checkpoint = self._open()
+        self._loader.load_into((checkpoint.tensor(name), array) for name, array in targets.items())
+
+    def _open(self) -> Checkpoint:
+        if (checkpoint := self._checkpoint) is None:
+            raise misuse(self._name, None, "the file is closed")
+        return checkpoint
+
+    def _device_of(self, tensor: Tensor) -> Any:
+        if not callable(self._device):
+            return self._device
+        return self._loader.device(self._device(tensor.name), tensor.file, tensor.name)

@@ -1,0 +1,52 @@
+"""Saving arrays of any library."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from . import _native
+from ._errors import misuse
+from ._frameworks import memory_of
+from ._frameworks.base import Memory, Region, Unsuitable
+from ._sources import Path, is_url, name_of
+
+Metadata: TypeAlias = Mapping[str, str] | None
+
+
+def _memories(file: str, arrays: Mapping[str, Any]) -> dict[str, Memory]:
+    if not isinstance(arrays, Mapping):
+        raise misuse(file, None, f"a dictionary of tensors is needed, not a {type(arrays).__name__}")
+    memories = {}
+    for name, array in arrays.items():
+        if not isinstance(name, str):
+            raise misuse(file, None, f"the name {name!r} is not a string")
+        try:
+            memories[name] = memory_of(array, writable=False)
+        except Unsuitable as cause:
+            raise misuse(file, name, cause) from None
+    return memories
+
+
+def _entries(memories: dict[str, Memory]) -> list[tuple[str, str, Sequence[int], Region]]:
+    return [(name, memory.dtype, memory.shape, memory.region) for name, memory in memories.items()]
+
+
+def _checked(file: str, metadata: Metadata) -> dict[str, str] | None:
+    for key, value in (metadata or {}).items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise misuse(file, None, f"metadata must map strings to strings, and that of {key!r} does not")
+    return None if metadata is None else dict(metadata)
+
+
+def save(arrays: Mapping[str, Any], metadata: Metadata) -> bytes:
+    name = "<bytes>"
+    memories = _memories(name, arrays)
+    return _native.save(name, _entries(memories), _checked(name, metadata))
+
+
+def save_file(arrays: Mapping[str, Any], path: Path, metadata: Metadata) -> None:
+    name = os.fsdecode(path)
+    if is_url(name):
+        raise misuse(name_of(name), None, "only a local file can be written")
+    memories = _memories(name, arrays)
+    _native.save_file(name, _entries(memories), _checked(name, metadata), name.endswith(".safetensors"))

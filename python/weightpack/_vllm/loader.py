@@ -1,0 +1,44 @@
+"""The model loader behind `--load-format weightpack`."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from .._frameworks.torch import Torch
+from .._hub import find_weights
+from .._loading import Loader, batches
+from .._sources import open_checkpoint
+
+# The bytes loaded at once, and so the memory that loading needs beside the model's.
+BATCH = 256 << 20
+
+
+class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
+    """Changes only where the weights come from, so vLLM still checks that it has been given all of them."""
+
+    def download_model(self, model_config: Any) -> None:
+        self._find(model_config.model, model_config.revision)
+
+    def get_all_weights(
+        self, model_config: Any, model: torch.nn.Module
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        self.counter_before_loading_weights = time.perf_counter()
+        device = next((weight.device for weight in model.parameters() if weight.is_cuda), torch.device("cpu"))
+        loader = Loader(Torch())
+        sources = [
+            self.Source(model_config.model, model_config.revision),
+            *getattr(model, "secondary_weights", ()),
+        ]
+        for source in sources:
+            path = self._find(source.model_or_path, source.revision, getattr(source, "subfolder", None))
+            # By name, since some models rely on a module's weights being adjacent.
+            tensors = sorted(open_checkpoint(path).tensors(), key=lambda tensor: tensor.name)
+            for batch in batches(tensors, BATCH):
+                names = [source.prefix + tensor.name for tensor in batch]
+                yield from zip(names, loader.load(batch, device), strict=True)
+
+    def _find(self, model: str, revision: str | None, subfolder: str | None = None) -> str:
+        return find_weights(model, subfolder, revision=revision, cache_dir=self.load_config.download_dir)

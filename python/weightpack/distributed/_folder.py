@@ -1,0 +1,68 @@
+"""What a checkpoint's folder holds: an archive for each rank, and the metadata that says what is where.
+
+The metadata is PyTorch's own, pickled. Its `storage_data` maps each item to an archive and a tensor in it.
+"""
+
+import os
+import pickle
+import re
+import uuid
+from pathlib import Path
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata
+
+from .._errors import FormatError, misuse
+from .._frameworks.torch import NAMES
+from .._sources import is_url, name_of
+
+# PyTorch's own name for it would make its reader fail obscurely on these folders.
+METADATA = "weightpack.metadata"
+ARCHIVE = re.compile(r"share-[0-9a-f]{32}\.safetensors\.wpk")
+
+
+def new_archive_name() -> str:
+    """No name is used twice, so a save that fails leaves the one before it whole."""
+    return f"share-{uuid.uuid4().hex}.safetensors.wpk"
+
+
+def is_stored_as_bytes(dtype: torch.dtype) -> bool:
+    """Such a tensor is stored as U8, with one more axis for the bytes of each element."""
+    return NAMES.get(dtype) in (None, "F4")
+
+
+def write_metadata(folder: Path, metadata: Metadata) -> None:
+    partial = folder / f".{METADATA}.partial"
+    try:
+        with open(partial, "wb") as file:
+            pickle.dump(metadata, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(folder / METADATA)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":
+        # The new names must reach the disk before the old archives are removed.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def read_metadata(folder: Path) -> Metadata:
+    path = folder / METADATA
+    data = path.read_bytes()
+    try:
+        metadata = pickle.loads(data)
+    except Exception as cause:
+        raise FormatError._about(str(path), None, f"the file is damaged: {cause!r}") from None
+    if not isinstance(metadata, Metadata):
+        raise FormatError._about(str(path), None, "it is not a checkpoint's metadata")
+    return metadata
+
+
+def local_folder(path: str | os.PathLike[str]) -> Path:
+    if is_url(path):
+        raise misuse(name_of(path), None, "a folder that every rank can reach is needed, and not a URL")
+    return Path(path)

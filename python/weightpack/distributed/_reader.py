@@ -1,0 +1,102 @@
+"""Loading a rank's share, however the checkpoint was divided."""
+
+import io
+import os
+from functools import cache
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
+
+from .._errors import misuse
+from .._frameworks.torch import Torch
+from .._loading import Loader, batches
+from .._native import Checkpoint, Tensor
+from .._sources import is_url
+from . import _folder
+
+# The bytes loaded at once, and so the most that resharding needs beside the state itself.
+BATCH = 256 << 20
+
+
+class Reader(StorageReader):
+    """The `storage_reader` for `load`. Like PyTorch's own, it unpickles the metadata, so trust the folder."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = _folder.local_folder(path)
+        self._metadata = Metadata({})
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            self.path = _folder.local_folder(checkpoint_id)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return not is_url(checkpoint_id)
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return _folder.read_metadata(self.path)
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        self._metadata = metadata
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        loader, archive = Loader(Torch()), cache(lambda file: Checkpoint.open(self.path / file))
+        items: dict[Tensor, ReadItem] = {}
+        for item in plan.items:
+            file, name = self._metadata.storage_data[item.storage_index]
+            stored = archive(file).tensor(name)
+            if item.type == LoadItemType.BYTE_IO:
+                data = bytearray(stored.nbytes)
+                if data:
+                    loader.load_into([(stored, torch.frombuffer(data, dtype=torch.uint8))])
+                planner.load_bytes(item, io.BytesIO(data))
+            elif item.lengths:
+                items[stored.rows(item.storage_offsets[0], item.storage_offsets[0] + item.lengths[0])] = item
+            else:
+                items[stored] = item
+        for batch in batches(items, BATCH):
+            self._read_batch({rows: items[rows] for rows in batch}, planner, loader)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _read_batch(self, items: dict[Tensor, ReadItem], planner: LoadPlanner, loader: Loader) -> None:
+        """Rows go straight to their target where it takes all of them, and through a buffer where not."""
+        targets = {rows: planner.resolve_tensor(item).detach() for rows, item in items.items()}
+        pairs, copies = [], []
+        for rows, item in items.items():
+            target, entry = targets[rows], self._metadata.state_dict_metadata[item.storage_index.fqn]
+            assert isinstance(entry, TensorStorageMetadata)
+            if target.shape != item.lengths:
+                raise misuse(
+                    rows.file, rows.name, f"{list(item.lengths)} of it cannot fill {list(target.shape)}"
+                )
+            dtype = entry.properties.dtype
+            as_bytes = _folder.is_stored_as_bytes(dtype)
+            if not as_bytes and (target.dtype, list(target.shape)) == (dtype, rows.shape):
+                pairs.append((rows, target))
+                continue
+            device = target.device if target.is_cuda else "cpu"
+            buffer = torch.empty(rows.shape, dtype=torch.uint8 if as_bytes else dtype, device=device)
+            part = buffer.view(dtype).squeeze(-1) if as_bytes else buffer
+            for axis in range(1, part.ndim):
+                part = part.narrow(axis, item.storage_offsets[axis], item.lengths[axis])
+            pairs.append((rows, buffer))
+            copies.append((target, part))
+        loader.load_into(pairs)
+        for target, part in copies:
+            target.copy_(part)
+        for rows, item in items.items():
+            planner.commit_tensor(item, targets[rows])

@@ -1,0 +1,82 @@
+"""Saving a rank's share."""
+
+import io
+import os
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from torch.futures import Future
+
+from .._errors import misuse
+from .._sources import is_url
+from ..torch import save_file
+from . import _folder
+
+
+def _as_stored(data: torch.Tensor | io.BytesIO) -> torch.Tensor:
+    if isinstance(data, io.BytesIO):
+        if not data.getbuffer():
+            return torch.empty(0, dtype=torch.uint8, device="cpu")
+        return torch.frombuffer(data.getbuffer(), dtype=torch.uint8)
+    if _folder.is_stored_as_bytes(data.dtype):
+        return data.detach().resolve_conj().unsqueeze(-1).view(torch.uint8)
+    return data
+
+
+def _name(item: WriteItem) -> str:
+    """A rank can hold several pieces of one tensor. The brackets also keep clear of `__metadata__`."""
+    return f"{item.index.fqn}{list(item.index.offset or ())}"
+
+
+class Writer(StorageWriter):
+    """The `storage_writer` for `save` and `async_save`. Every rank must be able to reach the folder.
+
+    A checkpoint that is there already stays whole until the new one is complete, and is then removed.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = _folder.local_folder(path)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            self.path = _folder.local_folder(checkpoint_id)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return not is_url(checkpoint_id)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise misuse(
+                str(self.path), None, "the ranks must agree on one checkpoint, so use_collectives is needed"
+            )
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        self.path.mkdir(parents=True, exist_ok=True)
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        # The name is not in the plan, since a planner that caches would hand back that of an earlier save.
+        file, tensors, results = _folder.new_archive_name(), {}, []
+        for item in plan.items:
+            tensor = tensors[_name(item)] = _as_stored(planner.resolve_data(item))
+            results.append(WriteResult(item.index, tensor.nbytes, (file, _name(item))))
+        if tensors:
+            save_file(tensors, self.path / file)
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results)
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        metadata.storage_data = {result.index: result.storage_data for rank in results for result in rank}
+        _folder.write_metadata(self.path, metadata)
+        current = {file for file, _ in metadata.storage_data.values()}
+        for path in self.path.iterdir():
+            if _folder.ARCHIVE.fullmatch(path.name) and path.name not in current:
+                path.unlink(missing_ok=True)

@@ -1,0 +1,36 @@
+"""Stands in for `safetensors.numpy`. Saving also takes arrays of CuPy and JAX, straight from the GPU."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from . import _saving
+from ._open import safe_open
+from ._sources import Data, Path, Source
+
+__all__ = ["load", "load_file", "save", "save_file"]
+
+
+def load_file(filename: Source, *, backend: str = "pread") -> dict[str, NDArray[Any]]:
+    """Loads all tensors of a packed or plain checkpoint. The arguments are those of `safe_open`."""
+    with safe_open(filename, "numpy", backend=backend) as file:
+        return file.get_tensors()
+
+
+def load(data: Data) -> dict[str, NDArray[Any]]:
+    """Loads all tensors from the bytes of a packed or plain file."""
+    return load_file(data)
+
+
+def save_file(
+    tensor_dict: Mapping[str, Any], filename: Path, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Writes a packed file, or a plain one if the name ends in `.safetensors`. An existing file is replaced
+    only once the new one is complete."""
+    _saving.save_file(tensor_dict, filename, metadata)
+
+
+def save(tensor_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> bytes:
+    """The bytes of a packed file."""
+    return _saving.save(tensor_dict, metadata)

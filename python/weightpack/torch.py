@@ -1,0 +1,107 @@
+"""Stands in for `safetensors.torch`."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import torch
+
+from . import _saving
+from ._aliases import aliases
+from ._errors import WeightpackError
+from ._open import safe_open
+from ._sources import Data, Path, Source, name_of
+
+__all__ = ["load", "load_file", "load_into", "load_model", "save", "save_file", "save_model"]
+
+_Device: TypeAlias = str | int | torch.device
+_Placement: TypeAlias = _Device | Callable[[str], _Device]
+
+
+class _MismatchError(WeightpackError, RuntimeError):
+    """A model's names are not a file's. PyTorch and safetensors raise `RuntimeError` for that."""
+
+
+def load_file(
+    filename: Source, device: _Placement = "cpu", *, backend: str = "pread"
+) -> dict[str, torch.Tensor]:
+    """Loads all tensors of a packed or plain checkpoint. The arguments are those of `safe_open`."""
+    with safe_open(filename, "pt", device, backend=backend) as file:
+        return file.get_tensors()
+
+
+def load(data: Data, device: _Placement = "cpu") -> dict[str, torch.Tensor]:
+    """Loads all tensors from the bytes of a packed or plain file."""
+    return load_file(data, device)
+
+
+def load_into(tensors: Mapping[str, torch.Tensor], filename: Source) -> None:
+    """Loads the named tensors into existing ones, such as a model's `state_dict()`, with no second copy.
+
+    Dtypes and shapes must be the file's. A name that the file lacks is an error, unless its tensor is tied to
+    one that is loaded.
+    """
+    with safe_open(filename, "pt") as file:
+        stored = set(file.offset_keys())
+        tied = aliases(tensors, prefer=stored)
+        file.load_into(
+            {name: t for name, t in tensors.items() if name in stored or tied.get(name) not in stored}
+        )
+
+
+def load_model(
+    model: torch.nn.Module,
+    filename: Source,
+    strict: bool = True,
+    device: _Placement = "cpu",
+    *,
+    backend: str = "pread",
+) -> tuple[list[str], list[str]]:
+    """Loads a checkpoint on `device` and passes it to `model.load_state_dict`.
+
+    Returns the names that the file lacks and those that the model lacks; with `strict`, any is an error. Of
+    tied tensors, the file needs only one.
+    """
+    stored = load_file(filename, device, backend=backend)
+    lacking, unexpected = model.load_state_dict(stored, strict=False)
+    state = model.state_dict()
+    tied = aliases(state, prefer=stored)
+    missing = [name for name in lacking if tied.get(name) not in stored]
+    # The model has one value for tied tensors, so it cannot take a file that gives them two.
+    for name, kept in tied.items():
+        if name in stored and kept in stored and not _agree(stored[name], stored[kept]):
+            unexpected.append(name)
+    if strict and (missing or unexpected):
+        cause = f"it does not fit {type(model).__name__}: missing {missing}, unexpected {unexpected}"
+        raise _MismatchError._about(name_of(filename), None, cause)
+    return missing, unexpected
+
+
+def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8).to(first.device))
+
+
+def save_file(
+    tensors: Mapping[str, torch.Tensor], filename: Path, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Writes a packed file, or a plain one if the name ends in `.safetensors`. An existing file is replaced
+    only once the new one is complete. Tensors may be on any device, share memory, and have any strides."""
+    _saving.save_file(tensors, filename, metadata)
+
+
+def save(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> bytes:
+    """The bytes of a packed file."""
+    return _saving.save(tensors, metadata)
+
+
+def save_model(
+    model: torch.nn.Module,
+    filename: Path,
+    metadata: Mapping[str, str] | None = None,
+    force_contiguous: bool = True,
+) -> None:
+    """Saves a model's `state_dict()`. Of tied tensors one is stored, and the metadata maps the others' names
+    to it. `force_contiguous` has no effect, since any strides can be saved."""
+    state = model.state_dict()
+    tied = aliases(state)
+    kept = {name: tensor for name, tensor in state.items() if name not in tied}
+    save_file(kept, filename, {**tied, **(metadata or {})} if tied else metadata)
