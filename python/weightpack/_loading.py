@@ -113,6 +113,6 @@ def _target(tensor: Tensor, array: Any) -> Memory:
         raise misuse(tensor.file, tensor.name, f"its target is of no use: {cause}") from None
     wanted, found = (tensor.dtype, tensor.shape), (memory.dtype, list(memory.shape))
     if found not in (wanted, ("U8", [tensor.nbytes])):
-        cause = f"it is {wanted[0]} {wanted[1]}, and its target {found[0]} {found[1]}"
-        raise misuse(tensor.file, tensor.name, cause)
+        mismatch = f"it is {wanted[0]} {wanted[1]}, and its target {found[0]} {found[1]}"
+        raise misuse(tensor.file, tensor.name, mismatch)
     return memory

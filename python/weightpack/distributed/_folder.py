@@ -1,8 +1,10 @@
 """What a checkpoint's folder holds: an archive for each rank, and the metadata that says what is where.
 
-The metadata is PyTorch's own, pickled. Its `storage_data` maps each item to an archive and a tensor in it.
+The metadata is PyTorch's own, pickled and followed by its SHA-256. Its `storage_data` maps each item
+to an archive and a tensor in it.
 """
 
+import hashlib
 import os
 import pickle
 import re
@@ -35,7 +37,8 @@ def write_metadata(folder: Path, metadata: Metadata) -> None:
     partial = folder / f".{METADATA}.partial"
     try:
         with open(partial, "wb") as file:
-            pickle.dump(metadata, file)
+            pickled = pickle.dumps(metadata)
+            file.write(pickled + hashlib.sha256(pickled).digest())
             file.flush()
             os.fsync(file.fileno())
         partial.replace(folder / METADATA)
@@ -53,12 +56,10 @@ def write_metadata(folder: Path, metadata: Metadata) -> None:
 def read_metadata(folder: Path) -> Metadata:
     path = folder / METADATA
     data = path.read_bytes()
-    try:
-        metadata = pickle.loads(data)
-    except Exception as cause:
-        raise FormatError._about(str(path), None, f"the file is damaged: {cause!r}") from None
-    if not isinstance(metadata, Metadata):
-        raise FormatError._about(str(path), None, "it is not a checkpoint's metadata")
+    pickled, digest = data[:-32], data[-32:]
+    if hashlib.sha256(pickled).digest() != digest:
+        raise FormatError._about(str(path), None, "the file is damaged: it fails its checksum")
+    metadata: Metadata = pickle.loads(pickled)
     return metadata
 
 

@@ -1,0 +1,41 @@
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, needs_gpu, unavailable, weights
+from weightpack.torch import save_file
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["model.safetensors.wpk", "model.safetensors"])
+def either_path(request, tmp_path):
+    return tmp_path / request.param
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors.wpk"
+
+
+@pytest.fixture
+def saved(path):
+    """The tensors that are now in `path`."""
+    tensors = {"big": weights(1024, 768), "bias": weights(768, seed=1).float(), "step": weights().long()}
+    save_file(tensors, path, {"format": "pt"})
+    return tensors
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Ordinary but awkward checkpoints, folders and bad downloads."""
+    script = ROOT.parent / "shared/testdata/make_checkpoints.py"
+    if not script.exists():
+        unavailable("it needs ../shared")
+    folder = tmp_path_factory.mktemp("corpus")
+    subprocess.run([sys.executable, script, folder], check=True, capture_output=True)
+    return folder

@@ -1,0 +1,58 @@
+"""Addresses in place of paths, against a server on this machine."""
+
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from support import assert_same
+from weightpack import ArgumentError, decompress, safe_open
+from weightpack.torch import load_file, save_file
+
+
+@pytest.fixture
+def address(tmp_path, monkeypatch):
+    class Ranges(BaseHTTPRequestHandler):
+        def do_GET(self):
+            file = tmp_path / self.path.partition("?")[0].lstrip("/")
+            if not file.is_file():
+                return self.send_error(404)
+            data = file.read_bytes()
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            part = data[first : last + 1]
+            self.send_response(206)
+            self.send_header("Content-Range", f"bytes {first}-{first + len(part) - 1}/{len(data)}")
+            self.send_header("Content-Length", str(len(part)))
+            self.end_headers()
+            self.wfile.write(part)
+
+        def log_message(self, *arguments):
+            pass
+
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Ranges) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_loading_from_a_server(address, path, saved, tmp_path, device):
+    url = f"{address}/{path.name}"
+    assert_same(load_file(url, device), saved)
+    assert_same(safe_open(url, "pt", device).get_slice("big")[900:], saved["big"][900:])
+    decompress(url, tmp_path / "copy")
+    assert_same(load_file(tmp_path / "copy"), saved)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        (load_file, FileNotFoundError),
+        (lambda url: safe_open(url, "caffe"), ArgumentError),
+        (lambda url: save_file({}, url), ArgumentError),
+    ],
+)
+def test_errors_name_the_address_without_its_secrets(address, call, kind):
+    with pytest.raises(kind, match=f"{address}/absent") as caught:
+        call(address.replace("//", "//me:hunter2@") + "/absent?signature=hunter2hunter2")
+    assert "hunter2" not in str(caught.value) + repr(caught.value)
