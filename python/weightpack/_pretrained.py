@@ -1,5 +1,6 @@
 """`from_pretrained`: transformers builds the model, and takes its weights from us."""
 
+import copy
 import errno
 import os
 from typing import Any
@@ -43,6 +44,8 @@ def from_pretrained(path_or_hub_id: Path, *, model_class: Any = None, **kwargs: 
         )
         kwargs = {key: value for key, value in kwargs.items() if key != "name_or_path"} | for_model
     model_class = _choose_class(name, config, model_class, code if trusted else None)
+    if not issubclass(model_class, transformers.PreTrainedModel):
+        model_class, config = _resolve_auto_class(model_class, config)
     if kwargs.get("generation_config") is None:
         kwargs["generation_config"] = _generation_config(name, where)
 
@@ -78,6 +81,21 @@ def _choose_class(name: str, config: Any, wanted: Any, code: dict[str, Any] | No
     if found is None:
         raise misuse(name, None, f"transformers has no {architecture}; pass model_class or trust_remote_code")
     return found
+
+
+def _resolve_auto_class(auto: Any, config: Any) -> tuple[Any, Any]:
+    """An `Auto` class cannot load without a path, but it can show which class it would choose."""
+    import torch
+
+    with torch.device("meta"):
+        probe = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
+    if type(probe.config) is type(config):
+        return type(probe), config
+    # The language model within a multimodal one.
+    text = copy.deepcopy(config.get_text_config())
+    if hasattr(config, "quantization_config"):
+        text.quantization_config = config.quantization_config
+    return type(probe), text
 
 
 def _generation_config(name: str, where: dict[str, Any]) -> Any:

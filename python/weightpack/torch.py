@@ -37,15 +37,13 @@ def load(data: Data, device: _Placement = "cpu") -> dict[str, torch.Tensor]:
 def load_into(tensors: Mapping[str, torch.Tensor], filename: Source) -> None:
     """Loads the named tensors into existing ones, such as a model's `state_dict()`, with no second copy.
 
-    Dtypes and shapes must be the file's. A name that the file lacks is an error, unless its tensor is tied to
-    one that is loaded.
+    Dtypes and shapes must be the file's. A name that the file lacks is an error, unless its tensor is part
+    of one that is loaded.
     """
     with safe_open(filename, "pt") as file:
         stored = set(file.offset_keys())
         tied = aliases(tensors, prefer=stored)
-        file.load_into(
-            {name: t for name, t in tensors.items() if name in stored or tied.get(name) not in stored}
-        )
+        file.load_into({name: tensor for name, tensor in tensors.items() if tied.get(name) not in stored})
 
 
 def load_model(
@@ -68,7 +66,7 @@ def load_model(
     missing = [name for name in lacking if tied.get(name) not in stored]
     # The model has one value for tied tensors, so it cannot take a file that gives them two.
     for name, kept in tied.items():
-        if name in stored and kept in stored and not _agree(stored[name], stored[kept]):
+        if name in stored and kept in stored and not all(_holds(state[n], stored[n]) for n in (name, kept)):
             unexpected.append(name)
     if strict and (missing or unexpected):
         cause = f"it does not fit {type(model).__name__}: missing {missing}, unexpected {unexpected}"
@@ -76,8 +74,11 @@ def load_model(
     return missing, unexpected
 
 
-def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8).to(first.device))
+def _holds(target: torch.Tensor, source: torch.Tensor) -> bool:
+    first, second = (
+        tensor.reshape(-1).view(torch.uint8) for tensor in (target.contiguous(), source.to(target))
+    )
+    return torch.equal(first, second)
 
 
 def save_file(

@@ -27,7 +27,7 @@ def framework_named(name: str) -> Framework:
 
 
 def _is_instance(value: object, module: str, class_name: str) -> bool:
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], class_name))
+    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 
 def memory_of(array: Any, *, writable: bool) -> Memory:
