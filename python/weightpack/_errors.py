@@ -50,6 +50,10 @@ class ArgumentError(WeightpackError, ValueError):
     __module__ = "weightpack"
 
 
+class BadIndexError(ArgumentError, IndexError):
+    """An index does not fit a tensor. Callers catch it as an `IndexError` or as a `SafetensorError`."""
+
+
 class GpuError(WeightpackError, RuntimeError):
     """There is no usable GPU, or a call to it failed."""
 
@@ -116,7 +120,8 @@ def from_native(kind: str, message: str, file: str | None, tensor: str | None) -
         return MemoryError(message)
     if kind.startswith("Io."):
         cause = message.removeprefix(f"{file}: ").replace("use --force", "pass force=True")
-        return OSError(_ERRNOS.get(kind, errno.EIO), cause, file)
+        code = _ERRNOS.get(kind, errno.EIO)
+        return OSError(code, cause.replace(f" (os error {code})", ""), file)
     error = _CLASSES.get(kind, WeightpackError)(message)
     error.file, error.tensor = file, tensor
     return error

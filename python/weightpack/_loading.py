@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from . import _native
-from ._errors import GpuError, describe, misuse, warn
+from ._errors import BadIndexError, GpuError, describe, misuse, warn
 from ._frameworks import memory_of
 from ._frameworks.base import Framework, Layout, Memory, NoGpu, Region, Unsuitable
 from ._indexing import narrow
@@ -78,7 +78,7 @@ class Loader:
                 tensor = tensor.rows(rows.start, rows.stop)
             return self.framework.select(self.load([tensor], device)[0], index)
         except IndexError as cause:
-            raise IndexError(describe(tensor.file, tensor.name, cause)) from None
+            raise BadIndexError._about(tensor.file, tensor.name, cause) from None
 
     def load_into(self, pairs: Iterable[tuple[Tensor, Any]]) -> None:
         """Checks every target before it writes to any. Of tensors with one target, the last is loaded."""
