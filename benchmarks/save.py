@@ -14,7 +14,7 @@ import weightpack.torch
 from harness import Setup, in_new_process, parser, rates, setup_from
 
 
-def measure(setup: Setup, save: Callable[[dict[str, torch.Tensor], Path], None], path: Path) -> str:
+def measure(setup: Setup, save: Callable[[dict[str, torch.Tensor], Path], object], path: Path) -> str:
     tensors = setup.weights(setup.matrices())
     size, times = sum(tensor.nbytes for tensor in tensors.values()), []
     for _ in range(1 + setup.repeats):

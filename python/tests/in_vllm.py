@@ -1,4 +1,4 @@
-"""Run by `test_vllm.py`, in vLLM's environment: builds models from command lines and prints what came of each.
+"""Run by `test_vllm.py`, in vLLM's environment: builds models from command lines and records the results.
 
 PyPI's vLLM has kernels only for GPUs, so this takes its CPU platform as far as the loaded model.
 """

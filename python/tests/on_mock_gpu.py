@@ -65,7 +65,7 @@ def round_trip(path):
     save_file({"a": WEIGHTS, "b": -WEIGHTS, "c": 2 * WEIGHTS}, path)
     targets = {"a": Array(0), "b": Array(1), "c": np.empty_like(WEIGHTS)}
     assert load(path, **targets)[1:] == (3 * WEIGHTS.nbytes, 0)
-    save_file(targets, path)
+    assert save_file(targets, path).bytes_encoded_on_gpu == WEIGHTS.nbytes
     assert verify(path, device="cuda").files == 1
     for arrays in (targets, load_file(path)):
         assert [arrays[name].tobytes() for name in "abc"] == [

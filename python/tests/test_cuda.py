@@ -46,7 +46,7 @@ def test_a_save_waits_for_the_current_stream(path):
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200 * BUSY)
         tensor.copy_(wanted)
-        save_file({"w": tensor}, path)
+        assert save_file({"w": tensor}, path).bytes_encoded_on_gpu == tensor.nbytes
     assert_same(load_file(path)["w"], wanted)
 
 

@@ -9,16 +9,17 @@ from ._sources import Path
 
 
 class Report(NamedTuple):
-    """What was done: the number of files, their size unpacked and packed, and the share of the former that
-    was meant for a GPU and decoded on the CPU."""
+    """What was done: the number of files, and their size unpacked and packed. Of the unpacked size, it gives
+    the share that was meant for a GPU and decoded on the CPU, and the share that a GPU encoded."""
 
     files: int
     bytes: int
     stored_bytes: int
     bytes_decoded_on_cpu: int
+    bytes_encoded_on_gpu: int
 
 
-def _report(fields: tuple[int, int, int, int, list[str]]) -> Report:
+def report_from(fields: tuple[int, int, int, int, int, list[str]]) -> Report:
     for line in fields[-1]:
         warn(line)
     return Report(*fields[:-1])
@@ -37,16 +38,18 @@ def compress(
     The output appears only when complete, and replaces nothing without `force`. The default of `threads`
     follows the number of cores.
     """
-    return _report(_native.compress(os.fsdecode(source), os.fsdecode(output), codec, force, threads))
+    return report_from(_native.compress(os.fsdecode(source), os.fsdecode(output), codec, force, threads))
 
 
 def decompress(
     source: Path, output: Path, *, device: str = "cpu", force: bool = False, threads: int = 0
 ) -> Report:
     """Undoes `compress`, and checks the result against the hash of the original."""
-    return _report(_native.decompress(os.fsdecode(source), os.fsdecode(output), str(device), force, threads))
+    return report_from(
+        _native.decompress(os.fsdecode(source), os.fsdecode(output), str(device), force, threads)
+    )
 
 
 def verify(source: Path, *, device: str = "cpu", threads: int = 0) -> Report:
     """Decodes and checks an archive, or all those in a folder, and writes nothing. It raises if one fails."""
-    return _report(_native.verify(os.fsdecode(source), str(device), threads))
+    return report_from(_native.verify(os.fsdecode(source), str(device), threads))

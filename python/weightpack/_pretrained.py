@@ -6,7 +6,6 @@ import os
 from typing import Any
 
 from ._errors import misuse
-from ._hub import find_weights
 from ._sources import Path, is_url, name_of, open_checkpoint
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
@@ -23,6 +22,7 @@ def from_pretrained(path_or_hub_id: Path, *, model_class: Any = None, **kwargs: 
     import transformers
 
     from ._deferred import deferred_state_dict
+    from ._hub import find_weights
 
     name = os.fsdecode(path_or_hub_id)
     if name.startswith("hf://"):

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from . import _native
 from ._errors import misuse
+from ._files import Report, report_from
 from ._frameworks import memory_of
 from ._frameworks.base import Memory, Region, Unsuitable
 from ._sources import Path, is_url, name_of
@@ -44,9 +45,10 @@ def save(arrays: Mapping[str, Any], metadata: Metadata) -> bytes:
     return _native.save(name, _entries(memories), _checked(name, metadata))
 
 
-def save_file(arrays: Mapping[str, Any], path: Path, metadata: Metadata) -> None:
+def save_file(arrays: Mapping[str, Any], path: Path, metadata: Metadata) -> Report:
     name = os.fsdecode(path)
     if is_url(name):
         raise misuse(name_of(name), None, "only a local file can be written")
     memories = _memories(name, arrays)
-    _native.save_file(name, _entries(memories), _checked(name, metadata), name.endswith(".safetensors"))
+    is_plain = name.endswith(".safetensors")
+    return report_from(_native.save_file(name, _entries(memories), _checked(name, metadata), is_plain))

@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from . import _saving
+from ._files import Report
 from ._open import safe_open
 from ._sources import Data, Path, Source
 
@@ -25,10 +26,10 @@ def load(data: Data) -> dict[str, NDArray[Any]]:
 
 def save_file(
     tensor_dict: Mapping[str, Any], filename: Path, metadata: Mapping[str, str] | None = None
-) -> None:
+) -> Report:
     """Writes a packed file, or a plain one if the name ends in `.safetensors`. An existing file is replaced
     only once the new one is complete."""
-    _saving.save_file(tensor_dict, filename, metadata)
+    return _saving.save_file(tensor_dict, filename, metadata)
 
 
 def save(tensor_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> bytes:

@@ -8,6 +8,7 @@ import torch
 from . import _saving
 from ._aliases import aliases
 from ._errors import WeightpackError
+from ._files import Report
 from ._open import safe_open
 from ._sources import Data, Path, Source, name_of
 
@@ -83,10 +84,10 @@ def _holds(target: torch.Tensor, source: torch.Tensor) -> bool:
 
 def save_file(
     tensors: Mapping[str, torch.Tensor], filename: Path, metadata: Mapping[str, str] | None = None
-) -> None:
+) -> Report:
     """Writes a packed file, or a plain one if the name ends in `.safetensors`. An existing file is replaced
     only once the new one is complete. Tensors may be on any device, share memory, and have any strides."""
-    _saving.save_file(tensors, filename, metadata)
+    return _saving.save_file(tensors, filename, metadata)
 
 
 def save(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> bytes:

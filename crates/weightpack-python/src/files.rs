@@ -9,10 +9,12 @@ use crate::calls::cancellable;
 use crate::errors::OrRaise;
 
 /// A report's fields, in their order.
-type Fields = (usize, u64, u64, u64, Vec<String>);
+pub(crate) type Fields = (usize, u64, u64, u64, u64, Vec<String>);
 
-fn fields(report: Report) -> Fields {
-    (report.files, report.bytes, report.stored_bytes, report.bytes_decoded_on_cpu, report.warnings)
+pub(crate) fn fields(report: Report) -> Fields {
+    let Report { files, bytes, stored_bytes, bytes_decoded_on_cpu, bytes_encoded_on_gpu, warnings, .. } =
+        report;
+    (files, bytes, stored_bytes, bytes_decoded_on_cpu, bytes_encoded_on_gpu, warnings)
 }
 
 fn codec_named(name: &str) -> Result<Codec> {

@@ -11,6 +11,7 @@ use weightpack::{Contents, Dtype, Error, ErrorKind, Options, Output, Result, Ten
 use crate::calls::cancellable;
 use crate::checkpoint::Tensor;
 use crate::errors::{OrRaise, about_tensor};
+use crate::files::{Fields, fields};
 use crate::gpus;
 use crate::memory::{Region, Targets};
 
@@ -117,15 +118,16 @@ pub(crate) fn save_file(
     entries: Vec<Entry>,
     metadata: Metadata,
     plain: bool,
-) -> PyResult<()> {
+) -> PyResult<Fields> {
     cancellable(py, Options::new(), |options| {
         let contents = contents(&path, &entries, &metadata)?;
         let output = Output::create(&path, true)?;
-        if plain {
+        let report = if plain {
             contents.write_plain(output.file(), options)
         } else {
             contents.write_packed(output.file(), options)
         }?;
-        output.commit()
+        output.commit()?;
+        Ok(fields(report))
     })
 }
