@@ -37,6 +37,7 @@ def test_every_valid_file_loads_exactly(corpus, path, device):
                     )
 
 
+@pytest.mark.skipif("F4" not in DTYPES, reason="this PyTorch has no F4")
 def test_packed_dtypes_have_pytorchs_shape_or_come_as_bytes(corpus):
     pairs = load_file(corpus / "valid/dtype_F4.safetensors")["weight"]
     assert (pairs.dtype, pairs.shape) == (torch.float4_e2m1fn_x2, (67, 66))

@@ -83,6 +83,13 @@ def test_numpy_has_bf16_through_ml_dtypes_and_bytes_without(path, saved, monkeyp
         assert weightpack.numpy.load_file(path)["big"].tobytes() == raw(saved["big"])
 
 
+def test_a_dtype_that_pytorch_lacks_comes_as_bytes(path, saved, monkeypatch):
+    monkeypatch.delitem(DTYPES, "BF16")
+    with pytest.warns(WeightpackWarning, match='"big".*has no BF16'):
+        loaded = load_file(path)
+    assert_same(loaded, {**saved, "big": saved["big"].view(torch.uint8).flatten()})
+
+
 def test_saving_takes_views_and_changes_nothing(either_path, device):
     base, complex_ = weights(64, 48, device=device), torch.randn(9, dtype=torch.complex64, device=device)
     tensors = {

@@ -8,6 +8,7 @@ import torch
 
 from support import assert_same, weights
 from weightpack import safe_open
+from weightpack._frameworks.torch import DTYPES
 from weightpack.torch import save_file
 
 S = np.s_
@@ -85,7 +86,7 @@ def test_scalars_keep_their_shape(path, saved, device):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.uint16, torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.complex64]
+    "dtype", [DTYPES[name] for name in ("U16", "F8_E4M3", "F4", "C64") if name in DTYPES]
 )
 def test_dtypes_that_pytorch_can_barely_index(path, device, dtype):
     noise = torch.randint(0, 256, (6, 8, dtype.itemsize), dtype=torch.uint8)

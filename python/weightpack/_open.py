@@ -109,8 +109,8 @@ class safe_open:
     def load_into(self, targets: Mapping[str, Any]) -> None:
         """Loads the named tensors into existing arrays of the same dtypes and shapes, wherever those are.
 
-        A target is a tensor of PyTorch, NumPy or CuPy, or has the CUDA array interface. All are checked
-        before any is written. If the file then proves damaged, they hold nothing of use.
+        A target is an array of PyTorch, NumPy or CuPy, or has DLPack or the CUDA array interface. All are
+        checked before any is written. If the file then proves damaged, they hold nothing of use.
         """
         checkpoint = self._open()
         self._loader.load_into((checkpoint.tensor(name), array) for name, array in targets.items())

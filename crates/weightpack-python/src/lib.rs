@@ -5,6 +5,7 @@
 mod calls;
 mod checkpoint;
 mod command;
+mod dlpack;
 mod errors;
 mod files;
 mod gpus;
@@ -18,6 +19,8 @@ mod _native {
     use crate::checkpoint::{Checkpoint, Tensor};
     #[pymodule_export]
     use crate::command::run_command;
+    #[pymodule_export]
+    use crate::dlpack::{Exported, read_dlpack};
     #[pymodule_export]
     use crate::files::{compress, decompress, verify};
     #[pymodule_export]

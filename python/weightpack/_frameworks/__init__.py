@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from .base import Framework, Memory, Unsuitable
+from .protocols import through_cuda_array_interface, through_dlpack
 
 
 def framework_named(name: str) -> Framework:
@@ -48,8 +49,8 @@ def memory_of(array: Any, *, writable: bool) -> Memory:
         from . import cupy
 
         return cupy.memory_of(array, writable)
+    if hasattr(array, "__dlpack__"):
+        return through_dlpack(array, writable)
     if hasattr(array, "__cuda_array_interface__"):
-        from . import cuda_array
-
-        return cuda_array.memory_of(array, writable)
+        return through_cuda_array_interface(array, writable)
     raise Unsuitable(f"it is a {type(array).__name__}, and not an array")

@@ -7,15 +7,18 @@ import cupy
 
 from .base import Framework, Layout, Memory, NoGpu, Region, Unsuitable, cuda_ordinal
 from .numpy import dtype_named, name_of
-
-
-def _region(array: Any) -> Region:
-    """Its CUDA array interface says the same, but can be told to hide the stream."""
-    return array.data.ptr, array.nbytes, (array.device.id, cupy.cuda.get_current_stream(array.device.id).ptr)
+from .protocols import through_cuda_array_interface
 
 
 def _bits(array: Any) -> Any:
+    """The same memory as integers, which every operation and protocol supports."""
     return array.view(f"u{array.itemsize}")
+
+
+def _region(array: Any) -> Region:
+    # The interface names the current stream of the current device.
+    with array.device:
+        return through_cuda_array_interface(_bits(array), writable=False).region
 
 
 class Cupy(Framework):

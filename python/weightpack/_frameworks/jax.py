@@ -1,5 +1,6 @@
 """JAX."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +9,11 @@ import numpy as np
 
 from . import numpy
 from .base import Framework, Layout, Memory, NoGpu, Region, Unsuitable, cuda_ordinal
+from .protocols import through_dlpack
 
 
 def _is_cuda(device: Any) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-
-
-def _region(array: Any, device: Any) -> Region:
-    """JAX shows no stream, so the array must be ready."""
-    address = array.block_until_ready().unsafe_buffer_pointer() if array.size else 0
-    return address, array.nbytes, (device.local_hardware_id, 0)
 
 
 class Jax(Framework):
@@ -49,7 +45,7 @@ class Jax(Framework):
         # arrays or shares their buffers yet, so filling them breaks no promise of immutability.
         with jax.ensure_compile_time_eval():
             arrays = [jax.numpy.zeros(shape, dtype, device=device) for dtype, shape in layouts]
-        return arrays, [_region(array, device) for array in arrays]
+        return arrays, [through_dlpack(array, writable=False).region for array in arrays]
 
     def deliver(self, array: Any, device: Any) -> Any:
         return jax.device_put(array, device) if isinstance(array, np.ndarray) else array
@@ -64,7 +60,8 @@ def memory_of(array: Any, writable: bool) -> Memory:
     if writable:
         raise Unsuitable("a JAX array cannot be changed")
     device, *others = array.devices()
-    order = getattr(getattr(getattr(array, "format", None), "layout", None), "major_to_minor", None)
-    if others or not _is_cuda(device) or order != tuple(range(array.ndim)):
-        return numpy.memory_of(np.asarray(array), False)
-    return Memory(numpy.name_of(array.dtype), array.shape, _region(array, device), array)
+    if not others and _is_cuda(device):
+        # An array in another layout goes by way of the host.
+        with contextlib.suppress(Unsuitable):
+            return through_dlpack(array, writable)
+    return numpy.memory_of(np.asarray(array), writable)
