@@ -24,7 +24,8 @@ class Unversioned(Foreign):
 @pytest.mark.parametrize("wrap", [Foreign, Unversioned])
 def test_every_dtype_round_trips(path, device, wrap):
     noise = torch.randint(0, 2, (3, 5, 16), dtype=torch.uint8, device=device)
-    tensors = {name: noise.view(dtype)[1] for name, dtype in DTYPES.items() if name != "F4"}
+    beyond = ("F4", "F8") if torch.__version__ < "2.10" else "F4"
+    tensors = {name: noise.view(dtype)[1] for name, dtype in DTYPES.items() if not name.startswith(beyond)}
     tensors |= {"scalar": weights(device=device), "none": weights(0, 2, device=device)}
     save_file({name: wrap(tensor) for name, tensor in tensors.items()}, path)
     assert_same(load_file(path), tensors)

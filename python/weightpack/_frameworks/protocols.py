@@ -49,7 +49,7 @@ def through_dlpack(array: Any, writable: bool) -> Memory:
         except TypeError:
             capsule = array.__dlpack__(stream=stream)
         found = read_dlpack(capsule)
-    except BufferError as cause:
+    except (BufferError, RuntimeError) as cause:
         raise Unsuitable(f"DLPack cannot export it: {cause}") from None
     code, bits, lanes = found.dtype
     if (code, bits) not in _DLPACK_DTYPES or lanes != 1:
