@@ -1,6 +1,8 @@
-"""`from_pretrained`: transformers builds the model, and takes its weights from us."""
+"""`from_pretrained`: transformers builds the model, and takes its weights from us.
 
-import copy
+Imports are local, to keep `import weightpack` quick.
+"""
+
 import errno
 import os
 from typing import Any
@@ -85,6 +87,8 @@ def _choose_class(name: str, config: Any, wanted: Any, code: dict[str, Any] | No
 
 def _resolve_auto_class(auto: Any, config: Any) -> tuple[Any, Any]:
     """An `Auto` class cannot load without a path, but it can show which class it would choose."""
+    import copy
+
     import torch
 
     with torch.device("meta"):
