@@ -38,17 +38,10 @@ fn invalid(cause: impl fmt::Display) -> Error {
 
 impl Header {
     pub(crate) fn read(store: &Store<'_>) -> Result<Self> {
-<<<<<<< HEAD
-        // A short header ends the first chunk, and damage in the next one is a tensor's and not the header's.
-        let first_chunk = store.index.as_ref().and_then(|index| index.entries.first());
-        let start = store.read(0..first_chunk.map_or(store.len(), |entry| entry.end()).min(256))?;
-        let len = header_len(&start, store.len()).map_err(|error| recognise(&start).map_or(error, invalid));
-=======
         // Reading no more than this keeps to the header's own chunk.
         let len = header_len(&store.read(0..store.len().min(10))?, store.len());
         let len =
             len.or_else(|error| Err(recognise(&store.read(0..store.len().min(256))?).map_or(error, invalid)));
->>>>>>> main
         let len = len.in_file(&store.name)?;
         Self::parse(&store.read(8..len)?, store.len()).in_file(&store.name)
     }
