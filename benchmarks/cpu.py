@@ -1,4 +1,4 @@
-"""Time the tensor codec on one core beside ZipNN, memory to memory, taking turns and keeping each one's best."""
+"""Time the tensor codec on one core beside ZipNN, memory to memory, in turns, keeping each one's best."""
 
 import argparse
 import json

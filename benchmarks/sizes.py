@@ -1,4 +1,4 @@
-"""Compare the size of whole models with ZipNN's, which is told each tensor's dtype. Every archive is verified."""
+"""Compare whole models' sizes with ZipNN's, which is told each tensor's dtype. All archives are verified."""
 
 import argparse
 import json
@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from sample import SMOL, fetch, tensors
 from zipnn import ZipNN
+
+from sample import SMOL, fetch, tensors
 
 MODELS = [
     SMOL,
@@ -59,10 +60,13 @@ def main() -> None:
             files[f"{SMOL} as {name}"] = quantise(files[SMOL], dtype, Path(folder, name))
         archive = Path(folder, "archive.wpk")
         for name, path in files.items():
-            report = json.loads(subprocess.check_output([command, "compress", path, "-fo", archive, "--json"]))
+            report = json.loads(
+                subprocess.check_output([command, "compress", path, "-fo", archive, "--json"])
+            )
             subprocess.run([command, "verify", "-q", archive], check=True)
             size = report["bytes"]
-            print(f"{name:44} {size / 1e6:6.0f} {report['stored_bytes'] / size:10.2%} {zipnn_size(path) / size:7.2%}")
+            ours, theirs = report["stored_bytes"] / size, zipnn_size(path) / size
+            print(f"{name:44} {size / 1e6:6.0f} {ours:10.2%} {theirs:7.2%}")
 
 
 if __name__ == "__main__":
