@@ -1,0 +1,116 @@
+// The DCT of lines whose FFT fits in shared memory: one read and one write of the data, in place if need be.
+//
+// The structs mirror those in src/dct/tile.rs. With DCT_SHAPE defined as a Shape's initialiser, and DCT_REAL and
+// DCT_THREADS beside it, this file is the source of kernels for one size.
+#pragma once
+
+#include "dct_divisor.cuh"
+#include "dct_phases.cuh"
+
+namespace dct {
+
+struct TileStage {
+    u32 radix;
+    Divisor span;
+    u32 stride;
+    // Where its powers start in the table: `span` of the first, then as many of the second, and so on.
+    u32 twiddles;
+};
+
+struct Shape {
+    // Values in a line, and points in its FFT.
+    u32 n, length;
+    // A block takes `lines` lines, with `workers` threads for each. Lanes run across columns, and along rows.
+    u32 columns, lines, workers;
+    // A line takes `pitch` places. One is left empty after each so many points, which makes the strides odd.
+    u32 pitch;
+    Divisor gaps[2];
+    u32 stage_count;
+    TileStage stages[8];
+};
+
+template <class T>
+struct TileArguments {
+    const T* from;
+    T* to;
+    const Complex<T>*twiddles, *chirp, *response;
+    // For each pair, its two factors, and its two places in 16 bits each.
+    const Quad<T>* factors;
+    const u32* places;
+    u32 line_count, step, inverse;
+    Shape shape;
+};
+
+template <class T>
+struct Tile {
+    const TileArguments<T>& arguments;
+    const Shape& shape;
+    Complex<T>* points;
+
+    INLINE Complex<T>* at(u32 p) const { return points + (p + shape.gaps[0].divide(p) + shape.gaps[1].divide(p)); }
+
+    INLINE Complex<T> twiddle(const TileStage& stage, u32 power, u32 j) const {
+        return arguments.twiddles[stage.twiddles + (power - 1) * stage.span.value + j];
+    }
+
+    INLINE Pair<T> pair(u32 k) const {
+        const Quad<T> factors = arguments.factors[k];
+        const u32 places = arguments.places[k];
+        return {{factors.a, factors.b}, {factors.c, factors.d}, points + places % 65536, points + places / 65536};
+    }
+};
+
+template <class T>
+INLINE void transform_tile(const TileArguments<T>& arguments, const Shape& shape, bool inverse) {
+    DYNAMIC_SHARED(memory);
+    const u32 own = shape.columns ? threadIdx.x % shape.lines : threadIdx.x / shape.workers;
+    const u32 worker = shape.columns ? threadIdx.x / shape.lines : threadIdx.x % shape.workers;
+    const u32 index = blockIdx.x * shape.lines + own, step = shape.columns ? arguments.step : 1;
+    // The last block's spare threads only keep the barriers company.
+    const bool busy = index < arguments.line_count;
+    const u64 start = line_start(index, shape.n, step);
+    const Line<T> line = {arguments.from + start, arguments.to + start, shape.n, step, worker, shape.workers};
+    const Tile<T> tile = {arguments, shape, reinterpret_cast<Complex<T>*>(memory) + own * shape.pitch};
+
+    if (busy) inverse ? unturn(line, tile) : gather(line, tile);
+    __syncthreads();
+    const bool convolve = shape.length != line.points();
+    if (convolve) {
+        if (busy) chirp_in(line, tile, arguments.chirp, shape.length);
+        __syncthreads();
+    }
+    // Steps below `stages` are the FFT in frequency, and the others the FFT in time.
+    const u32 stages = shape.stage_count;
+    const u32 first = inverse && !convolve ? stages : 0, end = inverse || convolve ? 2 * stages : stages;
+#ifdef DCT_SHAPE
+#pragma unroll
+#endif
+    for (u32 i = first; i < end; i++) {
+        if (convolve && i == stages) {
+            if (busy) filter(line, tile, arguments.response, shape.length);
+            __syncthreads();
+        }
+        const TileStage stage = shape.stages[i < stages ? i : 2 * stages - 1 - i];
+        if (busy) run_stage(line, tile, stage, shape.length, i >= stages);
+        __syncthreads();
+    }
+    if (convolve) {
+        if (busy) chirp_out(line, tile, arguments.chirp);
+        __syncthreads();
+    }
+    if (busy) inverse ? scatter(line, tile) : turn(line, tile);
+}
+
+}  // namespace dct
+
+#ifdef DCT_SHAPE
+#define SIZED_KERNEL(name, inverse)                                                                    \
+    extern "C" __global__ void __launch_bounds__(DCT_THREADS, 4096 / sizeof(DCT_REAL) / DCT_THREADS) \
+        name(const __grid_constant__ dct::TileArguments<DCT_REAL> arguments) {                         \
+        constexpr dct::Shape shape = DCT_SHAPE;                                                        \
+        dct::transform_tile(arguments, shape, inverse);                                                \
+    }
+
+SIZED_KERNEL(dct_sized_forward, false)
+SIZED_KERNEL(dct_sized_inverse, true)
+#endif

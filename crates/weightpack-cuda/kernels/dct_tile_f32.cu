@@ -1,0 +1,7 @@
+// The FFT in shared memory, for f32 and any size. Each kernel has its own module, so only those in use are compiled.
+#include "dct_tile.cuh"
+
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    dct_tile_f32(const __grid_constant__ dct::TileArguments<float> arguments) {
+    dct::transform_tile(arguments, arguments.shape, arguments.inverse);
+}
