@@ -11,11 +11,13 @@
 //! # Ok::<(), weightpack_cuda::Error>(())
 //! ```
 
+pub mod dct;
 mod driver;
 mod error;
 mod gpu;
 mod memory;
 mod module;
+mod nvrtc;
 mod pinned;
 pub mod rans;
 mod stream;

@@ -32,10 +32,17 @@ pub(crate) struct Grid {
 impl Module {
     /// The driver compiles the PTX for the GPU, and caches the result on disk.
     pub(crate) fn load(gpu: &Gpu, ptx: &str) -> Result<Arc<Self>> {
-        let ptx = CString::new(ptx).expect("PTX is text");
         // SAFETY: the image is a C string.
+        unsafe { Self::load_image(gpu, CString::new(ptx).expect("PTX is text").as_bytes_with_nul()) }
+    }
+
+    /// # Safety
+    ///
+    /// The driver takes no length, so the image must be a whole cubin, or PTX that ends in a zero byte.
+    pub(crate) unsafe fn load_image(gpu: &Gpu, image: &[u8]) -> Result<Arc<Self>> {
+        // SAFETY: the caller's duty.
         let handle =
-            gpu.with(|driver| output(|at| unsafe { driver.cuModuleLoadData(at, ptx.as_ptr().cast()) }))?;
+            gpu.with(|driver| output(|at| unsafe { driver.cuModuleLoadData(at, image.as_ptr().cast()) }))?;
         Ok(Arc::new(Self { gpu: gpu.clone(), handle }))
     }
 
@@ -79,14 +86,29 @@ impl Kernel {
     pub(crate) unsafe fn launch<const N: usize>(
         &self,
         stream: &Stream,
+        grid: Grid,
+        arguments: [u64; N],
+    ) -> Result<()> {
+        // SAFETY: the caller's duty.
+        unsafe { self.launch_with(stream, grid, arguments) }
+    }
+
+    /// As [`Kernel::launch`], for parameters that are structs.
+    ///
+    /// # Safety
+    ///
+    /// As for that.
+    pub(crate) unsafe fn launch_with<T, const N: usize>(
+        &self,
+        stream: &Stream,
         Grid { blocks, threads, shared }: Grid,
-        mut arguments: [u64; N],
+        mut arguments: [T; N],
     ) -> Result<()> {
         self.gpu().expect_same(&stream.gpu)?;
         if blocks == 0 {
             return Ok(());
         }
-        let mut pointers = arguments.each_mut().map(|argument| (argument as *mut u64).cast::<c_void>());
+        let mut pointers = arguments.each_mut().map(|argument| (argument as *mut T).cast::<c_void>());
         let (list, none) = (pointers.as_mut_ptr(), std::ptr::null_mut());
         // SAFETY: the caller's duty. The driver copies the arguments before it returns.
         self.gpu().with(|driver| unsafe {
