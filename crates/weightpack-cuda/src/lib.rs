@@ -15,6 +15,7 @@ pub mod dct;
 mod driver;
 mod error;
 mod gpu;
+pub mod hct;
 mod memory;
 mod module;
 mod nvrtc;

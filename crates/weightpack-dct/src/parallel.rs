@@ -29,6 +29,18 @@ pub(crate) fn map<I: Send, O: Send>(
     }
 }
 
+/// Bytes per task, for work that only reads them.
+pub(crate) const SCAN_GRAIN: usize = 1 << 20;
+
+/// As [`map`], for work that only reads about `bytes` bytes in all.
+pub(crate) fn scan<I: Send, O: Send>(
+    items: impl IntoIterator<Item = I>,
+    bytes: usize,
+    work: impl Fn(I) -> O + Sync + Send,
+) -> Vec<O> {
+    if bytes < 2 * SCAN_GRAIN { items.into_iter().map(work).collect() } else { map(items, work) }
+}
+
 /// Splits `data` into tasks, each a whole number of `unit`s long.
 pub(crate) fn for_each_part<T: Send>(data: &mut [T], unit: usize, work: impl Fn(&mut [T]) + Sync + Send) {
     let units = (data.len() / unit).div_ceil(tasks(data.len())).max(1);

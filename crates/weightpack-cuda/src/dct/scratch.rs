@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use crate::{DeviceBuffer, DeviceSlice, Event, Result, Stream};
+use crate::{DeviceBuffer, DeviceSlice, Error, Event, Stream};
 
 /// A buffer that grows to the largest size asked for, and the end of the last work that used it.
 #[derive(Debug, Default)]
@@ -14,12 +14,12 @@ impl Scratch {
     }
 
     /// Lends `len` bytes to the work that `queue` puts on `stream`.
-    pub(crate) fn with(
+    pub(crate) fn with<E: From<Error>>(
         &self,
         stream: &Stream,
         len: usize,
-        queue: impl FnOnce(DeviceSlice<'_>) -> Result<()>,
-    ) -> Result<()> {
+        queue: impl FnOnce(DeviceSlice<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
         let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         // A buffer that is too small is freed first, which waits for its users.
         let buffer = match state.take().filter(|(buffer, _)| buffer.len() >= len) {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::bytes::{self, Reader};
 use crate::error::{Result, ensure, error};
+use crate::parallel;
 
 /// A fragment's index, flags, checksum and payload length.
 pub(super) const RECORD_LEN: usize = 16;
@@ -50,15 +51,17 @@ pub(super) fn payloads(stream: &[u8], limit: Option<usize>) -> Result<Vec<Range<
     let count = reader.u16()?;
     ensure!(count > 0, Corrupt, "the HCT stream has no fragments");
     let wanted = limit.map_or(count, |limit| limit.min(count));
-    let mut payloads = Vec::new();
-    for number in 0..wanted {
-        let mut read = || {
-            let record = Record::read(&mut reader)?;
-            let payload = reader.range(record.len)?;
-            bytes::verify(&stream[payload.clone()], record.checksum).map(|()| payload)
-        };
-        payloads.push(read().map_err(|error| error.within(format_args!("fragment {number}")))?);
+    let mut fragments = Vec::new();
+    while fragments.len() < wanted && fragments.last().is_none_or(Result::is_ok) {
+        let record = Record::read(&mut reader);
+        fragments.push(record.and_then(|record| Ok((reader.range(record.len)?, record.checksum))));
     }
+    let verified = parallel::scan(fragments.into_iter().enumerate(), stream.len(), |(number, fragment)| {
+        fragment
+            .and_then(|(payload, checksum)| bytes::verify(&stream[payload.clone()], checksum).map(|()| payload))
+            .map_err(|error| error.within(format_args!("fragment {number}")))
+    });
+    let payloads = verified.into_iter().collect::<Result<_>>()?;
     let left = reader.rest().len();
     ensure!(wanted < count || left == 0, Corrupt, "{left} bytes follow the last of {count} fragments");
     Ok(payloads)

@@ -40,7 +40,7 @@ pub use plain::{Dtype, Plain};
 pub use shape::matrix_shape;
 pub use spectrum::{Precision, Spectrum};
 pub use tensor::{Content, Layout, Tensor};
-pub use write::{Encoded, WriteOptions, encode, encode_coefficients};
+pub use write::{Encoded, WriteOptions, encode, encode_coefficients, encode_with};
 
 use crate::error::{Result, ensure, error};
 use detect::Container;
@@ -92,11 +92,16 @@ impl Default for ReadOptions {
 /// # Errors
 /// If the file is damaged, needs a shape, or is a variant that is not read. A model file goes to [`entries`].
 pub fn parse<'a>(bytes: &'a [u8], options: &ReadOptions) -> Result<Tensor<'a>> {
+    parse_with_buffer(bytes, options, Vec::new())
+}
+
+/// As [`parse`], with memory from [`Tensor::into_buffer`] to decode a Zstandard frame into.
+pub fn parse_with_buffer<'a>(bytes: &'a [u8], options: &ReadOptions, buffer: Vec<u8>) -> Result<Tensor<'a>> {
     ensure!(options.fragments != Some(0), InvalidArgument, "at least one fragment must be read");
     match Container::of(bytes) {
         Container::Hctn => hctn::parse(bytes, options),
         Container::Htns => htns::parse(bytes, options),
-        Container::Zstd => v3::parse(wrapper::unwrap(bytes, options)?.into(), true, options),
+        Container::Zstd => v3::parse(wrapper::unwrap(bytes, options, buffer)?.into(), true, options),
         Container::Envelope => v3::parse(bytes.into(), false, options),
         Container::Unread(name) => Err(error!(Unsupported, "{name} is not supported")),
         Container::Model => {

@@ -92,8 +92,10 @@ pub struct Spectrum<'a> {
 impl<'a> Spectrum<'a> {
     pub(super) fn new(rows: usize, cols: usize, precision: Precision, storage: Storage<'a>) -> Result<Self> {
         let spectrum = Self { rows, cols, precision, storage };
+        let parts = spectrum.values().flat_map(|run| run.chunks(parallel::SCAN_GRAIN));
+        let parts = parallel::scan(parts, spectrum.kept(), |part| precision.all_finite(part));
         ensure!(
-            spectrum.values().all(|run| precision.all_finite(run)),
+            !parts.contains(&false),
             Corrupt,
             "a coefficient is infinite or NaN, so no decoded value would be finite; its encoder may have overflowed"
         );
@@ -125,6 +127,14 @@ impl<'a> Spectrum<'a> {
         &self.storage.bytes[self.storage.bitmap.clone()]
     }
 
+    /// The number of set bits in each `bytes` bytes of the bitmap.
+    ///
+    /// # Panics
+    /// If `bytes` is zero.
+    pub fn counts(&self, bytes: usize) -> Vec<u32> {
+        self.bitmap().chunks(bytes).map(|part| bitmap::count(part) as u32).collect()
+    }
+
     /// Runs of little-endian values that, joined, start the list. Values past their end are zero.
     pub fn values(&self) -> impl Iterator<Item = &[u8]> {
         self.storage.runs.iter().map(|run| &self.storage.bytes[run.clone()])
@@ -153,6 +163,10 @@ impl<'a> Spectrum<'a> {
         let mut output = zeroed(self.rows * self.cols)?;
         self.decode_into(&mut output)?;
         Ok(output)
+    }
+
+    pub(super) fn into_bytes(self) -> Cow<'a, [u8]> {
+        self.storage.bytes
     }
 
     pub(super) fn decode_into(&self, output: &mut [f32]) -> Result<()> {

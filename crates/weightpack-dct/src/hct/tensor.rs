@@ -1,9 +1,12 @@
 //! A parsed tensor.
 
+use std::borrow::Cow;
 use std::fmt;
 
-use super::{Plain, Spectrum};
-use crate::error::{Result, ensure, zeroed};
+use half::{bf16, f16};
+
+use super::{Dtype, Plain, Spectrum};
+use crate::error::{Result, ensure, error, zeroed};
 
 /// The layout that a tensor was read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,6 +95,42 @@ impl<'a> Tensor<'a> {
         let mut output = zeroed(self.shape.iter().product())?;
         self.decode_into(&mut output)?;
         Ok(output)
+    }
+
+    /// The type that the tensor decodes to with no rounding: HCTN's own, and otherwise F32.
+    pub fn dtype(&self) -> Dtype {
+        match &self.content {
+            Content::Spectrum(_) => Dtype::F32,
+            Content::Plain(plain) => plain.dtype,
+        }
+    }
+
+    /// As [`decode`](Self::decode), to the little-endian bytes of the nearest values of a type.
+    ///
+    /// # Errors
+    /// If there is not enough memory, or the type is I8 and the tensor's is not.
+    pub fn decode_as(&self, dtype: Dtype) -> Result<Cow<'_, [u8]>> {
+        fn convert<const N: usize>(values: &[f32], convert: impl Fn(f32) -> [u8; N]) -> Result<Vec<u8>> {
+            let mut bytes = zeroed(N * values.len())?;
+            bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(slot, &value)| *slot = convert(value));
+            Ok(bytes)
+        }
+        let bytes = match (&self.content, dtype) {
+            (Content::Plain(plain), _) if plain.dtype == dtype => return Ok(plain.bytes().into()),
+            (_, Dtype::I8) => Err(error!(InvalidArgument, "this tensor does not decode to I8")),
+            (_, Dtype::F32) => convert(&self.decode()?, f32::to_le_bytes),
+            (_, Dtype::F16) => convert(&self.decode()?, |value| f16::from_f32(value).to_le_bytes()),
+            (_, Dtype::Bf16) => convert(&self.decode()?, |value| bf16::from_f32(value).to_le_bytes()),
+        };
+        bytes.map(Cow::Owned)
+    }
+
+    /// The memory that its Zstandard frame was decoded into, for [`parse_with_buffer`](super::parse_with_buffer).
+    pub fn into_buffer(self) -> Option<Vec<u8>> {
+        match self.content {
+            Content::Spectrum(spectrum) if self.zstd => Some(spectrum.into_bytes().into_owned()),
+            _ => None,
+        }
     }
 
     /// As [`decode`](Self::decode), into the caller's memory.

@@ -7,19 +7,31 @@ use super::envelope::Head;
 use super::v3_header::Header;
 use super::{ReadOptions, detect};
 use crate::Error;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure, error, zeroed};
 
 /// The most that a stored byte can decode to: a run block of four bytes stands for a whole block.
 pub(super) const MAX_EXPANSION: usize = MAX_BLOCK_SIZE / 4;
 
 /// Decodes the frame around a V3 stream, and stops where the stream's own header says it must end.
-pub(super) fn unwrap(frame: &[u8], options: &ReadOptions) -> Result<Vec<u8>> {
+pub(super) fn unwrap(frame: &[u8], options: &ReadOptions, mut buffer: Vec<u8>) -> Result<Vec<u8>> {
     let start = head(frame)?;
     ensure!(detect::starts_stream(&start), NotHct, "this Zstandard frame does not hold an HCT stream");
     let head = Head::parse(&start)?;
     let limit = Header::parse(&head, options)?.max_stream_len(&head);
     // With some slack, a slightly long stream gets as far as the error that names its fault.
-    weightpack_zstd::decompress(frame, limit.saturating_add(MAX_BLOCK_SIZE)).map_err(convert)
+    let limit = limit.saturating_add(MAX_BLOCK_SIZE);
+    if buffer.capacity() < limit {
+        drop(buffer);
+        // A frame this large bears out its header, so the memory can be taken at once.
+        if limit / 4 > frame.len() + MAX_BLOCK_SIZE {
+            return weightpack_zstd::decompress(frame, limit).map_err(convert);
+        }
+        buffer = zeroed(limit)?;
+    }
+    buffer.resize(limit, 0);
+    let len = weightpack_zstd::decompress_into(frame, &mut buffer).map_err(convert)?;
+    buffer.truncate(len);
+    Ok(buffer)
 }
 
 /// The first [`Head::LEN`] bytes of the content or more, or all that there is, without decoding the rest.

@@ -4,8 +4,8 @@ use super::envelope::{self, RECORD_LEN};
 use super::select::{Energy, Selection, select};
 use super::shape::matrix_shape;
 use super::v3_header::{BITMAP_FIELDS, F16_MAGIC};
-use crate::Dct;
-use crate::error::{Result, ensure, zeroed};
+use crate::error::{Result, ensure, error, zeroed};
+use crate::{Dct, Error};
 
 /// The share of the values in the first of several fragments.
 const FIRST_SHARE: f32 = 0.2;
@@ -73,13 +73,27 @@ pub struct Encoded {
 /// # Errors
 /// If the options or the shape are wrong, a value is not finite, or a coefficient would overflow f16.
 pub fn encode(values: &[f32], shape: &[usize], options: &WriteOptions) -> Result<Encoded> {
+    encode_with(values, shape, options, |data, rows, cols| Dct::new(rows, cols)?.forward(data))
+}
+
+/// As [`encode`], with a `transform` that replaces a matrix of so many rows and columns by its DCT.
+///
+/// # Errors
+/// As [`encode`], or the transform's.
+pub fn encode_with<E: From<Error>>(
+    values: &[f32],
+    shape: &[usize],
+    options: &WriteOptions,
+    transform: impl FnOnce(&mut [f32], usize, usize) -> std::result::Result<(), E>,
+) -> std::result::Result<Encoded, E> {
     let (rows, cols) = options.check(values.len(), shape)?;
-    let finite = values.iter().fold(true, |all, value| all & value.is_finite());
-    ensure!(finite, InvalidArgument, "the tensor holds an infinity or a NaN, which HCT cannot store");
+    if !values.iter().fold(true, |all, value| all & value.is_finite()) {
+        return Err(error!(InvalidArgument, "the tensor holds an infinity or a NaN, which HCT cannot store").into());
+    }
     let mut coefficients = zeroed(values.len())?;
     coefficients.copy_from_slice(values);
-    Dct::new(rows, cols)?.forward(&mut coefficients)?;
-    encode_coefficients(&coefficients, shape, options)
+    transform(&mut coefficients, rows, cols)?;
+    Ok(encode_coefficients(&coefficients, shape, options)?)
 }
 
 /// Encodes a tensor from the 2-D DCT of its [`matrix_shape`], computed elsewhere, such as on a GPU.

@@ -1,0 +1,79 @@
+// The steps of HCT's decoding on either side of the inverse DCT. The layout of a piece is in src/hct/piece.rs.
+#include "warp.cuh"
+
+// The tests' host build has its own.
+#ifndef HALF_CONVERSIONS
+INLINE float from_half(u16 half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+INLINE u16 to_half(float value) {
+    u16 half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+}
+#endif
+
+namespace hct {
+
+constexpr u32 THREADS = 256;
+// A thread reads one word of the bitmap.
+constexpr u32 BLOCK = 32 * THREADS;
+
+INLINE u16 to_bfloat(float value) {
+    const u32 bits = __float_as_uint(value);
+    return u16(value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+}  // namespace hct
+
+// Gives each of `len` positions its coefficient or zero. `ranks` has the number of values before each block and
+// after the last. The inputs may lie in host memory, so each byte is read once and in wide units.
+extern "C" __global__ void __launch_bounds__(hct::THREADS)
+    hct_expand(const u32* ranks, const u32* bitmap, const uint4* values, u32 value_bytes, float* output, u32 len) {
+    using namespace hct;
+    DYNAMIC_SHARED(staged);
+    __shared__ u32 words[THREADS], word_ranks[THREADS], warp_counts[THREADS / LANES], bounds[2];
+    if (threadIdx.x < 2) bounds[threadIdx.x] = ranks[blockIdx.x + threadIdx.x] * value_bytes;
+    const u32 word = words[threadIdx.x] = bitmap[blockIdx.x * THREADS + threadIdx.x];
+    u32 through = __popc(word);
+    for (u32 by = 1; by < LANES; by *= 2) {
+        const u32 before = __shfl_up_sync(ALL_LANES, through, by);
+        if (lane_id() >= by) through += before;
+    }
+    if (lane_id() == LANES - 1) warp_counts[threadIdx.x / LANES] = through;
+    __syncthreads();
+
+    const u32 first = bounds[0] / 16, units = (bounds[1] + 15) / 16 - first;
+#pragma unroll 4
+    for (u32 i = threadIdx.x; i < units; i += THREADS) staged[i] = __ldg(values + first + i);
+    u32 rank = bounds[0] % 16 / value_bytes + through - __popc(word);
+    for (u32 warp = 0; warp < threadIdx.x / LANES; warp++) rank += warp_counts[warp];
+    word_ranks[threadIdx.x] = rank;
+    __syncthreads();
+
+    const u32 start = blockIdx.x * BLOCK, count = min(BLOCK, len - start);
+    for (u32 i = threadIdx.x; i < count; i += THREADS) {
+        const u32 bits = words[i / 32], at = word_ranks[i / 32] + __popc(bits & ones(lane_id()));
+        float value = 0;
+        if (bits >> lane_id() & 1) {
+            value = value_bytes == 2 ? from_half(reinterpret_cast<const u16*>(staged)[at])
+                                     : reinterpret_cast<const float*>(staged)[at];
+        }
+        output[start + i] = value;
+    }
+}
+
+// Rounds to the nearest f16 or bf16, ties to even.
+extern "C" __global__ void __launch_bounds__(hct::THREADS)
+    hct_narrow(const float* input, u16* output, u64 len, u32 to_bf16) {
+    const u64 start = u64(blockIdx.x) * hct::BLOCK;
+    const u32 count = u32(min(u64(hct::BLOCK), len - start));
+#pragma unroll 8
+    for (u32 i = threadIdx.x; i < count; i += hct::THREADS) {
+        const float value = __ldg(input + start + i);
+        output[start + i] = to_bf16 ? hct::to_bfloat(value) : to_half(value);
+    }
+}

@@ -1,0 +1,47 @@
+//! What a batch did.
+
+use std::fmt;
+use std::time::Duration;
+
+/// The sizes and the time of a batch. It displays as a one-line summary.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The tensors decoded.
+    pub tensors: usize,
+    /// Those of them in HCTN, which has no DCT. The CPU decompresses them.
+    pub tensors_on_cpu: usize,
+    /// The bytes of the inputs.
+    pub input_bytes: u64,
+    /// The bytes of the outputs.
+    pub output_bytes: u64,
+    /// The device scratch that the decoder has needed so far, and keeps.
+    pub scratch_bytes: u64,
+    /// The time from the call to the end of the GPU's work.
+    pub time: Duration,
+}
+
+impl Stats {
+    /// Output bytes for each input byte.
+    pub fn ratio(&self) -> f64 {
+        self.output_bytes as f64 / self.input_bytes.max(1) as f64
+    }
+
+    /// Output bytes a second.
+    pub fn rate(&self) -> f64 {
+        self.output_bytes as f64 / self.time.as_secs_f64().max(1e-9)
+    }
+}
+
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [input, output] = [self.input_bytes, self.output_bytes].map(|bytes| bytes as f64 / 1e6);
+        let (ratio, time, rate) = (self.ratio(), self.time.as_secs_f64() * 1e3, self.rate() / 1e9);
+        write!(f, "{} tensor{}, ", self.tensors, if self.tensors == 1 { "" } else { "s" })?;
+        write!(f, "{input:.2} MB to {output:.2} MB ({ratio:.2}x) in {time:.2} ms, {rate:.1} GB/s")?;
+        if self.tensors_on_cpu > 0 {
+            write!(f, "; {} had no DCT and took the CPU", self.tensors_on_cpu)?;
+        }
+        Ok(())
+    }
+}
