@@ -104,7 +104,9 @@ impl<'a, Data: Send> Batch<'a, Data> {
 
         let mut state = lock(&self.state);
         state.stats.tensors += 1;
-        state.stats.tensors_on_cpu += usize::from(matches!(tensor.content(), Content::Plain(_)));
+        if let Content::Plain(_) = tensor.content() {
+            state.stats.bytes_decoded_on_cpu += len as u64;
+        }
         state.stats.input_bytes += self.inputs[index].bytes.len() as u64;
         state.stats.output_bytes += len as u64;
         let next = self.needs_scratch(&tensor).then(|| {

@@ -9,12 +9,12 @@ use std::time::Duration;
 pub struct Stats {
     /// The tensors decoded.
     pub tensors: usize,
-    /// Those of them in HCTN, which has no DCT. The CPU decompresses them.
-    pub tensors_on_cpu: usize,
     /// The bytes of the inputs.
     pub input_bytes: u64,
     /// The bytes of the outputs.
     pub output_bytes: u64,
+    /// The share of those that came from HCTN, which has no DCT. The CPU decompresses it.
+    pub bytes_decoded_on_cpu: u64,
     /// The device scratch that the decoder has needed so far, and keeps.
     pub scratch_bytes: u64,
     /// The time from the call to the end of the GPU's work.
@@ -39,8 +39,8 @@ impl fmt::Display for Stats {
         let (ratio, time, rate) = (self.ratio(), self.time.as_secs_f64() * 1e3, self.rate() / 1e9);
         write!(f, "{} tensor{}, ", self.tensors, if self.tensors == 1 { "" } else { "s" })?;
         write!(f, "{input:.2} MB to {output:.2} MB ({ratio:.2}x) in {time:.2} ms, {rate:.1} GB/s")?;
-        if self.tensors_on_cpu > 0 {
-            write!(f, "; {} had no DCT and took the CPU", self.tensors_on_cpu)?;
+        if self.bytes_decoded_on_cpu > 0 {
+            write!(f, "; {:.2} MB of HCTN decoded on the CPU", self.bytes_decoded_on_cpu as f64 / 1e6)?;
         }
         Ok(())
     }
