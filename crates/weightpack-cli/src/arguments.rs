@@ -26,7 +26,7 @@ pub struct Arguments {
 pub enum Command {
     /// Pack a file, or the weight files of a folder
     Compress(Compress),
-    /// Restore the original bytes from an archive, a packed folder, or a .zst or .lz4 file
+    /// Restore the original bytes from an archive, a packed folder, or a .zst or .lz4 file; or decode HCT
     Decompress(Decompress),
     /// Decode and check everything, and write nothing
     Verify(Verify),
@@ -36,6 +36,8 @@ pub enum Command {
     Bench(Bench),
     /// Compress or decompress Zstandard files and pipes, with the flags of zstd(1)
     Zstd(crate::commands::zstd::Arguments),
+    /// Run HCT's six conformance vectors
+    Conformance(crate::commands::conformance::Arguments),
     /// Show the CPU path, the driver, the GPUs, and what is missing
     Doctor(Common),
 }
@@ -79,14 +81,19 @@ pub enum Codec {
     Zstd,
     /// LZ4 blocks
     Lz4,
+    /// Lossy: the largest DCT coefficients. For smooth data, not for language-model weights
+    Hct,
 }
 
-impl From<Codec> for weightpack::Codec {
-    fn from(codec: Codec) -> Self {
+impl TryFrom<Codec> for weightpack::Codec {
+    type Error = Error;
+
+    fn try_from(codec: Codec) -> Result<Self> {
         match codec {
-            Codec::Auto => Self::Auto,
-            Codec::Zstd => Self::Zstd,
-            Codec::Lz4 => Self::Lz4,
+            Codec::Auto => Ok(Self::Auto),
+            Codec::Zstd => Ok(Self::Zstd),
+            Codec::Lz4 => Ok(Self::Lz4),
+            Codec::Hct => Err(Error::new(ErrorKind::BadArgument, "hct is lossy, and only compress takes it")),
         }
     }
 }
@@ -102,6 +109,12 @@ pub struct Compress {
     /// How to compress
     #[arg(long, value_enum, default_value = "auto")]
     pub codec: Codec,
+    /// The share of the coefficients that --codec hct keeps [default: 0.7]
+    #[arg(long, value_name = "R")]
+    pub retention: Option<f32>,
+    /// Where --codec hct runs its DCT: cpu, cuda or cuda:N
+    #[arg(long, default_value = "cpu")]
+    pub device: Device,
     /// Replace existing output
     #[arg(short, long)]
     pub force: bool,
@@ -124,6 +137,8 @@ pub struct Decompress {
     #[arg(short, long)]
     pub force: bool,
     #[command(flatten)]
+    pub hct: crate::commands::hct::Reading,
+    #[command(flatten)]
     pub common: Common,
 }
 
@@ -136,6 +151,8 @@ pub struct Verify {
     #[arg(long, default_value = "cpu")]
     pub device: Device,
     #[command(flatten)]
+    pub hct: crate::commands::hct::Reading,
+    #[command(flatten)]
     pub common: Common,
 }
 
@@ -147,6 +164,8 @@ pub struct Info {
     /// List every tensor, however many there are
     #[arg(long)]
     pub all: bool,
+    #[command(flatten)]
+    pub hct: crate::commands::hct::Reading,
     #[command(flatten)]
     pub common: Common,
 }

@@ -40,12 +40,25 @@ fn complain(error: &weightpack::Error) -> u8 {
 
 fn dispatch(command: Command) -> Result<u8> {
     match command {
+        Command::Compress(arguments) if commands::hct::is_wanted(&arguments)? => {
+            commands::hct::compress(&arguments)?
+        }
+        Command::Decompress(arguments) if arguments.hct.applies(&arguments.source)? => {
+            commands::hct::decompress(&arguments)?
+        }
+        Command::Verify(arguments) if arguments.hct.applies(&arguments.source)? => {
+            commands::hct::verify(&arguments)?
+        }
+        Command::Info(arguments) if arguments.hct.applies(&arguments.source)? => {
+            commands::hct::info(&arguments)?
+        }
         Command::Compress(arguments) => commands::files::compress(&arguments)?,
         Command::Decompress(arguments) => commands::files::decompress(&arguments)?,
         Command::Verify(arguments) => commands::files::verify(&arguments)?,
         Command::Info(arguments) => commands::info::run(&arguments)?,
         Command::Bench(arguments) => commands::bench::run(&arguments)?,
         Command::Zstd(arguments) => return commands::zstd::run(&arguments),
+        Command::Conformance(arguments) => return commands::conformance::run(&arguments),
         Command::Doctor(common) => commands::doctor::run(&common)?,
     }
     Ok(0)

@@ -73,7 +73,11 @@ fn measure(gpu: &Gpu, batch: &str, settings: &Settings) -> Result<()> {
     let (wrapping, scratch) = (if *zstd { "zstd" } else { "bare" }, runs[2].scratch_bytes);
     print!("{batch} {wrapping} {} {target} threads {threads}: {}; ", dtype.name(), runs[2]);
     println!("first run {first:.0?}, scratch {scratch}, error {error:.1e}");
-    if error < if dtype == Dtype::F32 { 1e-6 } else { 4e-3 } { Ok(()) } else { Err("the values are wrong".into()) }
+    if error < if dtype == Dtype::F32 { 1e-6 } else { 4e-3 } {
+        Ok(())
+    } else {
+        Err("the values are wrong".into())
+    }
 }
 
 fn main() -> Result<()> {

@@ -157,7 +157,9 @@ fn large_matrices_are_accurate() {
         return skip("it is too slow for the mock driver");
     }
     let (gpu, _plans) = open();
-    for shape in [[3, 576, 576], [1, 1009, 1013], [1, 4096, 200], [1, 40, 14336], [1, 8192, 70], [1, 1, 1_000_003]] {
+    for shape in
+        [[3, 576, 576], [1, 1009, 1013], [1, 4096, 200], [1, 40, 14336], [1, 8192, 70], [1, 1, 1_000_003]]
+    {
         check(&gpu, shape, Options::new());
     }
 }
@@ -173,7 +175,10 @@ fn specialised_kernels_give_the_same_values_or_say_that_they_are_not_in_use() {
         assert_eq!(methods, [Method::SpecialisedFft; 2]);
         let before = cache_stats();
         Dct::<f32>::with_options(&gpu, 211, 360, &options).unwrap();
-        assert_eq!((cache_stats().compiled, cache_stats().from_memory), (before.compiled, before.from_memory + 2));
+        assert_eq!(
+            (cache_stats().compiled, cache_stats().from_memory),
+            (before.compiled, before.from_memory + 2)
+        );
     });
 }
 
@@ -225,7 +230,10 @@ fn bad_arguments_are_errors() {
         let plan_error = |rows, cols| Dct::<f32>::new(&gpu, rows, cols).unwrap_err();
         assert!(plan_error(0, 4).to_string().contains("empty"));
         assert!(plan_error(usize::MAX, 4).to_string().contains("limit"));
-        assert!(matches!(plan_error(1 << 28, 1 << 28), Error::Gpu(weightpack_cuda::Error::OutOfMemory { .. })));
+        assert!(matches!(
+            plan_error(1 << 28, 1 << 28),
+            Error::Gpu(weightpack_cuda::Error::OutOfMemory { .. })
+        ));
 
         let (dct, buffer) = (Dct::<f32>::new(&gpu, 4, 4).unwrap(), gpu.allocate(256).unwrap());
         let run = |from, to| dct.forward(&gpu.default_stream(), buffer.slice(from), buffer.slice(to));

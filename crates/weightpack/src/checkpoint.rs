@@ -37,8 +37,9 @@ impl Checkpoint {
         Self::from_store(Store::new(name.as_ref(), source)?)
     }
 
-    pub(crate) fn from_store(store: Store<'static>) -> Result<Self> {
-        let (header, name) = (Header::read(&store)?, store.name.clone());
+    pub(crate) fn from_store(mut store: Store<'static>) -> Result<Self> {
+        let header = Header::read(&store).or_else(|failure| crate::hct::open(&mut store, failure))?;
+        let name = store.name.clone();
         Self::new(&name, Tensor::all(store, header.tensors), header.metadata)
     }
 

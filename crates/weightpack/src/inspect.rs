@@ -65,6 +65,9 @@ fn inspect_file(file: &Place) -> Result<FileInfo> {
 }
 
 pub(crate) fn codec_uses(store: &Store<'_>, range: &Range<u64>) -> Vec<CodecUse> {
+    if let Some(uses) = crate::hct::codec_uses(store, range) {
+        return uses;
+    }
     let Some(index) = &store.index else {
         let bytes = range.end - range.start;
         return vec![CodecUse { codec: "plain", bytes, stored_bytes: bytes }];

@@ -24,6 +24,7 @@ mod error;
 mod files;
 mod format;
 mod frames;
+pub mod hct;
 mod inspect;
 mod load;
 mod options;

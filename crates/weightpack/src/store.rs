@@ -15,13 +15,15 @@ pub(crate) struct Store<'a> {
     pub(crate) file_len: u64,
     /// The archive's index, unless the file is plain.
     pub(crate) index: Option<Index>,
+    /// The HCT tensors, once a checkpoint has listed them.
+    pub(crate) hct: Vec<crate::hct::Stream>,
 }
 
 impl<'a> Store<'a> {
     /// Takes the bytes as they are, even if they are an archive.
     pub(crate) fn plain(name: &Path, source: impl Source + 'a) -> Result<Self> {
         let file_len = source.size().in_file(name)?;
-        Ok(Self { name: name.to_owned(), source: Box::new(source), file_len, index: None })
+        Ok(Self { name: name.to_owned(), source: Box::new(source), file_len, index: None, hct: Vec::new() })
     }
 
     /// Reads the index if the bytes are an archive.

@@ -91,7 +91,7 @@ pub fn run(arguments: &Bench) -> Result<()> {
 
     let archive = scratch.path().join("packed");
     let (report, compress_time) = console.watch("compressing", |options| {
-        weightpack::compress(source, &archive, &options.codec((*codec).into()))
+        weightpack::compress(source, &archive, &options.codec((*codec).try_into()?))
     })?;
     report.warnings.iter().for_each(warn);
     let timed_load = |path: &Path| {

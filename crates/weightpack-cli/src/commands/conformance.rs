@@ -32,7 +32,9 @@ pub fn run(Arguments { device, common }: &Arguments) -> Result<u8> {
             Ok((Decoder::new(&gpu, 1)?, format!("{device} ({})", gpu.info().name)))
         };
         match start() {
-            Ok((mut decoder, place)) => (conformance::run(|spectrum| decoder.decode_spectrum(spectrum))?, place),
+            Ok((mut decoder, place)) => {
+                (conformance::run(|spectrum| decoder.decode_spectrum(spectrum))?, place)
+            }
             Err(error) => {
                 let advice = "--device cpu runs the vectors without one";
                 let _ = writeln!(std::io::stderr(), "weightpack: the GPU did not start: {error}; {advice}");
@@ -45,9 +47,7 @@ pub fn run(Arguments { device, common }: &Arguments) -> Result<u8> {
 
     let passed = outcomes.iter().filter(|outcome| outcome.passed).count();
     let json = || {
-        let vector = |Outcome { name, shape, measured, expected, passed, .. }: &Outcome| {
-            json!({ "name": name, "shape": shape, "measured": measured, "expected": expected, "passed": passed })
-        };
+        let vector = |Outcome { name, shape, measured, expected, passed, .. }: &Outcome| json!({ "name": name, "shape": shape, "measured": measured, "expected": expected, "passed": passed });
         json!({ "device": device.to_string(), "vectors": outcomes.iter().map(vector).collect::<Value>() })
     };
     Console(common).summary(json, || {
@@ -56,7 +56,9 @@ pub fn run(Arguments { device, common }: &Arguments) -> Result<u8> {
             format!("{name:<15} {rows}x{cols}    {measured:.6}  {expected:.6}  {status}\n")
         };
         let (rows, count) = (String::from_iter(outcomes.iter().map(row)), outcomes.len());
-        format!("name            shape  measured  expected  status\n{rows}{passed} of {count} passed on {place}")
+        format!(
+            "name            shape  measured  expected  status\n{rows}{passed} of {count} passed on {place}"
+        )
     })?;
     Ok(if passed == outcomes.len() { 0 } else { FAILED })
 }

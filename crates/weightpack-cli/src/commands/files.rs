@@ -33,7 +33,7 @@ pub fn base_name(source: &Path) -> Result<PathBuf> {
     if name.file_name().is_some() { Ok(name) } else { Err(needs_output(&name)) }
 }
 
-fn needs_output(name: &Path) -> Error {
+pub fn needs_output(name: &Path) -> Error {
     Error::new(ErrorKind::BadArgument, "the output's name does not follow from it; give one with -o")
         .in_file(name)
 }
@@ -45,13 +45,13 @@ pub fn with_extension_added(path: &Path, extension: &str) -> PathBuf {
 }
 
 pub fn compress(arguments: &Compress) -> Result<()> {
-    let Compress { source, output, codec, force, common } = arguments;
+    let Compress { source, output, codec, force, common, .. } = arguments;
     let output = output
         .clone()
         .map_or_else(|| base_name(source).map(|name| with_extension_added(&name, EXTENSION)), Ok)?;
     let console = Console(common);
     let (report, time) = console.watch("compressing", |options| {
-        weightpack::compress(source, &output, &options.force(*force).codec((*codec).into()))
+        weightpack::compress(source, &output, &options.force(*force).codec((*codec).try_into()?))
     })?;
     let (before, after) = (report.bytes, report.stored_bytes);
     let outcome = format!("{} -> {} ({})", size(before), size(after), percent(after, before));
@@ -59,7 +59,7 @@ pub fn compress(arguments: &Compress) -> Result<()> {
 }
 
 pub fn decompress(arguments: &Decompress) -> Result<()> {
-    let Decompress { source, output, device, force, common } = arguments;
+    let Decompress { source, output, device, force, common, .. } = arguments;
     let usual_output = || {
         let name = base_name(source)?;
         let is_known = name
@@ -82,7 +82,7 @@ pub fn decompress(arguments: &Decompress) -> Result<()> {
 }
 
 pub fn verify(arguments: &Verify) -> Result<()> {
-    let Verify { source, device, common } = arguments;
+    let Verify { source, device, common, .. } = arguments;
     let console = Console(common);
     let (report, time) =
         console.watch("verifying", |options| weightpack::verify(source, &options.device(*device)))?;
@@ -96,7 +96,7 @@ pub fn verify(arguments: &Verify) -> Result<()> {
     )
 }
 
-fn summarise(
+pub fn summarise(
     console: &Console<'_>,
     report: &Report,
     time: Duration,

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::{Value, json};
 use weightpack::hct::{self, FileInfo, Loss, ReadOptions, TensorInfo};
-use weightpack::{Error, ErrorKind, Result};
+use weightpack::{Device, Error, ErrorKind, Result};
 
 use super::files::{base_name, needs_output, summarise, with_extension_added};
 use crate::Console;
-use crate::arguments::{Compress, Decompress, Info, Verify};
+use crate::arguments::{Codec, Compress, Decompress, Info, Verify};
 use crate::console::{printable, warn};
 use crate::units::{percent, size};
 
@@ -30,7 +30,8 @@ pub struct Reading {
 impl Reading {
     /// Whether the source is to be read as HCT. A `.zst` file is only unwrapped, unless a flag asks for more.
     pub fn applies(&self, source: &Path) -> Result<bool> {
-        let is_archive = source.extension().is_some_and(|found| found == "zst" || found == weightpack::EXTENSION);
+        let is_archive =
+            source.extension().is_some_and(|found| found == "zst" || found == weightpack::EXTENSION);
         Ok(self.shape.is_some() || self.fragments.is_some() || !is_archive && hct::recognise(source)?)
     }
 
@@ -40,14 +41,22 @@ impl Reading {
     }
 }
 
-pub fn retention_needs_hct() -> Error {
-    Error::new(ErrorKind::BadArgument, "--retention needs --codec hct")
+/// Whether to write HCT. Its flags are refused with any other codec.
+pub fn is_wanted(arguments: &Compress) -> Result<bool> {
+    let needs_hct = |flag| Err(Error::new(ErrorKind::BadArgument, format_args!("{flag} needs --codec hct")));
+    match arguments {
+        Compress { codec: Codec::Hct, .. } => Ok(true),
+        Compress { retention: Some(_), .. } => needs_hct("--retention"),
+        Compress { device: Device::Cuda(_), .. } => needs_hct("--device"),
+        _ => Ok(false),
+    }
 }
 
 pub fn compress(arguments: &Compress) -> Result<()> {
     let Compress { source, output, retention, device, force, common, .. } = arguments;
     let usual_output = || base_name(source).map(|name| with_extension_added(&name, hct::EXTENSION));
-    let (output, retention) = (output.clone().map_or_else(usual_output, Ok)?, retention.unwrap_or(USUAL_RETENTION));
+    let (output, retention) =
+        (output.clone().map_or_else(usual_output, Ok)?, retention.unwrap_or(USUAL_RETENTION));
     let console = Console(common);
     let ((report, losses), time) = console.watch("compressing", |options| {
         hct::compress(source, &output, retention, &options.force(*force).device(*device))
@@ -114,9 +123,15 @@ pub fn decompress(arguments: &Decompress) -> Result<()> {
 pub fn verify(arguments: &Verify) -> Result<()> {
     let Verify { source, device, hct: reading, common, .. } = arguments;
     let console = Console(common);
-    let (report, time) =
-        console.watch("verifying", |options| hct::verify(source, &reading.options(), &options.device(*device)))?;
-    summarise(&console, &report, time, None, &format!("valid HCT: {}, decoded on {device}", size(report.bytes)))
+    let (report, time) = console
+        .watch("verifying", |options| hct::verify(source, &reading.options(), &options.device(*device)))?;
+    summarise(
+        &console,
+        &report,
+        time,
+        None,
+        &format!("valid HCT: {}, decoded on {device}", size(report.bytes)),
+    )
 }
 
 pub fn info(arguments: &Info) -> Result<()> {
@@ -130,7 +145,8 @@ pub fn info(arguments: &Info) -> Result<()> {
             "files": files.iter().map(file_json).collect::<Value>(),
         })
     };
-    Console(common).answer(json, || Vec::from_iter(files.iter().map(|file| file_text(file, most))).join("\n\n"))
+    Console(common)
+        .answer(json, || Vec::from_iter(files.iter().map(|file| file_text(file, most))).join("\n\n"))
 }
 
 fn decoded_bytes(file: &FileInfo) -> u64 {
@@ -168,8 +184,11 @@ fn file_text(file: &FileInfo, most: usize) -> String {
     ];
     for TensorInfo { tensor, stored_bytes, layout, zstd, kept, .. } in file.tensors.iter().take(most) {
         let (shape, bytes) = (format!("{:?}", tensor.shape()), tensor.byte_len() as u64);
-        let mut how = layout.map_or("plain".into(), |layout| format!("{layout}{}", if *zstd { "+zstd" } else { "" }));
-        how.extend(kept.map(|kept| format!(", {} kept", percent(kept as u64, tensor.shape().iter().product()))));
+        let mut how =
+            layout.map_or("plain".into(), |layout| format!("{layout}{}", if *zstd { "+zstd" } else { "" }));
+        how.extend(
+            kept.map(|kept| format!(", {} kept", percent(kept as u64, tensor.shape().iter().product()))),
+        );
         let (dtype, share, name) = (tensor.dtype(), percent(*stored_bytes, bytes), printable(tensor.name()));
         lines.push(format!("  {dtype:<8} {shape:<18} {:>9} {share:>8}  {how:<27} {name}", size(bytes)));
     }

@@ -1,7 +1,9 @@
 //! One module for each command or family of commands.
 
 pub mod bench;
+pub mod conformance;
 pub mod doctor;
 pub mod files;
+pub mod hct;
 pub mod info;
 pub mod zstd;

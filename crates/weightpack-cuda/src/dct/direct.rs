@@ -32,7 +32,11 @@ impl Direct {
     pub(super) fn new(gpu: &Gpu, float: Float, side: Side) -> Result<Self> {
         let scale = (2.0 / side.n as f64).sqrt();
         let cosines = Vec::from_iter((0..4 * side.n).map(|i| half_turns(i, 2 * side.n, scale)[0]));
-        Ok(Self { kernel: float.kernel(gpu, "dct_direct", PTX)?, side, cosines: float.upload(gpu, &cosines)? })
+        Ok(Self {
+            kernel: float.kernel(gpu, "dct_direct", PTX)?,
+            side,
+            cosines: float.upload(gpu, &cosines)?,
+        })
     }
 
     pub(super) fn run(&self, job: Job<'_>) -> Result<()> {

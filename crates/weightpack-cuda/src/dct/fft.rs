@@ -108,7 +108,8 @@ impl Fft {
     /// The kernels' FFT in frequency, in f64 and with plain sums for butterflies.
     fn in_frequency(&self, data: &mut [Complex]) {
         for (radix, span) in self.stages() {
-            let roots = Vec::from_iter((0..radix * radix).map(|i| half_turns(2 * (i / radix) * i, radix, 1.0)));
+            let roots =
+                Vec::from_iter((0..radix * radix).map(|i| half_turns(2 * (i / radix) * i, radix, 1.0)));
             let turns = Vec::from_iter((0..span).map(|j| half_turns(2 * j, radix * span, 1.0)));
             for group in data.chunks_mut(radix * span) {
                 for (j, &turn) in turns.iter().enumerate() {

@@ -72,7 +72,8 @@ impl Long {
             let step = move |(radix, span)| Step { phase, radix: radix as u32, span: span as u32 };
             self.fft.stages().into_iter().map(step)
         };
-        let (in_frequency, in_time) = (stages(Phase::InFrequency).collect(), stages(Phase::InTime).rev().collect());
+        let (in_frequency, in_time) =
+            (stages(Phase::InFrequency).collect(), stages(Phase::InTime).rev().collect());
         let fft = if self.fft.convolves() {
             [only(Phase::ChirpIn), in_frequency, only(Phase::Filter), in_time, only(Phase::ChirpOut)].concat()
         } else if inverse {
@@ -80,7 +81,8 @@ impl Long {
         } else {
             in_frequency
         };
-        let (first, last) = if inverse { (Phase::Unturn, Phase::Scatter) } else { (Phase::Gather, Phase::Turn) };
+        let (first, last) =
+            if inverse { (Phase::Unturn, Phase::Scatter) } else { (Phase::Gather, Phase::Turn) };
         [only(first), fft, only(last)].concat()
     }
 
@@ -107,7 +109,9 @@ impl Long {
                         lines: lines as u32,
                         workers: workers as u32,
                         what,
-                        radices: std::array::from_fn(|i| self.fft.radices.get(i).map_or(0, |&radix| radix as u32)),
+                        radices: std::array::from_fn(|i| {
+                            self.fft.radices.get(i).map_or(0, |&radix| radix as u32)
+                        }),
                     };
                     let grid = Grid { blocks, threads: THREADS as u32, shared: 0 };
                     // SAFETY: the scratch holds these lines' points, a job's slices hold its lines, and freeing

@@ -63,7 +63,10 @@ pub(crate) struct Plan {
 impl Plan {
     pub(crate) fn new(gpu: &Gpu, float: Float, rows: usize, cols: usize, options: &Options) -> Result<Self> {
         require!(rows > 0 && cols > 0, "a {rows} x {cols} matrix has no DCT: it is empty");
-        require!(rows.max(cols) <= MAX_SIDE, "a {rows} x {cols} matrix has a side over the GPU's limit of 2^29");
+        require!(
+            rows.max(cols) <= MAX_SIDE,
+            "a {rows} x {cols} matrix has a side over the GPU's limit of 2^29"
+        );
         let needed = rows as u64 * cols as u64 * float.bytes() as u64;
         if needed > gpu.info().memory {
             return Err(crate::Error::OutOfMemory { needed, free: gpu.free_memory()? }.into());

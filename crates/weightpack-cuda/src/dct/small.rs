@@ -32,7 +32,8 @@ pub(super) struct Small {
 impl Small {
     pub(super) fn new(gpu: &Gpu, float: Float, rows: usize, cols: usize) -> Result<Self> {
         let upload = |n, inverse| float.upload(gpu, &basis(n, inverse));
-        let bases = [[upload(cols, false)?, upload(rows, false)?], [upload(cols, true)?, upload(rows, true)?]];
+        let bases =
+            [[upload(cols, false)?, upload(rows, false)?], [upload(cols, true)?, upload(rows, true)?]];
         Ok(Self { kernel: float.kernel(gpu, "dct_small", PTX)?, rows, cols, bases })
     }
 

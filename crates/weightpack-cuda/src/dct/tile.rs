@@ -95,11 +95,13 @@ impl Shape {
         let (point, most_threads) = (2 * float.bytes(), float.pick(1024, 512));
         let (places, banks) = (shape.place(fft.length - 1) + 1, 128 / point);
         // The lanes that access shared memory together, `along` in each line, must fall in different banks.
-        let pitch = |along: usize| if along >= banks { places } else { places.next_multiple_of(banks) + along };
+        let pitch =
+            |along: usize| if along >= banks { places } else { places.next_multiple_of(banks) + along };
         let most = gpu.info().shared_memory as usize;
         let (lines, workers, pitch) = if side.step == 1 {
             let workers = fft.length.div_ceil(tune("ROW_DIV", 16)).max(8);
-            let workers = if workers < 32 { workers.next_power_of_two() } else { workers.next_multiple_of(32) };
+            let workers =
+                if workers < 32 { workers.next_power_of_two() } else { workers.next_multiple_of(32) };
             let workers = workers.min(tune("ROW_MAX", most_threads).min(most_threads));
             ((tune("ROW_THREADS", 128) / workers).max(1), workers, pitch(workers))
         } else {
@@ -108,7 +110,11 @@ impl Shape {
             while lines > 1 && !fits(lines, most) {
                 lines /= 2;
             }
-            let workers = fft.length.div_ceil(tune("COL_DIV", 16)).max(tune("COL_THREADS", 128) / lines).next_multiple_of(32usize.div_ceil(lines));
+            let workers = fft
+                .length
+                .div_ceil(tune("COL_DIV", 16))
+                .max(tune("COL_THREADS", 128) / lines)
+                .next_multiple_of(32usize.div_ceil(lines));
             let pitch = if lines == 1 { places } else { pitch(banks.div_ceil(lines)) };
             (lines, workers.min(tune("COL_MAX", most_threads).min(most_threads) / lines), pitch)
         };
@@ -150,7 +156,13 @@ pub(super) struct Tile {
 
 impl Tile {
     /// Gives `None` if a line does not fit in shared memory.
-    pub(super) fn new(gpu: &Gpu, float: Float, side: Side, fft: &Fft, specialise: bool) -> Result<Option<Self>> {
+    pub(super) fn new(
+        gpu: &Gpu,
+        float: Float,
+        side: Side,
+        fft: &Fft,
+        specialise: bool,
+    ) -> Result<Option<Self>> {
         let Some(shape) = Shape::new(gpu, float, side, fft) else { return Ok(None) };
         let kernels = match specialise.then(|| specialised(gpu, float, &shape)).flatten() {
             Some(kernels) => Kernels::Specialised(kernels),
@@ -163,7 +175,8 @@ impl Tile {
         all.iter().try_for_each(|kernel| kernel.allow_shared(gpu.info().shared_memory))?;
 
         let powers = |(radix, span): (usize, usize)| {
-            (1..radix).flat_map(move |r| (0..span).flat_map(move |j| half_turns(2 * r * j, radix * span, 1.0)))
+            (1..radix)
+                .flat_map(move |r| (0..span).flat_map(move |j| half_turns(2 * r * j, radix * span, 1.0)))
         };
         let twiddles = float.upload(gpu, &Vec::from_iter(fft.stages().into_iter().flat_map(powers)))?;
         let [chirp, response] = fft.upload_convolution(gpu, float)?;
@@ -189,7 +202,8 @@ impl Tile {
             inverse: job.inverse.into(),
             shape,
         };
-        let grid = Grid { blocks: line_count.div_ceil(shape.lines), threads: shape.lines * shape.workers, shared };
+        let grid =
+            Grid { blocks: line_count.div_ceil(shape.lines), threads: shape.lines * shape.workers, shared };
         let kernel = match &self.kernels {
             Kernels::Shipped(kernel) => kernel,
             Kernels::Specialised(kernels) => &kernels[usize::from(job.inverse)],

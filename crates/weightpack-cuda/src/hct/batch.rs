@@ -54,7 +54,8 @@ pub(super) fn run<Data: Send>(
     place: Place<'_, Data>,
 ) -> Result<(Vec<Decoded<Data>>, Stats)> {
     let (stats, set_aside) = Default::default();
-    let state = Mutex::new(State { results: Vec::new(), failed: false, stats, scratch_taken: false, set_aside });
+    let state =
+        Mutex::new(State { results: Vec::new(), failed: false, stats, scratch_taken: false, set_aside });
     let batch = Batch { engine, inputs, output, place, state };
     pool.scope(|scope| {
         for _ in 0..pool.current_num_threads().min(inputs.len()) {
@@ -68,7 +69,8 @@ pub(super) fn run<Data: Send>(
 
 impl<'a, Data: Send> Batch<'a, Data> {
     fn needs_scratch(&self, tensor: &Tensor<'_>) -> bool {
-        matches!(tensor.content(), Content::Spectrum(_)) && (self.output.on_host || self.output.dtype != Dtype::F32)
+        matches!(tensor.content(), Content::Spectrum(_))
+            && (self.output.on_host || self.output.dtype != Dtype::F32)
     }
 
     fn start_next<'s>(&'s self, scope: &Scope<'s>) {
@@ -98,7 +100,9 @@ impl<'a, Data: Send> Batch<'a, Data> {
         let fill = |target: Target<'_>| match (tensor.content(), target) {
             (Content::Spectrum(spectrum), target) => self.engine.decode(spectrum, dtype, target),
             (Content::Plain(_), Target::Device(output)) => Ok(output.write(&tensor.decode_as(dtype)?)?),
-            (Content::Plain(_), Target::Host(output)) => tensor.decode_as(dtype).map(|bytes| output.copy_from_slice(&bytes)).map_err(Into::into),
+            (Content::Plain(_), Target::Host(output)) => {
+                tensor.decode_as(dtype).map(|bytes| output.copy_from_slice(&bytes)).map_err(Into::into)
+            }
         };
         self.end(index, (self.place)(index, len, &fill).map(|data| Decoded { shape, data }));
 

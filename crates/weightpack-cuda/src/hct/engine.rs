@@ -130,7 +130,9 @@ impl Engine {
         let entry = lock(&self.plans).entry((rows, cols)).or_default().clone();
         Ok(match &mut *lock(&entry) {
             Some(plan) => plan.clone(),
-            empty => empty.insert(Plan::new(&self.gpu, Float::F32, rows, cols, &self.options)?.into()).clone(),
+            empty => {
+                empty.insert(Plan::new(&self.gpu, Float::F32, rows, cols, &self.options)?.into()).clone()
+            }
         })
     }
 
@@ -154,9 +156,14 @@ impl Engine {
                 free.map_or(Ok(()), |free| slot.stream().wait(free))?;
                 let output = values.slice(4 * piece.positions.start..4 * piece.positions.end);
                 let (bitmap, list) = (input + BITMAP_START as u64, input + piece.values_start() as u64);
-                let arguments = [input, bitmap, list, size as u64, output.address(), piece.positions.len() as u64];
+                let arguments =
+                    [input, bitmap, list, size as u64, output.address(), piece.positions.len() as u64];
                 // A block's values start and end part of the way through 16-byte units.
-                let grid = Grid { blocks: piece.blocks() as u32, threads: THREADS, shared: (BLOCK * size + 16) as u32 };
+                let grid = Grid {
+                    blocks: piece.blocks() as u32,
+                    threads: THREADS,
+                    shared: (BLOCK * size + 16) as u32,
+                };
                 // SAFETY: the slot holds the piece until its stream is idle, the ranks were counted from the
                 // bitmap, and the output has the piece's positions.
                 unsafe { self.expand.launch(slot.stream(), grid, arguments) }?;
@@ -169,7 +176,13 @@ impl Engine {
     /// # Safety
     ///
     /// `output` must have two aligned bytes for each value, until the kernel ends.
-    unsafe fn narrow(&self, stream: &Stream, values: DeviceSlice<'_>, output: u64, dtype: Dtype) -> Result<()> {
+    unsafe fn narrow(
+        &self,
+        stream: &Stream,
+        values: DeviceSlice<'_>,
+        output: u64,
+        dtype: Dtype,
+    ) -> Result<()> {
         let len = values.len() / 4;
         let arguments = [values.address(), output, len as u64, u64::from(dtype == Dtype::Bf16)];
         let grid = Grid { blocks: len.div_ceil(BLOCK) as u32, threads: THREADS, shared: 0 };
@@ -177,7 +190,13 @@ impl Engine {
         Ok(unsafe { self.narrow.launch(stream, grid, arguments) }?)
     }
 
-    fn download(&self, values: DeviceSlice<'_>, ready: &Event, dtype: Dtype, output: &mut [u8]) -> Result<()> {
+    fn download(
+        &self,
+        values: DeviceSlice<'_>,
+        ready: &Event,
+        dtype: Dtype,
+        output: &mut [u8],
+    ) -> Result<()> {
         let widening = 4 / dtype.bytes();
         output.par_chunks_mut(SLOT).enumerate().try_for_each(|(index, output)| {
             let values = values.slice(index * SLOT * widening..).slice(..output.len() * widening);

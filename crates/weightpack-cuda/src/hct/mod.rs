@@ -93,12 +93,17 @@ impl Decoder {
         let threads = if threads == 0 { cores() } else { threads }.min(MAX_THREADS);
         let engine = Engine::new(gpu, threads, *options)?;
         let pool = ThreadPoolBuilder::new().num_threads(threads).build();
-        let pool = pool.map_err(|error| Error::InvalidArgument(format!("{threads} threads did not start: {error}")))?;
+        let pool = pool
+            .map_err(|error| Error::InvalidArgument(format!("{threads} threads did not start: {error}")))?;
         Ok(Self { pool, engine })
     }
 
     /// Decodes each tensor into new GPU memory, as F32, F16 or BF16.
-    pub fn decode(&mut self, inputs: &[Input<'_>], dtype: Dtype) -> Result<(Vec<Decoded<DeviceBuffer>>, Stats)> {
+    pub fn decode(
+        &mut self,
+        inputs: &[Input<'_>],
+        dtype: Dtype,
+    ) -> Result<(Vec<Decoded<DeviceBuffer>>, Stats)> {
         self.run(inputs, Output { dtype, on_host: false }, |engine, _, len, fill| {
             let buffer = engine.gpu.allocate(len)?;
             fill(Target::Device(buffer.slice(..)))?;
@@ -107,7 +112,12 @@ impl Decoder {
     }
 
     /// Decodes each tensor into the output of the same number, which no queued work may be using.
-    pub fn decode_into(&mut self, inputs: &[Input<'_>], dtype: Dtype, outputs: &[DeviceSlice<'_>]) -> Result<Stats> {
+    pub fn decode_into(
+        &mut self,
+        inputs: &[Input<'_>],
+        dtype: Dtype,
+        outputs: &[DeviceSlice<'_>],
+    ) -> Result<Stats> {
         require!(inputs.len() == outputs.len(), "{} tensors have {} outputs", inputs.len(), outputs.len());
         let done = self.run(inputs, Output { dtype, on_host: false }, |engine, index, len, fill| {
             let output = outputs[index];
@@ -121,10 +131,15 @@ impl Decoder {
     }
 
     /// Decodes each tensor on the GPU, and copies it to the host.
-    pub fn decode_to_host(&mut self, inputs: &[Input<'_>], dtype: Dtype) -> Result<(Vec<Decoded<Vec<u8>>>, Stats)> {
+    pub fn decode_to_host(
+        &mut self,
+        inputs: &[Input<'_>],
+        dtype: Dtype,
+    ) -> Result<(Vec<Decoded<Vec<u8>>>, Stats)> {
         self.run(inputs, Output { dtype, on_host: true }, |_, _, len, fill| {
             let bytes = bytemuck::allocation::try_zeroed_vec(len);
-            let mut bytes = bytes.map_err(|()| Error::InvalidArgument(format!("{len} bytes do not fit in memory")))?;
+            let mut bytes =
+                bytes.map_err(|()| Error::InvalidArgument(format!("{len} bytes do not fit in memory")))?;
             fill(Target::Host(&mut bytes))?;
             Ok(bytes)
         })
@@ -134,7 +149,8 @@ impl Decoder {
     pub fn decode_spectrum(&mut self, spectrum: &Spectrum<'_>) -> Result<Vec<f32>> {
         self.engine.gpu.with(|_| Ok(()))?;
         let buffer = self.engine.gpu.allocate(4 * spectrum.rows() * spectrum.cols())?;
-        let queued = self.pool.install(|| self.engine.decode(spectrum, Dtype::F32, Target::Device(buffer.slice(..))));
+        let queued =
+            self.pool.install(|| self.engine.decode(spectrum, Dtype::F32, Target::Device(buffer.slice(..))));
         let finished = self.engine.finish();
         queued.and(finished)?;
         let mut values = vec![0.0; buffer.len() / 4];
@@ -152,7 +168,9 @@ impl Decoder {
         // A forked child has lost the pool's threads, so it must fail here.
         self.engine.gpu.with(|_| Ok(()))?;
         let (start, engine) = (Instant::now(), &self.engine);
-        let queued = batch::run(&self.pool, engine, inputs, output, &|index, len, fill| place(engine, index, len, fill));
+        let queued = batch::run(&self.pool, engine, inputs, output, &|index, len, fill| {
+            place(engine, index, len, fill)
+        });
         let finished = engine.finish();
         let (tensors, stats) = queued?;
         finished?;

@@ -9,8 +9,11 @@ use libloading::Library;
 
 /// Names the library to use, in place of a search.
 const VARIABLE: &str = "WEIGHTPACK_NVRTC";
-const NAMES: [&str; 2] =
-    if cfg!(windows) { ["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"] } else { ["libnvrtc.so.13", "libnvrtc.so.12"] };
+const NAMES: [&str; 2] = if cfg!(windows) {
+    ["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"]
+} else {
+    ["libnvrtc.so.13", "libnvrtc.so.12"]
+};
 
 type Program = usize;
 type Text = *const c_char;
@@ -37,7 +40,8 @@ impl Compiler {
         // the library lives as long as the pointers.
         unsafe {
             let library = Library::new(path).ok()?;
-            let version = library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion");
+            let version =
+                library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion");
             succeeded(version.ok()?(&mut major, &mut minor))?;
             // NVRTC looks for its built-ins by name, which finds them off the search path only if they are loaded.
             let builtins = Library::new(path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")));
@@ -54,7 +58,12 @@ impl Compiler {
     }
 
     /// The cubin of `prelude` followed by the first of the named sources, which may include the others.
-    pub(super) fn compile(&self, prelude: &str, sources: &[(&str, &str)], options: &[String]) -> Option<Vec<u8>> {
+    pub(super) fn compile(
+        &self,
+        prelude: &str,
+        sources: &[(&str, &str)],
+        options: &[String],
+    ) -> Option<Vec<u8>> {
         let main = CString::new(format!("{prelude}#include \"{}\"\n", sources.first()?.0)).ok()?;
         let names = Texts::new(sources.iter().map(|source| source.0))?;
         let headers = Texts::new(sources.iter().map(|source| source.1))?;

@@ -33,7 +33,8 @@ pub(crate) fn load(gpu: &Gpu, program: &Program<'_>) -> Option<Arc<Module>> {
     let compiler = Compiler::get()?;
     let (major, minor) = gpu.info().compute_capability;
     let options = [format!("--gpu-architecture=sm_{major}{minor}"), "--std=c++17".into()];
-    let prelude = String::from_iter(program.defines.iter().map(|(name, value)| format!("#define {name} {value}\n")));
+    let prelude =
+        String::from_iter(program.defines.iter().map(|(name, value)| format!("#define {name} {value}\n")));
 
     let texts = program.sources.iter().flat_map(|&(name, text)| [name, text]);
     let settings = options.iter().chain([&prelude, &compiler.version, &gpu.info().name]);

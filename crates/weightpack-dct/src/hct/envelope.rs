@@ -58,7 +58,9 @@ pub(super) fn payloads(stream: &[u8], limit: Option<usize>) -> Result<Vec<Range<
     }
     let verified = parallel::scan(fragments.into_iter().enumerate(), stream.len(), |(number, fragment)| {
         fragment
-            .and_then(|(payload, checksum)| bytes::verify(&stream[payload.clone()], checksum).map(|()| payload))
+            .and_then(|(payload, checksum)| {
+                bytes::verify(&stream[payload.clone()], checksum).map(|()| payload)
+            })
             .map_err(|error| error.within(format_args!("fragment {number}")))
     });
     let payloads = verified.into_iter().collect::<Result<_>>()?;

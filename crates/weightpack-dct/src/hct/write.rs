@@ -88,7 +88,9 @@ pub fn encode_with<E: From<Error>>(
 ) -> std::result::Result<Encoded, E> {
     let (rows, cols) = options.check(values.len(), shape)?;
     if !values.iter().fold(true, |all, value| all & value.is_finite()) {
-        return Err(error!(InvalidArgument, "the tensor holds an infinity or a NaN, which HCT cannot store").into());
+        return Err(
+            error!(InvalidArgument, "the tensor holds an infinity or a NaN, which HCT cannot store").into()
+        );
     }
     let mut coefficients = zeroed(values.len())?;
     coefficients.copy_from_slice(values);

@@ -14,10 +14,17 @@ use crate::unpack::{self, Unpacker};
 use crate::{Error, ErrorKind, Options, Report, Result, workers};
 
 #[derive(Clone, Copy)]
-pub(super) enum Action<'a> {
+pub(crate) enum Action<'a> {
     Pack,
     Unpack(&'a Unpacker<'a>),
     Copy,
+    Other(&'a dyn Conversion),
+}
+
+/// An action that another module defines. It tells the progress what to expect as it goes.
+pub(crate) trait Conversion {
+    fn rename(&self, path: &Path) -> PathBuf;
+    fn run(&self, source: &Place, output: &File, name: &Path, options: &Options) -> Result<Report>;
 }
 
 impl Action<'_> {
@@ -26,6 +33,7 @@ impl Action<'_> {
             Self::Pack => packed_name(path),
             Self::Unpack(_) => path.with_extension(""),
             Self::Copy => path.to_owned(),
+            Self::Other(conversion) => conversion.rename(path),
         }
     }
 
@@ -33,6 +41,7 @@ impl Action<'_> {
     fn measure(self, source: &Place) -> Result<u64> {
         match self {
             Self::Unpack(_) => unpack::measure(&Store::open(source)?),
+            Self::Other(_) => Ok(0),
             _ => Ok(Store::open_plain(source)?.len()),
         }
     }
@@ -48,6 +57,7 @@ impl Action<'_> {
         let before = stamp();
         let report = match self {
             Self::Pack => pack_store(&Store::open_plain(source)?, None, output, name, options)?,
+            Self::Other(conversion) => conversion.run(source, output, name, options)?,
             Self::Copy => copy_store(&Store::open_plain(source)?, output, name, options)?,
             Self::Unpack(unpacker) => unpacker.unpack(&Store::open(source)?, |offset, bytes| {
                 write_at(output, offset, bytes).in_file(name)
@@ -88,7 +98,7 @@ fn would_touch_source(output: &Path, how: &str) -> Error {
 }
 
 /// `alone` applies if the source is a file, and `in_folder` chooses for each file of a folder.
-pub(super) fn convert<'a>(
+pub(crate) fn convert<'a>(
     source: &Path,
     output: &Path,
     alone: Action<'a>,

@@ -6,8 +6,7 @@ mod tree;
 
 use std::path::Path;
 
-pub(crate) use convert::copy_store;
-use convert::{Action, convert};
+pub(crate) use convert::{Action, Conversion, convert, copy_store};
 pub use output::Output;
 pub(crate) use tree::weight_files;
 use tree::{is_archive_name, is_weights};
@@ -36,7 +35,7 @@ pub struct Report {
 }
 
 impl Report {
-    fn add(&mut self, other: Self) {
+    pub(crate) fn add(&mut self, other: Self) {
         self.files += other.files;
         self.bytes += other.bytes;
         self.stored_bytes += other.stored_bytes;

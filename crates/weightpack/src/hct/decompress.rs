@@ -75,7 +75,13 @@ impl<'a> Decoding<'a> {
         Ok(Self { reading, loader })
     }
 
-    fn decode(&self, source: &Place, mut output: impl Write, name: &Path, options: &Options) -> Result<Report> {
+    fn decode(
+        &self,
+        source: &Place,
+        mut output: impl Write,
+        name: &Path,
+        options: &Options,
+    ) -> Result<Report> {
         let checkpoint = open(source, self.reading)?;
         let mut tensors = checkpoint.tensors().to_vec();
         // With the widest first, every tensor is aligned.

@@ -42,7 +42,8 @@ pub struct TensorInfo {
 /// Describes an HCT file, or each of those in a folder and below. Every stream is read and checked.
 pub fn inspect(source: impl AsRef<Path>, reading: &ReadOptions, options: &Options) -> Result<Vec<FileInfo>> {
     let describe_file = |file: &Place| {
-        let tensors = decompress::open(file, reading)?.tensors().iter().map(describe).collect::<Result<_>>()?;
+        let tensors =
+            decompress::open(file, reading)?.tensors().iter().map(describe).collect::<Result<_>>()?;
         Ok(FileInfo { path: file.name.clone(), stored_bytes: Store::open_plain(file)?.file_len, tensors })
     };
     let files = hct_files_of(&Place::new(source.as_ref())?)?;
@@ -51,7 +52,14 @@ pub fn inspect(source: impl AsRef<Path>, reading: &ReadOptions, options: &Option
 
 fn describe(tensor: &Tensor) -> Result<TensorInfo> {
     let (store, stored_bytes) = (&*tensor.store, tensor.byte_len() as u64);
-    let plain = TensorInfo { tensor: tensor.clone(), stored_bytes, layout: None, zstd: false, fragments: 0, kept: None };
+    let plain = TensorInfo {
+        tensor: tensor.clone(),
+        stored_bytes,
+        layout: None,
+        zstd: false,
+        fragments: 0,
+        kept: None,
+    };
     let Some(stream) = Stream::at(store, tensor.entry.range.start) else { return Ok(plain) };
     let bytes = stream.read(store)?;
     let parsed = hct::parse(&bytes, &stream.options).map_err(|error| stream.blame(store, error))?;

@@ -24,7 +24,10 @@ pub(super) fn header<'a>(
     let mut json = format!("{{{}}}", members.join(",")).into_bytes();
     json.resize(json.len().max(least_len.saturating_sub(8)).next_multiple_of(8), b' ');
     if json.len() as u64 > MAX_HEADER_LEN {
-        return Err(Error::new(ErrorKind::OverLimit, format_args!("the header would pass {MAX_HEADER_LEN} bytes")));
+        return Err(Error::new(
+            ErrorKind::OverLimit,
+            format_args!("the header would pass {MAX_HEADER_LEN} bytes"),
+        ));
     }
     Ok([&(json.len() as u64).to_le_bytes(), &json[..]].concat())
 }

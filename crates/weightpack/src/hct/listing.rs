@@ -80,7 +80,10 @@ pub(super) fn list(store: &mut Store<'_>, options: &ReadOptions) -> Result<Heade
     let (start, mut listing) = (start(store)?, Listing { store, tensors: Vec::new(), streams: Vec::new() });
     let (len, metadata) = match hct::entries(&start, store.len() as usize).in_file(&store.name)? {
         Some(entries) => {
-            entries.into_iter().try_for_each(|entry| listing.add_entry(entry, options)).in_file(&store.name)?;
+            entries
+                .into_iter()
+                .try_for_each(|entry| listing.add_entry(entry, options))
+                .in_file(&store.name)?;
             let len = 8 + start.first_chunk().map_or(0, |&len| u64::from_le_bytes(len));
             (len, metadata(&start[8..len as usize]))
         }
@@ -118,7 +121,8 @@ impl Listing<'_> {
         let stored = range.start as u64..range.end as u64;
         if dtype == V3_DTYPE {
             let blame = |error| Error::from(error).in_tensor(&name);
-            let (options, (rows, cols)) = (options.clone().shape(&shape), hct::matrix_shape(&shape).map_err(blame)?);
+            let (options, (rows, cols)) =
+                (options.clone().shape(&shape), hct::matrix_shape(&shape).map_err(blame)?);
             // A loader allocates by the listed shape. One that a bare bitmap could not cover must prove itself.
             if rows * cols / 8 > range.len() {
                 hct::parse(&self.store.read(stored.clone())?, &options).map_err(blame)?;
@@ -127,7 +131,8 @@ impl Listing<'_> {
             return Ok(());
         }
         let invalid = |cause: &str| Error::new(ErrorKind::WrongFormat, cause).in_tensor(&name);
-        let dtype = Dtype::from_name(&dtype).ok_or_else(|| invalid(&format!("dtype {dtype} is not supported")))?;
+        let dtype =
+            Dtype::from_name(&dtype).ok_or_else(|| invalid(&format!("dtype {dtype} is not supported")))?;
         let shape = widen(&shape);
         if dtype.byte_len(&shape) != Some(range.len() as u64) {
             return Err(invalid("its shape and dtype do not match its offsets"));
@@ -136,7 +141,14 @@ impl Listing<'_> {
         Ok(())
     }
 
-    fn add_stream(&mut self, name: String, shape: &[usize], dtype: hct::Dtype, stored: Range<u64>, options: ReadOptions) {
+    fn add_stream(
+        &mut self,
+        name: String,
+        shape: &[usize],
+        dtype: hct::Dtype,
+        stored: Range<u64>,
+        options: ReadOptions,
+    ) {
         // A gap keeps an empty range at one tensor's end from being taken for the next one's start.
         let start = self.streams.last().map_or(DECODED, |last| last.decoded.end + 1);
         let decoded = start..start + (shape.iter().product::<usize>() * dtype.bytes()) as u64;

@@ -25,7 +25,9 @@ struct Part<'a, T> {
 /// Takes the requests for HCT tensors out of the list, in groups.
 fn take<'a, T>(requests: &mut Vec<Request<'a, T>>) -> Vec<Vec<Part<'a, T>>> {
     let (mut groups, mut room) = (Vec::<Vec<_>>::new(), 0);
-    for Request { store, start, target } in requests.extract_if(.., |r| Stream::at(r.store, r.start).is_some()) {
+    for Request { store, start, target } in
+        requests.extract_if(.., |r| Stream::at(r.store, r.start).is_some())
+    {
         let stream = Stream::at(store, start).expect("it was just found");
         if groups.is_empty() || stream.len() > room {
             groups.push(Vec::new());
@@ -113,7 +115,8 @@ pub(crate) fn load_on_gpu(
             } else {
                 let mut through_copy = || -> std::result::Result<_, dct::Error> {
                     let all = gpu.allocate(part.stream.len())?;
-                    let done = decoder.decode_into(std::slice::from_ref(&input), Dtype::F32, &[all.slice(..)])?;
+                    let done =
+                        decoder.decode_into(std::slice::from_ref(&input), Dtype::F32, &[all.slice(..)])?;
                     stream.copy(all.slice(part.offset..part.offset + target.len()), target)?;
                     stream.synchronize()?;
                     Ok(done.bytes_decoded_on_cpu.min(target.len() as u64))

@@ -65,9 +65,15 @@ pub fn compress(
     };
     // A plan that stays keeps the usual kernels loaded from one tensor to the next.
     let _kernels = gpu.as_ref().map(|gpu| Dct::<f32>::new(gpu, 3, 256)).transpose()?;
-    let encoding = Encoding { writing: WriteOptions::new(retention), gpu, pool: pool(options)?, losses: Mutex::default() };
+    let encoding = Encoding {
+        writing: WriteOptions::new(retention),
+        gpu,
+        pool: pool(options)?,
+        losses: Mutex::default(),
+    };
     let encode = Action::Other(&encoding);
-    let in_folder = |file: &Place| Ok(if has_extension(&file.name, "safetensors") { encode } else { Action::Copy });
+    let in_folder =
+        |file: &Place| Ok(if has_extension(&file.name, "safetensors") { encode } else { Action::Copy });
     let mut report = convert(source.as_ref(), output.as_ref(), encode, in_folder, options)?;
     let losses = std::mem::take(&mut *lock(&encoding.losses));
     if losses.is_empty() {
@@ -93,7 +99,9 @@ enum Outcome {
 impl Encoding {
     fn encode(&self, tensor: &Tensor, bytes: &[u8]) -> Result<Outcome> {
         let suits = tensor.shape().len() >= 2 && !bytes.is_empty();
-        let Some(values) = suits.then(|| floats(tensor.dtype(), bytes)).flatten() else { return Ok(Outcome::Unsuited) };
+        let Some(values) = suits.then(|| floats(tensor.dtype(), bytes)).flatten() else {
+            return Ok(Outcome::Unsuited);
+        };
         let shape = Vec::from_iter(tensor.shape().iter().map(|&side| side as usize));
         let encoded = match &self.gpu {
             Some(gpu) => cuda::hct::encode(gpu, &values, &shape, &self.writing),
@@ -103,7 +111,10 @@ impl Encoding {
         match encoded {
             Ok(encoded @ Encoded { relative_error, cosine, .. }) => {
                 let norm = values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-                Ok(Outcome::Encoded(encoded, Loss { tensor: tensor.name().into(), norm, relative_error, cosine }))
+                Ok(Outcome::Encoded(
+                    encoded,
+                    Loss { tensor: tensor.name().into(), norm, relative_error, cosine },
+                ))
             }
             Err(error @ dct::Error::Data(_)) => Ok(Outcome::Refused(blame(error))),
             Err(error) => Err(blame(error)),
@@ -146,7 +157,9 @@ impl Conversion for Encoding {
         for group in groups(tensors) {
             let (buffers, _) = crate::load(group, options)?;
             let encode = |(tensor, bytes): (_, &crate::HostBuffer)| self.encode(tensor, bytes);
-            let outcomes = self.pool.install(|| group.par_iter().zip(&buffers).map(encode).collect::<Result<Vec<_>>>())?;
+            let outcomes = self
+                .pool
+                .install(|| group.par_iter().zip(&buffers).map(encode).collect::<Result<Vec<_>>>())?;
             for ((tensor, plain), outcome) in group.iter().zip(&buffers).zip(outcomes) {
                 let (dtype, bytes) = match &outcome {
                     Outcome::Encoded(encoded, _) => (V3_DTYPE, &encoded.bytes[..]),
@@ -159,7 +172,9 @@ impl Conversion for Encoding {
                         report.bytes_encoded_on_gpu += self.gpu.as_ref().map_or(0, |_| plain.len() as u64);
                         lock(&self.losses).push(loss);
                     }
-                    Outcome::Refused(cause) => report.warnings.push(cause.and("it is stored as it is").to_string()),
+                    Outcome::Refused(cause) => {
+                        report.warnings.push(cause.and("it is stored as it is").to_string())
+                    }
                     Outcome::Unsuited => {}
                 }
             }

@@ -37,8 +37,8 @@ pub fn load_into<'a>(
     options: &Options,
 ) -> Result<Stats> {
     let started = Instant::now();
-    let requests = Request::for_tensors(pairs)?;
-    let total = Mutex::new(Stats { tensors: requests.len(), ..Stats::default() });
+    let mut requests = Request::for_tensors(pairs)?;
+    let total = Mutex::new(crate::hct::load_on_cpu(&mut requests, options)?);
     let plan = Plan::new(requests, options, STAGING, 0);
     options.progress.expect(plan.output);
     workers::run(plan.pace.threads, plan, |batches| {

@@ -73,12 +73,12 @@ impl GpuLoader {
 
     pub(crate) fn run(
         &self,
-        requests: Vec<Request<'_, DeviceSlice<'_>>>,
+        mut requests: Vec<Request<'_, DeviceSlice<'_>>>,
         after: Option<&Event>,
         options: &Options,
     ) -> Result<Stats> {
         let started = Instant::now();
-        let total = Mutex::new(Stats { tensors: requests.len(), ..Stats::default() });
+        let total = Mutex::new(crate::hct::load_on_gpu(self.gpu(), &mut requests, after, options)?);
         let plan = Plan::new(requests, options, SLOT_LEN, Slot::RESERVED);
         let Pace { threads, batch_len } = plan.pace;
         workers::run(
