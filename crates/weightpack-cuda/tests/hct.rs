@@ -1,0 +1,199 @@
+//! HCT on the GPU against HCT on the CPU.
+
+use half::{bf16, f16};
+use twox_hash::XxHash3_64;
+use weightpack_cuda::Gpu;
+use weightpack_cuda::dct::Error;
+use weightpack_cuda::hct::{self, Decoder, Dtype, Input, ReadOptions, WriteOptions};
+use weightpack_dct::{ErrorKind, conformance, hct as cpu};
+use weightpack_testkit::gpu::{on_gpu, on_mock};
+
+fn noise(len: usize) -> Vec<f32> {
+    (0..len).map(|i| XxHash3_64::oneshot(&(i + len).to_le_bytes()) as i32 as f32 / 2e9).collect()
+}
+
+fn stream(shape: &[usize], options: WriteOptions) -> Vec<u8> {
+    cpu::encode(&noise(shape.iter().product()), shape, &options).unwrap().bytes
+}
+
+/// A V2 stream, whose values are f32, that keeps two positions of every three.
+fn wide_stream(rows: usize, cols: usize) -> Vec<u8> {
+    let mut bitmap = vec![0u8; (rows * cols).div_ceil(8)];
+    let kept = (0..rows * cols).filter(|i| i % 3 != 1).map(|i| bitmap[i / 8] |= 1 << (i % 8)).count();
+    let fields = [0x4843_5432, cols, rows, kept, kept, 0].map(|field| field as u32);
+    let payload = [bytemuck::cast_slice(&fields), &bitmap[..], bytemuck::cast_slice(&noise(kept))].concat();
+    let (checksum, len) = (XxHash3_64::oneshot(&payload), payload.len() as u32);
+    [&[1, 0, 0, 0, 0, 0], &checksum.to_le_bytes()[..], &len.to_le_bytes(), &payload].concat()
+}
+
+fn floats(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect()
+}
+
+fn assert_matches_cpu(got: &[f32], stream: &[u8], options: &ReadOptions) {
+    let expected = cpu::parse(stream, options).unwrap().decode().unwrap();
+    assert_eq!(got.len(), expected.len());
+    let change: f64 = got.iter().zip(&expected).map(|(&a, &b)| f64::from(a - b).powi(2)).sum();
+    let error = (change / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>()).sqrt();
+    assert!(error < 1e-6, "{} values have a relative error of {error:e}", got.len());
+}
+
+fn mixed_batch() -> Vec<Vec<u8>> {
+    let usual = WriteOptions::new(0.7);
+    vec![
+        stream(&[96, 130], usual),
+        stream(&[1], usual),
+        stream(&[101], usual.zstd(false)),
+        stream(&[64, 128], WriteOptions::new(1.0).fragments(1)),
+        stream(&[3, 7, 211], WriteOptions::new(0.01).fragments(7).zstd(false)),
+        wide_stream(70, 123),
+        stream(&[96, 130], WriteOptions::new(0.3)),
+        stream(&[5, 6], usual),
+    ]
+}
+
+#[test]
+fn a_batch_gives_the_cpus_values_in_every_type_and_place() {
+    on_gpu(|| {
+        let (gpu, streams) = (Gpu::open(0).unwrap(), mixed_batch());
+        let inputs = Vec::from_iter(streams.iter().map(|stream| Input::new(stream)));
+        let mut decoder = Decoder::new(&gpu, 3).unwrap();
+        let (tensors, stats) = decoder.decode(&inputs, Dtype::F32).unwrap();
+        let values = Vec::from_iter(tensors.iter().map(|tensor| floats(&tensor.data.to_vec().unwrap())));
+        values
+            .iter()
+            .zip(&streams)
+            .for_each(|(got, stream)| assert_matches_cpu(got, stream, &ReadOptions::new()));
+        assert_eq!((&tensors[2].shape[..], &tensors[4].shape[..]), (&[101][..], &[21, 211][..]));
+        let (bytes_in, bytes_out) = (streams.concat().len() as u64, 4 * values.concat().len() as u64);
+        assert_eq!((stats.tensors, stats.input_bytes, stats.output_bytes), (8, bytes_in, bytes_out));
+        assert_eq!((stats.scratch_bytes, stats.ratio()), (0, bytes_out as f64 / bytes_in as f64));
+        assert!(stats.to_string().starts_with("8 tensors, 0.0"), "{stats}");
+
+        for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16] {
+            let round = |&value: &f32| match dtype {
+                Dtype::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
+                Dtype::Bf16 => bf16::from_f32(value).to_le_bytes().to_vec(),
+                _ => value.to_le_bytes().to_vec(),
+            };
+            let expected =
+                Vec::from_iter(values.iter().map(|values| Vec::from_iter(values.iter().flat_map(round))));
+            let (on_host, stats) = decoder.decode_to_host(&inputs, dtype).unwrap();
+            assert!(on_host.iter().map(|tensor| &tensor.data).eq(&expected));
+            assert_eq!(stats.scratch_bytes, 4 * 96 * 130);
+
+            // Outputs that follow each other closely are aligned to one value and no more.
+            let all = gpu.upload(&vec![0xff; expected.concat().len()]).unwrap();
+            let mut rest = all.slice(..);
+            let outputs = Vec::from_iter(expected.iter().map(|bytes| {
+                let output = rest.slice(..bytes.len());
+                rest = rest.slice(bytes.len()..);
+                output
+            }));
+            decoder.decode_into(&inputs, dtype, &outputs).unwrap();
+            assert!(all.to_vec().unwrap() == expected.concat());
+        }
+        assert_eq!(decoder.decode(&[], Dtype::F32).unwrap().1.tensors, 0);
+    });
+}
+
+#[test]
+fn a_tensor_of_many_pieces_is_put_together() {
+    on_gpu(|| {
+        let streams = [stream(&[1024, 2048], WriteOptions::new(1.0).zstd(false)), wide_stream(512, 1024)];
+        let mut decoder = Decoder::new(&Gpu::open(0).unwrap(), 2).unwrap();
+        let (tensors, _) =
+            decoder.decode_to_host(&streams.each_ref().map(|s| Input::new(s)), Dtype::F32).unwrap();
+        for (tensor, stream) in tensors.iter().zip(&streams) {
+            assert_matches_cpu(&floats(&tensor.data), stream, &ReadOptions::new());
+        }
+    });
+}
+
+#[test]
+fn the_first_fragments_decode_only_when_asked() {
+    on_gpu(|| {
+        let whole = stream(&[40, 56], WriteOptions::new(0.5).zstd(false));
+        let (cut, options) = (&whole[..whole.len() - 100], ReadOptions::new().first_fragments(2));
+        let mut decoder = Decoder::new(&Gpu::open(0).unwrap(), 1).unwrap();
+        assert!(
+            decoder.decode(&[Input::new(cut)], Dtype::F32).unwrap_err().to_string().contains("cut short")
+        );
+        let (tensors, _) =
+            decoder.decode_to_host(&[Input::with_options(cut, options.clone())], Dtype::F32).unwrap();
+        assert_matches_cpu(&floats(&tensors[0].data), &whole, &options);
+    });
+}
+
+#[test]
+fn the_first_bad_tensor_is_named_and_the_decoder_lives_on() {
+    on_gpu(|| {
+        let (gpu, mut streams) = (Gpu::open(0).unwrap(), mixed_batch());
+        streams[2][50] ^= 1;
+        streams[4].pop();
+        let inputs = Vec::from_iter(streams.iter().map(|stream| Input::new(stream)));
+        let mut decoder = Decoder::new(&gpu, 4).unwrap();
+        for (inputs, at, kind) in
+            [(&inputs[..], 2, ErrorKind::Checksum), (&inputs[3..], 1, ErrorKind::Truncated)]
+        {
+            for dtype in [Dtype::F32, Dtype::F16] {
+                let Err(Error::InBatch { index, cause }) = decoder.decode(inputs, dtype) else { panic!() };
+                assert!(
+                    index == at && matches!(&*cause, Error::Data(error) if error.kind() == kind),
+                    "{cause}"
+                );
+            }
+        }
+        let buffer = gpu.allocate(128).unwrap();
+        for (dtype, outputs, cause) in [
+            (Dtype::F32, &[buffer.slice(..)][..], "needs 120 bytes"),
+            (Dtype::F32, &[buffer.slice(2..122)], "aligned"),
+            (Dtype::F32, &[], "0 outputs"),
+            (Dtype::I8, &[buffer.slice(..30)], "I8"),
+        ] {
+            let error = decoder.decode_into(&inputs[7..], dtype, outputs).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
+        let (tensors, _) = decoder.decode_to_host(&inputs[7..], Dtype::F32).unwrap();
+        assert_matches_cpu(&floats(&tensors[0].data), &streams[7], &ReadOptions::new());
+    });
+}
+
+#[test]
+fn a_full_gpu_is_an_error() {
+    on_mock(&[("MOCK_CUDA_MEMORY", "60000")], || {
+        let stream = stream(&[96, 130], WriteOptions::new(0.7));
+        let mut decoder = Decoder::new(&Gpu::open(0).unwrap(), 2).unwrap();
+        for dtype in [Dtype::F32, Dtype::Bf16] {
+            let error = decoder.decode(&[Input::new(&stream), Input::new(&stream)], dtype).unwrap_err();
+            assert!(error.to_string().contains("out of GPU memory"), "{error}");
+        }
+    });
+}
+
+#[test]
+fn the_conformance_vectors_pass() {
+    on_gpu(|| {
+        let mut decoder = Decoder::new(&Gpu::open(0).unwrap(), 1).unwrap();
+        let outcomes = conformance::run(|spectrum| decoder.decode_spectrum(spectrum)).unwrap();
+        assert_eq!(outcomes.iter().filter(|outcome| outcome.passed).count(), 6);
+    });
+}
+
+#[test]
+fn the_gpu_writes_what_the_cpu_reads() {
+    on_gpu(|| {
+        let (gpu, values, options) = (Gpu::open(0).unwrap(), noise(2 * 33 * 80), WriteOptions::new(0.7));
+        let encoded = hct::encode(&gpu, &values, &[2, 33, 80], &options).unwrap();
+        let decoded = cpu::parse(&encoded.bytes, &ReadOptions::new()).unwrap().decode().unwrap();
+        let change: f32 = decoded.iter().zip(&values).map(|(a, b)| (a - b).powi(2)).sum();
+        let error = f64::from(change / values.iter().map(|b| b * b).sum::<f32>()).sqrt();
+        assert!((error - encoded.relative_error).abs() < 1e-5);
+        assert!((error - cpu::encode(&values, &[66, 80], &options).unwrap().relative_error).abs() < 1e-5);
+
+        for (value, cause) in [(2000.0, "does not fit"), (f32::MAX, "does not fit"), (f32::NAN, "NaN")] {
+            let error = hct::encode(&gpu, &[value; 4096], &[64, 64], &options).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
+    });
+}
