@@ -60,6 +60,29 @@ struct Tile {
     }
 };
 
+#ifdef DCT_SHAPE
+template <bool IN_TIME, u32 STEP = 0, class T>
+INLINE void fft(const Line<T>& line, const Tile<T>& tile, bool busy) {
+    constexpr Shape shape = DCT_SHAPE;
+    if constexpr (STEP < shape.stage_count) {
+        constexpr TileStage stage = shape.stages[IN_TIME ? shape.stage_count - 1 - STEP : STEP];
+        if (busy) butterflies<stage.radix>(line, tile, stage, shape.length, IN_TIME);
+        __syncthreads();
+        fft<IN_TIME, STEP + 1>(line, tile, busy);
+    }
+}
+#else
+template <bool IN_TIME, class T>
+INLINE void fft(const Line<T>& line, const Tile<T>& tile, bool busy) {
+    const Shape& shape = tile.shape;
+    for (u32 step = 0; step < shape.stage_count; step++) {
+        const TileStage stage = shape.stages[IN_TIME ? shape.stage_count - 1 - step : step];
+        if (busy) run_stage(line, tile, stage, shape.length, IN_TIME);
+        __syncthreads();
+    }
+}
+#endif
+
 template <class T>
 INLINE void transform_tile(const TileArguments<T>& arguments, const Shape& shape, bool inverse) {
     DYNAMIC_SHARED(memory);
@@ -79,21 +102,12 @@ INLINE void transform_tile(const TileArguments<T>& arguments, const Shape& shape
         if (busy) chirp_in(line, tile, arguments.chirp, shape.length);
         __syncthreads();
     }
-    // Steps below `stages` are the FFT in frequency, and the others the FFT in time.
-    const u32 stages = shape.stage_count;
-    const u32 first = inverse && !convolve ? stages : 0, end = inverse || convolve ? 2 * stages : stages;
-#ifdef DCT_SHAPE
-#pragma unroll
-#endif
-    for (u32 i = first; i < end; i++) {
-        if (convolve && i == stages) {
-            if (busy) filter(line, tile, arguments.response, shape.length);
-            __syncthreads();
-        }
-        const TileStage stage = shape.stages[i < stages ? i : 2 * stages - 1 - i];
-        if (busy) run_stage(line, tile, stage, shape.length, i >= stages);
+    if (convolve || !inverse) fft<false>(line, tile, busy);
+    if (convolve) {
+        if (busy) filter(line, tile, arguments.response, shape.length);
         __syncthreads();
     }
+    if (convolve || inverse) fft<true>(line, tile, busy);
     if (convolve) {
         if (busy) chirp_out(line, tile, arguments.chirp);
         __syncthreads();
