@@ -27,6 +27,8 @@ mod frames;
 pub mod hct;
 mod inspect;
 mod load;
+#[cfg(feature = "async")]
+pub mod nonblocking;
 mod options;
 mod pack;
 mod place;
