@@ -31,7 +31,7 @@ struct LongStage {
 
     u32 radix;
     Span span;
-    u64 stride;
+    u32 stride;
 };
 
 // exp(-pi i a / b)
@@ -95,7 +95,7 @@ INLINE void run_phase(const LongArguments<T>& arguments) {
         case FILTER: return filter(line, work, arguments.response, length);
         case CHIRP_OUT: return chirp_out(line, work, arguments.chirp);
         default:
-            const LongStage stage = {arguments.radix, {arguments.span}, u64(arguments.span) * work.step};
+            const LongStage stage = {arguments.radix, {arguments.span}, arguments.span * work.step};
             run_stage(line, work, stage, length, arguments.phase == IN_TIME);
     }
 }

@@ -203,11 +203,20 @@ INLINE void twiddle(Complex<T> (&v)[R], const Work& work, const Stage& stage, u3
     }
 }
 
+// Stops the compiler from working out early what depends on a value, and then having to spill it.
+INLINE void forget(u32& value) {
+#ifndef DCT_SHAPE
+    asm volatile("" : "+r"(value));
+#endif
+}
+
 // One stage of an FFT of `length` points. A butterfly's points are `span` apart, and lie `stride` places apart.
 template <int R, class T, class Work, class Stage>
-INLINE void butterflies(const Line<T>& line, const Work& work, const Stage& stage, u32 length, bool in_time) {
-    const u32 span = stage.span.value;
-    for (u32 index = line.worker; index < length / R; index += line.workers) {
+INLINE void butterflies(const Line<T>& line, const Work& work, Stage stage, u32 length, bool in_time) {
+    for (u32 index = line.worker; index * R < length; index += line.workers) {
+        const u32 span = stage.span.value;
+        forget(stage.stride);
+        forget(stage.span.value);
         const u32 group = stage.span.divide(index), j = index - group * span;
         Complex<T>* const first = work.at(group * span * R + j);
         Complex<T> v[R];

@@ -22,6 +22,8 @@ struct Shape {
     u32 n, length;
     // A block takes `lines` lines, with `workers` threads for each. Lanes run across columns, and along rows.
     u32 columns, lines, workers;
+    // Whichever of those two counts the lanes run through first.
+    Divisor lanes;
     // A line takes `pitch` places. One is left empty after each so many points, which makes the strides odd.
     u32 pitch;
     Divisor gaps[2];
@@ -60,24 +62,49 @@ struct Tile {
     }
 };
 
+// A thread's share of its block's work.
+template <class T>
+struct Share {
+    Line<T> line;
+    Tile<T> tile;
+    // The last block's spare threads only keep the barriers company.
+    bool busy;
+};
+
+// This is worked out again for each phase, which leaves the registers to the butterflies.
+template <class T>
+INLINE Share<T> share(const TileArguments<T>& arguments, const Shape& shape) {
+    DYNAMIC_SHARED(memory);
+    u32 thread = threadIdx.x;
+    forget(thread);
+    const u32 quotient = shape.lanes.divide(thread), remainder = thread - quotient * shape.lanes.value;
+    const u32 own = shape.columns ? remainder : quotient, worker = shape.columns ? quotient : remainder;
+    const u32 index = blockIdx.x * shape.lines + own, step = shape.columns ? arguments.step : 1;
+    const u64 start = shape.columns ? line_start(index, shape.n, step) : u64(index) * shape.n;
+    const Line<T> line = {arguments.from + start, arguments.to + start, shape.n, step, worker, shape.workers};
+    const Tile<T> tile = {arguments, shape, reinterpret_cast<Complex<T>*>(memory) + own * shape.pitch};
+    return {line, tile, index < arguments.line_count};
+}
+
 #ifdef DCT_SHAPE
 template <bool IN_TIME, u32 STEP = 0, class T>
-INLINE void fft(const Line<T>& line, const Tile<T>& tile, bool busy) {
-    constexpr Shape shape = DCT_SHAPE;
-    if constexpr (STEP < shape.stage_count) {
-        constexpr TileStage stage = shape.stages[IN_TIME ? shape.stage_count - 1 - STEP : STEP];
-        if (busy) butterflies<stage.radix>(line, tile, stage, shape.length, IN_TIME);
+INLINE void fft(const TileArguments<T>& arguments, const Shape& shape) {
+    constexpr Shape known = DCT_SHAPE;
+    if constexpr (STEP < known.stage_count) {
+        constexpr TileStage stage = known.stages[IN_TIME ? known.stage_count - 1 - STEP : STEP];
+        const Share<T> my = share(arguments, shape);
+        if (my.busy) butterflies<stage.radix>(my.line, my.tile, stage, shape.length, IN_TIME);
         __syncthreads();
-        fft<IN_TIME, STEP + 1>(line, tile, busy);
+        fft<IN_TIME, STEP + 1>(arguments, shape);
     }
 }
 #else
 template <bool IN_TIME, class T>
-INLINE void fft(const Line<T>& line, const Tile<T>& tile, bool busy) {
-    const Shape& shape = tile.shape;
+INLINE void fft(const TileArguments<T>& arguments, const Shape& shape) {
     for (u32 step = 0; step < shape.stage_count; step++) {
         const TileStage stage = shape.stages[IN_TIME ? shape.stage_count - 1 - step : step];
-        if (busy) run_stage(line, tile, stage, shape.length, IN_TIME);
+        const Share<T> my = share(arguments, shape);
+        if (my.busy) run_stage(my.line, my.tile, stage, shape.length, IN_TIME);
         __syncthreads();
     }
 }
@@ -85,34 +112,27 @@ INLINE void fft(const Line<T>& line, const Tile<T>& tile, bool busy) {
 
 template <class T>
 INLINE void transform_tile(const TileArguments<T>& arguments, const Shape& shape, bool inverse) {
-    DYNAMIC_SHARED(memory);
-    const u32 own = shape.columns ? threadIdx.x % shape.lines : threadIdx.x / shape.workers;
-    const u32 worker = shape.columns ? threadIdx.x / shape.lines : threadIdx.x % shape.workers;
-    const u32 index = blockIdx.x * shape.lines + own, step = shape.columns ? arguments.step : 1;
-    // The last block's spare threads only keep the barriers company.
-    const bool busy = index < arguments.line_count;
-    const u64 start = line_start(index, shape.n, step);
-    const Line<T> line = {arguments.from + start, arguments.to + start, shape.n, step, worker, shape.workers};
-    const Tile<T> tile = {arguments, shape, reinterpret_cast<Complex<T>*>(memory) + own * shape.pitch};
-
-    if (busy) inverse ? unturn(line, tile) : gather(line, tile);
+    const Share<T> first = share(arguments, shape);
+    if (first.busy) inverse ? unturn(first.line, first.tile) : gather(first.line, first.tile);
     __syncthreads();
-    const bool convolve = shape.length != line.points();
+    const bool convolve = shape.length != first.line.points();
     if (convolve) {
-        if (busy) chirp_in(line, tile, arguments.chirp, shape.length);
+        if (first.busy) chirp_in(first.line, first.tile, arguments.chirp, shape.length);
         __syncthreads();
     }
-    if (convolve || !inverse) fft<false>(line, tile, busy);
+    if (convolve || !inverse) fft<false>(arguments, shape);
     if (convolve) {
-        if (busy) filter(line, tile, arguments.response, shape.length);
+        const Share<T> my = share(arguments, shape);
+        if (my.busy) filter(my.line, my.tile, arguments.response, shape.length);
         __syncthreads();
     }
-    if (convolve || inverse) fft<true>(line, tile, busy);
+    if (convolve || inverse) fft<true>(arguments, shape);
+    const Share<T> last = share(arguments, shape);
     if (convolve) {
-        if (busy) chirp_out(line, tile, arguments.chirp);
+        if (last.busy) chirp_out(last.line, last.tile, arguments.chirp);
         __syncthreads();
     }
-    if (busy) inverse ? scatter(line, tile) : turn(line, tile);
+    if (last.busy) inverse ? scatter(last.line, last.tile) : turn(last.line, last.tile);
 }
 
 }  // namespace dct

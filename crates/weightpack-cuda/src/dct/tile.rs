@@ -38,6 +38,7 @@ struct Shape {
     columns: u32,
     lines: u32,
     workers: u32,
+    lanes: Divisor,
     pitch: u32,
     gaps: [Divisor; 2],
     stage_count: u32,
@@ -71,6 +72,7 @@ impl Shape {
             columns: u32::from(side.step > 1),
             lines: 0,
             workers: 0,
+            lanes: Divisor::INFINITE,
             pitch: 0,
             gaps: [Divisor::INFINITE; 2],
             stage_count: fft.radices.len() as u32,
@@ -119,6 +121,7 @@ impl Shape {
             (lines, workers.min(tune("COL_MAX", most_threads).min(most_threads) / lines), pitch)
         };
         (shape.lines, shape.workers, shape.pitch) = (lines as u32, workers as u32, pitch as u32);
+        shape.lanes = Divisor::new(if side.step == 1 { workers } else { lines });
         (lines * pitch * point <= most).then_some(shape)
     }
 
@@ -130,12 +133,12 @@ impl Shape {
     fn source(&self) -> String {
         let Self { n, length, columns, lines, workers, pitch, stage_count, .. } = self;
         let divisor = |Divisor { value, magic }| format!("{{{value}u,{magic}u}}");
-        let gaps = self.gaps.map(divisor).join(",");
+        let (lanes, gaps) = (divisor(self.lanes), self.gaps.map(divisor).join(","));
         let stage = |Stage { radix, span, stride, twiddles }| {
             format!("{{{radix},{},{stride},{twiddles}}}", divisor(span))
         };
         let stages = self.stages.map(stage).join(",");
-        format!("{{{n},{length},{columns},{lines},{workers},{pitch},{{{gaps}}},{stage_count},{{{stages}}}}}")
+        format!("{{{n},{length},{columns},{lines},{workers},{lanes},{pitch},{{{gaps}}},{stage_count},{{{stages}}}}}")
     }
 }
 
