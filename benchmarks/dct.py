@@ -1,7 +1,7 @@
 """Time the GPU's 2-D DCT beside torch.fft, matrix products and CuPy, and then batches of HCT tensors.
 
-Needs a GPU, PyTorch and SciPy. Every method's output is checked against SciPy in f64. Times are the median of five
-rounds of calls queued back to back, between CUDA events, with the data on the device.
+Needs a GPU, PyTorch and SciPy. Every method's output is checked against SciPy in f64. Times are the
+median of five rounds of calls queued back to back, between CUDA events, with the data on the device.
 """
 
 import argparse
@@ -87,9 +87,12 @@ def by_fft(rows: int, cols: int, dtype: torch.dtype) -> list[Transform]:
     ]
 
 
-def by_cupy(_rows: int, _cols: int, _dtype: torch.dtype) -> list[Transform]:
+def by_cupy(rows: int, cols: int, dtype: torch.dtype) -> list[Transform]:
     cupy, fft = importlib.import_module("cupy"), importlib.import_module("cupyx.scipy.fft")
-    return [lambda x: fft.dctn(cupy.asarray(x), norm="ortho"), lambda x: fft.idctn(cupy.asarray(x), norm="ortho")]
+    return [
+        lambda x: fft.dctn(cupy.asarray(x), norm="ortho"),
+        lambda x: fft.idctn(cupy.asarray(x), norm="ortho"),
+    ]
 
 
 def relative_error(output: Any, expected: torch.Tensor) -> float:
@@ -111,7 +114,9 @@ def compare(program: Path, size: str, kind: str) -> bool:
         host.tofile(f"{folder}/{size}.{kind}.input")
         command = [str(program), "--files", folder, kind, *(word for name in OURS for word in (name, size))]
         lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
-        for index, (direction, reference) in enumerate(zip(DIRECTIONS, [scipy.fft.dctn, scipy.fft.idctn], strict=True)):
+        for index, (direction, reference) in enumerate(
+            zip(DIRECTIONS, [scipy.fft.dctn, scipy.fft.idctn], strict=True)
+        ):
             expected = torch.from_numpy(reference(wide, norm="ortho", workers=-1)).cuda()
             cells, best = [], math.inf
             for name, pair in transforms.items():
@@ -121,7 +126,10 @@ def compare(program: Path, size: str, kind: str) -> bool:
                 cells.append(f"{name} {time:.3f} ({error:.1e})")
                 best = min(best, time)
             for name, line in zip(OURS, lines, strict=False):
-                words, output = line.split(), np.fromfile(f"{folder}/{size}.{kind}.{name}.{direction}", host.dtype)
+                words, output = (
+                    line.split(),
+                    np.fromfile(f"{folder}/{size}.{kind}.{name}.{direction}", host.dtype),
+                )
                 error, time = relative_error(output, expected), float(words[words.index(direction) + 1])
                 accurate &= error < (1e-6 if kind == "f32" else 1e-14)
                 if name == "auto" or "SpecialisedFft" in line:
@@ -132,15 +140,19 @@ def compare(program: Path, size: str, kind: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--programs", type=Path, help="a folder of the built examples; by default cargo builds them")
+    parser.add_argument(
+        "--programs", type=Path, help="a folder of the built examples; by default cargo builds them"
+    )
     parser.add_argument("--type", choices=["f32", "f64"], default="f32")
     parser.add_argument("--batches", default=BATCHES, help="the arguments of time_gpu_hct")
     parser.add_argument("sizes", nargs="*", default=SIZES, metavar="ROWSxCOLS")
     args = parser.parse_args()
     if not args.programs:
-        subprocess.run(["cargo", "build", "--release", "-p", "weightpack-cuda", "--examples"], cwd=ROOT, check=True)
+        subprocess.run(
+            ["cargo", "build", "--release", "-p", "weightpack-cuda", "--examples"], cwd=ROOT, check=True
+        )
     programs = (args.programs or ROOT / "target/release/examples").resolve()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}: ms (error) and speed over the best peer")
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}: ms (error), and speed over the best")
     accurate = [compare(programs / "time_gpu_dct", size, args.type) for size in args.sizes]
     subprocess.run([str(programs / "time_gpu_hct"), *args.batches.split()], check=True)
     if not all(accurate):

@@ -185,7 +185,7 @@ fn damage_names_the_file_the_tensor_and_the_cause() {
         }
     }
     fs::write(folder.join("bad"), replaced(at(b"[2,24,70]"), b"[999,999]")).unwrap();
-    assert_eq!(Checkpoint::open(folder.join("bad")).unwrap_err().kind(), ErrorKind::BadArgument);
+    assert_eq!(Checkpoint::open(folder.join("bad")).unwrap_err().kind(), ErrorKind::WrongFormat);
 
     fails(folder, "compress m.safetensors --retention 0.5", &["--codec hct"]);
     fails(folder, "compress m.safetensors --codec hct --retention 1.5", &["retention 1.5"]);

@@ -45,7 +45,7 @@ where
     if let Some(folder) = files {
         from.slice(..).write(&std::fs::read(folder.join(format!("{size}.{name}.input")))?)?;
     } else {
-        let noise = Vec::from_iter((0..100_003u64).map(|i| T::from(((i * i * 2_654_435_761) >> 9) as i16)));
+        let noise = Vec::from_iter((0..100_003u64).map(|i| T::from(((i * i).wrapping_mul(2_654_435_761) >> 9) as i16)));
         let tile = gpu.upload(bytemuck::cast_slice(&noise))?;
         for at in (0..len).step_by(tile.len()) {
             let part = tile.len().min(len - at);
@@ -66,7 +66,8 @@ where
 
 fn main() -> Result<()> {
     let gpu = Gpu::open(0)?;
-    let _keep = (Dct::<f32>::new(&gpu, 37, 64)?, Dct::<f64>::new(&gpu, 37, 64)?);
+    // These keep the shipped kernels loaded from one size to the next.
+    let _kernels = (Dct::<f32>::new(&gpu, 37, 64)?, Dct::<f64>::new(&gpu, 37, 64)?);
     let (mut double, mut kernels, mut files) = (false, "auto".to_owned(), None);
     let mut arguments = std::env::args().skip(1);
     while let Some(argument) = arguments.next() {

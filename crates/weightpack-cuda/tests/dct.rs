@@ -165,12 +165,23 @@ fn large_matrices_are_accurate() {
 }
 
 #[test]
-fn specialised_kernels_give_the_same_values_or_say_that_they_are_not_in_use() {
+fn without_nvrtc_the_shipped_kernels_are_used_and_named() {
+    on_mock(&[("WEIGHTPACK_NVRTC", "/absent/libnvrtc.so")], || {
+        let methods = check(&Gpu::open(0).unwrap(), [1, 64, 96], Options::new().specialise(true));
+        assert_eq!((methods, cache_stats()), (vec![Method::Fft; 2], Default::default()));
+    });
+}
+
+#[test]
+fn specialised_kernels_are_accurate_and_compiled_once() {
+    if !is_real() {
+        return skip("the mock driver cannot run machine code");
+    }
     on_gpu(|| {
         let (gpu, options) = (Gpu::open(0).unwrap(), Options::new().fft_threshold(0).specialise(true));
         let methods = check(&gpu, [2, 211, 360], options);
         if methods == [Method::Fft; 2] {
-            return skip("NVRTC has no kernels for this GPU, so only the shipped ones were checked");
+            return skip("there is no NVRTC for this GPU");
         }
         assert_eq!(methods, [Method::SpecialisedFft; 2]);
         let before = cache_stats();

@@ -112,6 +112,9 @@ impl Shape {
             while lines > 1 && !fits(lines, most) {
                 lines /= 2;
             }
+            if lines < tune("MIN_COLS", 1) {
+                return None;
+            }
             let workers = fft
                 .length
                 .div_ceil(tune("COL_DIV", 16))

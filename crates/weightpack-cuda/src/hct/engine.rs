@@ -123,7 +123,7 @@ impl Engine {
             Some(slot) => slot,
             empty => empty.insert((self.gpu.allocate_pinned(SLOT)?, self.gpu.allocate(SLOT)?)),
         };
-        work(&mut slot.0, &slot.1)
+        self.gpu.enter(|| work(&mut slot.0, &slot.1))?
     }
 
     fn plan(&self, rows: usize, cols: usize) -> Result<Arc<Plan>> {

@@ -84,11 +84,11 @@ impl From<weightpack_dct::Error> for Error {
     fn from(error: weightpack_dct::Error) -> Self {
         use weightpack_dct::ErrorKind::*;
         let kind = match error.kind() {
-            NotHct | Unsupported => ErrorKind::WrongFormat,
+            NotHct | Unsupported | WrongShape => ErrorKind::WrongFormat,
             Truncated => ErrorKind::Truncated,
             TooLarge => ErrorKind::OverLimit,
-            MissingShape => return Self::new(ErrorKind::BadArgument, format_args!("{error} (--shape R,C)")),
-            WrongShape | InvalidArgument => ErrorKind::BadArgument,
+            MissingShape => return Self::new(ErrorKind::WrongFormat, format_args!("{error} (--shape R,C)")),
+            InvalidArgument => ErrorKind::BadArgument,
             _ => ErrorKind::Corrupt,
         };
         Self::new(kind, error)
