@@ -2,17 +2,18 @@
 #![allow(unsafe_code)]
 
 use super::Search;
-use super::rows::{MARGIN, Rows};
+use super::rows::{MARGIN, Match, Rows};
 use super::table::Table;
 use super::text::Text;
 use crate::cpu::Simd;
 use crate::encode::parse::{MIN_MATCH, Parse};
+use crate::hint::pinned;
 
 /// The step grows by one for every `1 << SKIP_LOG` bytes without a match.
 const SKIP_LOG: u32 = 8;
 
 #[inline(always)]
-pub(super) fn find<const WAYS: usize>(
+pub(super) fn find<const WAYS: usize, const TRACK: bool>(
     simd: impl Simd,
     table: &mut Table,
     search: &mut Search,
@@ -20,7 +21,7 @@ pub(super) fn find<const WAYS: usize>(
 ) -> usize {
     let text = Text(search.data);
     let [mut recent, mut older] = search.recent;
-    let mut rows = Rows { simd, slots: table.slots::<WAYS>(), text, reach: search.reach };
+    let mut rows = Rows { simd, slots: table.slots::<WAYS, TRACK>(), text, reach: search.reach, leeway: 0 };
     let mut out = parse.record(search.data, search.start);
     let limit = search.data.len().saturating_sub(MARGIN);
     let mut at = search.start.max(1);
@@ -34,12 +35,12 @@ pub(super) fn find<const WAYS: usize>(
             let (mut found, mut offset, mut length) = (at, best.offset, best.length);
             if text.repeats(at + 1, recent) {
                 let repeat = text.end(simd, at + 1 + MIN_MATCH, recent) - (at + 1);
-                if 4 * repeat as isize >= best.worth {
+                if Match::recent(repeat, recent).worth >= best.worth {
                     (found, offset, length) = (at + 1, recent, repeat);
                 }
             }
             if length < MIN_MATCH {
-                at += 1 + ((at - out.anchor()) >> SKIP_LOG);
+                at = pinned(at + 1 + ((at - out.anchor()) >> SKIP_LOG));
                 continue;
             }
             older = if offset == recent { older } else { recent };
@@ -52,7 +53,7 @@ pub(super) fn find<const WAYS: usize>(
                 out.push(end, recent, length);
                 end += length;
             }
-            rows.enter_all(at + 1, end.min(limit));
+            rows.enter_all(at + 1, end);
             at = end;
         }
     }
