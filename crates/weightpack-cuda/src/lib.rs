@@ -11,6 +11,7 @@
 //! # Ok::<(), weightpack_cuda::Error>(())
 //! ```
 
+pub mod blob;
 mod driver;
 mod error;
 mod gpu;
@@ -18,6 +19,7 @@ mod memory;
 mod module;
 mod pinned;
 pub mod rans;
+pub mod standard;
 mod stream;
 
 pub use error::Error;
