@@ -27,7 +27,7 @@ struct Lz4Parser {
         const u32 left = len - at, limit = min(left, STOP);
         u32 tokens[ROWS];
 #pragma unroll
-        for (u32 row = 0; row < ROWS; row++) tokens[row] = row * LANES + lane_id() < left ? (in + at + lane_id())[row * LANES] : 0;
+        for (u32 row = 0; row < ROWS; row++) tokens[row] = row * LANES + lane_id() < left ? global(in + at + lane_id())[row * LANES] : 0;
 #pragma unroll
         for (u32 row = 0; row < ROWS; row++) window.bytes[row * LANES + lane_id()] = tokens[row];
         __syncwarp();

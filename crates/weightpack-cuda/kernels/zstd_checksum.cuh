@@ -91,7 +91,7 @@ struct LongFrame {
 template <class Hash>
 INLINE void check_content(const Block& block, Outcome* outcomes, u32 longest, LongFrame* long_frames) {
     if (block.kind == ABANDONED || ~block.frame.flags & (LAST | CONTENT_CHECKSUM)) return;
-    const u8* content = block.out - block.history;
+    const u8* content = global(block.out) - block.history;
     const u64 len = block.history + block.len;
     if (len > longest) {
         if (lane_id() == 0) long_frames[1 + atomicAdd(&long_frames->piece, 1u)] = {content, len, block.piece, block.checksum};

@@ -7,7 +7,7 @@ constexpr u32 CODE_WARPS = 4;
 extern "C" __global__ void __launch_bounds__(LANES) zstd_match(Job* jobs, Slot* slots) {
     __shared__ uint4 table[sizeof(u16) << HASH_BITS >> 4];
     Job& job = jobs[blockIdx.x];
-    MatchFinder finder = {reinterpret_cast<u16*>(table), job.in, job.len, slots[blockIdx.x]};
+    MatchFinder finder = {reinterpret_cast<u16*>(table), global(job.in), job.len, slots[blockIdx.x]};
     finder.run(job);
 }
 

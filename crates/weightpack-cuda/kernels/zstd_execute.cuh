@@ -52,7 +52,7 @@ struct Executor {
         // A match that overlaps itself repeats, so each pass can copy all that the earlier ones made.
         for (u32 done = 0; done < len && shift != 0;) {
             const u32 step = distance == 0 ? len : min(u64(len - done), u64(distance) + done);
-            warp_move(out + at + done, out + at + shift, step);
+            warp_move(global(out + at + done), global(out + at + shift), step);
             done += step;
         }
     }
@@ -60,16 +60,19 @@ struct Executor {
     INLINE void tile(u32 at, u32 len, u32 first_run) const {
         // A cell holds a byte, or `PENDING` plus the earlier byte of this tile that it copies.
         constexpr u32 PENDING = 256;
-        u8* here = out + at;
+        u8* here = global(out + at);
         u32 cells[TILE_ROWS];
 #pragma unroll
         for (u32 row = 0; row < TILE_ROWS; row++) {
-            if (row * LANES >= len) break;
+#ifndef FLAT
+#define FLAT 4
+#endif
+            if (row % FLAT == 0 && row * LANES >= len) break;
             const u32 i = row * LANES + lane_id(), starts = runs.starts[row];
             const u32 run = first_run + __popc(starts & lanes_up_to());
             first_run += __popc(starts);
             const i64 source = runs.shifts[run] + i;
-            bool waits = u64(source) < i;
+            bool waits = u64(source) < i && i < len;
             if (MODE == Mode::LINK) {
                 waits = runs.distances[run] != 0;
                 if (waits && i < len) links[at + i] = runs.distances[run];

@@ -30,7 +30,7 @@ INLINE void chase(const Block* blocks, const Piece* pieces, u32 first, u32 wides
     if (start >= block.len || block.kind == ABANDONED || (block.kind != LZ4 && block.sequences == 0)) return;
     const Links place(blocks, index, pieces, first, widest, all_links);
     volatile u32* links = place.of_block + start;
-    u8* out = block.out + start;
+    u8* out = global(block.out) + start;
 
     u32 distances[CHASE_DEPTH], moving = 0;
 #pragma unroll

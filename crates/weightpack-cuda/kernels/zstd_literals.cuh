@@ -8,7 +8,9 @@
 #include "zstd_weights.cuh"
 
 // How early a lane starts. Nearly flat codes, such as those of int8 weights, need the most.
-constexpr u32 RUN_UP_BITS = 640;
+#ifndef RUN_UP_BITS
+#define RUN_UP_BITS 640u
+#endif
 constexpr u32 RING_WORDS = 16;
 
 // A column for each lane, so no two share a bank. The first two rows are repeated at the end.
@@ -170,8 +172,8 @@ INLINE u32 decode_literals(const Block& block, const Task& task) {
     __shared__ Ring rings[STREAMS];
     const u32 warp = warp_id(), count = block.literals, quarter = (count + 3) / 4;
     u32 first = min(count, warp * quarter), mine = min(count - first, quarter);
-    u8* out = block.out + block.len - count;
-    const u8* bytes = block.source + block.literals_at;
+    u8* out = global(block.out) + block.len - count;
+    const u8* bytes = global(block.source) + block.literals_at;
     if (block.kind == RAW) warp_move(out + first, bytes + first, mine);
     if (block.kind == RUN) warp_fill(out + first, *bytes, mine);
     if (block.kind != HUFFMAN && block.kind != TREELESS) return GOOD;

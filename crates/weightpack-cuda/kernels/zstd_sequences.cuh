@@ -172,7 +172,7 @@ INLINE void decode_sequences(Block* block, SequenceTables& tables, const LengthC
     }
     for (bool busy = block && status == GOOD; any_lane(busy);) {
         __syncwarp();
-        const int start = busy ? load_window(tables.window, stream, len, left) : 0;
+        const int start = busy ? load_window(tables.window, global(stream), len, left) : 0;
         __syncwarp();
         if (busy && member == 0) {
             const u32 bit = decoder.done == 0 ? decoder.start(tables, left - start) : left - start;

@@ -9,6 +9,15 @@ using i64 = long long;
 INLINE u32 warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0); }
 INLINE u32 warp_in_grid() { return blockIdx.x * (blockDim.x / LANES) + warp_id(); }
 
+// Says that a pointer which was read from a record is to device memory. Otherwise each access would ask.
+template <class T>
+INLINE T* global(T* pointer) {
+#ifdef __CUDACC__
+    __builtin_assume(__isGlobal(pointer));
+#endif
+    return pointer;
+}
+
 INLINE u32 lanes_below() { return ones(lane_id()); }
 INLINE u32 lanes_up_to() { return 2 * lanes_below() + 1; }
 INLINE u32 lanes_where(bool vote) { return __ballot_sync(ALL_LANES, vote); }
