@@ -125,6 +125,18 @@ impl Bench {
         Ok((ours, Some(theirs)))
     }
 
+    /// Times the decoding of a frame in ordinary host memory, with its transfer.
+    pub fn decode_from_host(&self, frame: &[u8], content: &[u8]) -> Result<Figures> {
+        let output = self.codec.gpu().allocate(content.len())?;
+        self.stream.fill(output.slice(..), 0xa5)?;
+        self.codec.release_scratch();
+        let mut items = [Item::new(frame, output.slice(..))];
+        let seconds =
+            seconds(|| Ok(self.codec.decompress(Format::Zstd, &mut items, &self.stream)?[0].map(drop)?))?;
+        self.check(output.slice(..), content)?;
+        Ok(Figures { seconds, scratch: self.codec.scratch_len(), stored: frame.len() })
+    }
+
     /// Encodes `content`, repeated to `len` bytes, in chunks. libzstd checks the frames of its first and last copy.
     pub fn encode(&self, content: &[u8], chunk: usize, len: usize) -> Result<(Figures, Option<Figures>)> {
         let bound = self.nvcomp.as_ref().map_or(Ok(0), |nvcomp| nvcomp.zstd_bound(chunk))?;

@@ -70,8 +70,8 @@ struct SequenceDecoder {
 
     INLINE u32 take_offset(u32 field, bool no_literals) {
         const u32 which = field > 3 ? 4 : field - 1 + no_literals;
-        // No valid frame reaches as far as the values that stand for inherited offsets.
-        u32 offset = min(field - 3, FARTHEST - 1);
+        // A distance that would read as an inherited offset is made invalid. libzstd stops at half of that.
+        u32 offset = field - 3 < FARTHEST ? field - 3 : 0;
         offset = which == 3 ? max(recent[0], 1u) - 1 : offset;
         offset = which == 2 ? recent[2] : offset;
         offset = which == 1 ? recent[1] : offset;

@@ -51,8 +51,8 @@ impl Delivery {
         self.push(&MAGIC);
         let (flags, size): (&[u8], &[u8]) = match content_len as u64 {
             ..256 => (&[SINGLE_SEGMENT], &size[..1]),
-            len @ ..=0x10000 => (&[0x40 | SINGLE_SEGMENT], &(len as u16).wrapping_sub(256).to_le_bytes()),
-            ..=0xffff_ffff => (&[0x80, WINDOW_OF_ONE_BLOCK], &size[..4]),
+            len @ 256..=0x10000 => (&[0x40 | SINGLE_SEGMENT], &(len as u16).wrapping_sub(256).to_le_bytes()),
+            0x10001..=0xffff_ffff => (&[0x80, WINDOW_OF_ONE_BLOCK], &size[..4]),
             _ => (&[0xc0, WINDOW_OF_ONE_BLOCK], &size),
         };
         self.push(flags);

@@ -111,6 +111,10 @@ fn a_frame_cut_at_any_byte_is_refused() {
             let mut expected = vec![Err(ItemError::Truncated(format)); frame.len()];
             expected.push(Ok(content.clone()));
             assert_eq!(decode_all(&codec, format, &cases), expected);
+            for len in 1..11 {
+                let cut = [&frame[..], &skippable(3)[..len]].concat();
+                assert_eq!(decode(&codec, format, &cut, 900), Err(ItemError::Truncated(format)));
+            }
             let trailed = [&frame[..], b"more"].concat();
             assert_eq!(decode(&codec, format, &trailed, 900), Err(ItemError::UnknownMagic(format)));
         }

@@ -34,6 +34,8 @@ fn every_kind_and_length_round_trips() {
             .extend((0..50).chain([255, 256, 1023, 1024, 65_535, 65_536, 65_537]).map(|len| prose(1, len)));
         contents.extend((0..scaled(60, 600)).map(|seed| mixture(seed as u64, 1 + spread(&mut rng, 18))));
         contents.extend([vec![9; 200_000], NOISE.values(140_000, 1), b"ab".repeat(9)]);
+        // Records of one layout give every sequence the same codes.
+        contents.push((0..=255).flat_map(|key| [&[key][..], b"a fixed field"].concat()).collect());
         // Counts that double make Huffman's tree far too deep.
         contents.push((0..60_000).map(|_| 17 * rng.bits().trailing_zeros().min(15) as u8).collect());
         // One sequence of over 64 bits, among many short ones.

@@ -6,8 +6,8 @@ use weightpack_zstd::format::{DictionaryHeader, Distribution, Field, INITIAL_OFF
 /// The room for each table's description.
 const DESCRIPTION: usize = 256;
 const DESCRIBED: u8 = 2;
-/// The kernels put this in place of any longer distance, and it must not be a valid one.
-const TOO_FAR: usize = 0xefff_ffff;
+/// No match reaches this far.
+const FARTHEST: usize = 0xf000_0000;
 
 /// A Zstandard dictionary, ready for [`Codec::dictionary`](crate::standard::Codec::dictionary).
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ pub struct Dictionary {
 impl Dictionary {
     /// Reads a trained dictionary, as `zstd --train` writes it. Any other bytes are taken as raw content.
     pub fn new(bytes: &[u8]) -> Result<Self, Error> {
-        if bytes.len() >= TOO_FAR {
+        if bytes.len() >= FARTHEST {
             return Err(Error::BadDictionary("it is too long"));
         }
         Ok(match DictionaryHeader::parse(bytes)? {
