@@ -115,7 +115,10 @@ impl Bench {
         let (time, scratch, _) = self.ours(Some(format), &pairs)?;
         self.check(output.slice(..), content)?;
         let ours = Figures { seconds: time, scratch, stored };
-        let Some(nvcomp) = self.nvcomp.as_ref().filter(|_| format != Format::Lz4Frame) else {
+        // nvCOMP's batches take no LZ4 frames, and verify no checksum.
+        let has_checksum = format == Format::Zstd && frames[0][4] & 4 != 0;
+        let Some(nvcomp) = self.nvcomp.as_ref().filter(|_| format != Format::Lz4Frame && !has_checksum)
+        else {
             return Ok((ours, None));
         };
         let batch =

@@ -75,8 +75,7 @@ fn single(bench: &Bench, name: &str, content: &[u8], level: i32, checksum: bool)
     let mut output = vec![0; content.len()];
     let cpu = seconds(|| Ok(zstd::bulk::decompress_to_buffer(&frames[0], &mut output).map(drop)?))?;
     let ratio = cpu / ours.seconds;
-    // nvCOMP does not verify checksums, so it is no peer where there is one.
-    report(name, content.len(), (ours, theirs.filter(|_| !checksum)));
+    report(name, content.len(), (ours, theirs));
     report("  from host memory", content.len(), (bench.decode_from_host(&frames[0], content)?, None));
     println!("{:38} {:7.2} {:>54.2}x", "  libzstd on one core", content.len() as f64 / cpu / 1e9, ratio);
     Ok(())

@@ -27,7 +27,8 @@ struct Lz4Parser {
         const u32 left = len - at, limit = min(left, STOP);
         u32 tokens[ROWS];
 #pragma unroll
-        for (u32 row = 0; row < ROWS; row++) tokens[row] = row * LANES + lane_id() < left ? global(in + at + lane_id())[row * LANES] : 0;
+        for (u32 row = 0; row < ROWS; row++)
+            tokens[row] = row * LANES + lane_id() < left ? global(in + at + lane_id())[row * LANES] : 0;
 #pragma unroll
         for (u32 row = 0; row < ROWS; row++) window.bytes[row * LANES + lane_id()] = tokens[row];
         __syncwarp();
@@ -97,10 +98,10 @@ struct Lz4Parser {
 // Decodes into at most `room` bytes, and sets `produced`. Matches may reach `history` bytes before `out`.
 template <Mode MODE>
 INLINE u32 decode_lz4(const u8* in, u32 len, u8* out, u32 room, u64 history, u32* links, u32& produced) {
-    __shared__ Runs runs[EXECUTE_WARPS];
-    __shared__ Lz4Window windows[EXECUTE_WARPS];
-    Executor<MODE> executor = {runs[warp_id()], out, links, room, history, nullptr, 0};
-    for (Lz4Parser parser = {windows[warp_id()], in, len}; !parser.finished;) {
+    __shared__ Runs runs;
+    __shared__ Lz4Window window;
+    Executor<MODE> executor = {runs, out, links, room, history, nullptr, 0};
+    for (Lz4Parser parser = {window, in, len}; !parser.finished;) {
         Sequence sequence = {};
         if (!parser.short_sequences(sequence)) {
             if (const u32 status = parser.any_sequence(sequence)) return status;

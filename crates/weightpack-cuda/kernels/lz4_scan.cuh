@@ -24,7 +24,8 @@ struct Lz4Headers {
         if ((flags & 0xc2) != 0x40 || (block_size & 0xcf) != 0x40) return cursor.fail(BAD_FRAME_HEADER);
         const u32 len = 2 + size_len + id_len;
         if (!cursor.has(5 + len)) return false;
-        if ((Xxh32::finish(Xxh32::P5 + len, header + 4, len) >> 8 & 255) != header[4 + len]) return cursor.fail(BAD_FRAME_HEADER);
+        if ((Xxh32::finish(Xxh32::P5 + len, header + 4, len) >> 8 & 255) != header[4 + len])
+            return cursor.fail(BAD_FRAME_HEADER);
         cursor.needed_dictionary = load(header + 6 + size_len, id_len);
         if (id_len > 0) return cursor.fail(NEEDS_DICTIONARY);
         const u64 size = load<u64>(header + 6, size_len);

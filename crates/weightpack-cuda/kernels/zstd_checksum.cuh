@@ -62,7 +62,8 @@ INLINE u32 warp_hash(const u8* bytes, u32 len) {
         for (u32 row = 0; row < HASH_ROWS; row++) {
             const u32 word = first + row * LANES + lane;
             if (word >= words) continue;
-            loaded[row] = aligned ? reinterpret_cast<const Word*>(bytes)[word] : load<Word>(bytes + word * sizeof(Word));
+            loaded[row] =
+                aligned ? reinterpret_cast<const Word*>(bytes)[word] : load<Word>(bytes + word * sizeof(Word));
         }
 #pragma unroll 8
         for (u32 i = lane; lane < 4 && i < ready; i += 4) chain = rotate(chain + mine[i], Hash::TURN) * Hash::P1;
@@ -94,7 +95,8 @@ INLINE void check_content(const Block& block, Outcome* outcomes, u32 longest, Lo
     const u8* content = global(block.out) - block.history;
     const u64 len = block.history + block.len;
     if (len > longest) {
-        if (lane_id() == 0) long_frames[1 + atomicAdd(&long_frames->piece, 1u)] = {content, len, block.piece, block.checksum};
+        if (lane_id() == 0)
+            long_frames[1 + atomicAdd(&long_frames->piece, 1u)] = {content, len, block.piece, block.checksum};
     } else if (warp_hash<Hash>(content, len) != block.checksum) {
         report(outcomes, block, BAD_CHECKSUM);
     }

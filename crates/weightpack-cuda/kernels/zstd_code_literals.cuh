@@ -30,7 +30,8 @@ struct LiteralCoder {
     INLINE void count(const u8* bytes, u32 len) {
         for (u32 i = lane_id(); i < 256; i += LANES) histogram[i] = 0;
         __syncwarp();
-        const u32 head = min(len, u32(-u64(bytes) % 16)), units = (len - head) / 16, tail = head + 16 * units + lane_id();
+        const u32 head = min(len, u32(-u64(bytes) % 16)), units = (len - head) / 16,
+                  tail = head + 16 * units + lane_id();
         if (lane_id() < head) atomicAdd(&histogram[bytes[lane_id()]], 1u);
         if (tail < len) atomicAdd(&histogram[bytes[tail]], 1u);
 #pragma unroll 2
@@ -47,7 +48,8 @@ struct LiteralCoder {
     INLINE u32 sort() {
         u32 keys[ROWS], ranks[ROWS] = {}, present = 0;
 #pragma unroll
-        for (u32 row = 0; row < ROWS; row++) keys[row] = histogram[row * LANES + lane_id()] << 8 | (row * LANES + lane_id());
+        for (u32 row = 0; row < ROWS; row++)
+            keys[row] = histogram[row * LANES + lane_id()] << 8 | (row * LANES + lane_id());
         for (u32 other = 0; other < 256; other++) {
             if (histogram[other] == 0) continue;
             present++;
@@ -65,14 +67,16 @@ struct LiteralCoder {
 
     // Huffman's method, with every count raised to `least`. Returns the longest length.
     INLINE u32 grow_tree(u32 leaves, u32 least) {
-        for (u32 leaf = lane_id(); leaf < leaves; leaf += LANES) tree.counts[leaf] = max(histogram[tree.symbols[leaf]], least);
+        for (u32 leaf = lane_id(); leaf < leaves; leaf += LANES)
+            tree.counts[leaf] = max(histogram[tree.symbols[leaf]], least);
         __syncwarp();
         const u32 root = 2 * leaves - 2;
         for (u32 made = leaves, leaf = 0, node = leaves; lane_id() == 0 && made <= root; made++) {
             u32 sum = 0;
 #pragma unroll
             for (u32 i = 0; i < 2; i++) {
-                const u32 leaf_count = leaf < leaves ? tree.counts[leaf] : ~0u, node_count = node < made ? tree.counts[node] : ~0u;
+                const u32 leaf_count = leaf < leaves ? tree.counts[leaf] : ~0u,
+                          node_count = node < made ? tree.counts[node] : ~0u;
                 tree.parents[leaf_count <= node_count ? leaf++ : node++] = made;
                 sum += min(leaf_count, node_count);
             }
@@ -101,7 +105,8 @@ struct LiteralCoder {
         if (leaves < 2) return {0, 0};
         // Making the rarest symbols seem less rare flattens the tree until it is shallow enough.
         u32 longest = grow_tree(leaves, 0), bits = 0;
-        for (u32 least = (len >> LONGEST) + 1; longest > LONGEST; least += least / 4 + 1) longest = grow_tree(leaves, least);
+        for (u32 least = (len >> LONGEST) + 1; longest > LONGEST; least += least / 4 + 1)
+            longest = grow_tree(leaves, least);
         for (u32 symbol = lane_id(); symbol < 256; symbol += LANES) bits += histogram[symbol] * lengths[symbol];
         return {warp_sum(bits), longest};
     }
@@ -156,7 +161,8 @@ struct LiteralCoder {
         }
         if (last > 128) return 0;
         table.description[0] = 127 + last;
-        for (u32 i = 0; i < direct_len; i++) table.description[1 + i] = weight(2 * i) << 4 | (2 * i + 1 < last ? weight(2 * i + 1) : 0);
+        for (u32 i = 0; i < direct_len; i++)
+            table.description[1 + i] = weight(2 * i) << 4 | (2 * i + 1 < last ? weight(2 * i + 1) : 0);
         return 1 + direct_len;
     }
 
@@ -195,10 +201,13 @@ struct LiteralCoder {
         }
         if (described == 0 || described + plan.bits / 8 + 12 >= len) {
             const u32 kind = plan.longest == 0 && len > 0 ? RUN : RAW;
-            writer.number(len < 32 ? len << 3 | kind : len << 4 | (len < 4096 ? 4 : 12) | kind, len < 32 ? 1 : len < 4096 ? 2 : 3);
+            writer.number(len < 32 ? len << 3 | kind : len << 4 | (len < 4096 ? 4 : 12) | kind, len < 32     ? 1
+                                                                                                : len < 4096 ? 2
+                                                                                                             : 3);
             return writer.bytes(bytes, kind == RUN ? 1 : len);
         }
-        const u32 header_at = writer.at, header_len = layout == 0 ? 3 : 2 + layout, part = (len + streams - 1) / streams;
+        const u32 header_at = writer.at, header_len = layout == 0 ? 3 : 2 + layout,
+                  part = (len + streams - 1) / streams;
         writer.at += header_len;
         writer.bytes(table.description, described);
         const u32 sizes_at = writer.at;

@@ -5,7 +5,11 @@
 #include "zstd_writer.cuh"
 
 INLINE u32 literal_length_code(u32 len) {
-    return len < 16 ? len : len < 24 ? 8 + len / 2 : len < 32 ? 14 + len / 4 : len < 48 ? 18 + len / 8 : 19 + highest_bit(len);
+    return len < 16   ? len
+           : len < 24 ? 8 + len / 2
+           : len < 32 ? 14 + len / 4
+           : len < 48 ? 18 + len / 8
+                      : 19 + highest_bit(len);
 }
 
 // For a length less three.
@@ -58,14 +62,17 @@ struct SequenceCoder {
     // Chooses and builds one table, and returns its mode.
     INLINE u32 prepare(u32 table, u32 count, u32 some_code, SerialWriter& description) {
         FseEncoder<9>& fse = tables[table];
-        const u32 mode = count > 2 && setup.histograms[table][some_code] == count ? 1 : count < FEWEST_TO_DESCRIBE ? 0 : 2;
+        const u32 mode = count > 2 && setup.histograms[table][some_code] == count ? 1
+                         : count < FEWEST_TO_DESCRIBE                             ? 0
+                                                                                  : 2;
         if (mode == 0) {
             fse.distribution.predefine(table);
         } else if (mode == 1) {
             fse.distribution.give_all_to(some_code);
             description.bits(some_code, 8);
         } else {
-            fse.normalise(setup.histograms[table], symbols_of(table), count, min(max(highest_bit(count) - 2, 6u), most_log_of(table)));
+            fse.normalise(setup.histograms[table], symbols_of(table), count,
+                          min(max(highest_bit(count) - 2, 6u), most_log_of(table)));
             fse.describe(description);
         }
         fse.build();
@@ -96,7 +103,8 @@ struct SequenceCoder {
         __syncwarp();
         writer.number(warp_sum(mode), 1);
 #pragma unroll 1
-        for (u32 table = 0; table < 3; table++) writer.bytes(setup.descriptions[table], from_lane(description.len, table));
+        for (u32 table = 0; table < 3; table++)
+            writer.bytes(setup.descriptions[table], from_lane(description.len, table));
 
         // The stream is read backwards, so the first lane takes the last sequence.
         for (u32 done = 0; done < count; done += LANES) {
@@ -115,8 +123,11 @@ struct SequenceCoder {
                 bits |= u64(steps[table][lane].x >> 4) << bit_count;
                 bit_count += steps[table][lane].x & 15;
             };
-            if (lane >= skip && lane < batch) append_state(OFFSETS), append_state(MATCH_LENGTHS), append_state(LITERAL_LENGTHS);
-            if (lane < batch) fields.append_extra(LITERAL_LENGTHS, bits, bit_count), fields.append_extra(MATCH_LENGTHS, bits, bit_count);
+            if (lane >= skip && lane < batch)
+                append_state(OFFSETS), append_state(MATCH_LENGTHS), append_state(LITERAL_LENGTHS);
+            if (lane < batch)
+                fields.append_extra(LITERAL_LENGTHS, bits, bit_count),
+                    fields.append_extra(MATCH_LENGTHS, bits, bit_count);
             write_with_offsets(writer, fields, lane < batch, bits, bit_count);
         }
         const u32 source = lane == 0 ? MATCH_LENGTHS : lane == 1 ? OFFSETS : LITERAL_LENGTHS;
@@ -126,7 +137,8 @@ struct SequenceCoder {
     }
 
     // With its offset a sequence can pass 64 bits. Then the lanes take turns.
-    INLINE static void write_with_offsets(BlockWriter& writer, const Fields& fields, bool present, u64 bits, u32 count) {
+    INLINE static void write_with_offsets(BlockWriter& writer, const Fields& fields, bool present, u64 bits,
+                                          u32 count) {
         u64 offset = 0;
         u32 offset_count = 0;
         if (present) fields.append_extra(OFFSETS, offset, offset_count);

@@ -2,17 +2,15 @@
 //
 // The work is shared out by output byte, not by sequence, so lanes stay busy whatever the lengths. A sequence is
 // up to three runs, each a plain copy: its literals, the part of its match that lies in the dictionary, and the rest.
+// Each warp is a thread block of its own, so one that has a long frame holds no room for others that have finished.
 #pragma once
 
 #include "zstd_records.cuh"
 
-#ifndef TILE_ROWS
-#define TILE_ROWS 8
-#endif
+constexpr u32 TILE_ROWS = 16;
 // Bytes whose loads are all in flight together.
 constexpr u32 TILE = TILE_ROWS * LANES;
 constexpr u32 LONG_RUN = 256;
-constexpr u32 EXECUTE_WARPS = 4;
 
 enum class Mode {
     MEASURE,  // write nothing
@@ -64,10 +62,8 @@ struct Executor {
         u32 cells[TILE_ROWS];
 #pragma unroll
         for (u32 row = 0; row < TILE_ROWS; row++) {
-#ifndef FLAT
-#define FLAT 4
-#endif
-            if (row % FLAT == 0 && row * LANES >= len) break;
+            // Branching only now and then lets the rows in between overlap.
+            if (row % 4 == 0 && row * LANES >= len) break;
             const u32 i = row * LANES + lane_id(), starts = runs.starts[row];
             const u32 run = first_run + __popc(starts & lanes_up_to());
             first_run += __popc(starts);
@@ -115,7 +111,9 @@ struct Executor {
                                i64(u64(dictionary_end) - outside - u64(out + match_start)), -i64(distance)};
         const auto exists = [&](u32 kind) { return bounds[kind] < bounds[kind + 1]; };
         const auto count_runs = [&](u32 lanes, u32 up_to) {
-            const auto count = [&](u32 kind) { return __popc(lanes_where(exists(kind) && bounds[kind] <= up_to) & lanes); };
+            const auto count = [&](u32 kind) {
+                return __popc(lanes_where(exists(kind) && bounds[kind] <= up_to) & lanes);
+            };
             return count(0) + count(2) + (dictionary_len > 0 ? count(1) : 0);
         };
         u32 index = count_runs(lanes_below(), total);

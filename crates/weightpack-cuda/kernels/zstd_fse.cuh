@@ -31,7 +31,8 @@ struct Distribution {
         const char* digits = table == LITERAL_LENGTHS ? "432222222222211122222222232111110000"
                              : table == OFFSETS       ? "11111122211111111111111100000"
                                                       : "14322222211111111111111111111111111111111111110000000";
-        for (symbols = 0; digits[symbols]; symbols++) counts[symbols] = digits[symbols] == '0' ? -1 : digits[symbols] - '0';
+        for (symbols = 0; digits[symbols]; symbols++)
+            counts[symbols] = digits[symbols] == '0' ? -1 : digits[symbols] - '0';
         log = table == OFFSETS ? 5 : 6;
     }
 

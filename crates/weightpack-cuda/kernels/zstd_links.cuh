@@ -34,7 +34,8 @@ INLINE void chase(const Block* blocks, const Piece* pieces, u32 first, u32 wides
 
     u32 distances[CHASE_DEPTH], moving = 0;
 #pragma unroll
-    for (u32 k = 0; k < CHASE_DEPTH; k++) distances[k] = start + k * CHASE_THREADS < block.len ? links[k * CHASE_THREADS] : 0;
+    for (u32 k = 0; k < CHASE_DEPTH; k++)
+        distances[k] = start + k * CHASE_THREADS < block.len ? links[k * CHASE_THREADS] : 0;
 #pragma unroll
     for (u32 k = 0; k < CHASE_DEPTH; k++) moving |= u32(distances[k] != 0) << k;
     while (moving != 0) {

@@ -8,9 +8,7 @@
 #include "zstd_weights.cuh"
 
 // How early a lane starts. Nearly flat codes, such as those of int8 weights, need the most.
-#ifndef RUN_UP_BITS
-#define RUN_UP_BITS 640u
-#endif
+constexpr u32 RUN_UP_BITS = 640;
 constexpr u32 RING_WORDS = 16;
 
 // A column for each lane, so no two share a bank. The first two rows are repeated at the end.
@@ -77,7 +75,8 @@ struct HuffmanReader {
     // Decodes four symbols from `at`, and moves that on. A funnel shift ignores the symbol above a length.
     INLINE u32 four(u32& at) const {
         const u32* words = ring + at / 32 % RING_WORDS * LANES;
-        const u32 front = __funnelshift_l(words[LANES], words[0], at), back = __funnelshift_l(words[2 * LANES], words[LANES], at);
+        const u32 front = __funnelshift_l(words[LANES], words[0], at),
+                  back = __funnelshift_l(words[2 * LANES], words[LANES], at);
         const u32 a = table.entries[front >> shift], b = table.entries[__funnelshift_l(0, front, a) >> shift];
         const u32 rest = __funnelshift_l(back, front, a + b);
         const u32 c = table.entries[rest >> shift], d = table.entries[__funnelshift_l(0, rest, c) >> shift];
@@ -121,7 +120,8 @@ struct HuffmanReader {
 };
 
 // Returns whether the stream, which lies in the task's input, holds exactly `count` symbols.
-INLINE bool decode_stream(const HuffmanTable& table, Ring& ring, const Task& task, const u8* stream, u32 len, u8* out, u32 count) {
+INLINE bool decode_stream(const HuffmanTable& table, Ring& ring, const Task& task, const u8* stream, u32 len, u8* out,
+                          u32 count) {
     const u32 marker = from_lane(len > 0 ? u32(stream[len - 1]) : 0, 0);
     if (marker == 0) return false;
     const u32 padding = -u64(stream + len) % 32;
@@ -192,5 +192,6 @@ INLINE u32 decode_literals(const Block& block, const Task& task) {
         if (warp < STREAMS - 1) end = start + load(sizes + 2 * warp, 2);
         if (start > end || end > block.literals_len) return BAD_LITERAL_STREAM;
     }
-    return decode_stream(table, rings[warp], task, bytes + start, end - start, out + first, mine) ? GOOD : BAD_LITERAL_STREAM;
+    return decode_stream(table, rings[warp], task, bytes + start, end - start, out + first, mine) ? GOOD
+                                                                                                  : BAD_LITERAL_STREAM;
 }

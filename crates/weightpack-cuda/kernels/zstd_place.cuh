@@ -46,7 +46,8 @@ INLINE void place(const Task* tasks, const Piece* pieces, u32 count, Block* all_
             block->out = task.out + start;
             block->history = start - my_frame;
             const u64 declared = block->frame.declared, size = end - my_frame;
-            if (declared != UNDECLARED && (flags & LAST ? size != declared : size > declared)) status = max(status, u32(WRONG_SIZE));
+            if (declared != UNDECLARED && (flags & LAST ? size != declared : size > declared))
+                status = max(status, u32(WRONG_SIZE));
             if (end > task.out_len) status = max(status, u32(NO_ROOM));
         }
         if (dictionary) pass_offsets(block, flags, dictionary, recent);

@@ -30,7 +30,8 @@ struct ZstdHeaders {
         if (!cursor.has(id_at + id_len + size_len)) return false;
 
         cursor.needed_dictionary = load(header + id_at, id_len);
-        if (cursor.needed_dictionary != 0 && cursor.needed_dictionary != dictionary->id) return cursor.fail(NEEDS_DICTIONARY);
+        if (cursor.needed_dictionary != 0 && cursor.needed_dictionary != dictionary->id)
+            return cursor.fail(NEEDS_DICTIONARY);
         const u64 size = load<u64>(header + id_at + id_len, size_len) + (size_len == 2 ? 256 : 0);
         if (size == UNDECLARED) return cursor.fail(WRONG_SIZE);
         const u64 window = single_segment ? size : u64(8 + (header[5] & 7)) << (7 + (header[5] >> 3));

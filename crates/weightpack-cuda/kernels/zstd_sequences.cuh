@@ -92,7 +92,8 @@ struct SequenceDecoder {
                 entries[table] = tables.of(table)[states[table]];
                 counts[table] = state_bits(entries[table], logs[table]);
             }
-            const u32 literal = codes.literal[entries[LITERAL_LENGTHS] & 63], match = codes.match[entries[MATCH_LENGTHS] & 63];
+            const u32 literal = codes.literal[entries[LITERAL_LENGTHS] & 63],
+                      match = codes.match[entries[MATCH_LENGTHS] & 63];
             const u32 offset_bits = entries[OFFSETS] & 63, literal_bits = literal & 255, match_bits = match & 255;
             const u32 offset_word = tables.bits_at(bit - offset_bits);
             before_states = bit - offset_bits - match_bits - literal_bits;
@@ -126,7 +127,8 @@ INLINE int load_window(u32* window, const u8* stream, u32 len, int left) {
     if (start >= 0 && start + 4 * WINDOW_WORDS <= len) {
         u32 words[WINDOW_WORDS / TEAM];
 #pragma unroll
-        for (u32 i = 0; i < WINDOW_WORDS / TEAM; i++) words[i] = reinterpret_cast<const u32*>(stream + start)[TEAM * i + member];
+        for (u32 i = 0; i < WINDOW_WORDS / TEAM; i++)
+            words[i] = reinterpret_cast<const u32*>(stream + start)[TEAM * i + member];
 #pragma unroll
         for (u32 i = 0; i < WINDOW_WORDS / TEAM; i++) window[TEAM * i + member] = words[i];
     } else {
@@ -137,7 +139,8 @@ INLINE int load_window(u32* window, const u8* stream, u32 len, int left) {
 }
 
 // Lists a block's sequences, and sets its decoded length and its last offsets. `block` may be null.
-INLINE void decode_sequences(Block* block, SequenceTables& tables, const LengthCodes& codes, uint2* lists, Outcome* outcomes) {
+INLINE void decode_sequences(Block* block, SequenceTables& tables, const LengthCodes& codes, uint2* lists,
+                             Outcome* outcomes) {
     const u32 member = lane_id() % TEAM, leader = lane_id() - member;
     u32 end = 1, log = 0;
     if (block) {
@@ -178,7 +181,8 @@ INLINE void decode_sequences(Block* block, SequenceTables& tables, const LengthC
             const u32 bit = decoder.done == 0 ? decoder.start(tables, left - start) : left - start;
             left = start + int(decoder.run(tables, codes, bit, count, lists));
             if (decoder.matched > most) status = LONG_BLOCK;
-            if (left < 0 || (decoder.done == count && left > 0) || decoder.literals > block->literals) status = BAD_SEQUENCE_STREAM;
+            if (left < 0 || (decoder.done == count && left > 0) || decoder.literals > block->literals)
+                status = BAD_SEQUENCE_STREAM;
             if (status != GOOD || decoder.done == count) left = -1;
         }
         left = from_lane(left, leader);

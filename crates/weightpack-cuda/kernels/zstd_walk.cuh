@@ -41,7 +41,8 @@ INLINE Survey walk(Format& format, Cursor& cursor, u32 most_blocks, u32 most_seq
                    const Piece& piece, Block* blocks) {
     Survey survey = {};
     for (bool more = true; more && survey.status == GOOD;) {
-        const u32 room = min(min(LANES, most_blocks - survey.blocks), (most_sequences - survey.sequences) / MOST_SEQUENCES);
+        const u32 room =
+            min(min(LANES, most_blocks - survey.blocks), (most_sequences - survey.sequences) / MOST_SEQUENCES);
         Block mine = {};
         u32 count = 0;
         while (count < room && format.next_block(cursor, mine, lane_id() == count)) count++;
@@ -57,7 +58,8 @@ INLINE Survey walk(Format& format, Cursor& cursor, u32 most_blocks, u32 most_seq
         }
         survey.blocks += count;
         survey.sequences = from_lane(sequences, LANES - 1);
-        survey.chained += __popc(lanes_where(mine.sequences > 0 || (mine.kind == LZ4 && !(mine.frame.flags & INDEPENDENT))));
+        survey.chained +=
+            __popc(lanes_where(mine.sequences > 0 || (mine.kind == LZ4 && !(mine.frame.flags & INDEPENDENT))));
         survey.widest = max(survey.widest, warp_max(mine.frame.most));
     }
     survey.consumed = survey.status == NEEDS_DICTIONARY ? cursor.needed_dictionary : cursor.at;

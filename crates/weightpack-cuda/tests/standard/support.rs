@@ -13,9 +13,9 @@ pub fn codec() -> Codec {
     Codec::new(&Gpu::open(0).unwrap())
 }
 
-/// The first number on the mock, which is slow, and the second on a GPU.
+/// The second number on a GPU. The first on the mock, or with `WEIGHTPACK_TEST_SMALL` set, as for a sanitizer.
 pub fn scaled(mock: usize, real: usize) -> usize {
-    if is_real() { real } else { mock }
+    if is_real() && std::env::var_os("WEIGHTPACK_TEST_SMALL").is_none() { real } else { mock }
 }
 
 /// A number under `1 << most_log` whose logarithm is evenly spread.

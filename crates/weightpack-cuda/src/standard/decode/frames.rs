@@ -76,7 +76,7 @@ impl<'a> Frames<'a> {
         ];
         let [tasks, surveys, pieces, outcomes, carries, long_frames] =
             records.carve(codec.gpu(), lens, codec.budget.records)?;
-        let capacity = Capacity::new(Budget::usable(codec.budget.work));
+        let capacity = Capacity::new(Budget::usable(codec.budget.work), total);
         Ok(Self {
             call,
             stages,
@@ -202,7 +202,7 @@ impl<'a> Frames<'a> {
         let measuring = match format {
             Format::Zstd if plan.sequences == 0 => grid(0, 32),
             Format::Zstd => grid(plan.blocks.div_ceil(BLOCKS_A_WARP), 32),
-            _ => warps(plan.blocks),
+            _ => grid(plan.blocks, 32),
         };
         let (tasks, pieces, count) = (self.tasks.address(), self.pieces.address(), plan.pieces.len() as u64);
         let placing =
@@ -249,7 +249,7 @@ impl<'a> Frames<'a> {
         let executing =
             [blocks, plan.linked_blocks as u64, plan.blocks as u64, pieces, outcomes, lists, self.dictionary];
         // SAFETY: as above, and the kernel checks each match against its frame's content.
-        unsafe { self.stages.execute.launch(stream, warps(plan.blocks - plan.linked_blocks), executing) }?;
+        unsafe { self.stages.execute.launch(stream, grid(plan.blocks - plan.linked_blocks, 32), executing) }?;
         for first in (0..plan.linked_blocks).step_by(plan.span.max(1)) {
             let count = plan.span.min(plan.linked_blocks - first);
             let linking = [
@@ -267,7 +267,7 @@ impl<'a> Frames<'a> {
             // SAFETY: as above, and the work arena has links for a span of the widest blocks.
             unsafe {
                 stream.fill(codec.gpu().borrow_memory(links, plan.lens()[2])?, 0)?;
-                self.stages.link.launch(stream, warps(count), linking)?;
+                self.stages.link.launch(stream, grid(count, 32), linking)?;
                 self.stages.chase.launch(stream, chasing, [blocks, pieces, first as u64, widest, links])?;
             }
         }

@@ -9,7 +9,7 @@ mod records;
 
 pub use dictionary::Dictionary;
 
-use super::kernels::warps;
+use super::kernels::grid;
 use super::scratch::{ALIGNMENT, Budget, Scratch};
 use super::transfer::{receive_parts, receive_vec, send, send_parts};
 use super::{Codec, Format, Input, Item, ItemError, ItemResult, Output};
@@ -141,7 +141,7 @@ impl Call<'_> {
         send(self.stream, tasks, records)?;
         let arguments = [records.address(), tasks.len() as u64, outcomes.address()];
         // SAFETY: each task has an outcome, and names memory that the call has borrowed or staged.
-        unsafe { kernel.launch(self.stream, warps(tasks.len()), arguments) }?;
+        unsafe { kernel.launch(self.stream, grid(tasks.len(), 32), arguments) }?;
         let outcomes: Vec<Outcome> = receive_vec(self.stream, outcomes, tasks.len())?;
         Ok(outcomes.iter().zip(tasks).map(|(outcome, task)| outcome.result(self.format, task)).collect())
     }

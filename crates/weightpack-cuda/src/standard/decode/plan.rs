@@ -1,10 +1,12 @@
 //! Laying out one round: where each piece's blocks go, and how its matches are resolved.
 
+use std::ops::RangeInclusive;
+
 use super::records::{BLOCK_LEN, LINK_LEN, Piece, SEQUENCE_LEN, Survey};
 use crate::standard::Format;
 
-/// More links than this would not be resolved any faster.
-const MOST_LINKS_LEN: usize = 256 << 20;
+/// Links may take twice the length of the outputs, within these bounds.
+const LINKS_LEN: RangeInclusive<usize> = 4 << 20..=256 << 20;
 /// Links pay only if this many blocks are done side by side.
 const FEWEST_LINKED: usize = 4;
 
@@ -13,13 +15,15 @@ const FEWEST_LINKED: usize = 4;
 pub struct Capacity {
     pub blocks: usize,
     pub sequences: usize,
+    links_len: usize,
     len: usize,
 }
 
 impl Capacity {
-    /// Links get whatever the blocks and sequences leave, which is at least a quarter.
-    pub fn new(len: usize) -> Self {
-        Self { blocks: len / 16 / BLOCK_LEN, sequences: len / 16 * 11 / SEQUENCE_LEN, len }
+    /// Links must fit in what the blocks and sequences leave, which is at least a quarter.
+    pub fn new(len: usize, outputs_len: usize) -> Self {
+        let links_len = outputs_len.saturating_mul(2).clamp(*LINKS_LEN.start(), *LINKS_LEN.end());
+        Self { blocks: len / 16 / BLOCK_LEN, sequences: len / 16 * 11 / SEQUENCE_LEN, links_len, len }
     }
 
     /// How many of the tasks, from the first, fit.
@@ -67,7 +71,7 @@ impl Plan {
             used += survey.blocks as usize * BLOCK_LEN + survey.sequences as usize * SEQUENCE_LEN;
             plan.widest = plan.widest.max(survey.widest as usize);
         }
-        let span = (capacity.len - used).min(MOST_LINKS_LEN) / (LINK_LEN * plan.widest.max(1));
+        let span = (capacity.len - used).min(capacity.links_len) / (LINK_LEN * plan.widest.max(1));
         let is_linked = |survey: &Survey| {
             writes
                 && span.min(survey.chained as usize) >= FEWEST_LINKED
