@@ -45,7 +45,9 @@ where
     if let Some(folder) = files {
         from.slice(..).write(&std::fs::read(folder.join(format!("{size}.{name}.input")))?)?;
     } else {
-        let noise = Vec::from_iter((0..100_003u64).map(|i| T::from(((i * i).wrapping_mul(2_654_435_761) >> 9) as i16)));
+        let noise = Vec::from_iter(
+            (0..100_003u64).map(|i| T::from(((i * i).wrapping_mul(2_654_435_761) >> 9) as i16)),
+        );
         let tile = gpu.upload(bytemuck::cast_slice(&noise))?;
         for at in (0..len).step_by(tile.len()) {
             let part = tile.len().min(len - at);

@@ -11,6 +11,7 @@
 //! # Ok::<(), weightpack_cuda::Error>(())
 //! ```
 
+pub mod blob;
 pub mod dct;
 mod driver;
 mod error;
@@ -21,6 +22,7 @@ mod module;
 mod nvrtc;
 mod pinned;
 pub mod rans;
+pub mod standard;
 mod stream;
 
 pub use error::Error;

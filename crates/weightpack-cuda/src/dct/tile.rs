@@ -141,7 +141,9 @@ impl Shape {
             format!("{{{radix},{},{stride},{twiddles}}}", divisor(span))
         };
         let stages = self.stages.map(stage).join(",");
-        format!("{{{n},{length},{columns},{lines},{workers},{lanes},{pitch},{{{gaps}}},{stage_count},{{{stages}}}}}")
+        format!(
+            "{{{n},{length},{columns},{lines},{workers},{lanes},{pitch},{{{gaps}}},{stage_count},{{{stages}}}}}"
+        )
     }
 }
 
