@@ -18,6 +18,7 @@ if [ "$(cat "$main/packages" 2>/dev/null)" != "${packages[*]}" ]; then
     "$main/bin/python" -m pip install -q --no-compile "${packages[@]}"
     echo "${packages[*]}" >"$main/packages"
 fi
+[ "${1:-}" != --set-up-only ] || exit 0
 export PATH=$main/bin:$PATH
 
 ruff check .

@@ -77,14 +77,14 @@ impl Nvcomp {
         ];
         let [sources, frames, outs, lens, sizes, written, status, temp] =
             buffers.each_ref().map(DeviceBuffer::address);
-        // SAFETY: each table has an entry for every chunk, and each buffer the size that the library asked for.
         let encode = time(gpu, || {
+            // SAFETY: each table has an entry for every chunk, and each buffer the size that the library asked for.
             ok(unsafe {
                 compress(sources, lens, chunk, count, temp, temp_len, frames, sizes, options, status, 0)
             })
         })?;
-        // SAFETY: likewise.
         let decode = time(gpu, || {
+            // SAFETY: likewise.
             ok(unsafe {
                 decompress(frames, sizes, lens, written, count, temp, temp_len, outs, options, status, 0)
             })

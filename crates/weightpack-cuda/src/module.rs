@@ -47,8 +47,8 @@ impl Module {
     }
 
     pub(crate) fn kernel(self: &Arc<Self>, name: &CStr) -> Result<Kernel> {
-        // SAFETY: the module is loaded.
         let handle = self.gpu.with(|driver| {
+            // SAFETY: the module is loaded.
             output(|at| unsafe { driver.cuModuleGetFunction(at, self.handle, name.as_ptr()) })
         })?;
         Ok(Kernel { module: self.clone(), handle })
