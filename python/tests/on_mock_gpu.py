@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from weightpack import ArgumentError, FormatError, GpuError, safe_open, verify
+from weightpack.batch import Codec, compress_bound
+from weightpack.dct import dct2
 from weightpack.numpy import load_file, save_file
 
 driver = ctypes.CDLL("libcuda.so.1")
@@ -27,17 +29,18 @@ def context(ordinal):
 
 
 class Array:
-    """An array like `WEIGHTS` on a GPU, with a stream of its own. The mock's device memory is the host's."""
+    """An array like another on a GPU, with a stream of its own. The mock's device memory is the host's."""
 
-    def __init__(self, ordinal=0):
+    def __init__(self, ordinal=0, like=WEIGHTS):
+        self.nbytes = like.nbytes
         self.ordinal, self.address, self.stream = ordinal, c_void_p(), c_void_p()
         with context(ordinal):
-            driver.cuMemAlloc_v2(byref(self.address), c_size_t(WEIGHTS.nbytes))
+            driver.cuMemAlloc_v2(byref(self.address), c_size_t(self.nbytes))
             driver.cuStreamCreate(byref(self.stream), 1)
         self.__cuda_array_interface__ = {
             "version": 3,
-            "shape": WEIGHTS.shape,
-            "typestr": "<f2",
+            "shape": like.shape,
+            "typestr": like.dtype.str,
             "data": (self.address.value, False),
             "stream": self.stream.value,
         }
@@ -47,12 +50,12 @@ class Array:
 
     def queue_fill(self, byte):
         with context(self.ordinal):
-            driver.cuMemsetD8Async(self.address, byte, c_size_t(WEIGHTS.nbytes), self.stream)
+            driver.cuMemsetD8Async(self.address, byte, c_size_t(self.nbytes), self.stream)
 
     def tobytes(self):
         with context(self.ordinal):
             driver.cuStreamSynchronize(self.stream)
-        return ctypes.string_at(self.address, WEIGHTS.nbytes)
+        return ctypes.string_at(self.address, self.nbytes)
 
 
 def load(path, **targets):
@@ -136,3 +139,50 @@ def fork(path):
             load(path, w=array)
         os._exit(7)
     assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+
+
+def transforms(_):
+    values = WEIGHTS[:40, :30].astype(np.float64)
+    source, target = Array(1, values), Array(1, values)
+    for kernels in ({}, {"direct": True}, {"fft_threshold": 8}):
+        ctypes.memmove(source.address, values.ctypes.data, values.nbytes)
+        target.queue_fill(1)
+        assert dct2(source, target, **kernels) is target
+        found = np.frombuffer(ctypes.string_at(target.address, values.nbytes)).reshape(values.shape)
+        np.testing.assert_allclose(found, dct2(values), atol=1e-12)
+    source.queue_fill(0)
+    assert not np.frombuffer(dct2(source, target).tobytes()).any()
+    with pytest.raises(ArgumentError, match=r"on cuda:1, and its output .* on cuda:0"):
+        dct2(source, Array(0, values))
+
+
+def batches(_):
+    codec, text = Codec("cuda:1"), b"to be or not to be, " * 200
+    source, target = Array(1), Array(1)
+    source.queue_fill(7)
+    frames = [bytearray(compress_bound(size)) for size in (len(text), WEIGHTS.nbytes, 0)]
+    sizes = codec.compress([text, source, b""], frames)
+    frames = [frame[:size] for frame, size in zip(frames, sizes, strict=True)]
+    assert codec.decompressed_sizes(frames) == [len(text), WEIGHTS.nbytes, 0]
+
+    outputs = [np.zeros(len(text), np.uint8), target, bytearray(len(text)), bytearray(9)]
+    target.queue_fill(1)
+    *good, cut, cramped = codec.decompress([*frames[:2], frames[0][:-1], frames[0]], outputs)
+    assert good == [len(text), WEIGHTS.nbytes]
+    assert (outputs[0].tobytes(), target.tobytes()) == (text, b"\7" * WEIGHTS.nbytes)
+    assert (type(cut), type(cramped), str(cut)[:7]) == (FormatError, ArgumentError, "item 2:")
+
+    room = bytearray(8)
+    assert (codec.decompress([b"\x30abc"], [room], "lz4-block"), room[:3]) == ([3], b"abc")
+    for inputs, outputs, cause in [
+        ([text], [], "1 inputs and 0 outputs"),
+        ([text], [text], "output 0: it is read-only"),
+        ([text, text], [room, room], "overlap"),
+        ([memoryview(room)[7:]], [room], "input 0 overlaps"),
+        ([Array(0)], [room], "on cuda:0"),
+    ]:
+        with pytest.raises(ArgumentError, match=cause):
+            codec.decompress(inputs, outputs)
+    for arguments in ({"device": "cpu"}, {"scratch_limit": 1}):
+        with pytest.raises(ArgumentError):
+            Codec(**arguments)

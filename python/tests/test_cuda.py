@@ -9,6 +9,7 @@ import torch
 
 from support import assert_same, needs_gpu, raw, weights
 from weightpack import ArgumentError, WeightpackWarning, compress, safe_open
+from weightpack.batch import Codec, compress_bound
 from weightpack.torch import load_file, load_into, save_file
 
 pytestmark = needs_gpu
@@ -114,3 +115,17 @@ def test_any_array_with_the_cuda_array_interface(path, saved):
         load_into({"bias": Foreign(target[:, 0])}, path)
     load_into({"bias": Foreign(target.view(-1)[:768])}, path)
     assert_same(target.view(-1)[:768], saved["bias"])
+
+
+def test_batches_of_zstandard_on_a_busy_stream():
+    codec, wanted = Codec(), [weights(300, 300, seed=n, device="cuda") for n in range(5)]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        frames = [torch.empty(compress_bound(t.nbytes), dtype=torch.uint8, device="cuda") for t in wanted]
+        torch.cuda._sleep(50 * BUSY)
+        sizes = codec.compress([tensor.clone() for tensor in wanted], frames)
+        assert max(sizes) < 0.9 * wanted[0].nbytes
+        found = [torch.zeros_like(tensor) for tensor in wanted]
+        frames = [frame[:size] for frame, size in zip(frames, sizes, strict=True)]
+        assert codec.decompress(frames, found) == [tensor.nbytes for tensor in wanted]
+        assert_same(torch.stack(found), torch.stack(wanted))

@@ -23,7 +23,9 @@ def mock():
     }
 
 
-@pytest.mark.parametrize("case", ["round_trip", "streams", "contexts", "errors", "leaks", "fork"])
+@pytest.mark.parametrize(
+    "case", ["round_trip", "streams", "contexts", "errors", "leaks", "fork", "transforms", "batches"]
+)
 def test_on_the_mock(mock, case, tmp_path):
     program = (
         f"import sys; sys.path.insert(0, sys.argv[1]); import on_mock_gpu; on_mock_gpu.{case}(sys.argv[2])"

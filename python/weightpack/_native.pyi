@@ -1,10 +1,13 @@
 from collections.abc import Callable, Sequence
 from io import IOBase
 from os import PathLike
-from typing import TypeAlias, final
+from typing import Self, TypeAlias, final
 
 from typing_extensions import Buffer
 
+from ._errors import WeightpackError
+
+_Outcomes: TypeAlias = list[int | WeightpackError]
 _Path: TypeAlias = str | PathLike[str]
 _Region: TypeAlias = tuple[int, int, tuple[int, int] | None]
 _Entry: TypeAlias = tuple[str, str, Sequence[int], _Region]
@@ -49,6 +52,24 @@ class Exported:
     strides: list[int] | None
     is_writable: bool
 
+@final
+class DctPlan:
+    def __new__(
+        cls, rows: int, cols: int, is_f64: bool, gpu: int | None, choices: tuple[int | None, bool, bool]
+    ) -> Self: ...
+    def run(self, from_: _Region, to: _Region, /, inverse: bool, wait: bool) -> None: ...
+
+@final
+class BatchCodec:
+    def __new__(
+        cls, ordinal: int, verify_checksums: bool, dictionary: bytes | None, scratch_limit: int | None
+    ) -> Self: ...
+    def decompressed_sizes(self, inputs: Sequence[_Region], format: str) -> _Outcomes: ...
+    def decompress(self, inputs: Sequence[_Region], outputs: Sequence[_Region], format: str) -> _Outcomes: ...
+    def compress(self, inputs: Sequence[_Region], outputs: Sequence[_Region]) -> _Outcomes: ...
+
+def compress_bound(len: int) -> int: ...
+def address_of(view: memoryview) -> int: ...
 def read_dlpack(capsule: object) -> Exported: ...
 def load(tensors: Sequence[Tensor], regions: Sequence[_Region]) -> tuple[int, int, int]: ...
 def save(name: _Path, entries: Sequence[_Entry], metadata: dict[str, str] | None) -> bytes: ...

@@ -24,6 +24,10 @@ impl<T> OrRaise<T> for weightpack::Result<T> {
     }
 }
 
+pub(crate) fn misuse(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::BadArgument, cause)
+}
+
 /// For errors that do not come from the library's own checks, and so name no tensor yet.
 pub(crate) fn about_tensor(error: impl Into<Error>, name: &str) -> Error {
     let error = error.into();

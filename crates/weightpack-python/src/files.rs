@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use weightpack::{Codec, Error, ErrorKind, Options, Report, Result};
+use weightpack::{Codec, Options, Report, Result};
 
 use crate::calls::cancellable;
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, misuse};
 
 /// A report's fields, in their order.
 pub(crate) type Fields = (usize, u64, u64, u64, u64, Vec<String>);
@@ -22,7 +22,7 @@ fn codec_named(name: &str) -> Result<Codec> {
         "auto" => Ok(Codec::Auto),
         "zstd" => Ok(Codec::Zstd),
         "lz4" => Ok(Codec::Lz4),
-        _ => Err(Error::new(ErrorKind::BadArgument, format_args!("\"{name}\" is not auto, zstd or lz4"))),
+        _ => Err(misuse(format_args!("\"{name}\" is not auto, zstd or lz4"))),
     }
 }
 

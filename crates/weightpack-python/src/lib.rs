@@ -2,9 +2,11 @@
 //!
 //! It knows no array library. The package in `python/weightpack` allocates arrays and passes their addresses.
 
+mod batch;
 mod calls;
 mod checkpoint;
 mod command;
+mod dct;
 mod dlpack;
 mod errors;
 mod files;
@@ -16,13 +18,19 @@ mod transfer;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::batch::{BatchCodec, compress_bound};
+    #[pymodule_export]
     use crate::checkpoint::{Checkpoint, Tensor};
     #[pymodule_export]
     use crate::command::run_command;
     #[pymodule_export]
+    use crate::dct::DctPlan;
+    #[pymodule_export]
     use crate::dlpack::{Exported, read_dlpack};
     #[pymodule_export]
     use crate::files::{compress, decompress, verify};
+    #[pymodule_export]
+    use crate::sources::address_of;
     #[pymodule_export]
     use crate::transfer::{load, save, save_file};
 

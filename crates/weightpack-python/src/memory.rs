@@ -9,9 +9,10 @@ use std::mem::MaybeUninit;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use weightpack::Result;
 use weightpack::cuda::{DeviceSlice, Stream};
-use weightpack::{Error, ErrorKind, Result};
 
+use crate::errors::misuse;
 use crate::gpus;
 
 /// A CUDA device's number, and the stream on which its memory is being used.
@@ -19,8 +20,11 @@ use crate::gpus;
 pub(crate) struct Queue(pub(crate) usize, usize);
 
 /// An address, a length in bytes and, unless the memory is the host's, a queue.
-#[derive(FromPyObject)]
+#[derive(PartialEq, Eq, FromPyObject)]
 pub(crate) struct Region(usize, usize, Option<Queue>);
+
+/// A GPU's number, or none for the host, and an address.
+type Position = (Option<usize>, usize);
 
 impl Queue {
     pub(crate) fn stream(self) -> Result<Stream> {
@@ -38,10 +42,16 @@ impl Region {
         self.1
     }
 
+    /// Where it starts and ends.
+    fn span(&self) -> (Position, Position) {
+        let device = self.2.map(|queue| queue.0);
+        ((device, self.0), (device, self.0.saturating_add(self.1)))
+    }
+
     fn pointer(&self) -> Result<*mut u8> {
         match *self {
             Self(_, 0, _) => Ok(std::ptr::dangling_mut()),
-            Self(0, ..) => Err(Error::new(ErrorKind::BadArgument, "the array has no memory")),
+            Self(0, ..) => Err(misuse("the array has no memory")),
             Self(address, ..) => Ok(std::ptr::with_exposed_provenance_mut(address)),
         }
     }
@@ -58,27 +68,33 @@ impl Region {
 }
 
 /// Regions that do not overlap, and so can be written at once.
-pub(crate) struct Targets(Vec<Target>);
+pub(crate) struct Targets {
+    all: Vec<Target>,
+    /// The positions of those that are not empty, in the order of their addresses.
+    order: Vec<usize>,
+}
 
 pub(crate) struct Target(Region);
 
 impl Targets {
     /// Fails with the positions of two regions that overlap.
     pub(crate) fn new(regions: Vec<Region>) -> std::result::Result<Self, (usize, usize)> {
-        let device = |index: usize| regions[index].2.map(|queue| queue.0);
         let mut order: Vec<_> = (0..regions.len()).filter(|&index| regions[index].1 > 0).collect();
-        order.sort_by_key(|&index| (device(index), regions[index].0));
-        for pair in order.windows(2) {
-            let (low, high) = (&regions[pair[0]], &regions[pair[1]]);
-            if device(pair[0]) == device(pair[1]) && high.0 - low.0 < low.1 {
-                return Err((pair[0], pair[1]));
-            }
+        order.sort_by_key(|&index| regions[index].span());
+        match order.windows(2).find(|pair| regions[pair[1]].span().0 < regions[pair[0]].span().1) {
+            Some(pair) => Err((pair[0], pair[1])),
+            None => Ok(Self { all: regions.into_iter().map(Target).collect(), order }),
         }
-        Ok(Self(regions.into_iter().map(Target).collect()))
+    }
+
+    pub(crate) fn overlap(&self, region: &Region) -> bool {
+        let ((start, end), span) = (region.span(), |index: usize| self.all[index].0.span());
+        let next = self.order.get(self.order.partition_point(|&index| span(index).1 <= start));
+        start < end && next.is_some_and(|&index| span(index).0 < end)
     }
 
     pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Target> {
-        self.0.iter_mut()
+        self.all.iter_mut()
     }
 }
 

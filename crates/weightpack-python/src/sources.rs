@@ -6,7 +6,7 @@ use std::io;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyMemoryView};
 use weightpack::Source;
 
 /// An object with the buffer protocol, read in place.
@@ -20,6 +20,12 @@ impl Buffer {
         }
         Ok(Self(buffer))
     }
+}
+
+/// It stays valid while the view is held.
+#[pyfunction]
+pub(crate) fn address_of(view: &Bound<'_, PyMemoryView>) -> PyResult<usize> {
+    Ok(Buffer::new(view)?.0.buf_ptr().expose_provenance())
 }
 
 impl Source for Buffer {

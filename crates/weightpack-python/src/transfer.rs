@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use weightpack::{Contents, Dtype, Error, ErrorKind, Options, Output, Result, TensorData};
+use weightpack::{Contents, Dtype, Error, Options, Output, Result, TensorData};
 
 use crate::calls::cancellable;
 use crate::checkpoint::Tensor;
-use crate::errors::{OrRaise, about_tensor};
+use crate::errors::{OrRaise, about_tensor, misuse};
 use crate::files::{Fields, fields};
 use crate::gpus;
 use crate::memory::{Region, Targets};
@@ -45,7 +45,7 @@ fn fill(tensors: &[&weightpack::Tensor], regions: Vec<Region>, options: &Options
         |error: Error, tensor: &weightpack::Tensor| about_tensor(error, tensor.name()).in_file(tensor.file());
     let mut targets = Targets::new(regions).map_err(|(first, second)| {
         let cause = format!("its target overlaps that of \"{}\"", tensors[second].name());
-        blame(Error::new(ErrorKind::BadArgument, cause), tensors[first])
+        blame(misuse(cause), tensors[first])
     })?;
     let (mut on_host, mut on_gpus) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for (&tensor, target) in tensors.iter().zip(targets.iter_mut()) {
@@ -74,8 +74,7 @@ fn fill(tensors: &[&weightpack::Tensor], regions: Vec<Region>, options: &Options
 impl Entry {
     fn data(&self) -> Result<TensorData<'_>> {
         let Self(name, dtype, shape, region) = self;
-        let dtype = Dtype::from_name(dtype)
-            .ok_or_else(|| Error::new(ErrorKind::BadArgument, format_args!("{dtype} is not a dtype")))?;
+        let dtype = Dtype::from_name(dtype).ok_or_else(|| misuse(format_args!("{dtype} is not a dtype")))?;
         Ok(match region.queue() {
             None => TensorData::on_host(name, dtype, shape, region.on_host()?),
             Some(queue) => TensorData::on_gpu(name, dtype, shape, region.on_gpu(queue)?),

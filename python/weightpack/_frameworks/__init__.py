@@ -31,6 +31,17 @@ def _is_instance(value: object, module: str, class_name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 
+def framework_of(array: Any) -> tuple[Framework, Any]:
+    """The library that can make another such array, and the array's device."""
+    if _is_instance(array, "numpy", "ndarray"):
+        return framework_named("numpy"), "cpu"
+    for module, class_name in (("torch", "Tensor"), ("cupy", "ndarray"), ("jax", "Array")):
+        if _is_instance(array, module, class_name):
+            framework = framework_named(module)
+            return framework, framework.device(array.device)
+    raise Unsuitable(f"a {type(array).__name__} cannot be allocated, so an output must be given")
+
+
 def memory_of(array: Any, *, writable: bool) -> Memory:
     """The bytes of an array of any library, to save or to load into."""
     if _is_instance(array, "torch", "Tensor"):

@@ -27,6 +27,8 @@ class Memory(NamedTuple):
     owner: object
     # If the bytes are a copy, this writes them back to the array.
     write_back: Callable[[], object] | None = None
+    # Whether the array's library works on the region's stream, and so sees what is queued there.
+    is_ordered: bool = False
 
 
 class Unsuitable(Exception):

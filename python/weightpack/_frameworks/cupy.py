@@ -57,7 +57,7 @@ class Cupy(Framework):
 def memory_of(array: Any, writable: bool) -> Memory:
     name = name_of(array.dtype)
     if array.flags.c_contiguous:
-        return Memory(name, array.shape, _region(array), array)
+        return Memory(name, array.shape, _region(array), array, None, True)
     with array.device:
         plain = _bits(array).copy(order="C")
 
@@ -65,4 +65,4 @@ def memory_of(array: Any, writable: bool) -> Memory:
         with array.device:
             cupy.copyto(_bits(array), plain)
 
-    return Memory(name, array.shape, _region(plain), plain, write_back if writable else None)
+    return Memory(name, array.shape, _region(plain), plain, write_back if writable else None, True)

@@ -159,4 +159,4 @@ def memory_of(tensor: torch.Tensor, writable: bool) -> Memory:
     elif writable and not tensor.is_inference():
         # So that autograd refuses a backward pass that needs the old values.
         torch.autograd.graph.increment_version(tensor)
-    return Memory(dtype, shape, (plain.data_ptr(), plain.nbytes, _queue(device)), plain, write_back)
+    return Memory(dtype, shape, (plain.data_ptr(), plain.nbytes, _queue(device)), plain, write_back, True)
