@@ -75,7 +75,9 @@ class RealFft:
 
     def inverse(self, x: torch.Tensor) -> torch.Tensor:
         mirrored = torch.nn.functional.pad(-x[:, self.n - self.half + 1 :].flip(1), (1, 0))
-        values = torch.fft.irfft(torch.complex(x[:, : self.half], mirrored) * self.unturns, self.n)
+        values: torch.Tensor = torch.fft.irfft(
+            torch.complex(x[:, : self.half], mirrored) * self.unturns, self.n
+        )
         return values[:, self.disorder]
 
 
