@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use weightpack::HostBuffer;
 use weightpack_rans::{Chunk, Encoder, Isa};
 
 use crate::{CHUNK, Result, gb_per_s};
@@ -12,7 +13,7 @@ pub fn run(data: &[u8]) -> Result<()> {
     for isa in Isa::available() {
         let mut encoder = Encoder::new(isa);
         let (mut packed, mut ends, mut out) =
-            (Vec::with_capacity(data.len()), Vec::new(), vec![0xa5; data.len()]);
+            (Vec::with_capacity(data.len()), Vec::new(), HostBuffer::new(data.len())?);
         let (mut encode, mut decode) = (Duration::MAX, Duration::MAX);
         for _ in 0..RUNS {
             let started = Instant::now();
@@ -31,7 +32,7 @@ pub fn run(data: &[u8]) -> Result<()> {
             }
             decode = decode.min(started.elapsed());
         }
-        if out != data {
+        if *out != *data {
             return Err("the decoded bytes differ".into());
         }
         let (size, encode, decode) = (

@@ -58,6 +58,10 @@ fn interleave<const WIDTH: usize>(planes: &[u8], out: &mut [u8]) {
     }
 }
 
+/// Keeps vector accesses within cache lines.
+#[repr(align(64))]
+struct Aligned<T>(T);
+
 struct PartDecoder<'a> {
     isa: Isa,
     payload: &'a [u8],
@@ -103,8 +107,9 @@ impl<'a> PartDecoder<'a> {
         let (groups, width) = (blocks[0].groups, usize::from(self.part.split.width));
         let (raw_len, group_len) = (self.part.split.raw_rows() * ROW, GROUP * width);
         let (out, rest) = out.split_at_mut(N * groups * group_len);
+        blocks.iter().for_each(|block| prefetch(self.payload[block.fixed.clone()].as_ptr(), ROW));
         let mut readers = blocks.each_ref().map(|block| Reader::new(self.payload, block));
-        let mut symbols: [Symbols; N] = [[[0; LANES]; GROUP / LANES]; N];
+        let Aligned(symbols): &mut Aligned<[Symbols; N]> = &mut Aligned([[[0; LANES]; GROUP / LANES]; N]);
         let mut last_rows = [[0; ROW]; MAX_RAW_ROWS];
         // The streams are too short for the processor to see them coming. The next ones are about as long.
         let (words, later_words) = self.payload.split_at(blocks[N - 1].words.end);
@@ -120,7 +125,7 @@ impl<'a> PartDecoder<'a> {
                     ),
                 ];
             }
-            self.table.decode_group(&mut readers, &mut symbols)?;
+            self.table.decode_group(&mut readers, symbols)?;
             for (index, block) in blocks.iter().enumerate() {
                 let stored = &self.payload[block.fixed.start + ROW + group * raw_len..block.fixed.end];
                 let raw = if group + 1 < groups {

@@ -82,45 +82,58 @@ impl Packing {
     /// Builds a group's values in `out`.
     #[inline(always)]
     pub(crate) fn merge(&self, symbols: &Symbols, raw: &[Row], out: &mut [Row]) {
-        let Split { base, .. } = self.split;
-        match self.split.width {
-            // With the split known, the rows unroll into constant shifts.
-            2 if self.split == (Split { base, ..USUAL.split }) => {
-                let (raw, out): (&[Row; 7], &mut [Row; 16]) =
-                    (raw.first_chunk().expect("7 rows"), out.first_chunk_mut().expect("16 rows"));
-                USUAL.merge_words::<2>(base, symbols, raw, out)
+        let base = self.split.base;
+        if self.split == (Split { base, ..USUAL.split }) {
+            // Spelled out, with the split known, every shift and mask is a constant.
+            let (raw, out) = (&raw[..7], &mut out[..16]);
+            macro_rules! rows {
+                ($($row:literal)*) => { $(USUAL.merge_row::<2>($row, base, symbols, raw, &mut out[$row]);)* };
             }
-            1 => self.merge_words::<4>(base, symbols, raw, out),
-            2 => self.merge_words::<2>(base, symbols, raw, out),
-            _ => self.merge_words::<1>(base, symbols, raw, out),
+            rows!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+            return;
+        }
+        match self.split.width {
+            1 => self.merge_rows::<4>(symbols, raw, out),
+            2 => self.merge_rows::<2>(symbols, raw, out),
+            _ => self.merge_rows::<1>(symbols, raw, out),
         }
     }
 
     #[inline(always)]
-    fn merge_words<const PER_WORD: usize>(&self, base: u16, symbols: &Symbols, raw: &[Row], out: &mut [Row]) {
-        let split = self.split;
-        let bits = 32 / PER_WORD as u32;
+    fn merge_rows<const PER_WORD: usize>(&self, symbols: &Symbols, raw: &[Row], out: &mut [Row]) {
+        for (row, out) in out[..32 / PER_WORD].iter_mut().enumerate() {
+            self.merge_row::<PER_WORD>(row, self.split.base, symbols, raw, out);
+        }
+    }
+
+    #[inline(always)]
+    fn merge_row<const PER_WORD: usize>(
+        &self,
+        row: usize,
+        base: u16,
+        symbols: &Symbols,
+        raw: &[Row],
+        out: &mut Row,
+    ) {
+        let (split, place, bits) = (self.split, self.places[row], 32 / PER_WORD as u32);
         let (field, low) = (split.field_bits(), u32::from(split.low));
-        let (base, flip) = (split.spread(base.into()), split.spread(split.flip));
-        let sign_mask = split.spread(u32::from(split.sign) << (bits - 1));
+        let spread = |value: u32| value * (u32::MAX / ones(bits));
+        let (base, flip, sign_mask) =
+            (spread(base.into()), spread(split.flip), spread(u32::from(split.sign) << (bits - 1)));
         // A row that is missing is one whose mask is empty.
         let raw_row = |index: usize| raw.get(index).unwrap_or(&[0; ROW]);
-        let signs = raw_row(field as usize);
-        let steps = symbols.as_chunks::<PER_WORD>().0;
-        for (row, ((out, steps), place)) in out.iter_mut().zip(steps).zip(&self.places).enumerate() {
-            let (first, signs) = (load(raw_row(place.first)), load(signs));
-            let mut words: Words = each_lane(|lane| {
-                let keys = (0..PER_WORD)
-                    .fold(base, |keys, i| keys.wrapping_add(u32::from(steps[i][lane]) << (i as u32 * bits)));
-                keys << field | first[lane] >> place.offset & place.mask
-            });
-            if place.spill_mask != 0 {
-                let next = load(raw_row(place.first + 1));
-                words = each_lane(|l| words[l] | next[l] << (bits - place.offset) & place.spill_mask);
-            }
-            let lift = bits - 1 - row as u32;
-            store(out, each_lane(|l| (words[l] << low | signs[l] << lift & sign_mask) ^ flip));
+        let (first, signs) = (load(raw_row(place.first)), load(raw_row(field as usize)));
+        let steps = &symbols.as_chunks::<PER_WORD>().0[row];
+        let mut words: Words = each_lane(|lane| {
+            let keys = (0..PER_WORD).fold(0, |keys, i| keys | u32::from(steps[i][lane]) << (i as u32 * bits));
+            keys.wrapping_add(base) << field | first[lane] >> place.offset & place.mask
+        });
+        if place.spill_mask != 0 {
+            let next = load(raw_row(place.first + 1));
+            words = each_lane(|l| words[l] | next[l] << (bits - place.offset) & place.spill_mask);
         }
+        let lift = bits - 1 - row as u32;
+        store(out, each_lane(|l| (words[l] << low | signs[l] << lift & sign_mask) ^ flip));
     }
 
     /// Fills a group's symbols and ORs its raw bits into `raw`. Returns a bit for each row of values that
