@@ -77,13 +77,6 @@ fn main() -> Result<()> {
             "--files" => files = arguments.next().map(PathBuf::from),
             "f32" | "f64" => double = argument == "f64",
             "auto" | "specialised" | "fft" | "direct" => kernels = argument,
-            #[allow(unsafe_code)]
-            tune if tune.contains('=') => {
-                println!("{tune}");
-                tune.split(',')
-                    .filter_map(|s| s.split_once('='))
-                    .for_each(|(k, v)| unsafe { std::env::set_var(k, v) })
-            }
             size if double => measure::<f64>(&gpu, size, &kernels, files.as_ref())?,
             size => measure::<f32>(&gpu, size, &kernels, files.as_ref())?,
         }

@@ -11,7 +11,7 @@ static PTX_F32: &str = include_str!("../../kernels/ptx/dct_long_f32.ptx");
 static PTX_F64: &str = include_str!("../../kernels/ptx/dct_long_f64.ptx");
 
 const THREADS: usize = 256;
-/// Lines are taken so many bytes at a time, which mostly stay in the L2 cache from one phase to the next.
+/// Lines are taken so many bytes at a time, so that they can stay in the L2 cache from one phase to the next.
 const SCRATCH: usize = 32 << 20;
 
 #[derive(Clone, Copy)]

@@ -16,7 +16,7 @@ const MAX_SIDE: usize = 1 << 29;
 /// The most lines in a launch.
 const MAX_LINES: usize = 1 << 30;
 
-/// The shortest side for which the FFT beats the direct method.
+/// The shortest side that takes the FFT.
 const FFT_THRESHOLD: usize = 32;
 /// The same, for a side that needs Bluestein's convolution.
 const CONVOLUTION_THRESHOLD: usize = 192;

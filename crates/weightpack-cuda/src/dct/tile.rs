@@ -20,6 +20,11 @@ const SOURCES: &[(&str, &str)] =
 
 /// What a [`Divisor`] and a place of 16 bits allow.
 const MAX_LENGTH: usize = 1 << 15;
+/// One butterfly of the largest radix.
+const POINTS_PER_THREAD: usize = 16;
+const LEAST_THREADS: usize = 128;
+/// So many columns of f32 fill a sector of memory.
+const MOST_COLUMNS: usize = 8;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -54,10 +59,6 @@ struct Arguments {
     step: u32,
     inverse: u32,
     shape: Shape,
-}
-
-fn tune(name: &str, usual: usize) -> usize {
-    std::env::var(name).map_or(usual, |v| v.parse().unwrap())
 }
 
 impl Shape {
@@ -100,28 +101,20 @@ impl Shape {
         let pitch =
             |along: usize| if along >= banks { places } else { places.next_multiple_of(banks) + along };
         let most = gpu.info().shared_memory as usize;
+        let workers = fft.length.div_ceil(POINTS_PER_THREAD);
         let (lines, workers, pitch) = if side.step == 1 {
-            let workers = fft.length.div_ceil(tune("ROW_DIV", 16)).max(8);
             let workers =
-                if workers < 32 { workers.next_power_of_two() } else { workers.next_multiple_of(32) };
-            let workers = workers.min(tune("ROW_MAX", most_threads).min(most_threads));
-            ((tune("ROW_THREADS", 128) / workers).max(1), workers, pitch(workers))
+                if workers < 32 { workers.max(8).next_power_of_two() } else { workers.next_multiple_of(32) };
+            let workers = workers.min(most_threads);
+            ((LEAST_THREADS / workers).max(1), workers, pitch(workers))
         } else {
-            let fits = |lines: usize, bytes: usize| lines * pitch(banks.div_ceil(lines)) * point <= bytes;
-            let mut lines = tune("COL_LINES", 8).min(side.step.next_power_of_two());
-            while lines > 1 && !fits(lines, most) {
+            let pitch = |lines: usize| pitch(banks.div_ceil(lines));
+            let mut lines = MOST_COLUMNS.min(side.step.next_power_of_two());
+            while lines > 1 && lines * pitch(lines) * point > most {
                 lines /= 2;
             }
-            if lines < tune("MIN_COLS", 1) {
-                return None;
-            }
-            let workers = fft
-                .length
-                .div_ceil(tune("COL_DIV", 16))
-                .max(tune("COL_THREADS", 128) / lines)
-                .next_multiple_of(32usize.div_ceil(lines));
-            let pitch = if lines == 1 { places } else { pitch(banks.div_ceil(lines)) };
-            (lines, workers.min(tune("COL_MAX", most_threads).min(most_threads) / lines), pitch)
+            let workers = workers.max(LEAST_THREADS / lines).next_multiple_of(32 / lines);
+            (lines, workers.min(most_threads / lines), pitch(lines))
         };
         (shape.lines, shape.workers, shape.pitch) = (lines as u32, workers as u32, pitch as u32);
         shape.lanes = Divisor::new(if side.step == 1 { workers } else { lines });

@@ -14,7 +14,7 @@ use crate::dct::kernels::{Float, shipped};
 use crate::dct::plan::{Direction, Plan};
 use crate::dct::scratch::Scratch;
 use crate::module::{Grid, Kernel};
-use crate::{DeviceBuffer, DeviceSlice, Event, Gpu, PinnedBuffer, Stream};
+use crate::{DeviceSlice, Event, Gpu, PinnedBuffer, Stream};
 
 static PTX: &str = include_str!("../../kernels/ptx/hct_decode.ptx");
 
@@ -33,7 +33,7 @@ struct Lane {
     /// For the inverse DCT, which would otherwise hold up a slot.
     stream: Stream,
     /// One is filled while the GPU reads the other. Each is pinned when it is first needed.
-    slots: Mutex<[Option<(PinnedBuffer, DeviceBuffer)>; 2]>,
+    slots: Mutex<[Option<PinnedBuffer>; 2]>,
 }
 
 type PlanEntry = Arc<Mutex<Option<Arc<Plan>>>>;
@@ -50,7 +50,6 @@ pub(super) struct Engine {
     /// Holds a tensor as f32, where its target cannot.
     tensor_scratch: Scratch,
     dct_scratch: Scratch,
-    dma: bool,
 }
 
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -70,7 +69,6 @@ impl Engine {
             plans: Mutex::default(),
             tensor_scratch: Scratch::default(),
             dct_scratch: Scratch::default(),
-            dma: std::env::var("HCT_DMA").as_deref() == Ok("1"),
         })
     }
 
@@ -100,7 +98,7 @@ impl Engine {
         let mut outcome = Ok(());
         for lane in &self.lanes {
             for slot in lock(&lane.slots).iter_mut().flatten() {
-                outcome = outcome.and(slot.0.bytes().map(drop));
+                outcome = outcome.and(slot.bytes().map(drop));
             }
             outcome = outcome.and(lane.stream.synchronize());
         }
@@ -116,14 +114,14 @@ impl Engine {
     }
 
     /// Lends the slot that this thread has left alone for longer. The work must not call rayon.
-    fn with_slot<T>(&self, work: impl FnOnce(&mut PinnedBuffer, &DeviceBuffer) -> Result<T>) -> Result<T> {
+    fn with_slot<T>(&self, work: impl FnOnce(&mut PinnedBuffer) -> Result<T>) -> Result<T> {
         let mut slots = lock(&self.lane().slots);
         slots.swap(0, 1);
         let slot = match &mut slots[0] {
             Some(slot) => slot,
-            empty => empty.insert((self.gpu.allocate_pinned(SLOT)?, self.gpu.allocate(SLOT)?)),
+            empty => empty.insert(self.gpu.allocate_pinned(SLOT)?),
         };
-        self.gpu.enter(|| work(&mut slot.0, &slot.1))?
+        self.gpu.enter(|| work(slot))?
     }
 
     fn plan(&self, rows: usize, cols: usize) -> Result<Arc<Plan>> {
@@ -146,13 +144,9 @@ impl Engine {
     ) -> Result<()> {
         let (plan, size) = (self.plan(spectrum.rows(), spectrum.cols())?, spectrum.precision().bytes());
         Piece::cut(spectrum).par_iter().try_for_each(|piece| {
-            self.with_slot(|slot, twin| {
-                let used = piece.write(spectrum, slot.bytes()?);
-                let mut input = slot.lend_to_kernels()?;
-                if self.dma {
-                    slot.send(0, twin.slice(..used))?;
-                    input = twin.address();
-                }
+            self.with_slot(|slot| {
+                piece.write(spectrum, slot.bytes()?);
+                let input = slot.lend_to_kernels()?;
                 free.map_or(Ok(()), |free| slot.stream().wait(free))?;
                 let output = values.slice(4 * piece.positions.start..4 * piece.positions.end);
                 let (bitmap, list) = (input + BITMAP_START as u64, input + piece.values_start() as u64);
@@ -200,7 +194,7 @@ impl Engine {
         let widening = 4 / dtype.bytes();
         output.par_chunks_mut(SLOT).enumerate().try_for_each(|(index, output)| {
             let values = values.slice(index * SLOT * widening..).slice(..output.len() * widening);
-            self.with_slot(|slot, _| {
+            self.with_slot(|slot| {
                 slot.stream().wait(ready)?;
                 if dtype == Dtype::F32 {
                     slot.receive(0, values)?;

@@ -43,7 +43,7 @@ impl Piece {
         BITMAP_START + self.blocks() * BLOCK / 8
     }
 
-    pub(super) fn write(&self, spectrum: &Spectrum<'_>, slot: &mut [u8]) -> usize {
+    pub(super) fn write(&self, spectrum: &Spectrum<'_>, slot: &mut [u8]) {
         let size = spectrum.precision().bytes();
         let (head, values) = slot.split_at_mut(self.values_start());
         let (ranks, bitmap) = head.split_at_mut(BITMAP_START);
@@ -52,6 +52,5 @@ impl Piece {
         bitmap[..bits.len()].copy_from_slice(bits);
         bitmap[bits.len()..].fill(0);
         spectrum.copy_values(self.first * size, &mut values[..self.ranks[self.blocks()] as usize * size]);
-        self.values_start() + self.ranks[self.blocks()] as usize * size
     }
 }

@@ -35,7 +35,7 @@ mod wrapper;
 mod write;
 
 pub use detect::is_hct;
-pub use model::{Entry, V3_DTYPE, entries, model_header};
+pub use model::{Entry, V3_DTYPE, entries};
 pub use plain::{Dtype, Plain};
 pub use shape::matrix_shape;
 pub use spectrum::{Precision, Spectrum};

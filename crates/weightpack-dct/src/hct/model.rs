@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::bytes::Reader;
@@ -30,7 +30,7 @@ pub struct Entry {
     pub range: Range<usize>,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize)]
 struct Fields {
     dtype: String,
     shape: Vec<usize>,
@@ -87,30 +87,6 @@ pub fn entries(start: &[u8], file_len: usize) -> Result<Option<Vec<Entry>>> {
     );
     ensure!(end == file_len, Corrupt, "{} bytes follow the last tensor", file_len - end);
     Ok(Some(entries))
-}
-
-/// The bytes that start a model file. The tensors' bytes follow them, in the order given.
-///
-/// Each tensor is a name, a dtype, a shape and its stored length in bytes.
-///
-/// # Errors
-/// If a name is used twice or is reserved, or the header would be over the format's limit.
-pub fn model_header<'a>(
-    tensors: impl IntoIterator<Item = (&'a str, &'a str, &'a [usize], usize)>,
-) -> Result<Vec<u8>> {
-    let mut header = BTreeMap::new();
-    let mut end = 0usize;
-    for (name, dtype, shape, len) in tensors {
-        let begin = end;
-        end =
-            end.checked_add(len).ok_or_else(|| error!(TooLarge, "the tensors are too large for one file"))?;
-        let fields = Fields { dtype: dtype.to_owned(), shape: shape.to_vec(), data_offsets: (begin, end) };
-        ensure!(name != METADATA, InvalidArgument, "a tensor cannot be named {METADATA:?}");
-        ensure!(header.insert(name, fields).is_none(), InvalidArgument, "two tensors are named {name:?}");
-    }
-    let json = serde_json::to_vec(&header).map_err(|error| error!(InvalidArgument, "{error}"))?;
-    ensure!(json.len() <= MAX_HEADER_LEN, TooLarge, "the header would be over {MAX_HEADER_LEN} bytes");
-    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }
 
 /// Whether a safetensors header gives some tensor an HCT dtype.

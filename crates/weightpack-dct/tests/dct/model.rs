@@ -9,14 +9,20 @@ fn file(json: &str, data_len: usize) -> Vec<u8> {
 }
 
 #[test]
-fn a_written_model_is_listed_and_read() {
+fn a_model_is_listed_and_read() {
     let stream = envelope(&v3a());
     let tensors = [
         ("z \"\u{e9}\"", V3_DTYPE, &[1, 3, 4][..], stream.len()),
         ("steps", "I64", &[], 8),
         ("misshapen", V3_DTYPE, &[2, 6], stream.len()),
     ];
-    let header = hct::model_header(tensors).unwrap();
+    let (mut members, mut end) = (serde_json::json!({}), 0);
+    for (name, dtype, shape, len) in tensors {
+        members[name] =
+            serde_json::json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + len] });
+        end += len;
+    }
+    let header = file(&members.to_string(), 0);
     let model = [&header[..], &stream, &[7; 8], &stream].concat();
     assert!(hct::is_hct(&header));
     assert_refused(&model, InvalidArgument, "model file");
@@ -53,5 +59,4 @@ fn bad_headers_are_named() {
     ] {
         assert_error(hct::entries(&model, model.len()), kind, words);
     }
-    assert_error(hct::model_header([("w", V3_DTYPE, &[1][..], 1); 2]), InvalidArgument, "two tensors");
 }
