@@ -20,3 +20,10 @@ INLINE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
     return (ones & mask) | (zeros & ~mask);
 #endif
 }
+
+// Starts memory on its way to the L2 cache.
+INLINE void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}

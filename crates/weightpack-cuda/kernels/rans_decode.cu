@@ -9,16 +9,16 @@
 #define WARPS 4
 #endif
 #ifndef CTAS
-#define CTAS 10
+#define CTAS 8
 #endif
 #ifndef STORE
 #define STORE __stcs
 #endif
 #ifndef RAWLOAD
-#define RAWLOAD __ldcs
+#define RAWLOAD __ldg
 #endif
 #ifndef UNR
-#define UNR 1
+#define UNR 4
 #endif
 constexpr int BURSTS_UNROLLED = UNR;
 constexpr u32 STEPS = 32;  // in a group
@@ -163,6 +163,10 @@ INLINE void decode_floats(const Task& task, uint2 bucket, const u32* raw, u32& s
     u32* out = reinterpret_cast<u32*>(task.out) + lane_id();
     const u32 base = task.base << FIELD;
     for (u32 left = task.groups; left > 0; left--, raw += (FIELD + 1) * LANES, out += 16 * LANES) {
+#ifndef NOPF
+        // The next group's raw rows, a sector for each lane.
+        if (left > 1 && lane_id() < 4 * FIELD + 2) prefetch(raw + (FIELD + 1) * LANES + 7 * lane_id());
+#endif
         u32 fields[FIELD];
 #pragma unroll
         for (u32 row = 0; row < FIELD; row++) fields[row] = RAWLOAD(raw + row * LANES);
@@ -289,6 +293,9 @@ INLINE bool decode(const u8* input, const uint2* buckets, const Task& task, u32 
     const uint2 bucket = __ldg(buckets + lane_id());
     const u32* raw = reinterpret_cast<const u32*>(input + task.source) + lane_id() + LANES;
     u32 state = __ldg(raw - LANES);
+#ifndef NOPF
+    if (lane_id() + 2 < 4u * (task.shift - task.low + task.sign)) prefetch(raw + 7 * lane_id());
+#endif
     WordStream words(warp, input, task);
     const bool floats = task.width == 2 && task.sign && !task.wide && task.low == 0 && task.flip == 0 &&
                         is_whole_and_aligned(task);

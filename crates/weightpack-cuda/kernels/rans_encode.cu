@@ -186,6 +186,10 @@ struct BlockEncoder {
                 }
             }
             if (words_start < 1024) return false;
+#pragma unroll
+            for (u32 i = 0; i < WIDTH; i++) {
+                if (group > 0) prefetch(source + first - BITS * LANES + 256 * i + 7 * lane);
+            }
 #pragma unroll 1
             for (u32 half = 2; half-- > 0;) {
 #pragma unroll

@@ -108,7 +108,7 @@ impl Worker {
     }
 
     fn stage<T>(&mut self, batch: &Batch<'_, T>) -> Result<()> {
-        batch.read(room(&mut self.staging, batch.staged))
+        batch.read_more(room(&mut self.staging, batch.staged), 0..batch.staged).map(drop)
     }
 
     fn decode<T>(&mut self, store: &Store<'_>, item: &Item<T>) -> Result<&[u8]> {

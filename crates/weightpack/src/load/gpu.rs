@@ -159,10 +159,10 @@ impl<'a> Worker<'a> {
         self.board(store)?;
         let Flight { slot, positions, .. } = self.flights.last_mut().expect("one has boarded");
         let staging = slot.input()?;
-        batch.read(staging)?;
+        let mut read = 0;
         let mut for_cpu = Vec::new();
-        // The bytes that were read last are the likeliest to be still in the cache.
-        for item in batch.items.iter().rev() {
+        for item in &batch.items {
+            read = batch.read_more(staging, read..item.end)?;
             let mut add = || -> Result<()> {
                 let payload = payload(store, item, staging)?;
                 match item.entry.codec {

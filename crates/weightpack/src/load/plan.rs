@@ -11,6 +11,8 @@ use crate::{Options, Result, Stats, Tensor};
 
 /// Reading this much that is not wanted costs less than another read.
 const MAX_GAP: u64 = 16 << 10;
+/// A read of this size is still in the core's cache when its checksums are taken.
+const CACHED_READ: usize = 512 << 10;
 /// These bound a batch's bookkeeping where chunks are tiny or compress very well.
 const MAX_ITEMS: usize = 1024;
 const MAX_OUTPUT: usize = 8 << 20;
@@ -80,6 +82,8 @@ pub(super) struct Item<T> {
     pub(super) entry: Entry,
     /// Its payload's offset in the staging buffer.
     pub(super) at: usize,
+    /// Where the payload ends there, with its padding.
+    pub(super) end: usize,
     /// Each is a position in the chunk and the target of the bytes from there on.
     pub(super) pieces: Vec<(usize, T)>,
 }
@@ -124,14 +128,25 @@ impl<'a, T> Batch<'a, T> {
         }
         self.staged = self.staged.max(at + len);
         self.reads.last_mut().expect("one was found or added").1.end = self.staged;
-        self.items.push(Item { entry, at, pieces: Vec::new() });
+        self.items.push(Item { entry, at, end: at + len, pieces: Vec::new() });
         true
     }
 
-    pub(super) fn read(&self, staging: &mut [u8]) -> Result<()> {
-        self.reads
-            .iter()
-            .try_for_each(|(offset, range)| self.store.read_at(*offset, &mut staging[range.clone()]))
+    /// Reads at least the staging buffer's bytes `wanted`, given that those before are read, and returns how far
+    /// it got.
+    pub(super) fn read_more(&self, staging: &mut [u8], wanted: Range<usize>) -> Result<usize> {
+        if wanted.is_empty() {
+            return Ok(wanted.start);
+        }
+        let end =
+            if self.store.is_distant() { self.staged } else { wanted.end.max(wanted.start + CACHED_READ) };
+        for (offset, range) in &self.reads {
+            let share = range.start.max(wanted.start)..range.end.min(end);
+            if !share.is_empty() {
+                self.store.read_at(offset + (share.start - range.start) as u64, &mut staging[share])?;
+            }
+        }
+        Ok(end)
     }
 
     pub(super) fn stats(&self) -> Stats {

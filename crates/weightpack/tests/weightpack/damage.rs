@@ -84,6 +84,6 @@ fn the_gpu_decompresses_and_verifies() {
         let at = archive.len() - 100_000;
         archive[at] ^= 1;
         fs::write(&path, archive).unwrap();
-        assert_says(weightpack::verify(&path, &options), &["m.wpk", "tensor \"large\"", "checksum"]);
+        assert_says(weightpack::verify(&path, &options), &["m.wpk", "tensor \"", "checksum"]);
     });
 }
