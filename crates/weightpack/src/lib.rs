@@ -20,6 +20,7 @@
 //! ```
 
 mod checkpoint;
+mod containers;
 mod error;
 mod files;
 mod format;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::error::InFile;
 use crate::format::{Index, MAGIC};
 use crate::place::Place;
-use crate::{Error, ErrorKind, Result, Source, load, safetensors};
+use crate::{Error, ErrorKind, Result, Source, containers, load};
 
 pub(crate) struct Store<'a> {
     pub(crate) name: PathBuf,
@@ -80,11 +80,9 @@ impl<'a> Store<'a> {
 
     /// Names the file and, if its header can be read, the tensor that holds this byte of its content.
     pub(crate) fn blame(&self, error: Error, position: u64) -> Error {
-        let header = error.is_about_content().then(|| safetensors::Header::read(self).ok()).flatten();
-        let tensor =
-            header.iter().flat_map(|header| &header.tensors).find(|entry| entry.range.contains(&position));
-        match tensor {
-            Some(entry) => error.in_tensor(&entry.name),
+        let regions = error.is_about_content().then(|| containers::regions(self).ok()).flatten();
+        match regions.iter().flatten().find(|region| region.range.contains(&position)) {
+            Some(region) => error.in_tensor(&region.name),
             None => error,
         }
         .in_file(&self.name)
