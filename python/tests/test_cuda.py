@@ -1,14 +1,13 @@
 """What only a real GPU can show: streams, contexts, memory and CuPy."""
 
 import threading
-import warnings
 
 import numpy as np
 import pytest
 import torch
 
 from support import assert_same, needs_gpu, raw, weights
-from weightpack import ArgumentError, WeightpackWarning, compress, safe_open
+from weightpack import ArgumentError, compress, safe_open
 from weightpack.batch import Codec, compress_bound
 from weightpack.torch import load_file, load_into, save_file
 
@@ -80,15 +79,13 @@ def test_pytorch_accounts_for_the_memory_and_can_run_out_of_it(path):
     assert torch.cuda.memory_allocated() - before == sum(tensor.nbytes for tensor in loaded.values())
 
 
-def test_decoding_on_the_cpu_is_reported(tmp_path, path):
+@pytest.mark.parametrize("codec", ["zstd", "lz4"])
+def test_standard_codecs_decode_on_the_gpu(tmp_path, path, codec):
     save_file({"w": weights(2048, 1024)}, tmp_path / "m.safetensors")
-    compress(tmp_path / "m.safetensors", path, codec="zstd")
-    with (
-        safe_open(path, "pt", "cuda") as file,
-        warnings.catch_warnings(record=True, action="always") as caught,
-    ):
+    compress(tmp_path / "m.safetensors", path, codec=codec)
+    with safe_open(path, "pt", "cuda") as file:
         assert_same(file.get_tensor("w"), weights(2048, 1024))
-    assert [w.category for w in caught] == [WeightpackWarning] * (file.stats.bytes_decoded_on_cpu > 0)
+    assert file.stats.bytes_decoded_on_cpu == 0
 
 
 def test_cupy(path, saved, tmp_path):

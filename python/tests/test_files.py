@@ -9,7 +9,7 @@ import pytest
 import weightpack
 from support import damage, weights
 from weightpack import ArgumentError, FormatError, WeightpackWarning, compress, decompress, verify
-from weightpack.torch import save_file
+from weightpack.torch import load_file, save_file
 
 
 @pytest.fixture
@@ -26,6 +26,11 @@ def test_round_trip(plain, path, tmp_path, codec, device):
     assert verify(path, device=device)[:3] == report[:3]
     decompress(path, tmp_path / "back", device=device)
     assert (tmp_path / "back").read_bytes() == plain.read_bytes()
+
+
+def test_a_file_that_zstd_compressed_loads(plain, device):
+    subprocess.run([sys.executable, "-m", "weightpack", "zstd", "-q", "--rm", plain], check=True)
+    assert load_file(f"{plain}.zst", device)["w"].cpu().equal(weights(600, 600))
 
 
 def test_refusals(plain, path):

@@ -5,6 +5,7 @@ mod kernels;
 mod loader;
 mod nvcomp;
 mod remote;
+mod standard;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -20,6 +21,7 @@ const CHUNK: usize = 256 << 10;
 
 const USAGE: &str = "usage: weightpack-bench kernels SAMPLE.bf16 [LIBNVCOMP]
        weightpack-bench loader SAMPLE.bf16 FOLDER [THREADS...]
+       weightpack-bench standard SAMPLE.bf16 FOLDER
        weightpack-bench cpu|remote SAMPLE.bf16";
 
 fn median(mut measure: impl FnMut() -> Result<Duration>, runs: usize) -> Result<Duration> {
@@ -68,6 +70,7 @@ fn run(arguments: &[&str]) -> Result<()> {
                 threads.iter().map(|count| count.parse()).collect::<std::result::Result<_, _>>()?;
             loader::run(&read(sample)?, Path::new(folder), &threads)
         }
+        ["standard", sample, folder] => standard::run(&read(sample)?, Path::new(folder)),
         ["cpu", sample] => cpu::run(&read(sample)?),
         ["remote", sample] => remote::run(&read(sample)?),
         _ => Err(USAGE.into()),

@@ -72,6 +72,9 @@ enum Flag : u32 {
     OPEN = 64,  // more blocks of the frame are to come
 };
 
+// A Zstandard frame's window descriptor is kept above its flags, for a host that decodes it in parts.
+constexpr u32 WINDOW_SHIFT = 8, WHOLE_FRAME = 255;
+
 // How a block's literals are stored. Those of a raw or run block are all its bytes.
 enum Kind : u32 { RAW, RUN, HUFFMAN, TREELESS, LZ4, ABANDONED };
 

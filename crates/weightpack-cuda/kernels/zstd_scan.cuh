@@ -35,8 +35,9 @@ struct ZstdHeaders {
         const u64 size = load<u64>(header + id_at + id_len, size_len) + (size_len == 2 ? 256 : 0);
         if (size == UNDECLARED) return cursor.fail(WRONG_SIZE);
         const u64 window = single_segment ? size : u64(8 + (header[5] & 7)) << (7 + (header[5] >> 3));
+        const u32 descriptor = single_segment ? WHOLE_FRAME : header[5];
         cursor.frame = {size_len ? size : UNDECLARED, u32(min(window, u64(128 << 10))),
-                        OPEN | FIRST | (flags & 4 ? CONTENT_CHECKSUM : 0u)};
+                        OPEN | FIRST | (flags & 4 ? CONTENT_CHECKSUM : 0u) | descriptor << WINDOW_SHIFT};
         cursor.at += id_at + id_len + size_len;
         return true;
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::place::Place;
 use crate::safetensors::Header;
 use crate::store::Store;
-use crate::{Error, ErrorKind, Result, Source, Tensor, shards};
+use crate::{Error, ErrorKind, Result, Source, Tensor, frames, shards};
 
 /// An open checkpoint, packed or plain. Opening reads and checks the headers of all its files, and no weights.
 #[derive(Clone, Debug)]
@@ -19,7 +19,9 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a safetensors file, an archive of one, a shard index, or a folder that holds one model.
+    /// Opens a safetensors file, an archive of one, a shard index, or a folder that holds one model. The file
+    /// may also be a layer blob, or compressed by `zstd` or `lz4`; each load then decodes all of it.
+    ///
     /// With the `remote` feature, the path may be an `https://`, `s3://` or `hf://` address.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let place = Place::new(path.as_ref())?;
@@ -38,7 +40,17 @@ impl Checkpoint {
     }
 
     pub(crate) fn from_store(mut store: Store<'static>) -> Result<Self> {
-        let header = Header::read(&store).or_else(|failure| crate::hct::open(&mut store, failure))?;
+        let header = Self::list(&mut store)?;
+        Self::listed(store, header)
+    }
+
+    /// Reads the header of a file of any format, and tells the store what its tensors' ranges mean.
+    pub(crate) fn list(store: &mut Store<'_>) -> Result<Header> {
+        let header = Header::read(store).or_else(|failure| crate::hct::open(store, failure));
+        header.or_else(|failure| frames::open(store, failure))
+    }
+
+    pub(crate) fn listed(store: Store<'static>, header: Header) -> Result<Self> {
         let name = store.name.clone();
         Self::new(&name, Tensor::all(store, header.tensors), header.metadata)
     }

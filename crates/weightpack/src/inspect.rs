@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::files::weight_files;
 use crate::format::VERSION;
+use crate::frames::Frames;
 use crate::place::Place;
 use crate::store::Store;
 use crate::{Checkpoint, ErrorKind, Result};
@@ -30,6 +31,8 @@ pub struct FileInfo {
     pub path: PathBuf,
     /// Its format version, if it is an archive.
     pub version: Option<u32>,
+    /// The name of its content's format, unless that is plain safetensors or unknown.
+    pub format: Option<&'static str>,
     /// The bytes that it stands for.
     pub bytes: u64,
     /// Its own size.
@@ -53,13 +56,15 @@ pub fn inspect(path: impl AsRef<Path>) -> Result<Vec<FileInfo>> {
 }
 
 fn inspect_file(file: &Place) -> Result<FileInfo> {
-    let store = Store::open(file)?;
-    let (version, codecs) = (store.index.as_ref().map(|_| VERSION), codec_uses(&store, &(0..store.len())));
-    let (bytes, stored_bytes) = (store.len(), store.file_len);
-    match Checkpoint::from_store(store) {
+    let mut store = Store::open(file)?;
+    let header = Checkpoint::list(&mut store);
+    let (version, format) = (store.index.as_ref().map(|_| VERSION), store.frames.map(Frames::format));
+    let bytes = store.frames.and_then(|frames| frames.content_len).unwrap_or(store.len());
+    let (stored_bytes, codecs) = (store.file_len, codec_uses(&store, &(0..bytes)));
+    match header.and_then(|header| Checkpoint::listed(store, header)) {
         Err(error) if error.kind() == ErrorKind::Corrupt || !error.is_about_content() => Err(error),
         checkpoint => {
-            Ok(FileInfo { path: file.name.clone(), version, bytes, stored_bytes, codecs, checkpoint })
+            Ok(FileInfo { path: file.name.clone(), version, format, bytes, stored_bytes, codecs, checkpoint })
         }
     }
 }
@@ -67,6 +72,9 @@ fn inspect_file(file: &Place) -> Result<FileInfo> {
 pub(crate) fn codec_uses(store: &Store<'_>, range: &Range<u64>) -> Vec<CodecUse> {
     if let Some(uses) = crate::hct::codec_uses(store, range) {
         return uses;
+    }
+    if let Some(frames) = store.frames {
+        return vec![frames.codec_use(store, range.end - range.start)];
     }
     let Some(index) = &store.index else {
         let bytes = range.end - range.start;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use crate::place::{Place, is_contained, packed_name};
+use crate::place::{Place, is_contained};
 use crate::store::Store;
 use crate::{Checkpoint, Error, ErrorKind, Result};
 
@@ -19,10 +19,22 @@ pub(crate) fn is_index(path: &Path) -> bool {
     name.contains(".safetensors.index.") && name.ends_with(".json")
 }
 
-/// The file of this name or, if there is none, its archive.
+/// What the name of a packed or compressed file ends with, the most preferred first.
+const SUFFIXES: [&str; 3] = [".wpk", ".zst", ".lz4"];
+
+/// The file of this name or, if there is none, its archive or a compressed copy.
 fn plain_or_packed(folder: &Place, name: &str) -> Result<Place> {
-    let (plain, packed) = (folder.join(name), folder.join(packed_name(Path::new(name))));
-    Ok(if !plain.exists()? && packed.exists()? { packed } else { plain })
+    for suffix in [""].into_iter().chain(SUFFIXES) {
+        let file = folder.join(format!("{name}{suffix}"));
+        if file.exists()? {
+            return Ok(file);
+        }
+    }
+    Ok(folder.join(name))
+}
+
+fn plain_name(name: &str) -> &str {
+    SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name)
 }
 
 /// An index outlives its shards when a model is saved again as one file.
@@ -37,7 +49,7 @@ fn open_shard(folder: &Place, name: &str) -> Result<Checkpoint> {
 pub(crate) fn open_folder(folder: &Place) -> Result<Checkpoint> {
     let names = folder.names(&[USUAL_NAME, USUAL_INDEX])?;
     let names = names.iter().filter(|name| !name.starts_with('.'));
-    let names: BTreeSet<_> = names.map(|name| name.strip_suffix(".wpk").unwrap_or(name)).collect();
+    let names: BTreeSet<_> = names.map(|name| plain_name(name)).collect();
     let indexes: Vec<_> = names.iter().filter(|name| is_index(Path::new(name))).collect();
     let files: Vec<_> = names.iter().filter(|name| name.ends_with(".safetensors")).collect();
     let refuse = |cause: String| Err(Error::new(ErrorKind::BadArgument, cause).in_file(&folder.name));

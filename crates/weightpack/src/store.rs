@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::InFile;
 use crate::format::{Index, MAGIC};
+use crate::frames::Frames;
 use crate::place::Place;
 use crate::{Error, ErrorKind, Result, Source, containers, load};
 
@@ -17,13 +18,22 @@ pub(crate) struct Store<'a> {
     pub(crate) index: Option<Index>,
     /// The HCT tensors, once a checkpoint has listed them.
     pub(crate) hct: Vec<crate::hct::Stream>,
+    /// The frames whose content holds the tensors, once a checkpoint has listed them.
+    pub(crate) frames: Option<Frames>,
 }
 
 impl<'a> Store<'a> {
     /// Takes the bytes as they are, even if they are an archive.
     pub(crate) fn plain(name: &Path, source: impl Source + 'a) -> Result<Self> {
         let file_len = source.size().in_file(name)?;
-        Ok(Self { name: name.to_owned(), source: Box::new(source), file_len, index: None, hct: Vec::new() })
+        Ok(Self {
+            name: name.to_owned(),
+            source: Box::new(source),
+            file_len,
+            index: None,
+            hct: Vec::new(),
+            frames: None,
+        })
     }
 
     /// Reads the index if the bytes are an archive.

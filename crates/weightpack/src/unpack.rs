@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::error::InFile;
 use crate::format::{Entry, Index, checksum, source_hash};
-use crate::frames::Standard;
+use crate::frames::Frames;
 use crate::load::{Request, for_each_chunk};
 use crate::store::Store;
 use crate::{Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Report, Result, safetensors, workers};
@@ -37,7 +37,7 @@ fn index_of<'a>(store: &'a Store<'_>) -> Result<&'a Index> {
 
 /// The bytes that unpacking the file counts for in the progress. Fails if it is of no format that unpacks.
 pub(crate) fn measure(store: &Store<'_>) -> Result<u64> {
-    Ok(if Standard::of(store)?.is_some() { store.file_len } else { index_of(store)?.source_len })
+    Ok(if Frames::of(store)?.is_some() { store.file_len } else { index_of(store)?.source_len })
 }
 
 impl<'a> Unpacker<'a> {
@@ -55,11 +55,8 @@ impl<'a> Unpacker<'a> {
         store: &Store<'_>,
         write: impl Fn(u64, &[u8]) -> Result<()> + Sync,
     ) -> Result<Report> {
-        let (bytes, bytes_decoded_on_cpu) = match Standard::of(store)? {
-            Some(standard) => {
-                let len = standard.decode(store, self.options, write)?;
-                (len, if self.loader.is_some() { len } else { 0 })
-            }
+        let (bytes, bytes_decoded_on_cpu) = match Frames::of(store)? {
+            Some(frames) => (self.unpack_frames(frames, store, write)?, 0),
             None => (store.len(), self.unpack_archive(store, write)?),
         };
         Ok(Report {
@@ -69,6 +66,27 @@ impl<'a> Unpacker<'a> {
             bytes_decoded_on_cpu,
             ..Report::default()
         })
+    }
+
+    /// Returns the length of what was written.
+    fn unpack_frames(
+        &self,
+        frames: Frames,
+        store: &Store<'_>,
+        write: impl Fn(u64, &[u8]) -> Result<()>,
+    ) -> Result<u64> {
+        let preamble = frames.preamble();
+        write(0, &preamble)?;
+        let (start, on_read) = (preamble.len() as u64, |len| self.options.progress.advance(len));
+        let take = |offset, bytes: &[u8]| on_read(0).and_then(|()| write(start + offset, bytes));
+        let Some(loader) = &self.loader else { return Ok(start + frames.decode(store, on_read, take)?) };
+        let (mut decoder, mut host) = (loader.for_frames(self.options).in_file(&store.name)?, Vec::new());
+        let len = decoder.decode(frames, store, on_read, |offset, content, _| {
+            host.resize(content.len().max(host.len()), 0);
+            content.read(&mut host[..content.len()])?;
+            take(offset, &host[..content.len()])
+        })?;
+        Ok(start + len)
     }
 
     /// Returns the bytes that were meant for the GPU and decoded on the CPU.

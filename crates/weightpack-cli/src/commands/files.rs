@@ -65,7 +65,16 @@ pub fn decompress(arguments: &Decompress) -> Result<()> {
         let is_known = name
             .extension()
             .is_some_and(|found| [EXTENSION, "zst", "lz4"].iter().any(|known| found == *known));
-        if is_known { Ok(name.with_extension("")) } else { Err(needs_output(&name)) }
+        if is_known {
+            return Ok(name.with_extension(""));
+        }
+        match weightpack::inspect(source).as_deref() {
+            Ok([file]) if file.format == Some("layer blob") && !source.is_dir() => {
+                Ok(name.with_extension("safetensors"))
+            }
+            Err(error) if error.kind() == ErrorKind::Corrupt => Err(error.clone()),
+            _ => Err(needs_output(&name)),
+        }
     };
     let output = output.clone().map_or_else(usual_output, Ok)?;
     let console = Console(common);

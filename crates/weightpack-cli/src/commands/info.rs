@@ -56,6 +56,7 @@ fn file_json(file: &FileInfo) -> Value {
     let checkpoint = file.checkpoint.as_ref();
     json!({
         "path": file.path.to_string_lossy(),
+        "format": file.format,
         "format_version": file.version,
         "bytes": file.bytes,
         "stored_bytes": file.stored_bytes,
@@ -68,13 +69,13 @@ fn file_json(file: &FileInfo) -> Value {
 
 fn file_text(file: &FileInfo, most: usize) -> String {
     let (path, bytes) = (printable(file.path.display()), size(file.bytes));
+    let (stored, share) = (size(file.stored_bytes), percent(file.stored_bytes, file.bytes));
     let mut lines = vec![match file.version {
-        None => format!("{path}: {bytes}, not packed"),
-        Some(version) => {
-            let (stored, share) = (size(file.stored_bytes), percent(file.stored_bytes, file.bytes));
-            format!("{path}: {bytes} in {stored} ({share}), format version {version}")
-        }
+        None if file.bytes == file.stored_bytes => format!("{path}: {bytes}, not packed"),
+        None => format!("{path}: {bytes} in {stored} ({share})"),
+        Some(version) => format!("{path}: {bytes} in {stored} ({share}), format version {version}"),
     }];
+    lines[0].extend(file.format.map(|format| format!(", {format}")));
     let sizes = |bytes, stored| format!("{:>9} {:>8}", size(bytes), percent(stored, bytes));
     for used in file.codecs.iter().filter(|_| file.version.is_some()) {
         lines.push(format!("  {:<9} {}", used.codec, sizes(used.bytes, used.stored_bytes)));

@@ -44,6 +44,22 @@ fn info_lists_tensors_safely() {
 }
 
 #[test]
+fn a_layer_blob_is_described_and_restored() {
+    let (folder, mut blob) = (Folder::new(), weightpack::cuda::blob::encode(&[7; 600], 20, 30, 3).unwrap());
+    folder.write("layer.bin", &blob);
+    let text = folder.ok("weightpack info layer.bin");
+    assert!(text.contains("layer blob") && text.contains("[20, 30]"), "{text}");
+    let files =
+        &folder.json("weightpack decompress -q layer.bin; weightpack info --json layer.safetensors")["files"];
+    assert_eq!(files[0]["tensors"][0]["name"], "tensor");
+    blob[4] += 1;
+    folder.write("bad.bin", &blob);
+    for command in ["info", "decompress"] {
+        folder.fails(&format!("weightpack {command} bad.bin"), 1, &["bad.bin", "rows times columns is 630"]);
+    }
+}
+
+#[test]
 fn mistakes_are_explained() {
     let folder = Folder::new();
     folder.write("page.safetensors", b"<html>Sign in, please</html>");

@@ -75,7 +75,8 @@ impl Header {
         self.rows as usize * self.columns as usize
     }
 
-    pub(super) fn check_content(&self, len: u64) -> Result<(), Error> {
+    /// Checks the decoded size against the length of the payload's content.
+    pub fn check_content(&self, len: u64) -> Result<(), Error> {
         agree("decoded size", self.values() as u32, "the length of the payload's content", len)
     }
 }

@@ -30,6 +30,12 @@ pub enum ItemError {
         /// The length of the output.
         len: usize,
     },
+    /// A frame that is decoded in parts needs too much of its content kept.
+    #[error("the frame's window is over the limit of {limit} bytes")]
+    WindowTooLarge {
+        /// The limit.
+        limit: u64,
+    },
     /// A part of the item that must be on the device in one piece does not fit the scratch limit.
     #[error("the item needs more GPU scratch than the limit of {limit} bytes allows")]
     ScratchLimit {

@@ -26,7 +26,7 @@ mod transfer;
 
 use std::sync::{Arc, OnceLock};
 
-pub use decode::Dictionary;
+pub use decode::{Dictionary, StreamDecoder};
 pub use encode::compress_bound;
 pub use error::ItemError;
 pub use item::{Format, Input, Item, Output};

@@ -5,5 +5,6 @@ mod blob;
 mod damage;
 mod encode;
 mod lz4;
+mod streaming;
 mod support;
 mod zstd_frames;

@@ -55,7 +55,7 @@ pub fn compress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Op
 }
 
 /// Undoes [`compress`], and checks the result against the hash of the source. It also decodes a single Zstandard
-/// or LZ4 file.
+/// or LZ4 file, and makes a layer blob a safetensors file of one tensor, named `tensor`.
 pub fn decompress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
     let unpacker = Unpacker::new(options)?;
     let unpack = Action::Unpack(&unpacker);

@@ -39,6 +39,7 @@ pub fn load_into<'a>(
     let started = Instant::now();
     let mut requests = Request::for_tensors(pairs)?;
     let total = Mutex::new(crate::hct::load_on_cpu(&mut requests, options)?);
+    lock(&total).add_bytes(&super::frames::load_on_cpu(&mut requests, options)?);
     let plan = Plan::new(requests, options, STAGING, 0);
     options.progress.expect(plan.output);
     workers::run(plan.pace.threads, plan, |batches| {

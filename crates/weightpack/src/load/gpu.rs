@@ -7,13 +7,16 @@ use weightpack_cuda::rans::{self, Decoder, Slot};
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream};
 use weightpack_rans::Chunk;
 
+use super::frames;
 use super::plan::{Batch, Item, Plan, Request, payload};
+use super::standard::StandardChunks;
 use crate::error::InFile;
 use crate::format::ChunkCodec;
+use crate::frames::GpuFrames;
 use crate::options::Pace;
 use crate::store::Store;
 use crate::workers::{self, lock};
-use crate::{Isa, Options, Result, Stats, Tensor};
+use crate::{Options, Result, Stats, Tensor};
 
 /// One huge page. Smaller slots spend too much of their time in the driver.
 const SLOT_LEN: usize = 2 << 20;
@@ -21,17 +24,20 @@ const SLOT_LEN: usize = 2 << 20;
 const MOST_THREADS: usize = 16;
 
 /// Loads tensors into one GPU's memory. It keeps its pinned buffers, which are slow to make, from one load
-/// to the next: at most 64 MiB on the host and as much on the device. Threads may share it.
+/// to the next: at most 64 MiB on the host and as much on the device, with up to 128 MiB more there once it has
+/// met Zstandard or LZ4 chunks. Threads may share it.
 #[derive(Debug)]
 pub struct GpuLoader {
     decoder: Decoder,
     idle: Mutex<Vec<Slot>>,
+    standard: StandardChunks,
 }
 
 impl GpuLoader {
     /// Opens the CUDA device of this number.
     pub fn new(ordinal: usize) -> Result<Self> {
-        Ok(Self { decoder: Decoder::new(&Gpu::open(ordinal)?)?, idle: Mutex::default() })
+        let gpu = Gpu::open(ordinal)?;
+        Ok(Self { decoder: Decoder::new(&gpu)?, idle: Mutex::default(), standard: StandardChunks::new(&gpu) })
     }
 
     /// The GPU, from which buffers and streams can be made or borrowed.
@@ -71,6 +77,12 @@ impl GpuLoader {
         self.run(requests, Some(&stream.record()?), options)
     }
 
+    /// A decoder for files of frames. What was kept for chunks is freed to make room.
+    pub(crate) fn for_frames<'a>(&self, options: &'a Options) -> Result<GpuFrames<'a>> {
+        self.standard.release();
+        GpuFrames::new(&self.standard.codec, options)
+    }
+
     pub(crate) fn run(
         &self,
         mut requests: Vec<Request<'_, DeviceSlice<'_>>>,
@@ -79,6 +91,7 @@ impl GpuLoader {
     ) -> Result<Stats> {
         let started = Instant::now();
         let total = Mutex::new(crate::hct::load_on_gpu(self.gpu(), &mut requests, after, options)?);
+        lock(&total).add_bytes(&frames::load_on_gpu(self, &mut requests, after, options)?);
         let plan = Plan::new(requests, options, SLOT_LEN, Slot::RESERVED);
         let Pace { threads, batch_len } = plan.pace;
         workers::run(
@@ -86,7 +99,7 @@ impl GpuLoader {
             plan,
             |batches| {
                 self.gpu().enter(|| {
-                    let mut worker = Worker::new(self, after, options.isa, batch_len);
+                    let mut worker = Worker::new(self, after, batch_len);
                     for batch in batches {
                         let stats = worker.send(&batch).in_file(&batch.store.name)?;
                         lock(&total).add_bytes(&stats);
@@ -122,7 +135,6 @@ impl Flight<'_> {
 struct Worker<'a> {
     loader: &'a GpuLoader,
     after: Option<&'a Event>,
-    isa: Isa,
     /// Slots of any but the usual size are for a distant source. One hides the GPU's time, and none is kept.
     slot_len: usize,
     /// At most two, the older first.
@@ -131,8 +143,8 @@ struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    fn new(loader: &'a GpuLoader, after: Option<&'a Event>, isa: Isa, slot_len: usize) -> Self {
-        Self { loader, after, isa, slot_len, flights: Vec::new(), tasks: rans::Batch::new(loader.gpu()) }
+    fn new(loader: &'a GpuLoader, after: Option<&'a Event>, slot_len: usize) -> Self {
+        Self { loader, after, slot_len, flights: Vec::new(), tasks: rans::Batch::new(loader.gpu()) }
     }
 
     /// Makes an idle slot the last of the flights.
@@ -155,47 +167,34 @@ impl<'a> Worker<'a> {
     }
 
     fn send(&mut self, batch: &Batch<'a, DeviceSlice<'a>>) -> Result<Stats> {
-        let (store, mut stats) = (batch.store, batch.stats());
+        let (store, stats) = (batch.store, batch.stats());
         self.board(store)?;
         let Flight { slot, positions, .. } = self.flights.last_mut().expect("one has boarded");
         let staging = slot.input()?;
         let mut read = 0;
-        let mut for_cpu = Vec::new();
+        let mut standard = Vec::new();
         for item in &batch.items {
             read = batch.read_more(staging, read..item.end)?;
             let mut add = || -> Result<()> {
                 let payload = payload(store, item, staging)?;
                 match item.entry.codec {
-                    ChunkCodec::Stored => add_copies(&mut self.tasks, item, item.at)?,
+                    ChunkCodec::Stored => add_copies(&mut self.tasks, item)?,
                     ChunkCodec::Rans => {
                         let chunk = Chunk::parse(payload, item.entry.len as usize)?;
                         self.tasks.add_chunk(&chunk, item.at, item.pieces.iter().copied())?;
                         positions.push(item.position());
                     }
-                    ChunkCodec::Zstd | ChunkCodec::Lz4 => for_cpu.push((item, payload.to_vec())),
+                    ChunkCodec::Zstd | ChunkCodec::Lz4 => standard.push(item),
                 }
                 Ok(())
             };
             add().map_err(|error| store.blame(error, item.position()))?;
         }
-        let mut used = batch.staged;
-        for (item, payload) in for_cpu {
-            let len = item.entry.len as usize;
-            if used + len > self.slot_len - Slot::RESERVED {
-                self.submit()?;
-                self.board(store)?;
-                used = 0;
-            }
-            let chunk = &mut self.flights.last_mut().expect("one has boarded").slot.input()?[used..][..len];
-            item.entry
-                .codec
-                .decode(self.isa, &payload, chunk)
-                .map_err(|error| store.blame(error, item.position()))?;
-            add_copies(&mut self.tasks, item, used)?;
-            stats.bytes_decoded_on_cpu +=
-                item.pieces.iter().map(|(_, target)| target.len() as u64).sum::<u64>();
-            used += len;
-        }
+        let standard: Vec<_> = standard
+            .into_iter()
+            .map(|item| (item, &staging[item.at..][..item.entry.payload_len as usize]))
+            .collect();
+        self.loader.standard.decode(store, &standard, self.after)?;
         self.submit()?;
         Ok(stats)
     }
@@ -205,9 +204,9 @@ impl<'a> Worker<'a> {
     }
 }
 
-/// Adds an item whose decoded bytes are at `offset` in the slot.
-fn add_copies<'a>(tasks: &mut rans::Batch<'a>, item: &Item<DeviceSlice<'a>>, offset: usize) -> Result<()> {
-    Ok(item.pieces.iter().try_for_each(|&(at, target)| tasks.add_copy(offset + at, target))?)
+/// Adds an item whose bytes are in the slot as they are.
+fn add_copies<'a>(tasks: &mut rans::Batch<'a>, item: &Item<DeviceSlice<'a>>) -> Result<()> {
+    Ok(item.pieces.iter().try_for_each(|&(at, target)| tasks.add_copy(item.at + at, target))?)
 }
 
 impl Drop for Worker<'_> {

@@ -1,9 +1,11 @@
 //! Loading: requests are cut into batches, and each thread reads, checks and decodes whole batches.
 
 mod cpu;
+mod frames;
 mod gpu;
 mod host_buffer;
 mod plan;
+mod standard;
 mod stats;
 
 pub(crate) use cpu::{for_each_chunk, read};

@@ -43,10 +43,27 @@ impl Header {
         let len =
             len.or_else(|error| Err(recognise(&store.read(0..store.len().min(256))?).map_or(error, invalid)));
         let len = len.in_file(&store.name)?;
-        Self::parse(&store.read(8..len)?, store.len()).in_file(&store.name)
+        let header = Self::parse(&store.read(8..len)?).in_file(&store.name)?;
+        header.check_len(store.len()).in_file(&store.name)?;
+        Ok(header)
     }
 
-    fn parse(json: &[u8], file_len: u64) -> Result<Self> {
+    /// Reads the header of content whose length is not known. `start` gives up to so many of its first bytes.
+    pub(crate) fn from_start(start: impl Fn(usize) -> Result<Vec<u8>>) -> Result<Self> {
+        const GLANCE: usize = 256;
+        let glance = start(GLANCE)?;
+        let most = if glance.len() < GLANCE { glance.len() as u64 } else { u64::MAX };
+        let len = header_len(&glance, most).map_err(|error| recognise(&glance).map_or(error, invalid))?;
+        let bytes = start(len as usize)?;
+        header_len(&bytes, bytes.len() as u64).and_then(|_| Self::parse(&bytes[8..]))
+    }
+
+    /// Where the last tensor ends.
+    pub(crate) fn end(&self) -> u64 {
+        self.tensors.last().map_or(self.len, |tensor| tensor.range.end)
+    }
+
+    fn parse(json: &[u8]) -> Result<Self> {
         let len = 8 + json.len() as u64;
         let Listing { tensors, metadata } = serde_json::from_slice(json)
             .map_err(|error| invalid(format_args!("its header is malformed: {error}")))?;
@@ -67,6 +84,11 @@ impl Header {
             }
             end = tensor.range.end;
         }
+        Ok(Self { len, tensors, metadata })
+    }
+
+    fn check_len(&self, file_len: u64) -> Result<()> {
+        let end = self.end();
         if end > file_len {
             return Err(Error::truncated(bytes_are(end - file_len)));
         }
@@ -76,7 +98,7 @@ impl Header {
                 bytes_are(file_len - end)
             )));
         }
-        Ok(Self { len, tensors, metadata })
+        Ok(())
     }
 }
 

@@ -80,7 +80,7 @@ fn the_gpu_decompresses_and_verifies() {
         let options = Options::new().device(Device::Cuda(0));
         fs::write(&path, &archive).unwrap();
         let report = weightpack::decompress(&path, &out, &options).unwrap();
-        assert!(fs::read(out).unwrap() == source && report.bytes_decoded_on_cpu < report.bytes / 10);
+        assert!(fs::read(out).unwrap() == source && report.bytes_decoded_on_cpu == 0);
         let at = archive.len() - 100_000;
         archive[at] ^= 1;
         fs::write(&path, archive).unwrap();

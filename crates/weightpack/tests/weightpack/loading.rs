@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use weightpack::{Checkpoint, ErrorKind, GpuLoader, Options, Progress};
+use weightpack::{Checkpoint, Codec, ErrorKind, GpuLoader, Options, Progress};
 use weightpack_testkit::gpu::{ask_mock, on_gpu, on_mock};
 use weightpack_testkit::samples::{Rng, safetensors};
 
@@ -89,21 +89,24 @@ fn a_load_reports_progress_and_can_be_cancelled() {
 fn the_callers_memory_is_filled_after_the_callers_stream() {
     on_gpu(|| {
         let (loader, source) = (GpuLoader::new(0).unwrap(), model());
-        let (checkpoint, oracle) = (open(pack(&source)), oracle(&source));
-        let (memory, stream) =
-            (loader.gpu().allocate(source.len() + 1000).unwrap(), loader.gpu().new_stream().unwrap());
-        let (mut expected, mut pairs, mut at) = (vec![0xa5; memory.len()], Vec::new(), 1);
-        for tensor in checkpoint.tensors() {
-            expected[at..][..tensor.byte_len()].copy_from_slice(&oracle[tensor.name()].2);
-            pairs.push((tensor, memory.slice(at..at + tensor.byte_len())));
-            at += tensor.byte_len() + 3;
+        let zstd = pack_with(&source, &Options::new().codec(Codec::Zstd));
+        for file in [pack(&source), zstd, weightpack_zstd::compress(&source, 1)] {
+            let (checkpoint, oracle) = (open(file), oracle(&source));
+            let (memory, stream) =
+                (loader.gpu().allocate(source.len() + 1000).unwrap(), loader.gpu().new_stream().unwrap());
+            let (mut expected, mut pairs, mut at) = (vec![0xa5; memory.len()], Vec::new(), 1);
+            for tensor in checkpoint.tensors() {
+                expected[at..][..tensor.byte_len()].copy_from_slice(&oracle[tensor.name()].2);
+                pairs.push((tensor, memory.slice(at..at + tensor.byte_len())));
+                at += tensor.byte_len() + 3;
+            }
+            for byte in [1, 2, 3, 0xa5] {
+                stream.fill(memory.slice(..), byte).unwrap();
+            }
+            loader.load_into(pairs, &stream, &Options::new()).unwrap();
+            stream.synchronize().unwrap();
+            assert!(memory.to_vec().unwrap() == expected);
         }
-        for byte in [1, 2, 3, 0xa5] {
-            stream.fill(memory.slice(..), byte).unwrap();
-        }
-        loader.load_into(pairs, &stream, &Options::new()).unwrap();
-        stream.synchronize().unwrap();
-        assert!(memory.to_vec().unwrap() == expected);
     });
 }
 

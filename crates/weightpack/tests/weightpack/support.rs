@@ -74,7 +74,8 @@ pub fn load_bytes(gpu: Option<&GpuLoader>, tensors: &[Tensor]) -> Result<Vec<Vec
     let options = Options::new().threads(3);
     Ok(match gpu {
         Some(gpu) => {
-            let buffers = gpu.load(tensors, &options)?.0;
+            let (buffers, stats) = gpu.load(tensors, &options)?;
+            assert_eq!(stats.bytes_decoded_on_cpu, 0);
             assert!(buffers.iter().all(|buffer| buffer.address() % 256 == 0));
             buffers.iter().map(|buffer| buffer.to_vec().unwrap()).collect()
         }

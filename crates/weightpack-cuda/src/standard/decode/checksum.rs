@@ -9,24 +9,46 @@ use crate::{DeviceSlice, PinnedBuffer, Result};
 
 const CHUNK: usize = 1 << 20;
 
-/// The checksum of content that the GPU has finished writing. One chunk is hashed while the next arrives.
-pub fn checksum(format: Format, content: DeviceSlice<'_>, pinned: &mut Vec<PinnedBuffer>) -> Result<u32> {
-    while pinned.len() < 2 {
-        pinned.push(content.gpu().allocate_pinned(CHUNK)?);
-    }
-    let mut hasher: Box<dyn Hasher> = match format {
-        Format::Zstd => Box::new(XxHash64::with_seed(0)),
-        _ => Box::new(XxHash32::with_seed(0)),
-    };
-    let chunk = |index: usize| {
-        content.slice(content.len().min(index * CHUNK)..content.len().min((index + 1) * CHUNK))
-    };
-    pinned[0].receive(0, chunk(0))?;
-    for index in 0..content.len().div_ceil(CHUNK) {
-        if !chunk(index + 1).is_empty() {
-            pinned[(index + 1) % 2].receive(0, chunk(index + 1))?;
+#[derive(Debug)]
+pub enum Checksum {
+    Zstd(XxHash64),
+    Lz4(XxHash32),
+}
+
+impl Checksum {
+    pub fn new(format: Format) -> Self {
+        match format {
+            Format::Zstd => Self::Zstd(XxHash64::with_seed(0)),
+            _ => Self::Lz4(XxHash32::with_seed(0)),
         }
-        hasher.write(&pinned[index % 2].bytes()?[..chunk(index).len()]);
     }
-    Ok(hasher.finish() as u32)
+
+    /// Adds content that the GPU has finished writing. One chunk is hashed while the next arrives.
+    pub fn add(&mut self, content: DeviceSlice<'_>, pinned: &mut Vec<PinnedBuffer>) -> Result<()> {
+        while pinned.len() < 2 {
+            pinned.push(content.gpu().allocate_pinned(CHUNK)?);
+        }
+        let chunk = |index: usize| content.slice(index * CHUNK..content.len().min((index + 1) * CHUNK));
+        let count = content.len().div_ceil(CHUNK);
+        for next in 0..=count {
+            if next < count {
+                pinned[next % 2].receive(0, chunk(next))?;
+            }
+            if let Some(index) = next.checked_sub(1) {
+                let bytes = &pinned[index % 2].bytes()?[..chunk(index).len()];
+                match self {
+                    Self::Zstd(hasher) => hasher.write(bytes),
+                    Self::Lz4(hasher) => hasher.write(bytes),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn value(&self) -> u32 {
+        match self {
+            Self::Zstd(hasher) => hasher.finish() as u32,
+            Self::Lz4(hasher) => hasher.finish_32(),
+        }
+    }
 }

@@ -3,8 +3,12 @@
 //! A survey of the headers says how much scratch each task needs. A round then lists the blocks, measures them,
 //! places them in the output, writes their literals, copies their matches and checks their content.
 
+use std::ops::RangeInclusive;
+
+use weightpack_zstd::format::MAX_BLOCK_SIZE;
+
 use super::Call;
-use super::checksum::checksum;
+use super::checksum::Checksum;
 use super::plan::{Capacity, Plan};
 use super::records::{BAD_CHECKSUM, CARRY_LEN, GOOD, LongFrame, Outcome, Piece, Survey, Task};
 use crate::standard::kernels::{Stages, grid, warps};
@@ -19,18 +23,20 @@ pub const RECORDS_LEN: usize =
 /// A CPU core hashes about as fast as this many warps, so only a frame that is at least such a part of its
 /// wave is worth reading back.
 const MOST_LONG_FRAMES: usize = 12;
-const SHORTEST_LONG_FRAME: usize = 256 << 10;
+pub const SHORTEST_LONG_FRAME: usize = 256 << 10;
 /// `TEAMS`, `CHASE_THREADS` and `CHASE_DEPTH` in the kernels.
 const BLOCKS_A_WARP: usize = 8;
 const CHASE_THREADS: u32 = 256;
 const CHASE_PART: usize = 8 * CHASE_THREADS as usize;
 const STORED_PART: usize = 32 << 10;
+/// The least and the most that a block may decode to, in the frames that the usual tools write.
+const USUAL_BLOCKS: RangeInclusive<usize> = 64 << 10..=8 << 20;
 
 /// The state of an item before and after a round. A round of whole items starts from zeros, and saves none.
 #[derive(Clone, Copy)]
-struct Carries {
-    before: u64,
-    after: u64,
+pub struct Carries {
+    pub before: u64,
+    pub after: u64,
 }
 
 pub struct Frames<'a> {
@@ -59,13 +65,36 @@ impl<'a> Frames<'a> {
         work: &'a mut Arena,
         pinned: &'a mut Vec<PinnedBuffer>,
     ) -> Result<Self> {
-        let (codec, count) = (call.codec, outputs.len());
+        let total: usize = outputs.iter().map(|output| output.len()).sum();
+        let longest = (total / MOST_LONG_FRAMES).clamp(SHORTEST_LONG_FRAME, u32::MAX as usize);
+        Ok(Self { outputs, ..Self::sized(call, outputs.len(), total, longest, records, work, pinned)? })
+    }
+
+    /// For one round of one task, which fills about `len` bytes of output.
+    pub fn for_stream(
+        call: Call<'a>,
+        len: usize,
+        records: &'a mut Arena,
+        work: &'a mut Arena,
+        pinned: &'a mut Vec<PinnedBuffer>,
+    ) -> Result<Self> {
+        Self::sized(call, 1, len + USUAL_BLOCKS.end(), SHORTEST_LONG_FRAME, records, work, pinned)
+    }
+
+    fn sized(
+        call: Call<'a>,
+        count: usize,
+        total: usize,
+        longest: usize,
+        records: &'a mut Arena,
+        work: &'a mut Arena,
+        pinned: &'a mut Vec<PinnedBuffer>,
+    ) -> Result<Self> {
+        let codec = call.codec;
         let (stages, dictionary) = match call.format {
             Format::Zstd => (&codec.shared.kernels.zstd()?.stages, codec.dictionary_address()?),
             _ => (&codec.shared.kernels.lz4()?.stages, 0),
         };
-        let total: usize = outputs.iter().map(|output| output.len()).sum();
-        let longest = (total / MOST_LONG_FRAMES).clamp(SHORTEST_LONG_FRAME, u32::MAX as usize);
         let lens = [
             count * size_of::<Task>(),
             count * size_of::<Survey>(),
@@ -82,7 +111,7 @@ impl<'a> Frames<'a> {
             stages,
             dictionary,
             capacity,
-            outputs,
+            outputs: &[],
             tasks,
             surveys,
             pieces,
@@ -161,6 +190,33 @@ impl<'a> Frames<'a> {
         }
     }
 
+    /// Surveys as many blocks of a task as surely decode to `len` bytes or fewer, and at least one.
+    pub fn survey_within(&mut self, task: Task, len: usize, carries: Carries) -> Result<Survey> {
+        let mut widest =
+            if self.call.format == Format::Zstd { MAX_BLOCK_SIZE } else { *USUAL_BLOCKS.start() };
+        loop {
+            self.capacity.blocks = self.capacity.blocks.min(len / widest).max(1);
+            let survey = self.survey(&[task], carries)?[0];
+            if survey.widest as usize <= widest {
+                return Ok(survey);
+            }
+            widest = survey.widest as usize;
+        }
+    }
+
+    /// Decodes what was last surveyed, now that its task has an output. The long frames that it ends are returned
+    /// unchecked.
+    pub fn decode_surveyed(
+        &mut self,
+        task: Task,
+        survey: Survey,
+        carries: Carries,
+    ) -> Result<(Outcome, Vec<LongFrame>)> {
+        send(self.call.stream, &[task], self.tasks)?;
+        let plan = Plan::new(self.call.format, &[(0, survey)], self.capacity, true);
+        self.launch(&plan, carries).map(|(outcomes, long_frames)| (outcomes[0], long_frames))
+    }
+
     fn start(&self) -> Result<Carries> {
         self.call.stream.fill(self.carries, 0)?;
         Ok(Carries { before: self.carries.address(), after: self.carries.address() + CARRY_LEN as u64 })
@@ -193,6 +249,26 @@ impl<'a> Frames<'a> {
 
     /// Decodes pieces of the tasks last surveyed, whose outputs are `outputs`.
     fn round(&mut self, plan: &Plan, outputs: &[DeviceSlice<'_>], carries: Carries) -> Result<Vec<Outcome>> {
+        let (mut outcomes, long_frames) = self.launch(plan, carries)?;
+        for frame in long_frames {
+            let (outcome, output) = (
+                &mut outcomes[frame.piece as usize],
+                outputs[plan.pieces[frame.piece as usize].task as usize],
+            );
+            if outcome.status == GOOD {
+                let (start, mut checksum) =
+                    (frame.content - output.address(), Checksum::new(self.call.format));
+                checksum.add(output.slice(start as usize..).slice(..frame.len as usize), self.pinned)?;
+                if checksum.value() != frame.checksum {
+                    outcome.status = BAD_CHECKSUM;
+                }
+            }
+        }
+        Ok(outcomes)
+    }
+
+    /// The GPU's part of a round. It leaves the long frames for the host to check.
+    fn launch(&mut self, plan: &Plan, carries: Carries) -> Result<(Vec<Outcome>, Vec<LongFrame>)> {
         let Call { codec, format, writes, stream } = self.call;
         let work = self.work.carve(codec.gpu(), plan.lens(), codec.budget.work)?.map(DeviceSlice::address);
         let ([blocks, lists, _], outcomes) = (work, self.outcomes.address());
@@ -216,9 +292,9 @@ impl<'a> Frames<'a> {
             self.write(plan, work)?;
         }
         if writes && codec.verify_checksums {
-            return self.check(plan, blocks, outputs);
+            return self.check(plan, blocks);
         }
-        receive_vec(stream, self.outcomes, plan.pieces.len())
+        Ok((receive_vec(stream, self.outcomes, plan.pieces.len())?, Vec::new()))
     }
 
     /// Writes the content of blocks that have been placed.
@@ -274,9 +350,9 @@ impl<'a> Frames<'a> {
         Ok(())
     }
 
-    /// Verifies the checksums of the frames that the round has ended, and returns its outcomes.
-    fn check(&mut self, plan: &Plan, blocks: u64, outputs: &[DeviceSlice<'_>]) -> Result<Vec<Outcome>> {
-        let Call { format, stream, .. } = self.call;
+    /// Verifies the checksums of the short frames that the round has ended, and lists the long ones.
+    fn check(&self, plan: &Plan, blocks: u64) -> Result<(Vec<Outcome>, Vec<LongFrame>)> {
+        let stream = self.call.stream;
         stream.fill(self.long_frames, 0)?;
         let arguments = [
             blocks,
@@ -287,23 +363,12 @@ impl<'a> Frames<'a> {
         ];
         // SAFETY: the list has room for as many long frames as the outputs can hold.
         unsafe { self.stages.check.launch(stream, warps(plan.blocks), arguments) }?;
-        let mut outcomes: Vec<Outcome> = receive_vec(stream, self.outcomes, plan.pieces.len())?;
+        let outcomes: Vec<Outcome> = receive_vec(stream, self.outcomes, plan.pieces.len())?;
         if outcomes.iter().all(|outcome| outcome.len <= self.longest as u64) {
-            return Ok(outcomes);
+            return Ok((outcomes, Vec::new()));
         }
         let list: Vec<LongFrame> =
             receive_vec(stream, self.long_frames, self.long_frames.len() / size_of::<LongFrame>())?;
-        for frame in &list[1..=list[0].piece as usize] {
-            let (outcome, output) = (
-                &mut outcomes[frame.piece as usize],
-                outputs[plan.pieces[frame.piece as usize].task as usize],
-            );
-            let content =
-                output.slice((frame.content - output.address()) as usize..).slice(..frame.len as usize);
-            if outcome.status == GOOD && checksum(format, content, self.pinned)? != frame.checksum {
-                outcome.status = BAD_CHECKSUM;
-            }
-        }
-        Ok(outcomes)
+        Ok((outcomes, list[1..=list[0].piece as usize].to_vec()))
     }
 }

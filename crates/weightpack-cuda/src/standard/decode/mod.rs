@@ -6,8 +6,11 @@ mod dictionary;
 mod frames;
 mod plan;
 mod records;
+mod slide;
+mod streaming;
 
 pub use dictionary::Dictionary;
+pub use streaming::StreamDecoder;
 
 use super::kernels::grid;
 use super::scratch::{ALIGNMENT, Budget, Scratch};

@@ -63,6 +63,52 @@ pub struct LongFrame {
     pub checksum: u32,
 }
 
+/// The start of a `Carry`: the frame that a round ended in, and positions in the output.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct CarryHead {
+    declared: u64,
+    most: u32,
+    flags: u32,
+    pub produced: u64,
+    pub frame_start: u64,
+}
+
+impl CarryHead {
+    const FIRST: u32 = 1;
+    const CONTENT_CHECKSUM: u32 = 4;
+    const OPEN: u32 = 64;
+    const WINDOW_SHIFT: u32 = 8;
+    const UNDECLARED: u64 = u64::MAX;
+
+    /// Whether some blocks of a frame have been decoded, and more are to come.
+    pub fn is_open(&self) -> bool {
+        self.flags & (Self::OPEN | Self::FIRST) == Self::OPEN
+    }
+
+    pub fn has_checksum(&self) -> bool {
+        self.flags & Self::CONTENT_CHECKSUM != 0
+    }
+
+    /// How far back the frame's matches may reach.
+    pub fn window(&self, format: Format) -> u64 {
+        let descriptor = self.flags >> Self::WINDOW_SHIFT;
+        match format {
+            Format::Zstd => (u64::from(8 + (descriptor & 7)) << (7 + (descriptor >> 3))).min(self.declared),
+            _ => 64 << 10,
+        }
+    }
+
+    /// Makes it seem that the output and the frame both started at most `len` bytes ago.
+    pub fn keep(&mut self, len: u64) {
+        let so_far = self.produced - self.frame_start;
+        (self.produced, self.frame_start) = (so_far.min(len), 0);
+        if self.is_open() && self.declared != Self::UNDECLARED {
+            self.declared -= so_far - self.produced;
+        }
+    }
+}
+
 impl Survey {
     pub fn failure(&self) -> Option<Outcome> {
         (self.status != GOOD).then_some(Outcome { len: self.consumed, status: self.status, unused: 0 })
