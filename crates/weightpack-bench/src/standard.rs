@@ -43,11 +43,19 @@ pub fn run(sample: &[u8], folder: &Path) -> Result<()> {
     contents.write_plain(&mut plain, &Options::new())?;
     let labels = ["zstd.wpk", "safetensors.zst", "unchecked.zst", "lz4.wpk", "safetensors.lz4"];
     let paths = labels.map(|label| folder.join(format!("bench.{label}")));
-    for (codec, path) in [(Codec::Zstd, &paths[0]), (Codec::Lz4, &paths[3])] {
-        contents.write_packed(File::create(path)?, &Options::new().codec(codec))?;
-    }
-    write_zstd(&plain, &paths[1], &paths[2])?;
-    write_lz4(&plain, &paths[4])?;
+    let pack = |codec, path| -> Result<()> {
+        Ok(contents.write_packed(File::create(path)?, &Options::new().codec(codec)).map(drop)?)
+    };
+    let writers: [&(dyn Fn() -> Result<()> + Sync); 4] = [
+        &|| pack(Codec::Zstd, &paths[0]),
+        &|| write_zstd(&plain, &paths[1], &paths[2]),
+        &|| pack(Codec::Lz4, &paths[3]),
+        &|| write_lz4(&plain, &paths[4]),
+    ];
+    std::thread::scope(|scope| {
+        let threads = writers.map(|write| scope.spawn(move || write().map_err(|error| error.to_string())));
+        threads.into_iter().try_for_each(|thread| thread.join().expect("a writer panicked"))
+    })?;
 
     let (loader, options) = (GpuLoader::new(0)?, Options::new());
     println!("{}: 512 MiB of bf16, in GB/s", loader.gpu().info().name);
