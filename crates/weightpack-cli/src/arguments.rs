@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use weightpack::{Device, Error, ErrorKind, Isa, Options, Result};
 
+use crate::modes::{Base, Modes};
+
 const EXAMPLES: &str = "\
 A SRC is a file, a folder, hf://owner/name[@revision][/path], s3://bucket/key or https://host/file.
 
@@ -109,6 +111,8 @@ pub struct Compress {
     /// How to compress
     #[arg(long, value_enum, default_value = "auto")]
     pub codec: Codec,
+    #[command(flatten)]
+    pub modes: Modes,
     /// The share of the coefficients that --codec hct keeps [default: 0.7]
     #[arg(long, value_name = "R")]
     pub retention: Option<f32>,
@@ -130,6 +134,8 @@ pub struct Decompress {
     /// Where to write [default: SRC without its extension]
     #[arg(short, long, value_name = "DST")]
     pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub base: Base,
     /// Where to decode: cpu, cuda or cuda:N
     #[arg(long, default_value = "cpu")]
     pub device: Device,
@@ -147,6 +153,8 @@ pub struct Verify {
     /// The file, folder or address to check
     #[arg(value_name = "SRC")]
     pub source: PathBuf,
+    #[command(flatten)]
+    pub base: Base,
     /// Where to decode: cpu, cuda or cuda:N
     #[arg(long, default_value = "cpu")]
     pub device: Device,
@@ -181,6 +189,11 @@ pub struct Bench {
     /// How to compress
     #[arg(long, value_enum, default_value = "auto")]
     pub codec: Codec,
+    /// Take longer for a smaller archive that is still exact
+    #[arg(long)]
+    pub best: bool,
+    #[command(flatten)]
+    pub base: Base,
     #[command(flatten)]
     pub common: Common,
 }

@@ -3,6 +3,7 @@
 mod arguments;
 mod commands;
 mod console;
+mod modes;
 mod units;
 
 use std::ffi::OsString;

@@ -15,6 +15,7 @@ pub mod blob;
 pub mod dct;
 mod driver;
 mod error;
+pub mod filter;
 mod gpu;
 pub mod hct;
 mod memory;

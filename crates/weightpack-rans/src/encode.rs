@@ -15,6 +15,18 @@ pub struct Encoder {
     scratch: Vec<u8>,
 }
 
+/// What a filter knows of the values that it made.
+#[derive(Clone, Copy)]
+pub(crate) enum Hint {
+    None,
+    /// They are small numbers, around [`model::residual_bias`].
+    Residuals,
+    /// They need 256 symbols, from this bit up.
+    Wide {
+        shift: u8,
+    },
+}
+
 /// Whether `size` is enough below `other` to pay for a form that decodes more slowly.
 fn clearly_smaller(size: usize, other: usize) -> bool {
     size + other / 100 < other
@@ -34,8 +46,15 @@ fn is_constant(data: &[u8], width: usize) -> bool {
 impl Encoder {
     /// An encoder that uses this instruction set.
     pub fn new(isa: Isa) -> Self {
-        let parts = PartEncoder { isa, fixed: Vec::new(), blocks: Default::default() };
+        let parts =
+            PartEncoder { isa, has_long_blocks: false, fixed: Vec::new(), blocks: Default::default() };
         Self { parts, payload: Vec::new(), rival: Vec::new(), scratch: Vec::new() }
+    }
+
+    pub(crate) fn with_long_blocks(isa: Isa) -> Self {
+        let mut encoder = Self::new(isa);
+        encoder.parts.has_long_blocks = true;
+        encoder
     }
 
     /// Returns the payload for `data`, or `None` if the data is best stored as it is.
@@ -47,6 +66,10 @@ impl Encoder {
     ///
     /// If `data` is longer than 256 MiB.
     pub fn encode(&mut self, data: &[u8], width: usize) -> Option<&[u8]> {
+        self.encode_as(data, width, Hint::None)
+    }
+
+    pub(crate) fn encode_as(&mut self, data: &[u8], width: usize, hint: Hint) -> Option<&[u8]> {
         assert!(data.len() <= 256 << 20, "a chunk holds at most 256 MiB");
         let width = if matches!(width, 2 | 4 | 8) && data.len().is_multiple_of(width) { width } else { 1 };
         self.payload.clear();
@@ -55,7 +78,21 @@ impl Encoder {
             self.payload.extend([CONSTANT, width as u8]);
             self.payload.extend(&data[..width]);
         } else if data.len() / width >= GROUP {
-            self.encode_varied(data, width)?;
+            let values = data.len() / width;
+            match hint {
+                Hint::Wide { shift } => {
+                    self.parts.encode(data, Census::new(data, width, values).wide(shift), &mut self.payload);
+                }
+                Hint::Residuals if width > 1 => {
+                    model::take_sample(data, width, &mut self.scratch);
+                    self.parts.encode(
+                        data,
+                        Census::residuals(&self.scratch, width, values),
+                        &mut self.payload,
+                    );
+                }
+                _ => self.encode_varied(data, width)?,
+            }
         } else {
             return None;
         }
@@ -71,9 +108,10 @@ impl Encoder {
         if width <= 4 {
             let model = Census::new(&self.scratch, width, values).narrow();
             if model.size < size && !clearly_smaller(planes_size + size / 50, model.size) {
-                self.parts.encode(data, &model, &mut self.payload);
+                let expected = model.size;
+                self.parts.encode(data, model, &mut self.payload);
                 size = size.min(self.payload.len());
-                sample_misled = clearly_smaller(model.size, self.payload.len());
+                sample_misled = clearly_smaller(expected, self.payload.len());
             }
         }
         if sample_misled || clearly_smaller(planes_size, size) {
@@ -98,10 +136,10 @@ impl Encoder {
                 continue;
             }
             let census = Census::new(plane, 1, plane.len());
-            let (narrow, wide) = (census.narrow(), census.wide());
+            let (narrow, wide) = (census.narrow(), census.wide(0));
             let model = if clearly_smaller(wide.size, narrow.size) { wide } else { narrow };
             if clearly_smaller(model.size, plane.len()) {
-                self.parts.encode(plane, &model, out);
+                self.parts.encode(plane, model, out);
             } else {
                 out.push(STORED);
                 out.extend_from_slice(plane);
@@ -113,6 +151,7 @@ impl Encoder {
 /// Writes coded parts.
 struct PartEncoder {
     isa: Isa,
+    has_long_blocks: bool,
     /// The states and raw rows of the part so far. They follow all of its streams.
     fixed: Vec<u8>,
     blocks: [BlockBuffers; 2],
@@ -138,7 +177,10 @@ struct PartCoding {
 }
 
 impl PartEncoder {
-    fn encode(&mut self, data: &[u8], model: &Model, out: &mut Vec<u8>) {
+    fn encode(&mut self, data: &[u8], mut model: Model, out: &mut Vec<u8>) {
+        if self.has_long_blocks {
+            model.lengthen();
+        }
         let (split, table) = (model.split, model.table());
         let buckets = table.buckets();
         let coding = PartCoding {

@@ -126,15 +126,13 @@ impl Split {
 impl<'a> Chunk<'a> {
     /// Parses a payload that stands for `len` bytes. It allocates in proportion to the payload alone.
     pub fn parse(payload: &'a [u8], len: usize) -> Result<Self, Error> {
-        let mut cursor = Cursor { payload, at: 0 };
+        let mut cursor = Cursor::new(payload);
         let count = usize::from(cursor.byte()?);
         if !matches!(count, 1 | 2 | 4 | 8) || !len.is_multiple_of(count) {
             return Err(Error::Corrupt("the number of byte planes does not fit the chunk"));
         }
         let parts = (0..count).map(|_| cursor.part(len / count, count > 1)).collect::<Result<_, _>>()?;
-        if cursor.at != payload.len() {
-            return Err(Error::Corrupt("bytes are left over after the coded data"));
-        }
+        cursor.finish()?;
         Ok(Self { payload, len, parts })
     }
 
@@ -159,8 +157,33 @@ pub(crate) struct Cursor<'a> {
     at: usize,
 }
 
-impl Cursor<'_> {
-    fn take(&mut self, len: usize) -> Result<Range<usize>, Error> {
+impl<'a> Cursor<'a> {
+    pub(crate) fn new(payload: &'a [u8]) -> Self {
+        Self { payload, at: 0 }
+    }
+
+    pub(crate) fn rest(&self) -> &'a [u8] {
+        &self.payload[self.at..]
+    }
+
+    pub(crate) fn finish(self) -> Result<(), Error> {
+        if self.rest().is_empty() {
+            Ok(())
+        } else {
+            Err(Error::Corrupt("bytes are left over after the coded data"))
+        }
+    }
+
+    pub(crate) fn align(&mut self, to: usize) -> Result<(), Error> {
+        self.take(self.at.next_multiple_of(to) - self.at).map(drop)
+    }
+
+    /// Reads a 4-byte number.
+    pub(crate) fn length(&mut self) -> Result<usize, Error> {
+        self.array().map(|bytes| u32::from_le_bytes(bytes) as usize)
+    }
+
+    pub(crate) fn take(&mut self, len: usize) -> Result<Range<usize>, Error> {
         if len > self.payload.len() - self.at {
             return Err(Error::Truncated);
         }
@@ -168,7 +191,7 @@ impl Cursor<'_> {
         Ok(self.at - len..self.at)
     }
 
-    fn array<const N: usize>(&mut self) -> Result<[u8; N], Error> {
+    pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N], Error> {
         let bytes = self.payload[self.at..].first_chunk().ok_or(Error::Truncated)?;
         self.at += N;
         Ok(*bytes)
@@ -215,7 +238,7 @@ impl Cursor<'_> {
         let mut blocks = Vec::with_capacity(directory.len() / 4);
         for &[w0, w1, p0, p1] in self.payload[directory].as_chunks().0 {
             let groups = block_groups.min(all_groups - blocks.len() * block_groups);
-            self.take(self.at % 2)?;
+            self.align(2)?;
             let words = self.take(2 * usize::from(u16::from_le_bytes([w0, w1])))?;
             let patches = self.take((2 + width) * usize::from(u16::from_le_bytes([p0, p1])))?;
             let mut free = 0;
@@ -227,7 +250,7 @@ impl Cursor<'_> {
             }
             blocks.push(Block { groups, fixed: 0..0, words, patches });
         }
-        self.take(self.at.next_multiple_of(ALIGNMENT) - self.at)?;
+        self.align(ALIGNMENT)?;
         for block in &mut blocks {
             block.fixed = self.take(split.fixed_len(block.groups))?;
         }

@@ -20,6 +20,7 @@
 mod coder;
 mod decode;
 mod encode;
+pub mod filter;
 pub mod layout;
 mod model;
 mod rows;
@@ -39,8 +40,8 @@ pub enum Error {
     /// The payload breaks a rule of the format.
     #[error("{0}")]
     Corrupt(&'static str),
-    /// The payload uses a kind of part that a later version added.
-    #[error("part kind {0} is unknown to this version")]
+    /// The payload uses a kind of part or filter that a later version added.
+    #[error("part or filter kind {0} is unknown to this version")]
     TooNew(u8),
 }
 

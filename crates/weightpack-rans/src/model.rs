@@ -69,10 +69,17 @@ pub(crate) fn take_sample(data: &[u8], width: usize, sample: &mut Vec<u8>) {
     }
 }
 
-fn widen<const WIDTH: usize>(value: [u8; WIDTH]) -> u32 {
+#[inline(always)]
+pub(crate) fn widen<const WIDTH: usize>(value: [u8; WIDTH]) -> u32 {
     let mut word = [0; 4];
     word[..WIDTH].copy_from_slice(&value);
     u32::from_le_bytes(word)
+}
+
+/// What a filter adds to its small signed numbers, so that they lie side by side as unsigned values.
+#[inline(always)]
+pub(crate) const fn residual_bias(width: usize) -> u32 {
+    if width == 1 { 0x80 } else { 0x8000 }
 }
 
 /// Counts of the values' top bits, and which bits differ between values.
@@ -80,6 +87,9 @@ pub(crate) struct Census {
     width: u8,
     values: usize,
     counts: Vec<u32>,
+    /// The lowest bit of a key, and the key that the first count is of.
+    shift: u8,
+    origin: usize,
     always: u32,
     varying: u32,
 }
@@ -108,7 +118,23 @@ impl Census {
         let always = sample.iter().fold(u32::MAX, |bits, &value| bits & widen(value));
         let ever = sample.iter().fold(0, |bits, &value| bits | widen(value));
         let counts = (0..1 << key_bits).map(|key| tables[0][key] + tables[1][key]).collect();
-        Self { width: WIDTH as u8, values, counts, always, varying: always ^ ever }
+        let shift = (8 * WIDTH as u32 - key_bits) as u8;
+        Self { width: WIDTH as u8, values, counts, shift, origin: 0, always, varying: always ^ ever }
+    }
+
+    /// The best model for values of two or four bytes that lie around [`residual_bias`].
+    pub(crate) fn residuals(sample: &[u8], width: usize, values: usize) -> Model {
+        const KEYS: usize = 4096;
+        let (origin, mut counts) = (residual_bias(width) as usize - KEYS / 2, vec![0; KEYS]);
+        // What lies outside is counted at the end, which only the coarsest window reaches.
+        let mut count = |value: u32| counts[(value as usize).wrapping_sub(origin).min(KEYS - 1)] += 1;
+        match width {
+            2 => sample.as_chunks::<2>().0.iter().for_each(|&value| count(widen(value))),
+            _ => sample.as_chunks::<4>().0.iter().for_each(|&value| count(widen(value))),
+        }
+        let census =
+            Self { width: width as u8, values, counts: Vec::new(), shift: 0, origin, always: 0, varying: !0 };
+        census.best_window(counts, false, 0)
     }
 
     /// The best model with a window of 32 symbols.
@@ -134,14 +160,15 @@ impl Census {
     fn best_window(&self, mut keys: Vec<u32>, sign: bool, flip: u32) -> Model {
         let (width, seen) = (self.width, keys.iter().sum::<u32>());
         let patch_bits = 8 * (2 + u64::from(width));
-        let mut shift = 8 * width - self.counts.len().ilog2() as u8;
+        let mut shift = self.shift;
         let mut best: Option<Model> = None;
         while keys.len() >= NARROW {
-            let (base, inside) = fullest_window(&keys);
+            let (base, inside) = fullest_window(&keys, NARROW);
             let window = &keys[base..][..NARROW];
             let low = shift.min(self.varying.trailing_zeros() as u8);
             let flip = flip | self.always & ((1 << low) - 1);
-            let split = Split { width, shift, low, sign, base: base as u16, flip };
+            let base = (base + (self.origin >> (shift - self.shift))) as u16;
+            let split = Split { width, shift, low, sign, base, flip };
             let plain = u64::from(seen) * split.raw_rows() as u64 + u64::from(seen - inside) * patch_bits;
             let size = bytes(entropy(window) + (plain << PLACES), seen, self.values);
             // A block of 8,192 floats lets one layer fill a GPU. Bytes have less to spread the states over.
@@ -158,12 +185,22 @@ impl Census {
         best.expect("there are at least 32 keys")
     }
 
-    /// The model that codes whole bytes. The census must be of every byte, and two must differ.
-    pub(crate) fn wide(&self) -> Model {
-        let split = Split { width: 1, shift: 0, low: 0, sign: false, base: 0, flip: 0 };
-        let size = bytes(entropy(&self.counts), self.values as u32, self.values);
+    /// The model with 256 symbols from bit `shift` up. The census must be of every value.
+    pub(crate) fn wide(&self, shift: u8) -> Model {
+        let keys: Vec<u32> =
+            self.counts.chunks(1 << (shift - self.shift)).map(|run| run.iter().sum()).collect();
+        let base = fullest_window(&keys, WIDE).0;
+        let mut counts = keys[base..][..WIDE].to_vec();
+        if counts.iter().filter(|&&count| count > 0).count() < 2 {
+            counts[..2].iter_mut().for_each(|count| *count += 1);
+        }
+        let low = shift.min(self.varying.trailing_zeros() as u8);
+        let flip = self.always & ((1 << low) - 1);
+        let split = Split { width: self.width, shift, low, sign: false, base: base as u16, flip };
+        let size =
+            bytes(entropy(&counts), self.values as u32, self.values) + split.raw_rows() * self.values / 8;
         let size = size + overhead(split, WIDE, WIDE_BLOCK_GROUPS, self.values);
-        Model { split, counts: self.counts.clone(), block_groups: WIDE_BLOCK_GROUPS, size }
+        Model { split, counts, block_groups: WIDE_BLOCK_GROUPS, size }
     }
 }
 
@@ -171,16 +208,26 @@ impl Census {
 const WIDE_BLOCK_GROUPS: usize = 64;
 
 impl Model {
+    /// Takes long blocks, which spend less on states and give a GPU fewer tasks.
+    pub(crate) fn lengthen(&mut self) {
+        // A block whose every value is a patch must still count them in 16 bits.
+        self.block_groups = match (self.split.width, self.counts.len()) {
+            (1, WIDE) => WIDE_BLOCK_GROUPS,
+            (1, _) => 60,
+            _ => 32,
+        };
+    }
+
     pub(crate) fn table(&self) -> Table {
         Table::from_counts(&self.counts)
     }
 }
 
-/// The start of the 32 neighbouring keys that hold the most values, and how many they hold.
-fn fullest_window(keys: &[u32]) -> (usize, u32) {
-    let mut inside: u32 = keys[..NARROW].iter().sum();
+/// The start of the `len` neighbouring keys that hold the most values, and how many they hold.
+fn fullest_window(keys: &[u32], len: usize) -> (usize, u32) {
+    let mut inside: u32 = keys[..len].iter().sum();
     let mut best = (0, inside);
-    for (start, (leaving, entering)) in keys.iter().zip(&keys[NARROW..]).enumerate() {
+    for (start, (leaving, entering)) in keys.iter().zip(&keys[len..]).enumerate() {
         inside = inside + entering - leaving;
         if inside > best.1 {
             best = (start + 1, inside);

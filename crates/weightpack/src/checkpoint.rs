@@ -62,6 +62,10 @@ impl Checkpoint {
         Ok(Self { name: name.to_owned(), tensors, by_name, metadata })
     }
 
+    pub(crate) fn name(&self) -> &Path {
+        &self.name
+    }
+
     /// All its tensors, in the order of their bytes.
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors

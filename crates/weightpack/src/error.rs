@@ -22,6 +22,8 @@ pub enum ErrorKind {
     OverLimit,
     /// The checkpoint has no tensor of that name.
     NoSuchTensor,
+    /// The archive is a difference from a base model, which was not given or is another.
+    WrongBase,
     /// The call's arguments do not fit each other or the file.
     BadArgument,
     /// Host or GPU memory ran out.
@@ -158,7 +160,7 @@ impl From<weightpack_cuda::Error> for Error {
 impl From<weightpack_rans::Error> for Error {
     fn from(error: weightpack_rans::Error) -> Self {
         match error {
-            weightpack_rans::Error::TooNew(kind) => Self::too_new(format_args!("part kind {kind}")),
+            weightpack_rans::Error::TooNew(kind) => Self::too_new(format_args!("part or filter kind {kind}")),
             _ => Self::corrupt(error),
         }
     }

@@ -19,6 +19,7 @@
 //! # Ok::<(), weightpack::Error>(())
 //! ```
 
+mod base;
 mod checkpoint;
 mod containers;
 mod error;
@@ -47,6 +48,7 @@ mod workers;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, ErrorKind};
 pub use files::{Output, Report, compress, copy, decompress, verify};
+pub use format::Loss;
 pub use inspect::{CodecUse, FileInfo, inspect};
 pub use load::{GpuLoader, HostBuffer, Stats, load, load_into};
 pub use options::{Codec, Device, Options, Progress};

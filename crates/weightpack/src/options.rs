@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use crate::{Error, ErrorKind, Isa, Result};
+use crate::{Checkpoint, Error, ErrorKind, Isa, Result};
 
 /// More threads than this would take the buffers past the documented memory limit.
 const MOST_DEFAULT_THREADS: usize = 48;
@@ -68,6 +68,9 @@ pub struct Options {
     pub(crate) threads: usize,
     pub(crate) force: bool,
     pub(crate) codec: Codec,
+    pub(crate) best: bool,
+    pub(crate) base: Option<Arc<Checkpoint>>,
+    pub(crate) bits: Option<f64>,
     pub(crate) device: Device,
     pub(crate) isa: Isa,
     pub(crate) progress: Progress,
@@ -83,7 +86,17 @@ impl Options {
     /// The defaults.
     pub fn new() -> Self {
         let (codec, device, progress) = Default::default();
-        Self { threads: 0, force: false, codec, device, isa: Isa::best(), progress }
+        Self {
+            threads: 0,
+            force: false,
+            codec,
+            best: false,
+            base: None,
+            bits: None,
+            device,
+            isa: Isa::best(),
+            progress,
+        }
     }
 
     /// The most threads to use. The default, 0, chooses from the number of cores.
@@ -101,6 +114,21 @@ impl Options {
         Self { codec, ..self }
     }
 
+    /// Whether to pack for the smallest size, which takes longer. It is still exact.
+    pub fn best(self, best: bool) -> Self {
+        Self { best, ..self }
+    }
+
+    /// A model to store differences from. Decoding such an archive needs the same weights, in any container or shards.
+    pub fn base(self, base: impl Into<Arc<Checkpoint>>) -> Self {
+        Self { base: Some(base.into()), ..self }
+    }
+
+    /// Makes packing **lossy**: large matrices are rounded to this many bits for each weight, from 3 to 8.
+    pub fn bits(self, bits: f64) -> Self {
+        Self { bits: Some(bits), ..self }
+    }
+
     /// Where [`decompress`](crate::decompress) and [`verify`](crate::verify) decode.
     pub fn device(self, device: Device) -> Self {
         Self { device, ..self }
@@ -114,6 +142,10 @@ impl Options {
     /// Lets another thread watch or cancel the call.
     pub fn progress(self, progress: &Progress) -> Self {
         Self { progress: progress.clone(), ..self }
+    }
+
+    pub(crate) fn has_filters(&self) -> bool {
+        self.best || self.base.is_some() || self.bits.is_some()
     }
 
     /// How to share out this many bytes. `batch_len` is the best for a source that is close by.

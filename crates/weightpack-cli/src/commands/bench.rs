@@ -77,7 +77,7 @@ fn compare(original: &Checkpoint, packed: &[Tensor], loaded: &Loaded, options: &
 }
 
 pub fn run(arguments: &Bench) -> Result<()> {
-    let Bench { source, device, codec, common } = arguments;
+    let Bench { source, device, codec, best, base, common } = arguments;
     let console = Console(common);
     let (gpu, no_gpu) = choose_device(*device)?;
     let scratch = tempfile::Builder::new().prefix("weightpack-").tempdir()?;
@@ -91,11 +91,12 @@ pub fn run(arguments: &Bench) -> Result<()> {
 
     let archive = scratch.path().join("packed");
     let (report, compress_time) = console.watch("compressing", |options| {
-        weightpack::compress(source, &archive, &options.codec((*codec).try_into()?))
+        weightpack::compress(source, &archive, &base.apply(options)?.best(*best).codec((*codec).try_into()?))
     })?;
     report.warnings.iter().for_each(warn);
     let timed_load = |path: &Path| {
-        console.watch("loading", |options| load(gpu.as_ref(), &Checkpoint::open(path)?, &options))
+        console
+            .watch("loading", |options| load(gpu.as_ref(), &Checkpoint::open(path)?, &base.apply(options)?))
     };
     let median_load = |path: &Path| {
         let mut times: Vec<_> = (0..REPEATS).map(|_| Ok(timed_load(path)?.1)).collect::<Result<_>>()?;

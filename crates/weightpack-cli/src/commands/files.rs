@@ -9,6 +9,7 @@ use weightpack::{EXTENSION, Error, ErrorKind, Report, Result};
 use crate::Console;
 use crate::arguments::{Compress, Decompress, Verify};
 use crate::console::{printable, warn};
+use crate::modes::loss_json;
 use crate::units::{percent, rate, size};
 
 pub fn is_address(source: &Path) -> bool {
@@ -45,13 +46,17 @@ pub fn with_extension_added(path: &Path, extension: &str) -> PathBuf {
 }
 
 pub fn compress(arguments: &Compress) -> Result<()> {
-    let Compress { source, output, codec, force, common, .. } = arguments;
+    let Compress { source, output, codec, modes, force, common, .. } = arguments;
     let output = output
         .clone()
         .map_or_else(|| base_name(source).map(|name| with_extension_added(&name, EXTENSION)), Ok)?;
     let console = Console(common);
     let (report, time) = console.watch("compressing", |options| {
-        weightpack::compress(source, &output, &options.force(*force).codec((*codec).try_into()?))
+        weightpack::compress(
+            source,
+            &output,
+            &modes.apply(options)?.force(*force).codec((*codec).try_into()?),
+        )
     })?;
     let (before, after) = (report.bytes, report.stored_bytes);
     let outcome = format!("{} -> {} ({})", size(before), size(after), percent(after, before));
@@ -59,7 +64,7 @@ pub fn compress(arguments: &Compress) -> Result<()> {
 }
 
 pub fn decompress(arguments: &Decompress) -> Result<()> {
-    let Decompress { source, output, device, force, common, .. } = arguments;
+    let Decompress { source, output, base, device, force, common, .. } = arguments;
     let usual_output = || {
         let name = base_name(source)?;
         let is_known = name
@@ -70,7 +75,7 @@ pub fn decompress(arguments: &Decompress) -> Result<()> {
     let output = output.clone().map_or_else(usual_output, Ok)?;
     let console = Console(common);
     let (report, time) = console.watch("decompressing", |options| {
-        weightpack::decompress(source, &output, &options.force(*force).device(*device))
+        weightpack::decompress(source, &output, &base.apply(options)?.force(*force).device(*device))
     })?;
     summarise(
         &console,
@@ -82,10 +87,10 @@ pub fn decompress(arguments: &Decompress) -> Result<()> {
 }
 
 pub fn verify(arguments: &Verify) -> Result<()> {
-    let Verify { source, device, common, .. } = arguments;
+    let Verify { source, base, device, common, .. } = arguments;
     let console = Console(common);
-    let (report, time) =
-        console.watch("verifying", |options| weightpack::verify(source, &options.device(*device)))?;
+    let (report, time) = console
+        .watch("verifying", |options| weightpack::verify(source, &base.apply(options)?.device(*device)))?;
     let files = if report.files == 1 { "1 file".into() } else { format!("{} files", report.files) };
     summarise(
         &console,
@@ -111,6 +116,8 @@ pub fn summarise(
             "bytes": report.bytes,
             "stored_bytes": report.stored_bytes,
             "bytes_decoded_on_cpu": report.bytes_decoded_on_cpu,
+            "bytes_from_base": report.bytes_from_base,
+            "loss": report.loss.map(loss_json),
             "seconds": time.as_secs_f64(),
             "warnings": report.warnings,
         })
@@ -118,7 +125,8 @@ pub fn summarise(
     console.summary(json, || {
         let output = output.map(|output| format!("{}: ", printable(output.display()))).unwrap_or_default();
         let (seconds, rate) = (time.as_secs_f64(), rate(report.bytes, time));
-        format!("{output}{outcome} in {seconds:.2} s, {rate}{}", cpu_share(report.bytes_decoded_on_cpu))
+        let loss = report.loss.map(|loss| format!("\nlossy: {loss}")).unwrap_or_default();
+        format!("{output}{outcome} in {seconds:.2} s, {rate}{}{loss}", cpu_share(report.bytes_decoded_on_cpu))
     })
 }
 

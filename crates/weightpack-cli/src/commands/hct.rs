@@ -45,6 +45,9 @@ impl Reading {
 pub fn is_wanted(arguments: &Compress) -> Result<bool> {
     let needs_hct = |flag| Err(Error::new(ErrorKind::BadArgument, format_args!("{flag} needs --codec hct")));
     match arguments {
+        Compress { codec: Codec::Hct, modes, .. } if modes.any() => {
+            Err(Error::new(ErrorKind::BadArgument, "--best, --base and --bits do not go with --codec hct"))
+        }
         Compress { codec: Codec::Hct, .. } => Ok(true),
         Compress { retention: Some(_), .. } => needs_hct("--retention"),
         Compress { device: Device::Cuda(_), .. } => needs_hct("--device"),

@@ -138,7 +138,7 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    fn claim_input(&mut self, offset: usize, len: usize) {
+    pub(crate) fn claim_input(&mut self, offset: usize, len: usize) {
         self.input_len = self.input_len.max(offset.saturating_add(len));
         assert!(u32::try_from(self.input_len).is_ok(), "a batch's input is too long");
     }

@@ -126,6 +126,11 @@ impl Slot {
         Ok(&mut self.host.bytes()?[..self.device.len() - Self::RESERVED])
     }
 
+    /// Where the input lands on the device.
+    pub(crate) fn input_address(&self) -> u64 {
+        self.device.address()
+    }
+
     /// Queues the copy and the decoding of a batch whose input is in place.
     ///
     /// # Panics

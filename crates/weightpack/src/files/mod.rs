@@ -14,10 +14,10 @@ use tree::{is_archive_name, is_weights};
 use crate::place::{Node, Place};
 use crate::store::Store;
 use crate::unpack::{self, Unpacker};
-use crate::{Error, ErrorKind, Options, Result, shards};
+use crate::{Error, ErrorKind, Loss, Options, Result, shards};
 
 /// What was done.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Report {
     /// The number of files.
@@ -30,6 +30,10 @@ pub struct Report {
     pub bytes_decoded_on_cpu: u64,
     /// The share of `bytes` that a GPU encoded. The CPU did the rest.
     pub bytes_encoded_on_gpu: u64,
+    /// The share of `bytes` that was packed as a difference from a base.
+    pub bytes_from_base: u64,
+    /// What was lost, if the archives are lossy.
+    pub loss: Option<Loss>,
     /// What the user should hear of, a line each.
     pub warnings: Vec<String>,
 }
@@ -41,6 +45,8 @@ impl Report {
         self.stored_bytes += other.stored_bytes;
         self.bytes_decoded_on_cpu += other.bytes_decoded_on_cpu;
         self.bytes_encoded_on_gpu += other.bytes_encoded_on_gpu;
+        self.bytes_from_base += other.bytes_from_base;
+        self.loss = Loss::join(self.loss, other.loss);
         self.warnings.extend(other.warnings);
     }
 }

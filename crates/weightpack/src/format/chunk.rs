@@ -1,6 +1,7 @@
 //! A chunk: a range of the source, its payload, and how one becomes the other.
 
 use twox_hash::XxHash3_64;
+use weightpack_rans::filter::Filtered;
 use weightpack_rans::{Chunk, Isa};
 
 use crate::{Error, Result};
@@ -17,11 +18,14 @@ pub(crate) enum ChunkCodec {
     Rans = 1,
     Zstd = 2,
     Lz4 = 3,
+    Filtered = 5,
 }
 
 impl ChunkCodec {
     pub(crate) fn from_number(number: u8) -> Option<Self> {
-        [Self::Stored, Self::Rans, Self::Zstd, Self::Lz4].into_iter().find(|&codec| codec as u8 == number)
+        [Self::Stored, Self::Rans, Self::Zstd, Self::Lz4, Self::Filtered]
+            .into_iter()
+            .find(|&codec| codec as u8 == number)
     }
 
     pub(crate) fn name(self) -> &'static str {
@@ -30,17 +34,26 @@ impl ChunkCodec {
             Self::Rans => "rans",
             Self::Zstd => "zstd",
             Self::Lz4 => "lz4",
+            Self::Filtered => "filtered",
         }
     }
 
     /// Decodes a payload, which must fill `out` exactly.
     pub(crate) fn decode(self, isa: Isa, payload: &[u8], out: &mut [u8]) -> Result<()> {
+        self.decode_over(isa, payload, &[], out)
+    }
+
+    /// The same, given the bytes of the base if the chunk is linked to one.
+    pub(crate) fn decode_over(self, isa: Isa, payload: &[u8], base: &[u8], out: &mut [u8]) -> Result<()> {
         let len = match self {
             Self::Stored => {
                 out.copy_from_slice(payload);
                 out.len()
             }
             Self::Rans => Chunk::parse(payload, out.len())?.decode(isa, out).map(|()| out.len())?,
+            Self::Filtered => {
+                Filtered::parse(payload, out.len())?.decode(isa, base, out).map(|()| out.len())?
+            }
             Self::Zstd => weightpack_zstd::decompress_into(payload, out).map_err(Error::corrupt)?,
             Self::Lz4 => lz4_flex::block::decompress_into(payload, out).map_err(Error::corrupt)?,
         };

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use twox_hash::XxHash3_128;
 
-use super::{ChunkCodec, Entry, checksum};
+use super::fields::Fields;
+use super::sections::{BASE_TAG, LOSS_TAG};
+use super::{ChunkCodec, Entry, Links, Loss, checksum};
 use crate::error::bytes_are;
 use crate::{Error, ErrorKind, Result};
 
@@ -12,8 +14,8 @@ pub(crate) const MAGIC: [u8; 4] = *b"\x89WPK";
 pub(crate) const VERSION: u32 = 1;
 pub(super) const CHUNKS_TAG: [u8; 4] = *b"CHNK";
 pub(super) const DUPLICATE: u8 = 4;
-pub(super) const ENTRY_LEN: usize = 17;
-const MAX_CHUNK_LEN: u32 = 1 << 20;
+pub(crate) const ENTRY_LEN: usize = 17;
+pub(crate) const MAX_CHUNK_LEN: u32 = 1 << 20;
 /// Enough for 15 TiB of source.
 const MAX_INDEX_LEN: u64 = 1 << 30;
 
@@ -28,26 +30,8 @@ pub(crate) struct Index {
     pub(crate) source_len: u64,
     pub(crate) source_hash: u128,
     pub(crate) entries: Vec<Entry>,
-}
-
-struct Fields<'a>(&'a [u8]);
-
-impl<'a> Fields<'a> {
-    fn bytes(&mut self, len: usize) -> Result<&'a [u8]> {
-        self.0.split_off(..len).ok_or_else(|| Error::corrupt("its index ends early"))
-    }
-
-    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        Ok(self.bytes(N)?.try_into().expect("the length was asked for"))
-    }
-
-    fn u32(&mut self) -> Result<u32> {
-        self.array().map(u32::from_le_bytes)
-    }
-
-    fn u64(&mut self) -> Result<u64> {
-        self.array().map(u64::from_le_bytes)
-    }
+    pub(crate) base: Option<Links>,
+    pub(crate) loss: Option<Loss>,
 }
 
 impl Index {
@@ -95,11 +79,14 @@ impl Index {
         if checksum(&sections) != index_checksum {
             return Err(Error::corrupt("its index fails its checksum"));
         }
-        let (entries, payloads_end) = read_entries(chunks_section(Fields(&sections))?)?;
+        let [chunks, base, loss] = known_sections(Fields(&sections))?;
+        let (entries, payloads_end) =
+            read_entries(chunks.ok_or_else(|| Error::corrupt("its index has no list of chunks"))?)?;
         if payloads_end != index_offset || entries.last().map_or(0, Entry::end) != source_len {
             return Err(Error::corrupt("its chunks do not add up"));
         }
-        Ok(Self { source_len, source_hash, entries })
+        let base = base.map(|fields| Links::read(fields, &entries)).transpose()?;
+        Ok(Self { source_len, source_hash, entries, base, loss: loss.map(Loss::read).transpose()? })
     }
 
     /// The number of the chunk that holds this byte of the source.
@@ -113,28 +100,26 @@ impl Index {
     }
 }
 
-fn chunks_section(mut sections: Fields<'_>) -> Result<Fields<'_>> {
-    let mut found = Vec::new();
-    while !sections.0.is_empty() {
+fn known_sections(mut sections: Fields<'_>) -> Result<[Option<Fields<'_>>; 3]> {
+    let mut found = [None, None, None];
+    while !sections.is_empty() {
         let (tag, len) = (sections.array()?, sections.u64()?);
-        let body = sections.bytes(len as usize)?;
-        match tag {
-            CHUNKS_TAG => found.push(body),
-            [b'a'..=b'z', ..] => {}
-            _ => return Err(Error::too_new(format_args!("section {}", tag.escape_ascii()))),
+        let body = Fields(sections.bytes(len as usize)?);
+        match [CHUNKS_TAG, BASE_TAG, LOSS_TAG].iter().position(|&known| known == tag) {
+            Some(place) if found[place].is_none() => found[place] = Some(body),
+            Some(_) => return Err(Error::corrupt("its index repeats a section")),
+            None if tag[0].is_ascii_lowercase() => {}
+            None => return Err(Error::too_new(format_args!("section {}", tag.escape_ascii()))),
         }
     }
-    match found[..] {
-        [body] => Ok(Fields(body)),
-        _ => Err(Error::corrupt("its index must have one list of chunks")),
-    }
+    Ok(found)
 }
 
 /// The entries, and where their payloads end.
 fn read_entries(mut fields: Fields<'_>) -> Result<(Vec<Entry>, u64)> {
     let mut entries: Vec<Entry> = Vec::with_capacity(fields.0.len() / ENTRY_LEN);
     let (mut start, mut offset) = (0, Index::HEADER_LEN as u64);
-    while !fields.0.is_empty() {
+    while !fields.is_empty() {
         let ([codec], len, payload_len, checksum) =
             (fields.array()?, fields.u32()?, fields.u32()?, fields.u64()?);
         let entry = if codec == DUPLICATE {

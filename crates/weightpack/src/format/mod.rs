@@ -1,9 +1,13 @@
 //! The `.wpk` container, as `docs/format.md` defines it.
 
 mod chunk;
+mod fields;
 mod index;
+mod sections;
 mod writer;
 
 pub(crate) use chunk::{ChunkCodec, Entry, PAYLOAD_ALIGNMENT, checksum};
-pub(crate) use index::{Index, MAGIC, VERSION, source_hash};
+pub(crate) use index::{ENTRY_LEN, Index, MAGIC, MAX_CHUNK_LEN, VERSION, source_hash};
+pub use sections::Loss;
+pub(crate) use sections::{Link, Links};
 pub(crate) use writer::Writer;

@@ -9,7 +9,7 @@ use crate::error::InFile;
 use crate::format::{ChunkCodec, Entry};
 use crate::store::Store;
 use crate::workers::{self, lock};
-use crate::{HostBuffer, Isa, Options, Result, Stats, Tensor};
+use crate::{HostBuffer, Options, Result, Stats, Tensor, base};
 
 /// The largest chunk fits, and a batch is still in the core's cache when it is decoded.
 const STAGING: usize = 1 << 20;
@@ -42,7 +42,7 @@ pub fn load_into<'a>(
     let plan = Plan::new(requests, options, STAGING, 0);
     options.progress.expect(plan.output);
     workers::run(plan.pace.threads, plan, |batches| {
-        let mut worker = Worker::new(options.isa);
+        let mut worker = Worker::new(options);
         for mut batch in batches {
             worker.fill(&mut batch, Store::blame)?;
             lock(&total).add_bytes(&batch.stats());
@@ -56,8 +56,8 @@ pub fn load_into<'a>(
 /// Reads bytes that a store stands for, on this thread. It names no tensor, so headers can be read with it.
 pub(crate) fn read(store: &Store<'_>, range: Range<u64>) -> Result<Vec<u8>> {
     let mut bytes = vec![0; (range.end - range.start) as usize];
-    let mut worker = Worker::new(Isa::best());
     let options = Options::new().threads(1);
+    let mut worker = Worker::new(&options);
     for mut batch in
         Plan::new(vec![Request { store, start: range.start, target: &mut bytes[..] }], &options, STAGING, 0)
     {
@@ -75,7 +75,7 @@ pub(crate) fn for_each_chunk(
     let plan =
         Plan::new(vec![Request { store, start: 0, target: store.len() as usize }], options, STAGING, 0);
     workers::run(plan.pace.threads, plan, |batches| {
-        let mut worker = Worker::new(options.isa);
+        let mut worker = Worker::new(options);
         for batch in batches {
             worker.stage(&batch)?;
             for item in &batch.items {
@@ -90,8 +90,8 @@ pub(crate) fn for_each_chunk(
     })
 }
 
-struct Worker {
-    isa: Isa,
+struct Worker<'o> {
+    options: &'o Options,
     staging: Vec<u8>,
     chunk: Vec<u8>,
 }
@@ -102,9 +102,15 @@ fn room(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
     &mut buffer[..len]
 }
 
-impl Worker {
-    fn new(isa: Isa) -> Self {
-        Self { isa, staging: Vec::new(), chunk: Vec::new() }
+fn decode(store: &Store<'_>, entry: &Entry, payload: &[u8], out: &mut [u8], options: &Options) -> Result<()> {
+    let base =
+        base::needs(store, entry.start..entry.end()).next().map(|need| need.read(options)).transpose()?;
+    entry.codec.decode_over(options.isa, payload, &base.unwrap_or_default(), out)
+}
+
+impl<'o> Worker<'o> {
+    fn new(options: &'o Options) -> Self {
+        Self { options, staging: Vec::new(), chunk: Vec::new() }
     }
 
     fn stage<T>(&mut self, batch: &Batch<'_, T>) -> Result<()> {
@@ -117,7 +123,7 @@ impl Worker {
             return Ok(payload);
         }
         let chunk = room(&mut self.chunk, item.entry.len as usize);
-        item.entry.codec.decode(self.isa, payload, chunk)?;
+        decode(store, &item.entry, payload, chunk, self.options)?;
         Ok(chunk)
     }
 
@@ -148,7 +154,7 @@ impl Worker {
     fn fill_item(&mut self, store: &Store<'_>, item: &mut Item<&mut [u8]>) -> Result<()> {
         if item.pieces.len() == 1 && Target::len(&item.pieces[0].1) == item.entry.len as usize {
             let payload = payload(store, item, &self.staging)?;
-            return item.entry.codec.decode(self.isa, payload, item.pieces[0].1);
+            return decode(store, &item.entry, payload, item.pieces[0].1, self.options);
         }
         let chunk = self.decode(store, item)?;
         for (at, target) in &mut item.pieces {

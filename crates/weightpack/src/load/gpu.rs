@@ -172,7 +172,9 @@ impl<'a> Worker<'a> {
                         self.tasks.add_chunk(&chunk, item.at, item.pieces.iter().copied())?;
                         positions.push(item.position());
                     }
-                    ChunkCodec::Zstd | ChunkCodec::Lz4 => for_cpu.push((item, payload.to_vec())),
+                    ChunkCodec::Zstd | ChunkCodec::Lz4 | ChunkCodec::Filtered => {
+                        for_cpu.push((item, payload.to_vec()))
+                    }
                 }
                 Ok(())
             };

@@ -20,24 +20,36 @@ impl ChunkEncoder {
         Self { isa, codec, rans: Encoder::new(isa), decoded: Vec::new() }
     }
 
-    /// Appends the payload to `out`, and decodes it again, since the source may be deleted on our word.
-    pub(super) fn encode(
-        &mut self,
-        data: &[u8],
-        width: Option<usize>,
-        out: &mut Vec<u8>,
-    ) -> Result<ChunkCodec> {
-        let start = out.len();
+    /// Appends the payload to `out`.
+    pub(super) fn encode(&mut self, data: &[u8], width: Option<usize>, out: &mut Vec<u8>) -> ChunkCodec {
         let codec = self.choose(data, width, out);
-        if codec == ChunkCodec::Stored {
-            out.extend_from_slice(data);
-            return Ok(codec);
-        }
-        self.decoded.resize(data.len(), 0);
-        if codec.decode(self.isa, &out[start..], &mut self.decoded).is_err() || self.decoded != data {
-            return Err(mismatch(codec));
-        }
-        Ok(codec)
+        out.extend_from_slice(if codec == ChunkCodec::Stored { data } else { &[] });
+        codec
+    }
+
+    /// Decodes a payload that was just made.
+    pub(super) fn decode(
+        &mut self,
+        codec: ChunkCodec,
+        payload: &[u8],
+        base: &[u8],
+        len: usize,
+    ) -> Result<&[u8]> {
+        self.decoded.resize(len, 0);
+        codec.decode_over(self.isa, payload, base, &mut self.decoded).map_err(|_| mismatch(codec))?;
+        Ok(&self.decoded)
+    }
+
+    /// Fails unless a payload decodes to its source, which may be deleted on our word.
+    pub(super) fn confirm(
+        &mut self,
+        codec: ChunkCodec,
+        payload: &[u8],
+        base: &[u8],
+        data: &[u8],
+    ) -> Result<()> {
+        let is_right = codec == ChunkCodec::Stored || self.decode(codec, payload, base, data.len())? == data;
+        if is_right { Ok(()) } else { Err(mismatch(codec)) }
     }
 
     /// Decodes the GPU's payload into `data` and confirms it. Appends it to `out` and returns true, unless the data

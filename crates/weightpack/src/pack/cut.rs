@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::safetensors::Header;
+use crate::containers::Region;
+use crate::format::MAX_CHUNK_LEN;
 
 /// A tensor under this size shares a chunk with its neighbours.
 const SMALL: u64 = 32 << 10;
@@ -10,11 +11,14 @@ const SMALL: u64 = 32 << 10;
 const TINY: u64 = 4 << 10;
 const USUAL_LEN: u64 = 256 << 10;
 
-/// The bytes of one chunk, and the width of its values if that is known.
+/// The bytes of one chunk, and what is known of them.
 #[derive(Clone, Debug)]
 pub(super) struct Cut {
     pub(super) range: Range<u64>,
+    /// The width of its values.
     pub(super) width: Option<usize>,
+    /// The number of the region that it lies in, unless that is small.
+    pub(super) region: Option<usize>,
 }
 
 impl Cut {
@@ -23,37 +27,63 @@ impl Cut {
     }
 
     /// Cuts from the start, so that equal tensors give equal chunks. A short end stays with the last chunk.
-    fn divide(self) -> impl Iterator<Item = Self> {
-        let step = if matches!(self.width, Some(1 | 2)) { USUAL_LEN } else { 2 * USUAL_LEN };
+    fn divide(self, unit: u64) -> impl Iterator<Item = Self> {
+        let step = if matches!(self.width, Some(1 | 2)) && unit == 1 { USUAL_LEN } else { 2 * USUAL_LEN };
+        let step = step / unit * unit;
         let count = ((self.len() + step * 3 / 4) / step).max(self.len().min(1));
         (0..count).map(move |index| {
             let start = self.range.start + index * step;
-            Self {
-                range: start..if index + 1 == count { self.range.end } else { start + step },
-                width: self.width,
-            }
+            Self { range: start..if index + 1 == count { self.range.end } else { start + step }, ..self }
         })
     }
 }
 
-/// The chunks of a source of this length. Without a header, it is taken as plain bytes.
-pub(super) fn cuts(header: Option<Header>, len: u64) -> impl Iterator<Item = Cut> {
-    let mut runs = vec![Cut { range: 0..header.as_ref().map_or(len, |header| header.len), width: None }];
+/// The chunks of a source of this length. What lies outside the regions is taken as plain bytes.
+pub(super) fn cuts(regions: &[Region], len: u64) -> impl Iterator<Item = Cut> {
+    // What comes before the first region is a header, and is read alone.
+    let gap = |range| Cut { range, width: None, region: None };
+    let mut runs = vec![gap(0..regions.first().map_or(len, |first| first.range.start))];
     let mut last_is_shared = false;
-    for tensor in header.iter().flat_map(|header| &header.tensors).filter(|tensor| !tensor.range.is_empty()) {
-        let next = Cut { range: tensor.range.clone(), width: Some(tensor.dtype.value_width()) };
+    let pieces = regions.iter().enumerate().flat_map(|(number, region)| {
+        let (range, width) = (region.range.clone(), Some(region.dtype.value_width()));
+        let after = gap(range.end..regions.get(number + 1).map_or(len, |next| next.range.start));
+        [Cut { region: (range.end - range.start >= SMALL).then_some(number), range, width }, after]
+    });
+    for next in pieces.filter(|piece| piece.len() > 0) {
         let last = runs.last_mut().expect("the header is a run");
         let suits = last.width == next.width || last.len().min(next.len()) < TINY;
         let is_small = next.len() < SMALL;
         if last_is_shared && is_small && suits && last.len() + next.len() <= USUAL_LEN {
-            *last = Cut {
-                range: last.range.start..next.range.end,
-                width: last.width.filter(|_| last.width == next.width),
-            };
+            last.range.end = next.range.end;
+            last.width = last.width.filter(|_| last.width == next.width);
         } else {
             runs.push(next);
         }
         last_is_shared = is_small;
     }
-    runs.into_iter().flat_map(Cut::divide)
+    runs.into_iter().flat_map(|run| {
+        let record = run.region.and_then(|number| regions[number].record.as_ref());
+        run.divide(record.map_or(1, |record| record.len as u64))
+    })
+}
+
+/// Gathers the cuts of each region into the longest groups that can be one chunk, where `joins` wants that.
+pub(super) fn groups(
+    cuts: impl Iterator<Item = Cut>,
+    joins: impl Fn(usize) -> bool,
+) -> impl Iterator<Item = Vec<Cut>> {
+    let mut cuts = cuts.peekable();
+    std::iter::from_fn(move || {
+        let first = cuts.next()?;
+        let (region, limit) =
+            (first.region.filter(|&number| joins(number)), first.range.start + u64::from(MAX_CHUNK_LEN));
+        let rest = std::iter::from_fn(|| {
+            cuts.next_if(|next| region.is_some() && next.region == region && next.range.end <= limit)
+        });
+        Some(std::iter::once(first).chain(rest).collect())
+    })
+}
+
+pub(super) fn span(cuts: &[Cut]) -> Range<u64> {
+    cuts[0].range.start..cuts[cuts.len() - 1].range.end
 }

@@ -1,32 +1,31 @@
 //! Packing: threads read and encode runs of chunks, and take turns to write them in order.
 
+mod archive;
 mod choose;
 mod cut;
 mod gpu;
+mod treatment;
+mod worker;
 
-use std::collections::HashMap;
 use std::io::{Seek, Write};
-use std::ops::Range;
 use std::path::Path;
 
-use choose::ChunkEncoder;
-use cut::Cut;
+use archive::Archive;
 pub(crate) use gpu::GpuPart;
-use gpu::GpuWorker;
+use worker::{Job, Worker};
 
 use crate::error::InFile;
-use crate::format::{ChunkCodec, PAYLOAD_ALIGNMENT, Writer, checksum};
 use crate::safetensors::Header;
 use crate::store::Store;
-use crate::{Options, Report, Result, Source, workers};
+use crate::{Error, ErrorKind, Options, Report, Result, Source, containers, workers};
 
 /// A thread takes chunks until it has this much.
 const RUN_LEN: usize = 1 << 20;
-/// A payload under this size is cheaper to repeat than to fetch from elsewhere in the file.
-const MIN_DUPLICATE: usize = 1024;
+/// A thread that filters holds several copies of a run, and more of them would pass the documented memory limit.
+const MOST_FILTERING_THREADS: usize = 16;
 
 /// Writes an archive of any source into any sink. Errors and warnings use the name. The bytes depend only
-/// on the source and the codec.
+/// on the source and on how the options say to compress.
 ///
 /// ```
 /// # use weightpack::{Checkpoint, Options};
@@ -60,157 +59,62 @@ pub(crate) fn pack_store<'a>(
     sink_name: &Path,
     options: &Options,
 ) -> Result<Report> {
-    let mut report = Report { files: 1, bytes: store.len(), ..Report::default() };
-    let header = match Header::read(store) {
+    treatment::check_options(options).in_file(&store.name)?;
+    let mut warnings = Vec::new();
+    let regions = match containers::regions(store) {
         Err(error) if error.is_about_content() => {
-            report.warnings.push(error.and("it is archived as plain bytes").to_string());
-            None
+            warnings.push(error.and("it is archived as plain bytes").to_string());
+            Vec::new()
         }
-        header => Some(header?),
+        regions => regions?,
     };
+    // Other containers may have checksums of their own, which rounding would break.
+    let bits = options.bits.filter(|_| Header::read(store).is_ok());
+    let treatments = treatment::treatments(store, &regions, bits, options)?;
+    let job = Job { store, regions: &regions, treatments: &treatments };
+
     let mut pace = options.pace(store.is_distant(), gpu.map_or(RUN_LEN, |_| gpu::RUN_LEN), store.len());
     pace.threads = gpu.map_or(pace.threads, |_| pace.threads.min(gpu::MOST_THREADS));
-    let mut cuts = cut::cuts(header, store.len());
+    if options.has_filters() && options.threads == 0 {
+        pace.threads = pace.threads.min(MOST_FILTERING_THREADS);
+    }
+    let mut groups =
+        cut::groups(cut::cuts(&regions, store.len()), |region| treatments[region].wants_long_chunks());
     let runs = std::iter::from_fn(move || {
-        let mut run = vec![cuts.next()?];
-        while span(&run).end - span(&run).start < pace.batch_len as u64
-            && let Some(cut) = cuts.next()
+        let mut run = vec![groups.next()?];
+        while cut::span(&run[run.len() - 1]).end - run[0][0].range.start < pace.batch_len as u64
+            && let Some(group) = groups.next()
         {
-            run.push(cut);
+            run.push(group);
         }
         Some(run)
     });
-    let writer = Writer::new(sink).in_file(sink_name)?;
     let archive = workers::run_in_order(
         pace.threads,
         runs,
-        Archive { store, writer, originals: HashMap::new(), encoded_on_gpu: 0 },
-        || Worker::new(options),
-        |worker, cuts| {
-            worker.encode(store, gpu, &cuts).and_then(|()| options.progress.advance(worker.data.len()))
+        Archive::new(store, sink, options).in_file(sink_name)?,
+        || Worker::new(job, gpu, options),
+        |worker, groups| {
+            worker.encode(&groups).in_file(&store.name)?;
+            options.progress.advance(worker.data.len())
         },
         |archive, worker| archive.append(worker).in_file(sink_name),
     )?;
-    report.bytes_encoded_on_gpu = archive.encoded_on_gpu;
-    report.stored_bytes = archive.writer.finish().in_file(sink_name)?;
-    Ok(report)
-}
-
-fn span(cuts: &[Cut]) -> Range<u64> {
-    cuts[0].range.start..cuts[cuts.len() - 1].range.end
-}
-
-struct Encoded {
-    /// Its place in the source, and in the worker's `data`.
-    start: u64,
-    data: Range<usize>,
-    hash: u64,
-    codec: ChunkCodec,
-    payload_len: usize,
-    /// Its place in the worker's `payloads`.
-    padded: Range<usize>,
-    checksum: u64,
-}
-
-struct Worker<'a> {
-    gpu: Option<GpuWorker<'a>>,
-    encoded_on_gpu: u64,
-    encoder: ChunkEncoder,
-    data: Vec<u8>,
-    payloads: Vec<u8>,
-    chunks: Vec<Encoded>,
-}
-
-impl<'a> Worker<'a> {
-    fn new(options: &Options) -> Self {
-        let encoder = ChunkEncoder::new(options.isa, options.codec);
-        Self {
-            gpu: None,
-            encoded_on_gpu: 0,
-            encoder,
-            data: Vec::new(),
-            payloads: Vec::new(),
-            chunks: Vec::new(),
+    let report = archive.finish().in_file(sink_name)?;
+    let unmet = match options {
+        Options { base: Some(_), .. } if report.bytes_from_base == 0 => {
+            Some("no tensor gains from the base, so the archive does not need it")
         }
-    }
-
-    fn encode(&mut self, store: &Store<'_>, gpu: Option<&'a GpuPart<'a>>, cuts: &[Cut]) -> Result<()> {
-        let span = span(cuts);
-        self.data.resize((span.end - span.start) as usize, 0);
-        if self.gpu.is_none() {
-            self.gpu = gpu.map(GpuWorker::new).transpose().in_file(&store.name)?;
+        Options { bits: Some(_), .. } if bits.is_none() => {
+            Some("only safetensors files are rounded, so the archive is exact")
         }
-        let drafts = match &mut self.gpu {
-            Some(gpu) => gpu.encode(cuts).in_file(&store.name)?,
-            None => store.read_at(span.start, &mut self.data).map(|()| Vec::new())?,
-        };
-        self.payloads.clear();
-        self.chunks.clear();
-        for (index, Cut { range, width }) in cuts.iter().enumerate() {
-            let data = (range.start - span.start) as usize..(range.end - span.start) as usize;
-            let (bytes, at) = (&mut self.data[data.clone()], self.payloads.len());
-            let stands = match drafts.get(index) {
-                Some(Some(draft)) => {
-                    self.encoder.adopt(*draft, bytes, &mut self.payloads).in_file(&store.name)?
-                }
-                Some(None) => store.read_at(range.start, bytes).map(|()| false)?,
-                None => false,
-            };
-            let codec = if stands {
-                self.encoded_on_gpu += bytes.len() as u64;
-                ChunkCodec::Rans
-            } else {
-                self.encoder.encode(bytes, *width, &mut self.payloads).in_file(&store.name)?
-            };
-            let payload_len = self.payloads.len() - at;
-            let padded = at..self.payloads.len().next_multiple_of(PAYLOAD_ALIGNMENT);
-            self.payloads.resize(padded.end, 0);
-            let (hash, checksum) = (checksum(bytes), checksum(&self.payloads[at..]));
-            self.chunks.push(Encoded {
-                start: range.start,
-                data,
-                hash,
-                codec,
-                payload_len,
-                padded,
-                checksum,
-            });
+        Options { bits: Some(_), .. } if report.loss.is_none() => {
+            Some("no tensor is fit to be rounded, so the archive is exact")
         }
-        Ok(())
-    }
-}
-
-struct Archive<'a, W: Write> {
-    store: &'a Store<'a>,
-    writer: Writer<W>,
-    /// For each length and hash, the number and source offset of the first chunk that has them.
-    originals: HashMap<(usize, u64), (usize, u64)>,
-    encoded_on_gpu: u64,
-}
-
-impl<W: Write + Seek> Archive<'_, W> {
-    fn append(&mut self, worker: &mut Worker<'_>) -> Result<()> {
-        self.encoded_on_gpu += std::mem::take(&mut worker.encoded_on_gpu);
-        for chunk in &worker.chunks {
-            let (number, key) = (self.writer.next_number(), (chunk.data.len(), chunk.hash));
-            if chunk.payload_len >= MIN_DUPLICATE {
-                let (original, start) = *self.originals.entry(key).or_insert((number, chunk.start));
-                // Equal hashes are not proof.
-                if original != number
-                    && self.store.read_file(start..start + key.0 as u64)? == worker.data[chunk.data.clone()]
-                {
-                    self.writer.add_duplicate(key.0, original);
-                    continue;
-                }
-            }
-            self.writer.add(
-                key,
-                chunk.codec,
-                chunk.payload_len,
-                &worker.payloads[chunk.padded.clone()],
-                chunk.checksum,
-            )?;
-        }
-        Ok(())
-    }
+        _ => None,
+    };
+    warnings.extend(
+        unmet.map(|cause| Error::new(ErrorKind::BadArgument, cause).in_file(&store.name).to_string()),
+    );
+    Ok(Report { warnings, ..report })
 }

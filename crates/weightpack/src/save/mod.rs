@@ -89,9 +89,10 @@ impl<'a> Contents<'a> {
     /// Writes an archive. Use an [`Output`](crate::Output) to write a file safely.
     ///
     /// The first GPU that holds tensors encodes them itself. The CPU takes what remains: small or unaligned
-    /// tensors, 8-byte types, and data that needs another codec. The report gives the shares.
+    /// tensors, 8-byte types, data that needs another codec, and everything in the best mode, with a base or
+    /// with a bit rate. The report gives the shares.
     pub fn write_packed(&self, sink: impl Write + Seek + Send, options: &Options) -> Result<Report> {
-        let gpu = self.layout.gpu().filter(|_| options.codec == Codec::Auto);
+        let gpu = self.layout.gpu().filter(|_| options.codec == Codec::Auto && !options.has_filters());
         let locate = |range: &Range<u64>| match self.layout.find(range.start) {
             (Bytes::Gpu(slice), start)
                 if Some(slice.gpu().info().ordinal) == gpu.map(|gpu| gpu.info().ordinal) =>

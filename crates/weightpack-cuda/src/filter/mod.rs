@@ -1,0 +1,104 @@
+//! The filters around the tensor codec, on the GPU.
+//!
+//! A filtered chunk's inner chunks go into a [`rans::Batch`], and the rest of it into a [`Batch`]. A second launch
+//! then undoes all the filters.
+#![allow(unsafe_code)]
+
+mod batch;
+
+pub use batch::Batch;
+use bytemuck::{Pod, Zeroable};
+
+use crate::module::{Grid, Kernel, Module};
+use crate::{DeviceBuffer, DeviceSlice, Gpu, Result, Stream, rans};
+
+/// Warps in a block, as in the kernel's source.
+const WARPS: u32 = 4;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Run {
+    address: u64,
+    len: u64,
+    digest: u64,
+}
+
+/// The filters' kernels, loaded on one GPU.
+#[derive(Clone, Debug)]
+pub struct Filters {
+    undo: Kernel,
+    digest: Kernel,
+}
+
+impl Filters {
+    /// Loads the kernels.
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let module = Module::load(gpu, include_str!("../../kernels/ptx/filter_undo.ptx"))?;
+        Ok(Self { undo: module.kernel(c"filter_undo")?, digest: module.kernel(c"filter_digest")? })
+    }
+
+    /// As [`rans::Slot::submit`], and then undoes the filters. Their plan travels in the slot's input, after the first
+    /// `used` bytes. Where it does not fit, the call waits for the work.
+    pub fn submit(
+        &self,
+        slot: &mut rans::Slot,
+        inner: &mut rans::Batch<'_>,
+        batch: &Batch,
+        used: usize,
+    ) -> Result<()> {
+        let (plan, at) = (batch.plan().concat(), used.next_multiple_of(8));
+        let mut own: Option<DeviceBuffer> = None;
+        let address = match slot.input()?.get_mut(at..at + plan.len()) {
+            Some(room) => {
+                room.copy_from_slice(&plan);
+                inner.claim_input(at, plan.len());
+                slot.input_address() + at as u64
+            }
+            None => own.insert(self.undo.gpu().upload(&plan)?).address(),
+        };
+        slot.submit(inner)?;
+        // SAFETY: the slot waits for its stream before it changes its input, and `inner` borrows the targets.
+        unsafe { self.launch(slot.stream(), batch, slot.input_address(), address) }?;
+        own.map_or(Ok(()), |_plan| slot.stream().synchronize())
+    }
+
+    /// # Safety
+    ///
+    /// The addresses must hold the batch's input and plan until the kernel ends, and its targets must stay too.
+    unsafe fn launch(&self, stream: &Stream, batch: &Batch, input: u64, plan: u64) -> Result<()> {
+        let grid = Grid { blocks: batch.tasks() * batch.blocks, threads: 32 * WARPS, shared: 0 };
+        // SAFETY: the caller's duty, and a batch's tasks stay within its input, its scratch and its targets.
+        unsafe {
+            self.undo.launch(
+                stream,
+                grid,
+                [input, plan, plan + batch.plan()[0].len() as u64, batch.blocks.into()],
+            )
+        }
+    }
+
+    /// Takes the [`digest`](weightpack_rans::filter::digest) of each run after the stream's work, and waits.
+    ///
+    /// # Panics
+    ///
+    /// If a run passes 4 GiB.
+    pub fn digests(&self, runs: &[DeviceSlice<'_>], stream: &Stream) -> Result<Vec<u64>> {
+        let gpu = self.digest.gpu();
+        runs.iter().try_for_each(|run| gpu.expect_same(run.gpu))?;
+        assert!(runs.iter().all(|run| u32::try_from(run.len()).is_ok()), "a run is too long");
+        let mut runs: Vec<_> =
+            runs.iter().map(|run| Run { address: run.address(), len: run.len() as u64, digest: 0 }).collect();
+        let table = gpu.upload(bytemuck::cast_slice(&runs))?;
+        // SAFETY: the runs are borrowed and the table is owned until the kernel has ended.
+        unsafe {
+            self.digest.launch(
+                stream,
+                Grid { blocks: runs.len() as u32, threads: 512, shared: 0 },
+                [table.address()],
+            )
+        }?;
+        stream.synchronize()?;
+        table.slice(..).read(bytemuck::cast_slice_mut(&mut runs))?;
+        Ok(runs.iter().map(|run| run.digest).collect())
+    }
+}

@@ -1,0 +1,100 @@
+//! Writing the payloads of filtered chunks.
+
+use super::{DIFFERENCE, Difference, Grid, LOSSY, Lossy, OFFSETS, Offsets, RECORDS, Records};
+use crate::encode::Hint;
+use crate::layout::{ALIGNMENT, STORED};
+use crate::{Encoder, Isa};
+
+/// Encodes chunks through filters, reusing its buffers. The bytes do not depend on the instruction set. A payload
+/// may be longer than another form of its chunk, so the caller compares.
+///
+/// Each method that takes a grid panics unless the data has the grid's number of values.
+pub struct FilterEncoder {
+    isa: Isa,
+    inner: Encoder,
+    filtered: Vec<u8>,
+    payload: Vec<u8>,
+}
+
+impl FilterEncoder {
+    /// An encoder that uses this instruction set.
+    pub fn new(isa: Isa) -> Self {
+        Self { isa, inner: Encoder::with_long_blocks(isa), filtered: Vec::new(), payload: Vec::new() }
+    }
+
+    /// Takes out the scales of rows and columns, and the columns' signs or means, as far as they pay.
+    pub fn offsets(&mut self, data: &[u8], grid: Grid) -> &[u8] {
+        self.start(OFFSETS, data, grid);
+        let filter = Offsets::choose(self.isa, data, grid);
+        filter.write(&mut self.payload);
+        filter.apply(self.isa, &mut self.filtered);
+        self.finish(grid, if filter.has_flips() { Hint::Wide { shift: filter.sign } } else { Hint::None })
+    }
+
+    /// Codes the difference from a base of the same length.
+    pub fn difference(&mut self, data: &[u8], base: &[u8], grid: Grid) -> &[u8] {
+        assert_eq!(data.len(), base.len(), "the base must have the chunk's length");
+        self.start(DIFFERENCE, data, grid);
+        Difference::apply(self.isa, grid, &mut self.filtered, base, &mut self.payload);
+        self.finish(grid, Hint::Residuals)
+    }
+
+    /// Rounds bf16, f16 or f32 values so that the payload has about `len` bytes. Returns `None` for other types,
+    /// and for values that are not finite or lie too far apart.
+    pub fn lossy(&mut self, data: &[u8], grid: Grid, len: usize) -> Option<&[u8]> {
+        const TRIES: usize = 8;
+        let bits = |len: usize| 8.0 * len as f64 / grid.values as f64;
+        let mut filter = Lossy::choose(self.isa, data, grid, bits(len))?;
+        for left in (0..TRIES).rev() {
+            self.start(LOSSY, data, grid);
+            filter.write(&mut self.payload);
+            filter.apply(self.isa, &mut self.filtered).then_some(())?;
+            let found = self.finish(grid, Hint::Residuals).len();
+            if found.abs_diff(len) <= len / 500 || left == 0 {
+                break;
+            }
+            // Twice the step takes a bit less.
+            filter.coarsen(bits(found) - bits(len)).then_some(())?;
+        }
+        Some(&self.payload)
+    }
+
+    /// Codes the 16-bit scales of records apart from their other bytes. Returns `None` unless the records tile the data.
+    pub fn records(&mut self, data: &[u8], records: &Records) -> Option<&[u8]> {
+        (!data.is_empty() && records.fits(data.len())).then_some(())?;
+        self.payload = vec![RECORDS];
+        records.write(&mut self.payload);
+        self.filtered.resize(data.len(), 0);
+        records.apply(data, &mut self.filtered);
+        let (scales, rest) = self.filtered.split_at(records.scale_bytes(data.len()));
+        append(&mut self.inner, scales, 2, Hint::None, &mut self.payload);
+        append(&mut self.inner, rest, 1, Hint::None, &mut self.payload);
+        Some(&self.payload)
+    }
+
+    fn start(&mut self, kind: u8, data: &[u8], grid: Grid) {
+        assert_eq!(data.len(), grid.values * grid.number.width(), "the grid must fit the data");
+        self.payload.clear();
+        self.payload.push(kind);
+        data.clone_into(&mut self.filtered);
+    }
+
+    fn finish(&mut self, grid: Grid, hint: Hint) -> &[u8] {
+        append(&mut self.inner, &self.filtered, grid.number.width(), hint, &mut self.payload);
+        &self.payload
+    }
+}
+
+fn append(encoder: &mut Encoder, data: &[u8], width: usize, hint: Hint, out: &mut Vec<u8>) {
+    if data.is_empty() {
+        return;
+    }
+    let (head, body): (&[u8], _) = match encoder.encode_as(data, width, hint) {
+        Some(payload) => (&[], payload),
+        None => (&[1, STORED], data),
+    };
+    out.extend(((head.len() + body.len()) as u32).to_le_bytes());
+    out.resize(out.len().next_multiple_of(ALIGNMENT), 0);
+    out.extend_from_slice(head);
+    out.extend_from_slice(body);
+}
