@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::place::Place;
 use crate::safetensors::Header;
 use crate::store::Store;
-use crate::{Error, ErrorKind, Result, Source, Tensor, shards};
+use crate::{Error, ErrorKind, Loss, Result, Source, Tensor, frames, shards};
 
 /// An open checkpoint, packed or plain. Opening reads and checks the headers of all its files, and no weights.
 #[derive(Clone, Debug)]
@@ -19,7 +19,9 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a safetensors file, an archive of one, a shard index, or a folder that holds one model.
+    /// Opens a safetensors file, an archive of one, a shard index, or a folder that holds one model. The file
+    /// may also be a layer blob, or compressed by `zstd` or `lz4`; each load then decodes all of it.
+    ///
     /// With the `remote` feature, the path may be an `https://`, `s3://` or `hf://` address.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let place = Place::new(path.as_ref())?;
@@ -38,7 +40,17 @@ impl Checkpoint {
     }
 
     pub(crate) fn from_store(mut store: Store<'static>) -> Result<Self> {
-        let header = Header::read(&store).or_else(|failure| crate::hct::open(&mut store, failure))?;
+        let header = Self::list(&mut store)?;
+        Self::listed(store, header)
+    }
+
+    /// Reads the header of a file of any format, and tells the store what its tensors' ranges mean.
+    pub(crate) fn list(store: &mut Store<'_>) -> Result<Header> {
+        let header = Header::read(store).or_else(|failure| crate::hct::open(store, failure));
+        header.or_else(|failure| frames::open(store, failure))
+    }
+
+    pub(crate) fn listed(store: Store<'static>, header: Header) -> Result<Self> {
         let name = store.name.clone();
         Self::new(&name, Tensor::all(store, header.tensors), header.metadata)
     }
@@ -46,8 +58,12 @@ impl Checkpoint {
     pub(crate) fn new(
         name: &Path,
         tensors: Vec<Tensor>,
-        metadata: Option<BTreeMap<String, String>>,
+        mut metadata: Option<BTreeMap<String, String>>,
     ) -> Result<Self> {
+        let files = tensors.chunk_by(|a, b| a.file() == b.file());
+        if let Some(loss) = files.map(|file| file[0].store.loss()).fold(None, Loss::join) {
+            metadata.get_or_insert_default().insert("weightpack.lossy".into(), loss.to_string());
+        }
         let mut by_name: Vec<_> = (0..tensors.len()).collect();
         by_name.sort_by_key(|&index| tensors[index].name());
         for pair in by_name.windows(2) {
@@ -81,7 +97,8 @@ impl Checkpoint {
         }
     }
 
-    /// The header's `__metadata__`, or that of the first shard.
+    /// The header's `__metadata__`, or that of the first shard. A lossy checkpoint's also has the key
+    /// `weightpack.lossy`, which says what was lost.
     pub fn metadata(&self) -> Option<&BTreeMap<String, String>> {
         self.metadata.as_ref()
     }

@@ -6,4 +6,5 @@ pub mod doctor;
 pub mod files;
 pub mod hct;
 pub mod info;
+mod picture;
 pub mod zstd;

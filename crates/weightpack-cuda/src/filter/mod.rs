@@ -47,6 +47,7 @@ impl Filters {
         used: usize,
     ) -> Result<()> {
         let (plan, at) = (batch.plan().concat(), used.next_multiple_of(8));
+        inner.claim_input(0, used);
         let mut own: Option<DeviceBuffer> = None;
         let address = match slot.input()?.get_mut(at..at + plan.len()) {
             Some(room) => {

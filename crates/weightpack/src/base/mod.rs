@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Options, Result, Tensor};
 /// A chunk that is a difference, and the store that it is in.
 #[derive(Clone, Copy)]
 pub(crate) struct Need<'a> {
-    store: &'a Store<'a>,
+    pub(crate) store: &'a Store<'a>,
     links: &'a Links,
     pub(crate) link: &'a Link,
 }
@@ -91,5 +91,5 @@ impl<'a> Need<'a> {
 
 /// Whether any run of the tensor's bytes can be read alone.
 fn can_serve(tensor: &Tensor) -> bool {
-    tensor.store.hct.is_empty()
+    tensor.store.hct.is_empty() && tensor.store.frames.is_none()
 }

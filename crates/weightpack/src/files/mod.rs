@@ -13,7 +13,7 @@ use tree::{is_archive_name, is_weights};
 
 use crate::place::{Node, Place};
 use crate::store::Store;
-use crate::unpack::{self, Unpacker};
+use crate::unpack::Unpacker;
 use crate::{Error, ErrorKind, Loss, Options, Result, shards};
 
 /// What was done.
@@ -61,7 +61,7 @@ pub fn compress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Op
 }
 
 /// Undoes [`compress`], and checks the result against the hash of the source. It also decodes a single Zstandard
-/// or LZ4 file.
+/// or LZ4 file, and makes a layer blob a safetensors file of one tensor, named `tensor`.
 pub fn decompress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
     let unpacker = Unpacker::new(options)?;
     let unpack = Action::Unpack(&unpacker);
@@ -89,10 +89,10 @@ pub fn verify(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
             );
         }
     }
-    for archive in &archives {
-        options.progress.expect(unpack::measure(&Store::open(archive)?)?);
-    }
     let (unpacker, mut report) = (Unpacker::new(options)?, Report::default());
+    for archive in &archives {
+        options.progress.expect(unpacker.measure(&Store::open(archive)?)?);
+    }
     for archive in &archives {
         report.add(unpacker.unpack(&Store::open(archive)?, |_, _| Ok(()))?);
     }

@@ -1,37 +1,49 @@
-//! Loading into GPU memory. Each thread reads into one pinned slot while its other slot is copied and decoded.
+//! Loading into GPU memory.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
-use weightpack_cuda::rans::{self, Decoder, Slot};
+use weightpack_cuda::filter::Filters;
+use weightpack_cuda::rans::{Decoder, Slot};
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream};
-use weightpack_rans::Chunk;
 
-use super::plan::{Batch, Item, Plan, Request, payload};
+use super::frames;
+use super::gpu_base::{self, Base};
+use super::gpu_worker::{Buffers, Worker};
+use super::plan::{Plan, Request};
+use super::standard::StandardChunks;
 use crate::error::InFile;
-use crate::format::ChunkCodec;
+use crate::frames::GpuFrames;
 use crate::options::Pace;
-use crate::store::Store;
 use crate::workers::{self, lock};
-use crate::{Isa, Options, Result, Stats, Tensor};
+use crate::{Options, Result, Stats, Tensor};
 
 /// One huge page. Smaller slots spend too much of their time in the driver.
-const SLOT_LEN: usize = 2 << 20;
+pub(super) const SLOT_LEN: usize = 2 << 20;
 /// More readers than this only contend for the bus.
-const MOST_THREADS: usize = 16;
+pub(super) const MOST_THREADS: usize = 16;
 
 /// Loads tensors into one GPU's memory. It keeps its pinned buffers, which are slow to make, from one load
-/// to the next: at most 64 MiB on the host and as much on the device. Threads may share it.
+/// to the next: at most 64 MiB on the host and as much on the device, with up to 64 MiB more there once it has met
+/// filtered chunks, and 128 MiB for Zstandard or LZ4 chunks. Threads may share it.
 #[derive(Debug)]
 pub struct GpuLoader {
-    decoder: Decoder,
-    idle: Mutex<Vec<Slot>>,
+    pub(super) decoder: Decoder,
+    filters: OnceLock<Filters>,
+    pub(super) idle: Mutex<Vec<Buffers>>,
+    pub(super) standard: StandardChunks,
 }
 
 impl GpuLoader {
     /// Opens the CUDA device of this number.
     pub fn new(ordinal: usize) -> Result<Self> {
-        Ok(Self { decoder: Decoder::new(&Gpu::open(ordinal)?)?, idle: Mutex::default() })
+        let gpu = Gpu::open(ordinal)?;
+        Ok(Self {
+            decoder: Decoder::new(&gpu)?,
+            filters: OnceLock::new(),
+            idle: Mutex::default(),
+            standard: StandardChunks::new(&gpu),
+        })
     }
 
     /// The GPU, from which buffers and streams can be made or borrowed.
@@ -71,14 +83,56 @@ impl GpuLoader {
         self.run(requests, Some(&stream.record()?), options)
     }
 
+    /// As [`GpuLoader::load_into`], where each target already holds the tensor's [base](Tensor::base), if it has
+    /// one. Only the differences are read. A wrong base is refused before anything is written.
+    pub fn apply<'a>(
+        &self,
+        pairs: impl IntoIterator<Item = (&'a Tensor, DeviceSlice<'a>)>,
+        stream: &Stream,
+        options: &Options,
+    ) -> Result<Stats> {
+        let requests = Request::for_tensors(pairs)?;
+        options.progress.expect(requests.iter().map(|request| request.target.len() as u64).sum());
+        self.run_over(requests, Base::InTargets, Some(&stream.record()?), options)
+    }
+
+    /// The filters' kernels, which most loads never need.
+    pub(crate) fn filters(&self) -> Result<&Filters> {
+        match self.filters.get() {
+            Some(filters) => Ok(filters),
+            None => Filters::new(self.gpu())
+                .map(|filters| self.filters.get_or_init(|| filters))
+                .map_err(Into::into),
+        }
+    }
+
+    /// A decoder for files of frames. What was kept for chunks is freed to make room.
+    pub(crate) fn for_frames<'a>(&self, options: &'a Options) -> Result<GpuFrames<'a>> {
+        self.standard.release();
+        GpuFrames::new(&self.standard.codec, options)
+    }
+
     pub(crate) fn run(
         &self,
+        requests: Vec<Request<'_, DeviceSlice<'_>>>,
+        after: Option<&Event>,
+        options: &Options,
+    ) -> Result<Stats> {
+        self.run_over(requests, Base::InOptions, after, options)
+    }
+
+    fn run_over(
+        &self,
         mut requests: Vec<Request<'_, DeviceSlice<'_>>>,
+        base: Base,
         after: Option<&Event>,
         options: &Options,
     ) -> Result<Stats> {
         let started = Instant::now();
+        let prepared = gpu_base::prepare(self, &mut requests, base, after, options)?;
         let total = Mutex::new(crate::hct::load_on_gpu(self.gpu(), &mut requests, after, options)?);
+        lock(&total).add_bytes(&prepared);
+        lock(&total).add_bytes(&frames::load_on_gpu(self, &mut requests, after, options)?);
         let plan = Plan::new(requests, options, SLOT_LEN, Slot::RESERVED);
         let Pace { threads, batch_len } = plan.pace;
         workers::run(
@@ -86,141 +140,16 @@ impl GpuLoader {
             plan,
             |batches| {
                 self.gpu().enter(|| {
-                    let mut worker = Worker::new(self, after, options.isa, batch_len);
+                    let mut worker = Worker::new(self, after, batch_len);
                     for batch in batches {
-                        let stats = worker.send(&batch).in_file(&batch.store.name)?;
-                        lock(&total).add_bytes(&stats);
+                        worker.send(&batch).in_file(&batch.store.name)?;
+                        lock(&total).add_bytes(&batch.stats());
                         options.progress.advance(batch.output)?;
                     }
-                    worker.flights.iter_mut().try_for_each(Flight::land)
+                    worker.finish()
                 })?
             },
         )?;
         Ok(Stats { elapsed: started.elapsed(), ..*lock(&total) })
-    }
-}
-
-/// A slot, and what is needed to report on the batch in it.
-struct Flight<'a> {
-    slot: Slot,
-    store: &'a Store<'a>,
-    /// For each coded chunk, the first byte of the source that is wanted of it.
-    positions: Vec<u64>,
-}
-
-impl Flight<'_> {
-    fn land(&mut self) -> Result<()> {
-        match self.slot.finish().in_file(&self.store.name)?.first() {
-            Some(&chunk) => {
-                Err(self.store.blame(weightpack_rans::Error::BAD_STREAM.into(), self.positions[chunk]))
-            }
-            None => Ok(()),
-        }
-    }
-}
-
-struct Worker<'a> {
-    loader: &'a GpuLoader,
-    after: Option<&'a Event>,
-    isa: Isa,
-    /// Slots of any but the usual size are for a distant source. One hides the GPU's time, and none is kept.
-    slot_len: usize,
-    /// At most two, the older first.
-    flights: Vec<Flight<'a>>,
-    tasks: rans::Batch<'a>,
-}
-
-impl<'a> Worker<'a> {
-    fn new(loader: &'a GpuLoader, after: Option<&'a Event>, isa: Isa, slot_len: usize) -> Self {
-        Self { loader, after, isa, slot_len, flights: Vec::new(), tasks: rans::Batch::new(loader.gpu()) }
-    }
-
-    /// Makes an idle slot the last of the flights.
-    fn board(&mut self, store: &'a Store<'a>) -> Result<()> {
-        let is_usual = self.slot_len == SLOT_LEN;
-        if self.flights.len() == if is_usual { 2 } else { 1 } {
-            let oldest = &mut self.flights[0];
-            oldest.land()?;
-            oldest.store = store;
-            oldest.positions.clear();
-            self.flights.rotate_left(1);
-        } else {
-            let idle = lock(&self.loader.idle).pop_if(|_| is_usual);
-            let slot = idle.map_or_else(|| self.loader.decoder.slot(self.slot_len), Ok)?;
-            self.after.map_or(Ok(()), |event| slot.stream().wait(event))?;
-            self.flights.push(Flight { slot, store, positions: Vec::new() });
-        }
-        self.tasks.clear();
-        Ok(())
-    }
-
-    fn send(&mut self, batch: &Batch<'a, DeviceSlice<'a>>) -> Result<Stats> {
-        let (store, mut stats) = (batch.store, batch.stats());
-        self.board(store)?;
-        let Flight { slot, positions, .. } = self.flights.last_mut().expect("one has boarded");
-        let staging = slot.input()?;
-        let mut read = 0;
-        let mut for_cpu = Vec::new();
-        for item in &batch.items {
-            read = batch.read_more(staging, read..item.end)?;
-            let mut add = || -> Result<()> {
-                let payload = payload(store, item, staging)?;
-                match item.entry.codec {
-                    ChunkCodec::Stored => add_copies(&mut self.tasks, item, item.at)?,
-                    ChunkCodec::Rans => {
-                        let chunk = Chunk::parse(payload, item.entry.len as usize)?;
-                        self.tasks.add_chunk(&chunk, item.at, item.pieces.iter().copied())?;
-                        positions.push(item.position());
-                    }
-                    ChunkCodec::Zstd | ChunkCodec::Lz4 | ChunkCodec::Filtered => {
-                        for_cpu.push((item, payload.to_vec()))
-                    }
-                }
-                Ok(())
-            };
-            add().map_err(|error| store.blame(error, item.position()))?;
-        }
-        let mut used = batch.staged;
-        for (item, payload) in for_cpu {
-            let len = item.entry.len as usize;
-            if used + len > self.slot_len - Slot::RESERVED {
-                self.submit()?;
-                self.board(store)?;
-                used = 0;
-            }
-            let chunk = &mut self.flights.last_mut().expect("one has boarded").slot.input()?[used..][..len];
-            item.entry
-                .codec
-                .decode(self.isa, &payload, chunk)
-                .map_err(|error| store.blame(error, item.position()))?;
-            add_copies(&mut self.tasks, item, used)?;
-            stats.bytes_decoded_on_cpu +=
-                item.pieces.iter().map(|(_, target)| target.len() as u64).sum::<u64>();
-            used += len;
-        }
-        self.submit()?;
-        Ok(stats)
-    }
-
-    fn submit(&mut self) -> Result<()> {
-        Ok(self.flights.last_mut().expect("one has boarded").slot.submit(&self.tasks)?)
-    }
-}
-
-/// Adds an item whose decoded bytes are at `offset` in the slot.
-fn add_copies<'a>(tasks: &mut rans::Batch<'a>, item: &Item<DeviceSlice<'a>>, offset: usize) -> Result<()> {
-    Ok(item.pieces.iter().try_for_each(|&(at, target)| tasks.add_copy(offset + at, target))?)
-}
-
-impl Drop for Worker<'_> {
-    /// Even after an error, nothing may write to the targets once the load has returned.
-    fn drop(&mut self) {
-        for mut flight in self.flights.drain(..) {
-            let is_sound = flight.slot.finish().is_ok();
-            let mut idle = lock(&self.loader.idle);
-            if is_sound && self.slot_len == SLOT_LEN && idle.len() < 2 * MOST_THREADS {
-                idle.push(flight.slot);
-            }
-        }
     }
 }
