@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::place::Place;
 use crate::safetensors::Header;
 use crate::store::Store;
-use crate::{Error, ErrorKind, Result, Source, Tensor, frames, shards};
+use crate::{Error, ErrorKind, Loss, Result, Source, Tensor, frames, shards};
 
 /// An open checkpoint, packed or plain. Opening reads and checks the headers of all its files, and no weights.
 #[derive(Clone, Debug)]
@@ -58,8 +58,12 @@ impl Checkpoint {
     pub(crate) fn new(
         name: &Path,
         tensors: Vec<Tensor>,
-        metadata: Option<BTreeMap<String, String>>,
+        mut metadata: Option<BTreeMap<String, String>>,
     ) -> Result<Self> {
+        let files = tensors.chunk_by(|a, b| a.file() == b.file());
+        if let Some(loss) = files.map(|file| file[0].store.loss()).fold(None, Loss::join) {
+            metadata.get_or_insert_default().insert("weightpack.lossy".into(), loss.to_string());
+        }
         let mut by_name: Vec<_> = (0..tensors.len()).collect();
         by_name.sort_by_key(|&index| tensors[index].name());
         for pair in by_name.windows(2) {
@@ -72,6 +76,10 @@ impl Checkpoint {
             }
         }
         Ok(Self { name: name.to_owned(), tensors, by_name, metadata })
+    }
+
+    pub(crate) fn name(&self) -> &Path {
+        &self.name
     }
 
     /// All its tensors, in the order of their bytes.
@@ -89,7 +97,8 @@ impl Checkpoint {
         }
     }
 
-    /// The header's `__metadata__`, or that of the first shard.
+    /// The header's `__metadata__`, or that of the first shard. A lossy checkpoint's also has the key
+    /// `weightpack.lossy`, which says what was lost.
     pub fn metadata(&self) -> Option<&BTreeMap<String, String>> {
         self.metadata.as_ref()
     }

@@ -8,7 +8,7 @@ use crate::error::InFile;
 use crate::format::{Index, MAGIC};
 use crate::frames::Frames;
 use crate::place::Place;
-use crate::{Error, ErrorKind, Result, Source, containers, load};
+use crate::{Error, ErrorKind, Loss, Result, Source, containers, load};
 
 pub(crate) struct Store<'a> {
     pub(crate) name: PathBuf,
@@ -62,6 +62,10 @@ impl<'a> Store<'a> {
     /// The number of bytes that the file stands for.
     pub(crate) fn len(&self) -> u64 {
         self.index.as_ref().map_or(self.file_len, |index| index.source_len)
+    }
+
+    pub(crate) fn loss(&self) -> Option<Loss> {
+        self.index.as_ref().and_then(|index| index.loss)
     }
 
     /// Reads the file's own bytes.

@@ -8,7 +8,9 @@ use crate::format::{Entry, Index, checksum, source_hash};
 use crate::frames::Frames;
 use crate::load::{Request, for_each_chunk};
 use crate::store::Store;
-use crate::{Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Report, Result, safetensors, workers};
+use crate::{
+    Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Report, Result, base, safetensors, workers,
+};
 
 /// The GPU decodes this much before it is copied back.
 const WINDOW: u64 = 32 << 20;
@@ -35,11 +37,6 @@ fn index_of<'a>(store: &'a Store<'_>) -> Result<&'a Index> {
     Ok(index)
 }
 
-/// The bytes that unpacking the file counts for in the progress. Fails if it is of no format that unpacks.
-pub(crate) fn measure(store: &Store<'_>) -> Result<u64> {
-    Ok(if Frames::of(store)?.is_some() { store.file_len } else { index_of(store)?.source_len })
-}
-
 impl<'a> Unpacker<'a> {
     pub(crate) fn new(options: &'a Options) -> Result<Self> {
         let loader = match options.device {
@@ -47,6 +44,13 @@ impl<'a> Unpacker<'a> {
             Device::Cuda(ordinal) => Some(GpuLoader::new(ordinal)?),
         };
         Ok(Self { options, loader })
+    }
+
+    /// The bytes that unpacking the file counts for in the progress. Fails if it is of no format that unpacks, or
+    /// needs another base.
+    pub(crate) fn measure(&self, store: &Store<'_>) -> Result<u64> {
+        base::check(store, self.options)?;
+        Ok(if Frames::of(store)?.is_some() { store.file_len } else { index_of(store)?.source_len })
     }
 
     /// Hands `write` the content in pieces, with their offsets, in any order.
@@ -64,6 +68,7 @@ impl<'a> Unpacker<'a> {
             bytes,
             stored_bytes: store.file_len,
             bytes_decoded_on_cpu,
+            loss: store.loss(),
             ..Report::default()
         })
     }

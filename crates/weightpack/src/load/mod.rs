@@ -3,6 +3,8 @@
 mod cpu;
 mod frames;
 mod gpu;
+mod gpu_base;
+mod gpu_worker;
 mod host_buffer;
 mod plan;
 mod standard;
