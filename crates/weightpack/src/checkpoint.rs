@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::place::Place;
 use crate::safetensors::Header;
 use crate::store::Store;
-use crate::{Error, ErrorKind, Loss, Result, Source, Tensor, frames, shards};
+use crate::{Error, ErrorKind, Loss, Result, Source, Tensor, containers, frames, shards};
 
 /// An open checkpoint, packed or plain. Opening reads and checks the headers of all its files, and no weights.
 #[derive(Clone, Debug)]
@@ -20,7 +20,8 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Opens a safetensors file, an archive of one, a shard index, or a folder that holds one model. The file
-    /// may also be a layer blob, or compressed by `zstd` or `lz4`; each load then decodes all of it.
+    /// may also be a layer blob, or compressed by `zstd` or `lz4`; each load then decodes all of it. PyTorch, GGUF,
+    /// NumPy and ONNX files open too, packed or plain.
     ///
     /// With the `remote` feature, the path may be an `https://`, `s3://` or `hf://` address.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
@@ -46,7 +47,8 @@ impl Checkpoint {
 
     /// Reads the header of a file of any format, and tells the store what its tensors' ranges mean.
     pub(crate) fn list(store: &mut Store<'_>) -> Result<Header> {
-        let header = Header::read(store).or_else(|failure| crate::hct::open(store, failure));
+        let header = Header::read(store).or_else(|failure| containers::open(store, failure));
+        let header = header.or_else(|failure| crate::hct::open(store, failure));
         header.or_else(|failure| frames::open(store, failure))
     }
 

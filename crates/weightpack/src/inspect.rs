@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use crate::containers::View;
 use crate::files::weight_files;
 use crate::format::VERSION;
 use crate::frames::Frames;
@@ -63,6 +64,7 @@ fn inspect_file(file: &Place) -> Result<FileInfo> {
     let mut store = Store::open(file)?;
     let header = Checkpoint::list(&mut store);
     let (version, format) = (store.index.as_ref().map(|_| VERSION), store.frames.map(Frames::format));
+    let format = format.or(store.container.as_ref().map(|container| container.format));
     let bytes = store.frames.and_then(|frames| frames.content_len).unwrap_or(store.len());
     let (stored_bytes, codecs) = (store.file_len, codec_uses(&store, &(0..bytes)));
     let base = store.index.as_ref().and_then(|index| index.base.as_ref()).map(|links| links.name.clone());
@@ -87,6 +89,7 @@ pub(crate) fn codec_uses(store: &Store<'_>, range: &Range<u64>) -> Vec<CodecUse>
     if let Some(uses) = crate::hct::codec_uses(store, range) {
         return uses;
     }
+    let range = View::at(store, range.start).map_or(range, |view| &view.stored);
     if let Some(frames) = store.frames {
         return vec![frames.codec_use(store, range.end - range.start)];
     }

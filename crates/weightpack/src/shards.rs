@@ -11,6 +11,8 @@ use crate::{Checkpoint, Error, ErrorKind, Result};
 
 const USUAL_NAME: &str = "model.safetensors";
 const USUAL_INDEX: &str = "model.safetensors.index.json";
+const TORCH_NAME: &str = "pytorch_model.bin";
+const TORCH_INDEX: &str = "pytorch_model.bin.index.json";
 const MAX_INDEX_LEN: u64 = 256 << 20;
 
 /// Variants put their own name in, as in `model.safetensors.index.fp16.json`.
@@ -58,6 +60,8 @@ pub(crate) fn open_folder(folder: &Place) -> Result<Checkpoint> {
         _ if names.contains(USUAL_INDEX) => open_index(&folder.join(USUAL_INDEX)),
         [index] => open_index(&folder.join(index)),
         [_, _, ..] => refuse(format!("it has several shard indexes; open one of {indexes:?}")),
+        [] if files.is_empty() && names.contains(TORCH_NAME) => open_shard(folder, TORCH_NAME),
+        [] if files.is_empty() && names.contains(TORCH_INDEX) => open_index(&folder.join(TORCH_INDEX)),
         [] if files.is_empty() => refuse("it holds no safetensors file or archive of one".into()),
         [] => {
             if let Some(missing) = files.iter().find_map(|name| missing_sibling(name, &names)) {

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use crate::containers::Container;
 use crate::error::InFile;
 use crate::format::{Index, MAGIC};
 use crate::frames::Frames;
@@ -20,6 +21,8 @@ pub(crate) struct Store<'a> {
     pub(crate) hct: Vec<crate::hct::Stream>,
     /// The frames whose content holds the tensors, once a checkpoint has listed them.
     pub(crate) frames: Option<Frames>,
+    /// The container that it is, once a checkpoint has listed it, unless that is safetensors.
+    pub(crate) container: Option<Container>,
 }
 
 impl<'a> Store<'a> {
@@ -33,6 +36,7 @@ impl<'a> Store<'a> {
             index: None,
             hct: Vec::new(),
             frames: None,
+            container: None,
         })
     }
 

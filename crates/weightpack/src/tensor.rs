@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::containers::View;
 use crate::inspect::{CodecUse, codec_uses};
 use crate::safetensors::TensorEntry;
 use crate::store::Store;
@@ -36,6 +37,17 @@ impl Tensor {
     /// Its extents. A scalar has none.
     pub fn shape(&self) -> &[u64] {
         &self.entry.shape
+    }
+
+    /// Its type and shape in its file, if it is of a kind that cannot be loaded, such as GGUF's `Q4_0`.
+    /// [`Tensor::dtype`] and [`Tensor::shape`] then describe the bytes that it takes.
+    pub fn unloadable(&self) -> Option<(&str, &[u64])> {
+        self.view()?.unloadable()
+    }
+
+    /// How to make it, unless its bytes lie in the file as they are.
+    pub(crate) fn view(&self) -> Option<&View> {
+        View::at(&self.store, self.entry.range.start)
     }
 
     /// Its size once loaded.

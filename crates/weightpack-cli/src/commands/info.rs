@@ -47,6 +47,11 @@ fn stored_bytes(codecs: &[CodecUse]) -> u64 {
     codecs.iter().map(|used| used.stored_bytes).sum()
 }
 
+/// A tensor's type and shape, as its file has them.
+fn kind(tensor: &Tensor) -> (&str, &[u64]) {
+    tensor.unloadable().unwrap_or((tensor.dtype().name(), tensor.shape()))
+}
+
 fn file_json(file: &FileInfo) -> Value {
     let codecs = |codecs: &[CodecUse]| -> Value {
         codecs
@@ -58,10 +63,12 @@ fn file_json(file: &FileInfo) -> Value {
     };
     let tensor = |tensor: &Tensor| {
         let used = tensor.codecs();
+        let (dtype, shape) = kind(tensor);
         json!({
             "name": tensor.name(),
-            "dtype": tensor.dtype().name(),
-            "shape": tensor.shape(),
+            "dtype": dtype,
+            "shape": shape,
+            "loads": tensor.unloadable().is_none(),
             "bytes": tensor.byte_len(),
             "stored_bytes": stored_bytes(&used),
             "codecs": codecs(&used),
@@ -107,10 +114,10 @@ fn file_text(file: &FileInfo, most: usize) -> String {
         let used = tensor.codecs();
         let codecs = used.iter().map(|used| used.codec).collect::<Vec<_>>().join("+");
         let (shape, sizes) =
-            (format!("{:?}", tensor.shape()), sizes(tensor.byte_len() as u64, stored_bytes(&used)));
+            (format!("{:?}", kind(tensor).1), sizes(tensor.byte_len() as u64, stored_bytes(&used)));
         lines.push(format!(
             "  {:<8} {shape:<18} {sizes}  {codecs:<10} {}",
-            tensor.dtype(),
+            printable(kind(tensor).0),
             printable(tensor.name())
         ));
     }

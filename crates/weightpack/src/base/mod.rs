@@ -91,5 +91,5 @@ impl<'a> Need<'a> {
 
 /// Whether any run of the tensor's bytes can be read alone.
 fn can_serve(tensor: &Tensor) -> bool {
-    tensor.store.hct.is_empty() && tensor.store.frames.is_none()
+    tensor.store.hct.is_empty() && tensor.store.frames.is_none() && tensor.view().is_none()
 }

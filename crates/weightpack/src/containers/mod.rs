@@ -1,10 +1,34 @@
 //! Finding the tensors in a file of any known format, without reading their values.
 
-use std::ops::Range;
+mod gguf;
+mod listing;
+mod npy;
+mod npz;
+mod onnx;
+mod pickle;
+mod reader;
+mod torch;
+mod view;
+mod zip;
 
+use std::ops::Range;
+use std::path::Path;
+
+pub(crate) use view::View;
+
+use crate::error::InFile;
 use crate::safetensors::{Header, TensorEntry};
 use crate::store::Store;
-use crate::{Dtype, Result};
+use crate::{Dtype, EXTENSION, Error, ErrorKind, Result};
+use listing::Listing;
+
+/// What a store is told of a container, once a checkpoint has listed it.
+#[derive(Debug)]
+pub(crate) struct Container {
+    pub(crate) format: &'static str,
+    /// In the order of their ranges.
+    views: Vec<View>,
+}
 
 /// A run of a file's bytes that holds values of one type, in row order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +60,62 @@ impl From<TensorEntry> for Region {
 /// A file's regions: sorted, not empty and not overlapping, with gaps. It fails if the file is of no known format,
 /// or damaged.
 pub(crate) fn regions(store: &Store<'_>) -> Result<Vec<Region>> {
-    let tensors = Header::read(store)?.tensors;
-    Ok(tensors.into_iter().filter(|tensor| !tensor.range.is_empty()).map(Region::from).collect())
+    match Header::read(store) {
+        Ok(Header { tensors, .. }) => {
+            Ok(tensors.into_iter().filter(|tensor| !tensor.range.is_empty()).map(Region::from).collect())
+        }
+        Err(failure) => list(store, failure).map(Listing::regions),
+    }
+}
+
+/// Lists a file that failed to open as safetensors, if it is another container, and tells the store of its views.
+pub(crate) fn open(store: &mut Store<'_>, failure: Error) -> Result<Header> {
+    let (header, container) = list(store, failure)?.open().in_file(&store.name)?;
+    store.container = Some(container);
+    Ok(header)
+}
+
+fn list(store: &Store<'_>, failure: Error) -> Result<Listing> {
+    // Telling what a file is in place of safetensors may have reached into weights that need a base.
+    let may_be_other = failure.is_about_content() || failure.kind() == ErrorKind::WrongBase;
+    if !may_be_other || claims_safetensors(&store.name) {
+        return Err(failure);
+    }
+    let start = store.read(0..store.len().min(8))?;
+    let listing = match () {
+        () if start.starts_with(&zip::MAGIC) => list_zip(store),
+        () if start.starts_with(&gguf::MAGIC) => gguf::list(store).map(Some),
+        () if start.starts_with(npy::MAGIC) => npy::list(store).map(Some),
+        () if onnx::recognise(&start) => onnx::list(store).map(Some),
+        () => Ok(None),
+    };
+    let mut listing = listing.in_file(&store.name)?.ok_or(failure)?;
+    listing.settle();
+    Ok(listing)
+}
+
+fn list_zip(store: &Store<'_>) -> Result<Option<Listing>> {
+    let members = zip::members(store)?;
+    torch::list(store, &members)?.map_or_else(|| npz::list(store, &members), |listing| Ok(Some(listing)))
+}
+
+/// Other readers would refuse such a file, so its owner should hear that it is something else.
+fn claims_safetensors(name: &Path) -> bool {
+    let name = name.to_string_lossy();
+    name.strip_suffix(EXTENSION)
+        .and_then(|rest| rest.strip_suffix('.'))
+        .unwrap_or(&name)
+        .ends_with(".safetensors")
+}
+
+fn invalid(format: &str, cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::WrongFormat, format_args!("not a valid {format} file: {cause}"))
+}
+
+/// Fails if there are more than `limit` of something.
+fn at_most(count: u64, limit: usize, what: &str) -> Result<usize> {
+    if count > limit as u64 {
+        return Err(Error::new(ErrorKind::OverLimit, format_args!("it is over the limit of {limit} {what}")));
+    }
+    Ok(count as usize)
 }

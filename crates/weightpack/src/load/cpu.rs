@@ -36,14 +36,18 @@ pub fn load_into<'a>(
     pairs: impl IntoIterator<Item = (&'a Tensor, &'a mut [u8])>,
     options: &Options,
 ) -> Result<Stats> {
+    run(Request::for_tensors(pairs)?, options)
+}
+
+pub(super) fn run(mut requests: Vec<Request<'_, &mut [u8]>>, options: &Options) -> Result<Stats> {
     let started = Instant::now();
-    let mut requests = Request::for_tensors(pairs)?;
     for Request { store, start, target } in &requests {
         base::needs(store, *start..start + target.len() as u64)
             .try_for_each(|need| need.locate(options).map(drop))?;
     }
     let total = Mutex::new(crate::hct::load_on_cpu(&mut requests, options)?);
     lock(&total).add_bytes(&super::frames::load_on_cpu(&mut requests, options)?);
+    lock(&total).add_bytes(&super::views::load_on_cpu(&mut requests, options)?);
     let plan = Plan::new(requests, options, STAGING, 0);
     options.progress.expect(plan.output);
     workers::run(plan.pace.threads, plan, |batches| {

@@ -133,6 +133,7 @@ impl GpuLoader {
         let total = Mutex::new(crate::hct::load_on_gpu(self.gpu(), &mut requests, after, options)?);
         lock(&total).add_bytes(&prepared);
         lock(&total).add_bytes(&frames::load_on_gpu(self, &mut requests, after, options)?);
+        lock(&total).add_bytes(&super::views::load_on_gpu(self.gpu(), &mut requests, after, options)?);
         let plan = Plan::new(requests, options, SLOT_LEN, Slot::RESERVED);
         let Pace { threads, batch_len } = plan.pace;
         workers::run(

@@ -9,6 +9,7 @@ mod host_buffer;
 mod plan;
 mod standard;
 mod stats;
+mod views;
 
 pub(crate) use cpu::{for_each_chunk, read};
 pub use cpu::{load, load_into};

@@ -69,6 +69,7 @@ pub(crate) struct Request<'a, T> {
 impl<'a, T: Target> Request<'a, T> {
     pub(super) fn for_tensors(pairs: impl IntoIterator<Item = (&'a Tensor, T)>) -> Result<Vec<Self>> {
         let request = |(tensor, target): (&'a Tensor, T)| {
+            tensor.view().map_or(Ok(()), |view| view.check(&tensor.store))?;
             if target.len() != tensor.byte_len() {
                 return Err(tensor.misuse(format_args!(
                     "it has {} bytes, and its target {}",

@@ -13,6 +13,9 @@ pub(crate) fn recognise(start: &[u8]) -> Option<&'static str> {
         _ if is_text && text.starts_with(b"{") => "it is JSON text, perhaps a server's error message",
         _ if is_text && str::from_utf8(start).is_ok() => "it is text",
         [b'P', b'K', 3, 4, ..] => "it is a zip file, such as a PyTorch checkpoint",
+        [0x80, 2, 0x8a, 10, ..] => {
+            "it is a PyTorch file in the form from before version 1.6, which is not read"
+        }
         [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file",
         [0x28, 0xb5, 0x2f, 0xfd, ..] => "it is a Zstandard file",
         [0x04, 0x22, 0x4d, 0x18, ..] => "it is an LZ4 file",

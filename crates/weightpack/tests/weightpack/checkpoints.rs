@@ -94,7 +94,11 @@ fn files_that_do_not_parse_come_back_with_a_warning() {
             let warnings = weightpack::compress(&path, &packed, &options).unwrap().warnings;
             assert_eq!(
                 warnings.len(),
-                usize::from(!path.ends_with("weights_without_extension")),
+                usize::from(
+                    !["weights_without_extension", "pytorch_model.bin"]
+                        .iter()
+                        .any(|name| path.ends_with(name))
+                ),
                 "{}",
                 path.display()
             );
@@ -127,7 +131,7 @@ fn a_bad_download_is_told_for_what_it_is() {
     ] {
         let path = set.join(format!("invalid/{name}.safetensors"));
         assert_says(Checkpoint::open(&path), &[name, cause]);
-        assert_says(Checkpoint::from_source(name, pack(&fs::read(path).unwrap())), &[name, cause]);
+        assert_says(Checkpoint::from_source(&path, pack(&fs::read(&path).unwrap())), &[name, cause]);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The crate as its users see it.
 
 mod checkpoints;
+mod containers;
 mod damage;
 mod files;
 mod format;
