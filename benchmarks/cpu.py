@@ -44,10 +44,10 @@ def main() -> None:
             figures = json.loads(line)
             rounds.setdefault(f"weightpack, {figures.pop('name')}", []).append(figures)
     best = {name: {key: max(run[key] for run in runs) for key in runs[0]} for name, runs in rounds.items()}
-    print(f"{'':22} {'size':>7} {'encode GB/s':>16} {'decode GB/s':>16}")
+    print(f"{'':32} {'size':>7} {'encode GB/s':>16} {'decode GB/s':>16}")
     for name, row in best.items():
         rates = [f"{row[way]:8.2f} ({row[way] / best['ZipNN'][way]:.2f}x)" for way in ("encode", "decode")]
-        print(f"{name:22} {row['size']:7.2%}", *rates)
+        print(f"{name:32} {row['size']:7.2%}", *rates)
 
 
 if __name__ == "__main__":

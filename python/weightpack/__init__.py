@@ -14,6 +14,7 @@ from ._errors import (
     TooNewError,
     WeightpackError,
     WeightpackWarning,
+    WrongBaseError,
 )
 from ._files import Report, compress, decompress, verify
 from ._loading import Stats
@@ -33,6 +34,7 @@ __all__ = [
     "TooNewError",
     "WeightpackError",
     "WeightpackWarning",
+    "WrongBaseError",
     "__version__",
     "compress",
     "decompress",

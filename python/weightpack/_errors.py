@@ -54,6 +54,12 @@ class BadIndexError(ArgumentError, IndexError):
     """An index does not fit a tensor. Callers catch it as an `IndexError` or as a `SafetensorError`."""
 
 
+class WrongBaseError(WeightpackError):
+    """The archive is a difference from a base model, which was not given or is another."""
+
+    __module__ = "weightpack"
+
+
 class GpuError(WeightpackError, RuntimeError):
     """There is no usable GPU, or a call to it failed."""
 
@@ -75,6 +81,7 @@ _CLASSES: dict[str, type[WeightpackError]] = {
     "OverLimit": FormatError,
     "TooNew": TooNewError,
     "NoSuchTensor": MissingTensorError,
+    "WrongBase": WrongBaseError,
     "BadArgument": ArgumentError,
     "NoGpu": GpuError,
     "Gpu": GpuError,

@@ -80,13 +80,13 @@ class Loader:
         except IndexError as cause:
             raise BadIndexError._about(tensor.file, tensor.name, cause) from None
 
-    def load_into(self, pairs: Iterable[tuple[Tensor, Any]]) -> None:
+    def load_into(self, pairs: Iterable[tuple[Tensor, Any]], hold_base: bool = False) -> None:
         """Checks every target before it writes to any. Of tensors with one target, the last is loaded."""
         chosen: dict[Region, tuple[Tensor, Memory]] = {}
         for tensor, array in pairs:
             memory = _target(tensor, array)
             chosen[memory.region] = tensor, memory
-        self._fill([tensor for tensor, _ in chosen.values()], list(chosen))
+        self._fill([tensor for tensor, _ in chosen.values()], list(chosen), hold_base)
         for _, memory in chosen.values():
             if memory.write_back:
                 memory.write_back()
@@ -98,8 +98,8 @@ class Loader:
             warn(describe(tensor.file, tensor.name, f"{cause}, so it is given as a vector of its bytes"))
             return self.framework.layout("U8", [tensor.nbytes])
 
-    def _fill(self, tensors: Sequence[Tensor], regions: Sequence[Region]) -> None:
-        done = Stats(*_native.load(tensors, regions))
+    def _fill(self, tensors: Sequence[Tensor], regions: Sequence[Region], hold_base: bool = False) -> None:
+        done = Stats(*_native.load(tensors, regions, hold_base))
         with self._counting:
             self.stats = Stats(*(total + more for total, more in zip(self.stats, done, strict=True)))
         if done.bytes_decoded_on_cpu > max(_NOTICEABLE, done.bytes_out // 2):

@@ -37,12 +37,18 @@ class safe_open:
 
     `filename` is a file, a shard index, a model's folder, a URL, a binary file object, or bytes.
     `framework` is `"pt"`, `"numpy"`, `"cupy"` or `"jax"`. `device` is a device, or a function from a tensor's
-    name to one; the default is the CPU, or for CuPy and JAX their own default. `backend` has no effect, since
-    nothing is ever mapped.
+    name to one; the default is the CPU, or for CuPy and JAX their own default. `base` is the model that an
+    archive of differences needs. `backend` has no effect, since nothing is ever mapped.
     """
 
     def __init__(
-        self, filename: Source, framework: str, device: Any = None, *, backend: str = "pread"
+        self,
+        filename: Source,
+        framework: str,
+        device: Any = None,
+        *,
+        base: Source | None = None,
+        backend: str = "pread",
     ) -> None:
         self._name, self._device = name_of(filename), device
         if backend not in ("mmap", "pread"):
@@ -51,7 +57,7 @@ class safe_open:
             self._loader = Loader(framework_named(framework))
         except Unsuitable as cause:
             raise misuse(self._name, None, cause) from None
-        self._checkpoint: Checkpoint | None = open_checkpoint(filename)
+        self._checkpoint: Checkpoint | None = open_checkpoint(filename, base)
         if not callable(device):
             self._device = self._loader.device(device, self._name)
 
@@ -114,6 +120,12 @@ class safe_open:
         """
         checkpoint = self._open()
         self._loader.load_into((checkpoint.tensor(name), array) for name, array in targets.items())
+
+    def apply(self, targets: Mapping[str, Any]) -> None:
+        """As `load_into`, for targets that hold the base model's weights. Only the differences are read."""
+        checkpoint = self._open()
+        pairs = ((checkpoint.tensor(name), array) for name, array in targets.items())
+        self._loader.load_into(pairs, hold_base=True)
 
     def _open(self) -> Checkpoint:
         if (checkpoint := self._checkpoint) is None:

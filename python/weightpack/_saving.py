@@ -9,7 +9,7 @@ from ._errors import misuse
 from ._files import Report, report_from
 from ._frameworks import memory_of
 from ._frameworks.base import Memory, Region, Unsuitable
-from ._sources import Path, is_url, name_of
+from ._sources import Path, Source, is_url, name_of, open_base
 
 Metadata: TypeAlias = Mapping[str, str] | None
 
@@ -45,10 +45,20 @@ def save(arrays: Mapping[str, Any], metadata: Metadata) -> bytes:
     return _native.save(name, _entries(memories), _checked(name, metadata))
 
 
-def save_file(arrays: Mapping[str, Any], path: Path, metadata: Metadata) -> Report:
+def save_file(
+    arrays: Mapping[str, Any],
+    path: Path,
+    metadata: Metadata,
+    best: bool = False,
+    base: Source | None = None,
+    bits: float | None = None,
+) -> Report:
     name = os.fsdecode(path)
     if is_url(name):
         raise misuse(name_of(name), None, "only a local file can be written")
     memories = _memories(name, arrays)
     is_plain = name.endswith(".safetensors")
-    return report_from(_native.save_file(name, _entries(memories), _checked(name, metadata), is_plain))
+    if is_plain and (best or base is not None or bits is not None):
+        raise misuse(name, None, "best, base and bits need a packed file, and this name is a plain one's")
+    modes = best, open_base(base), bits
+    return report_from(_native.save_file(name, _entries(memories), _checked(name, metadata), is_plain, modes))

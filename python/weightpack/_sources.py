@@ -27,7 +27,13 @@ def is_url(path: Path) -> bool:
     return re.match(r"[a-z][a-z0-9]+://", os.fsdecode(path)) is not None
 
 
-def open_checkpoint(source: Source) -> Checkpoint:
+def open_base(base: Source | None) -> Checkpoint | None:
+    return None if base is None else open_checkpoint(base)
+
+
+def open_checkpoint(source: Source, base: Source | None = None) -> Checkpoint:
+    if base is not None:
+        return open_checkpoint(source).over(open_checkpoint(base))
     name = name_of(source)
     if isinstance(source, str | os.PathLike):
         return Checkpoint.open(os.fsdecode(source))

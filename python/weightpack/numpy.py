@@ -13,9 +13,11 @@ from ._sources import Data, Path, Source
 __all__ = ["load", "load_file", "save", "save_file"]
 
 
-def load_file(filename: Source, *, backend: str = "pread") -> dict[str, NDArray[Any]]:
+def load_file(
+    filename: Source, *, base: Source | None = None, backend: str = "pread"
+) -> dict[str, NDArray[Any]]:
     """Loads all tensors of a packed or plain checkpoint. The arguments are those of `safe_open`."""
-    with safe_open(filename, "numpy", backend=backend) as file:
+    with safe_open(filename, "numpy", base=base, backend=backend) as file:
         return file.get_tensors()
 
 
@@ -25,11 +27,17 @@ def load(data: Data) -> dict[str, NDArray[Any]]:
 
 
 def save_file(
-    tensor_dict: Mapping[str, Any], filename: Path, metadata: Mapping[str, str] | None = None
+    tensor_dict: Mapping[str, Any],
+    filename: Path,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    best: bool = False,
+    base: Source | None = None,
+    bits: float | None = None,
 ) -> Report:
     """Writes a packed file, or a plain one if the name ends in `.safetensors`. An existing file is replaced
-    only once the new one is complete."""
-    return _saving.save_file(tensor_dict, filename, metadata)
+    only once the new one is complete. The options are those of `weightpack.compress`."""
+    return _saving.save_file(tensor_dict, filename, metadata, best, base, bits)
 
 
 def save(tensor_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> bytes:

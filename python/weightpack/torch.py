@@ -12,7 +12,7 @@ from ._files import Report
 from ._open import safe_open
 from ._sources import Data, Path, Source, name_of
 
-__all__ = ["load", "load_file", "load_into", "load_model", "save", "save_file", "save_model"]
+__all__ = ["apply_file", "load", "load_file", "load_into", "load_model", "save", "save_file", "save_model"]
 
 _Device: TypeAlias = str | int | torch.device
 _Placement: TypeAlias = _Device | Callable[[str], _Device]
@@ -23,10 +23,10 @@ class _MismatchError(WeightpackError, RuntimeError):
 
 
 def load_file(
-    filename: Source, device: _Placement = "cpu", *, backend: str = "pread"
+    filename: Source, device: _Placement = "cpu", *, base: Source | None = None, backend: str = "pread"
 ) -> dict[str, torch.Tensor]:
     """Loads all tensors of a packed or plain checkpoint. The arguments are those of `safe_open`."""
-    with safe_open(filename, "pt", device, backend=backend) as file:
+    with safe_open(filename, "pt", device, base=base, backend=backend) as file:
         return file.get_tensors()
 
 
@@ -35,16 +35,30 @@ def load(data: Data, device: _Placement = "cpu") -> dict[str, torch.Tensor]:
     return load_file(data, device)
 
 
-def load_into(tensors: Mapping[str, torch.Tensor], filename: Source) -> None:
+def load_into(tensors: Mapping[str, torch.Tensor], filename: Source, *, base: Source | None = None) -> None:
     """Loads the named tensors into existing ones, such as a model's `state_dict()`, with no second copy.
 
     Dtypes and shapes must be the file's. A name that the file lacks is an error, unless its tensor is part
     of one that is loaded.
     """
+    with safe_open(filename, "pt", base=base) as file:
+        file.load_into(_untied(tensors, file))
+
+
+def apply_file(tensors: Mapping[str, torch.Tensor], filename: Source) -> None:
+    """Turns a base model's tensors into a fine-tune's, in place, reading only the differences.
+
+    It is `load_into` for tensors that hold the base. They go by the fine-tune's names. On each device, a
+    wrong base is refused before anything is written.
+    """
     with safe_open(filename, "pt") as file:
-        stored = set(file.offset_keys())
-        tied = aliases(tensors, prefer=stored)
-        file.load_into({name: tensor for name, tensor in tensors.items() if tied.get(name) not in stored})
+        file.apply(_untied(tensors, file))
+
+
+def _untied(tensors: Mapping[str, torch.Tensor], file: safe_open) -> dict[str, torch.Tensor]:
+    stored = set(file.offset_keys())
+    tied = aliases(tensors, prefer=stored)
+    return {name: tensor for name, tensor in tensors.items() if tied.get(name) not in stored}
 
 
 def load_model(
@@ -53,6 +67,7 @@ def load_model(
     strict: bool = True,
     device: _Placement = "cpu",
     *,
+    base: Source | None = None,
     backend: str = "pread",
 ) -> tuple[list[str], list[str]]:
     """Loads a checkpoint on `device` and passes it to `model.load_state_dict`.
@@ -60,7 +75,7 @@ def load_model(
     Returns the names that the file lacks and those that the model lacks; with `strict`, any is an error. Of
     tied tensors, the file needs only one.
     """
-    stored = load_file(filename, device, backend=backend)
+    stored = load_file(filename, device, base=base, backend=backend)
     lacking, unexpected = model.load_state_dict(stored, strict=False)
     state = model.state_dict()
     tied = aliases(state, prefer=stored)
@@ -83,11 +98,18 @@ def _holds(target: torch.Tensor, source: torch.Tensor) -> bool:
 
 
 def save_file(
-    tensors: Mapping[str, torch.Tensor], filename: Path, metadata: Mapping[str, str] | None = None
+    tensors: Mapping[str, torch.Tensor],
+    filename: Path,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    best: bool = False,
+    base: Source | None = None,
+    bits: float | None = None,
 ) -> Report:
     """Writes a packed file, or a plain one if the name ends in `.safetensors`. An existing file is replaced
-    only once the new one is complete. Tensors may be on any device, share memory, and have any strides."""
-    return _saving.save_file(tensors, filename, metadata)
+    only once the new one is complete. Tensors may be on any device, share memory, and have any strides.
+    The options are those of `weightpack.compress`."""
+    return _saving.save_file(tensors, filename, metadata, best, base, bits)
 
 
 def save(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> bytes:

@@ -1,8 +1,10 @@
-//! The tensor codec on one core, memory to memory. Prints a JSON line for each instruction set.
+//! The tensor codec on one core, memory to memory. Prints a JSON line for each instruction set, and for whole
+//! archives.
 
+use std::io::Cursor;
 use std::time::{Duration, Instant};
 
-use weightpack::HostBuffer;
+use weightpack::{Checkpoint, Contents, Dtype, HostBuffer, Options, TensorData};
 use weightpack_rans::{Chunk, Encoder, Isa};
 
 use crate::{CHUNK, Result, gb_per_s};
@@ -35,12 +37,37 @@ pub fn run(data: &[u8]) -> Result<()> {
         if *out != *data {
             return Err("the decoded bytes differ".into());
         }
-        let (size, encode, decode) = (
-            packed.len() as f64 / data.len() as f64,
-            gb_per_s(data.len(), encode),
-            gb_per_s(data.len(), decode),
-        );
-        println!(r#"{{"name": "{isa}", "size": {size:.5}, "encode": {encode:.3}, "decode": {decode:.3}}}"#);
+        print(isa.name(), data.len(), packed.len(), encode, decode);
     }
+    whole("whole archive", data, Options::new())?;
+    whole("whole archive, best", data, Options::new().best(true))
+}
+
+fn print(name: &str, len: usize, stored: usize, encode: Duration, decode: Duration) {
+    let (size, encode, decode) = (stored as f64 / len as f64, gb_per_s(len, encode), gb_per_s(len, decode));
+    println!(r#"{{"name": "{name}", "size": {size:.5}, "encode": {encode:.3}, "decode": {decode:.3}}}"#);
+}
+
+/// With checksums, and with each payload decoded again before it is written.
+fn whole(name: &str, data: &[u8], options: Options) -> Result<()> {
+    const COLUMNS: usize = 576;
+    let (rows, options) = (data.len() / 2 / COLUMNS, options.threads(1));
+    let (shape, data) = ([rows as u64, COLUMNS as u64], &data[..2 * rows * COLUMNS]);
+    let contents = Contents::new(name, [TensorData::on_host("w", Dtype::Bf16, &shape, data)], None)?;
+    let (mut packed, mut out) = (Vec::new(), HostBuffer::new(data.len())?);
+    let (mut encode, mut decode) = (Duration::MAX, Duration::MAX);
+    for _ in 0..RUNS {
+        let started = Instant::now();
+        contents.write_packed(Cursor::new(&mut packed), &options)?;
+        encode = encode.min(started.elapsed());
+    }
+    let (stored, checkpoint) = (packed.len(), Checkpoint::from_source(name, packed)?);
+    for _ in 0..RUNS {
+        decode = decode.min(weightpack::load_into([(checkpoint.tensor("w")?, &mut *out)], &options)?.elapsed);
+    }
+    if *out != *data {
+        return Err("the decoded bytes differ".into());
+    }
+    print(name, data.len(), stored, encode, decode);
     Ok(())
 }

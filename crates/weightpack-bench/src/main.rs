@@ -3,6 +3,7 @@
 mod cpu;
 mod kernels;
 mod loader;
+mod modes;
 mod nvcomp;
 mod remote;
 mod standard;
@@ -22,6 +23,7 @@ const CHUNK: usize = 256 << 10;
 const USAGE: &str = "usage: weightpack-bench kernels SAMPLE.bf16 [LIBNVCOMP]
        weightpack-bench loader SAMPLE.bf16 FOLDER [THREADS...]
        weightpack-bench standard SAMPLE.bf16 FOLDER
+       weightpack-bench modes SAMPLE.bf16 FOLDER
        weightpack-bench cpu|remote SAMPLE.bf16";
 
 fn median(mut measure: impl FnMut() -> Result<Duration>, runs: usize) -> Result<Duration> {
@@ -71,6 +73,7 @@ fn run(arguments: &[&str]) -> Result<()> {
             loader::run(&read(sample)?, Path::new(folder), &threads)
         }
         ["standard", sample, folder] => standard::run(&read(sample)?, Path::new(folder)),
+        ["modes", sample, folder] => modes::run(&read(sample)?, Path::new(folder)),
         ["cpu", sample] => cpu::run(&read(sample)?),
         ["remote", sample] => remote::run(&read(sample)?),
         _ => Err(USAGE.into()),

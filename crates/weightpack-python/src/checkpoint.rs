@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pyo3::prelude::*;
-use weightpack::Source;
+use weightpack::{Options, Source};
 
 use crate::calls::abandonable;
 use crate::errors::OrRaise;
@@ -13,7 +14,8 @@ use crate::sources::{Buffer, Reader};
 
 #[pyclass(frozen, module = "weightpack._native")]
 pub(crate) struct Checkpoint {
-    inner: weightpack::Checkpoint,
+    pub(crate) inner: Arc<weightpack::Checkpoint>,
+    base: Option<Arc<weightpack::Checkpoint>>,
     is_local: bool,
 }
 
@@ -21,6 +23,7 @@ pub(crate) struct Checkpoint {
 #[pyclass(frozen, module = "weightpack._native")]
 pub(crate) struct Tensor {
     pub(crate) inner: weightpack::Tensor,
+    base: Option<Arc<weightpack::Checkpoint>>,
     /// Whether reading it runs no Python code and waits for no server.
     pub(crate) is_local: bool,
 }
@@ -32,11 +35,12 @@ impl Checkpoint {
         source: impl Source + 'static,
         is_local: bool,
     ) -> PyResult<Self> {
-        Ok(Self { inner: abandonable(py, || weightpack::Checkpoint::from_source(name, source))?, is_local })
+        let inner = abandonable(py, || weightpack::Checkpoint::from_source(name, source))?.into();
+        Ok(Self { inner, base: None, is_local })
     }
 
     fn handle(&self, tensor: &weightpack::Tensor) -> Tensor {
-        Tensor { inner: tensor.clone(), is_local: self.is_local }
+        Tensor { inner: tensor.clone(), base: self.base.clone(), is_local: self.is_local }
     }
 }
 
@@ -45,7 +49,11 @@ impl Checkpoint {
     #[staticmethod]
     fn open(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
         abandonable(py, move || {
-            Ok(Self { inner: weightpack::Checkpoint::open(&path)?, is_local: path.exists() })
+            Ok(Self {
+                inner: weightpack::Checkpoint::open(&path)?.into(),
+                base: None,
+                is_local: path.exists(),
+            })
         })
     }
 
@@ -65,6 +73,15 @@ impl Checkpoint {
         Self::from_source(file.py(), name, crate::sources::duplicate(file)?, true)
     }
 
+    /// The same checkpoint, whose tensors load over this base.
+    fn over(&self, base: &Self) -> Self {
+        Self {
+            inner: self.inner.clone(),
+            base: Some(base.inner.clone()),
+            is_local: self.is_local && base.is_local,
+        }
+    }
+
     fn names(&self) -> Vec<&str> {
         self.inner.tensors().iter().map(weightpack::Tensor::name).collect()
     }
@@ -79,6 +96,17 @@ impl Checkpoint {
 
     fn metadata(&self) -> Option<&BTreeMap<String, String>> {
         self.inner.metadata()
+    }
+}
+
+impl Tensor {
+    /// The options for loading tensors of one checkpoint.
+    pub(crate) fn options(tensors: &[Py<Self>]) -> Options {
+        tensors
+            .first()
+            .and_then(|tensor| tensor.get().base.clone())
+            .into_iter()
+            .fold(Options::new(), Options::base)
     }
 }
 
@@ -109,7 +137,16 @@ impl Tensor {
         self.inner.file().as_os_str()
     }
 
+    #[getter]
+    fn base(&self) -> Option<&str> {
+        self.inner.base()
+    }
+
     fn rows(&self, py: Python<'_>, start: u64, stop: u64) -> PyResult<Self> {
-        Ok(Self { inner: self.inner.rows(start..stop).or_raise(py)?, is_local: self.is_local })
+        Ok(Self {
+            inner: self.inner.rows(start..stop).or_raise(py)?,
+            base: self.base.clone(),
+            is_local: self.is_local,
+        })
     }
 }

@@ -11,7 +11,7 @@ use weightpack::{Contents, Dtype, Error, Options, Output, Result, TensorData};
 use crate::calls::cancellable;
 use crate::checkpoint::Tensor;
 use crate::errors::{OrRaise, about_tensor, misuse};
-use crate::files::{Fields, fields};
+use crate::files::{Fields, Modes, fields};
 use crate::gpus;
 use crate::memory::{Region, Targets};
 
@@ -27,20 +27,28 @@ type Metadata = Option<BTreeMap<String, String>>;
 pub(crate) struct Entry(String, String, Vec<u64>, Region);
 
 #[pyfunction]
-pub(crate) fn load(py: Python<'_>, tensors: Vec<Py<Tensor>>, regions: Vec<Region>) -> PyResult<Counts> {
+#[pyo3(signature = (tensors, regions, hold_base = false))]
+pub(crate) fn load(
+    py: Python<'_>,
+    tensors: Vec<Py<Tensor>>,
+    regions: Vec<Region>,
+    hold_base: bool,
+) -> PyResult<Counts> {
     assert_eq!(tensors.len(), regions.len(), "each tensor needs a region");
     let is_brief = tensors.iter().all(|tensor| tensor.get().is_local)
         && regions.iter().map(Region::len).sum::<usize>() <= BRIEF;
+    let options = Tensor::options(&tensors);
     let tensors: Vec<_> = tensors.iter().map(|tensor| &tensor.get().inner).collect();
-    let work = |options: &Options| fill(&tensors, regions, options);
-    if is_brief {
-        py.detach(|| work(&Options::new())).or_raise(py)
-    } else {
-        cancellable(py, Options::new(), work)
-    }
+    let work = |options: &Options| fill(&tensors, regions, hold_base, options);
+    if is_brief { py.detach(|| work(&options)).or_raise(py) } else { cancellable(py, options, work) }
 }
 
-fn fill(tensors: &[&weightpack::Tensor], regions: Vec<Region>, options: &Options) -> Result<Counts> {
+fn fill(
+    tensors: &[&weightpack::Tensor],
+    regions: Vec<Region>,
+    hold_base: bool,
+    options: &Options,
+) -> Result<Counts> {
     let blame =
         |error: Error, tensor: &weightpack::Tensor| about_tensor(error, tensor.name()).in_file(tensor.file());
     let mut targets = Targets::new(regions).map_err(|(first, second)| {
@@ -60,10 +68,17 @@ fn fill(tensors: &[&weightpack::Tensor], regions: Vec<Region>, options: &Options
             }
         }
     }
-    let mut all = vec![weightpack::load_into(on_host, options)?];
+    let mut all = vec![if hold_base {
+        weightpack::apply(on_host, options)
+    } else {
+        weightpack::load_into(on_host, options)
+    }?];
     for (queue, pairs) in on_gpus {
         let file = pairs[0].0.file();
-        let load = || gpus::loader(queue.0)?.load_into(pairs, &queue.stream()?, options);
+        let load = || match (gpus::loader(queue.0)?, &queue.stream()?) {
+            (loader, stream) if hold_base => loader.apply(pairs, stream, options),
+            (loader, stream) => loader.load_into(pairs, stream, options),
+        };
         all.push(load().map_err(|error| error.in_file(file))?);
     }
     Ok(all.iter().fold((0, 0, 0), |(read, made, on_cpu), stats| {
@@ -117,8 +132,9 @@ pub(crate) fn save_file(
     entries: Vec<Entry>,
     metadata: Metadata,
     plain: bool,
+    modes: Modes,
 ) -> PyResult<Fields> {
-    cancellable(py, Options::new(), |options| {
+    cancellable(py, modes.options(), |options| {
         let contents = contents(&path, &entries, &metadata)?;
         let output = Output::create(&path, true)?;
         let report = if plain {

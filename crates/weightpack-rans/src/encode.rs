@@ -46,14 +46,14 @@ fn is_constant(data: &[u8], width: usize) -> bool {
 impl Encoder {
     /// An encoder that uses this instruction set.
     pub fn new(isa: Isa) -> Self {
-        let parts =
-            PartEncoder { isa, has_long_blocks: false, fixed: Vec::new(), blocks: Default::default() };
+        let parts = PartEncoder { isa, is_thorough: false, fixed: Vec::new(), blocks: Default::default() };
         Self { parts, payload: Vec::new(), rival: Vec::new(), scratch: Vec::new() }
     }
 
-    pub(crate) fn with_long_blocks(isa: Isa) -> Self {
+    /// An encoder that puts size before the speed of decoding one layer on a GPU.
+    pub(crate) fn thorough(isa: Isa) -> Self {
         let mut encoder = Self::new(isa);
-        encoder.parts.has_long_blocks = true;
+        encoder.parts.is_thorough = true;
         encoder
     }
 
@@ -106,7 +106,11 @@ impl Encoder {
         let mut size = data.len();
         let mut sample_misled = false;
         if width <= 4 {
-            let model = Census::new(&self.scratch, width, values).narrow();
+            let mut census = Census::new(&self.scratch, width, values);
+            if self.parts.is_thorough {
+                census.overlook_low_bits(&self.scratch);
+            }
+            let model = census.narrow();
             if model.size < size && !clearly_smaller(planes_size + size / 50, model.size) {
                 let expected = model.size;
                 self.parts.encode(data, model, &mut self.payload);
@@ -151,7 +155,7 @@ impl Encoder {
 /// Writes coded parts.
 struct PartEncoder {
     isa: Isa,
-    has_long_blocks: bool,
+    is_thorough: bool,
     /// The states and raw rows of the part so far. They follow all of its streams.
     fixed: Vec<u8>,
     blocks: [BlockBuffers; 2],
@@ -178,7 +182,7 @@ struct PartCoding {
 
 impl PartEncoder {
     fn encode(&mut self, data: &[u8], mut model: Model, out: &mut Vec<u8>) {
-        if self.has_long_blocks {
+        if self.is_thorough {
             model.lengthen();
         }
         let (split, table) = (model.split, model.table());

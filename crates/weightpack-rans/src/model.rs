@@ -122,6 +122,17 @@ impl Census {
         Self { width: WIDTH as u8, values, counts, shift, origin: 0, always, varying: always ^ ever }
     }
 
+    /// Takes low bits for zeros if so few values have any of them set that patching those costs less.
+    pub(crate) fn overlook_low_bits(&mut self, sample: &[u8]) {
+        let mut counts = [0; 33];
+        let values = if self.width == 4 { sample.as_chunks::<4>().0 } else { &[] };
+        values.iter().for_each(|&value| counts[widen(value).trailing_zeros() as usize] += 1);
+        let saving =
+            |low: usize| (low * values.len()).saturating_sub(64 * counts[..low].iter().sum::<usize>());
+        let low = (0..=16).rev().max_by_key(|&low| saving(low)).unwrap_or(0);
+        (self.varying, self.always) = (self.varying >> low << low, self.always >> low << low);
+    }
+
     /// The best model for values of two or four bytes that lie around [`residual_bias`].
     pub(crate) fn residuals(sample: &[u8], width: usize, values: usize) -> Model {
         const KEYS: usize = 4096;

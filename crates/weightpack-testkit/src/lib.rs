@@ -1,6 +1,7 @@
 //! What weightpack's tests share: a reference decoder, sample data and a mock CUDA driver.
 
 pub mod gpu;
+pub mod matrices;
 pub mod reference;
 pub mod samples;
 pub mod web;

@@ -50,7 +50,7 @@ pub use error::{Error, ErrorKind};
 pub use files::{Output, Report, compress, copy, decompress, verify};
 pub use format::Loss;
 pub use inspect::{CodecUse, FileInfo, inspect};
-pub use load::{GpuLoader, HostBuffer, Stats, load, load_into};
+pub use load::{GpuLoader, HostBuffer, Stats, apply, load, load_into};
 pub use options::{Codec, Device, Options, Progress};
 pub use pack::pack;
 pub use safetensors::Dtype;

@@ -149,13 +149,12 @@ def memory_of(tensor: torch.Tensor, writable: bool) -> Memory:
     if is_lazy or not tensor.is_contiguous() or tensor.device != device:
         plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         original, copy = (tensor, plain) if is_lazy else (_bits(tensor), _bits(plain))
+        copy.copy_(original)
         if writable:
 
             def write_back() -> None:
                 original.copy_(copy)
 
-        else:
-            copy.copy_(original)
     elif writable and not tensor.is_inference():
         # So that autograd refuses a backward pass that needs the old values.
         torch.autograd.graph.increment_version(tensor)

@@ -19,7 +19,7 @@ pub struct FilterEncoder {
 impl FilterEncoder {
     /// An encoder that uses this instruction set.
     pub fn new(isa: Isa) -> Self {
-        Self { isa, inner: Encoder::with_long_blocks(isa), filtered: Vec::new(), payload: Vec::new() }
+        Self { isa, inner: Encoder::thorough(isa), filtered: Vec::new(), payload: Vec::new() }
     }
 
     /// Takes out the scales of rows and columns, and the columns' signs or means, as far as they pay.

@@ -11,6 +11,13 @@ use crate::format::{Link, Links};
 use crate::store::Store;
 use crate::{Error, ErrorKind, Options, Result, Tensor};
 
+/// Where a load finds the base.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Base {
+    InOptions,
+    InTargets,
+}
+
 /// A chunk that is a difference, and the store that it is in.
 #[derive(Clone, Copy)]
 pub(crate) struct Need<'a> {

@@ -4,12 +4,15 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use super::plan::{Batch, Item, Plan, Request, Target, payload};
+use weightpack_rans::filter::digest;
+
+use super::plan::{Batch, Item, Plan, Request, payload};
+use crate::base::{self, Base};
 use crate::error::InFile;
 use crate::format::{ChunkCodec, Entry};
 use crate::store::Store;
 use crate::workers::{self, lock};
-use crate::{HostBuffer, Options, Result, Stats, Tensor, base};
+use crate::{HostBuffer, Options, Result, Stats, Tensor};
 
 /// The largest chunk fits, and a batch is still in the core's cache when it is decoded.
 const STAGING: usize = 1 << 20;
@@ -36,18 +39,40 @@ pub fn load_into<'a>(
     pairs: impl IntoIterator<Item = (&'a Tensor, &'a mut [u8])>,
     options: &Options,
 ) -> Result<Stats> {
+    run(Request::for_tensors(pairs)?, Base::InOptions, options)
+}
+
+/// As [`load_into`], where each slice already holds the tensor's [base](Tensor::base), if it has one. A wrong base is
+/// refused before anything is written.
+pub fn apply<'a>(
+    pairs: impl IntoIterator<Item = (&'a Tensor, &'a mut [u8])>,
+    options: &Options,
+) -> Result<Stats> {
+    run(Request::for_tensors(pairs)?, Base::InTargets, options)
+}
+
+fn run(mut requests: Vec<Request<'_, &mut [u8]>>, base: Base, options: &Options) -> Result<Stats> {
     let started = Instant::now();
-    let mut requests = Request::for_tensors(pairs)?;
     for Request { store, start, target } in &requests {
-        base::needs(store, *start..start + target.len() as u64)
-            .try_for_each(|need| need.locate(options).map(drop))?;
+        for need in base::needs(store, *start..start + target.len() as u64) {
+            let held = need
+                .link
+                .range
+                .start
+                .checked_sub(*start)
+                .and_then(|at| target[at as usize..].get(..need.len()));
+            match held.filter(|_| base == Base::InTargets) {
+                Some(bytes) => need.confirm(digest(options.isa, bytes))?,
+                None => _ = need.locate(options)?,
+            }
+        }
     }
     let total = Mutex::new(crate::hct::load_on_cpu(&mut requests, options)?);
     lock(&total).add_bytes(&super::frames::load_on_cpu(&mut requests, options)?);
     let plan = Plan::new(requests, options, STAGING, 0);
     options.progress.expect(plan.output);
     workers::run(plan.pace.threads, plan, |batches| {
-        let mut worker = Worker::new(options);
+        let mut worker = Worker { base, ..Worker::new(options) };
         for mut batch in batches {
             worker.fill(&mut batch, Store::blame)?;
             lock(&total).add_bytes(&batch.stats());
@@ -97,6 +122,7 @@ pub(crate) fn for_each_chunk(
 
 struct Worker<'o> {
     options: &'o Options,
+    base: Base,
     staging: Vec<u8>,
     chunk: Vec<u8>,
 }
@@ -107,15 +133,25 @@ fn room(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
     &mut buffer[..len]
 }
 
-fn decode(store: &Store<'_>, entry: &Entry, payload: &[u8], out: &mut [u8], options: &Options) -> Result<()> {
-    let base =
-        base::needs(store, entry.start..entry.end()).next().map(|need| need.read(options)).transpose()?;
-    entry.codec.decode_over(options.isa, payload, &base.unwrap_or_default(), out)
+/// `base` says whether `out` holds the chunk's base.
+fn decode(
+    store: &Store<'_>,
+    entry: &Entry,
+    payload: &[u8],
+    (out, base): (&mut [u8], Base),
+    options: &Options,
+) -> Result<()> {
+    let base = match base::needs(store, entry.start..entry.end()).next() {
+        Some(_) if base == Base::InTargets => out.to_vec(),
+        Some(need) => need.read(options)?,
+        None => Vec::new(),
+    };
+    entry.codec.decode_over(options.isa, payload, &base, out)
 }
 
 impl<'o> Worker<'o> {
     fn new(options: &'o Options) -> Self {
-        Self { options, staging: Vec::new(), chunk: Vec::new() }
+        Self { options, base: Base::InOptions, staging: Vec::new(), chunk: Vec::new() }
     }
 
     fn stage<T>(&mut self, batch: &Batch<'_, T>) -> Result<()> {
@@ -128,7 +164,7 @@ impl<'o> Worker<'o> {
             return Ok(payload);
         }
         let chunk = room(&mut self.chunk, item.entry.len as usize);
-        decode(store, &item.entry, payload, chunk, self.options)?;
+        decode(store, &item.entry, payload, (chunk, Base::InOptions), self.options)?;
         Ok(chunk)
     }
 
@@ -157,9 +193,17 @@ impl<'o> Worker<'o> {
     }
 
     fn fill_item(&mut self, store: &Store<'_>, item: &mut Item<&mut [u8]>) -> Result<()> {
-        if item.pieces.len() == 1 && Target::len(&item.pieces[0].1) == item.entry.len as usize {
+        let len = item.entry.len as usize;
+        let is_direct = item.pieces.len() == 1 || self.base == Base::InTargets;
+        let is_filled = |target: &[u8]| is_direct && target.len() == len;
+        if item.pieces.iter().any(|(_, target)| is_filled(target)) {
             let payload = payload(store, item, &self.staging)?;
-            return decode(store, &item.entry, payload, item.pieces[0].1, self.options);
+            for (_, target) in item.pieces.iter_mut().filter(|(_, target)| is_filled(target)) {
+                decode(store, &item.entry, payload, (target, self.base), self.options)?;
+            }
+        }
+        if item.pieces.iter().all(|(_, target)| is_filled(target)) {
+            return Ok(());
         }
         let chunk = self.decode(store, item)?;
         for (at, target) in &mut item.pieces {

@@ -8,10 +8,11 @@ use weightpack_cuda::rans::{Decoder, Slot};
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream};
 
 use super::frames;
-use super::gpu_base::{self, Base};
+use super::gpu_base;
 use super::gpu_worker::{Buffers, Worker};
 use super::plan::{Plan, Request};
 use super::standard::StandardChunks;
+use crate::base::Base;
 use crate::error::InFile;
 use crate::frames::GpuFrames;
 use crate::options::Pace;
@@ -72,9 +73,9 @@ impl GpuLoader {
     /// Loads each tensor into device memory of its size, at any alignment. Nothing is written until the work
     /// already queued on `stream` has finished, and all is written when the call returns. After an error, the
     /// targets hold nothing of use.
-    pub fn load_into<'a>(
+    pub fn load_into<'a, 'b>(
         &self,
-        pairs: impl IntoIterator<Item = (&'a Tensor, DeviceSlice<'a>)>,
+        pairs: impl IntoIterator<Item = (&'a Tensor, DeviceSlice<'b>)>,
         stream: &Stream,
         options: &Options,
     ) -> Result<Stats> {
@@ -85,9 +86,9 @@ impl GpuLoader {
 
     /// As [`GpuLoader::load_into`], where each target already holds the tensor's [base](Tensor::base), if it has
     /// one. Only the differences are read. A wrong base is refused before anything is written.
-    pub fn apply<'a>(
+    pub fn apply<'a, 'b>(
         &self,
-        pairs: impl IntoIterator<Item = (&'a Tensor, DeviceSlice<'a>)>,
+        pairs: impl IntoIterator<Item = (&'a Tensor, DeviceSlice<'b>)>,
         stream: &Stream,
         options: &Options,
     ) -> Result<Stats> {

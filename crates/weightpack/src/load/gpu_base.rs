@@ -3,20 +3,13 @@
 use weightpack_cuda::{DeviceSlice, Event};
 
 use super::plan::{Request, Target};
-use crate::base::{Need, needs};
+use crate::base::{Base, Need, needs};
 use crate::error::InFile;
 use crate::format::MAX_CHUNK_LEN;
 use crate::{GpuLoader, Options, Result, Stats};
 
 /// How many chunks that are wanted in part are decoded at a time.
 const MOST_EDGES: usize = 16;
-
-/// Where the base is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Base {
-    InOptions,
-    InTargets,
-}
 
 /// Serves, and takes out of the requests, all that is only part of a difference. The rest of the targets that need
 /// the base then hold it, checked.

@@ -10,8 +10,8 @@ mod plan;
 mod standard;
 mod stats;
 
+pub use cpu::{apply, load, load_into};
 pub(crate) use cpu::{for_each_chunk, read};
-pub use cpu::{load, load_into};
 pub use gpu::GpuLoader;
 pub use host_buffer::HostBuffer;
 pub(crate) use plan::Request;

@@ -6,6 +6,7 @@ mod files;
 mod format;
 mod frames;
 mod loading;
+mod modes;
 #[cfg(feature = "async")]
 mod nonblocking;
 #[cfg(feature = "remote")]

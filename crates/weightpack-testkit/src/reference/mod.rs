@@ -1,6 +1,11 @@
 //! A slow decoder that follows `docs/format.md` line by line, and shares no code with the product.
 //! Wherever the document calls a file invalid, it returns `None`.
 
+mod filters;
+
+use std::collections::BTreeMap;
+
+pub use filters::{digest, filtered};
 use twox_hash::{XxHash3_64, XxHash3_128};
 
 struct Bytes<'a> {
@@ -42,23 +47,35 @@ fn checksum(bytes: &[u8]) -> usize {
 
 /// Decodes a whole archive. `standard` decodes a Zstandard (codec 2) or LZ4 (3) payload to a given length.
 pub fn archive(file: &[u8], standard: impl Fn(usize, &[u8], usize) -> Option<Vec<u8>>) -> Option<Vec<u8>> {
+    archive_over(file, standard, |_| None)
+}
+
+/// The same, where `base` gives the bytes of the base's tensor of a name.
+pub fn archive_over<'b>(
+    file: &[u8],
+    standard: impl Fn(usize, &[u8], usize) -> Option<Vec<u8>>,
+    base: impl Fn(&str) -> Option<&'b Vec<u8>>,
+) -> Option<Vec<u8>> {
     let mut header = Bytes::new(file.get(..64)?);
     require(header.take(4)? == b"\x89WPK" && header.int(4)? == 1 && header.int(8)? == file.len())?;
     let (index_offset, source_len, source_hash) = (header.int(8)?, header.int(8)?, header.take(16)?);
     let mut index = Bytes::new(file.get(index_offset..)?);
     require(header.int(8)? == checksum(index.data) && header.int(8)? == checksum(&file[..56]))?;
 
-    let mut entries = None;
+    let (mut entries, mut links, mut loss) = (None, None, None);
     while !index.is_done() {
         let (tag, len) = (index.take(4)?, index.int(8)?);
         let body = index.take(len)?;
         match tag {
             b"CHNK" => require(entries.replace(Bytes::new(body)).is_none())?,
+            b"BASE" => require(links.replace(read_links(Bytes::new(body))?).is_none())?,
+            b"LOSS" => require(len == 40 && loss.replace(body).is_none())?,
             _ => require(tag[0].is_ascii_lowercase())?,
         }
     }
 
-    let mut entries = entries?;
+    let (mut entries, mut links) = (entries?, links.unwrap_or_default());
+    let mut codings: Vec<(usize, &[u8])> = Vec::new();
     let mut payloads = Bytes { data: &file[..index_offset], at: 64 };
     let mut chunks: Vec<Vec<u8>> = Vec::new();
     while !entries.is_done() {
@@ -68,11 +85,21 @@ pub fn archive(file: &[u8], standard: impl Fn(usize, &[u8], usize) -> Option<Vec
         let padded = payloads.take(payload_len.next_multiple_of(32))?;
         let payload = &padded[..payload_len];
         require(if codec == 4 { payload_len == 0 } else { checksum(padded) == check })?;
+        require(codec != 4 || chunks.get(check)?.len() == len)?;
+        let (codec, payload) = if codec == 4 { *codings.get(check)? } else { (codec, payload) };
+        codings.push((codec, payload));
+        let linked = match links.remove(&chunks.len()) {
+            None => None,
+            Some((name, offset, stated)) => {
+                let bytes = base(name)?.get(offset..)?.get(..len)?;
+                require(codec == 5 && digest(bytes) == stated).map(|()| Some(bytes))?
+            }
+        };
         let chunk = match codec {
             0 => payload.to_vec(),
             1 => chunk(payload, len)?,
             2 | 3 => standard(codec, payload, len)?,
-            4 => chunks.get(check)?.clone(),
+            5 => filtered(payload, len, linked)?,
             _ => return None,
         };
         require(chunk.len() == len)?;
@@ -80,8 +107,23 @@ pub fn archive(file: &[u8], standard: impl Fn(usize, &[u8], usize) -> Option<Vec
     }
     let hashes: Vec<u8> = chunks.iter().flat_map(|chunk| XxHash3_64::oneshot(chunk).to_le_bytes()).collect();
     let source = chunks.concat();
-    require(payloads.is_done() && source.len() == source_len)?;
+    require(payloads.is_done() && links.is_empty() && source.len() == source_len)?;
     (XxHash3_128::oneshot(&hashes).to_le_bytes() == source_hash).then_some(source)
+}
+
+/// For each linked chunk, the name of a tensor, an offset in it and a digest.
+fn read_links(mut bytes: Bytes<'_>) -> Option<BTreeMap<usize, (&str, usize, usize)>> {
+    let (mut names, mut links) = (Vec::new(), BTreeMap::new());
+    for _ in 0..=bytes.int(4)? {
+        let len = bytes.int(4)?;
+        names.push(str::from_utf8(bytes.take(len)?).ok()?);
+    }
+    while !bytes.is_done() {
+        let chunk = bytes.int(4)?;
+        require(links.range(chunk..).next().is_none())?;
+        links.insert(chunk, (*names.get(1 + bytes.int(4)?)?, bytes.int(8)?, bytes.int(8)?));
+    }
+    Some(links)
 }
 
 /// Decodes a payload of the tensor codec to `len` bytes.

@@ -1,0 +1,254 @@
+//! The best mode, differences from a base, and lossy archives.
+
+use std::fs;
+use std::io::Cursor;
+
+use weightpack::{Checkpoint, Codec, Device, ErrorKind, GpuLoader, Isa, Options, Result, Tensor};
+use weightpack_testkit::gpu::on_gpu;
+use weightpack_testkit::matrices::{DTYPES, add_specials, encode, tuned, weights};
+use weightpack_testkit::reference;
+use weightpack_testkit::samples::{Rng, safetensors};
+
+use crate::support::*;
+
+/// A matrix of each type, and one of several chunks with a twin. Each is moved `by` so much.
+fn matrices(prefix: &str, by: f32, has_specials: bool) -> Vec<u8> {
+    let mut tensors = vec![(format!("{prefix}odd"), "U8", vec![3], vec![1, 2, 3])];
+    let small = DTYPES.map(|dtype| (dtype, dtype, 230));
+    for (name, dtype, rows) in small.into_iter().chain([("large", "BF16", 2300), ("twin", "BF16", 2300)]) {
+        let mut bytes = encode(&tuned(&weights(rows, 300, 0.5, 1), by, 2), dtype);
+        if has_specials {
+            let width = bytes.len() / rows / 300;
+            add_specials(&mut bytes, width, 3);
+        }
+        tensors.push((format!("{prefix}layer.{name}"), dtype, vec![rows as u64, 300], bytes));
+    }
+    let tensors = tensors.iter().map(|(name, dtype, shape, data)| (&**name, *dtype, &shape[..], &data[..]));
+    safetensors(&tensors.collect::<Vec<_>>())
+}
+
+fn over(base: &[u8]) -> Options {
+    Options::new().base(Checkpoint::from_source("models/base/model.safetensors", base.to_vec()).unwrap())
+}
+
+/// A source, its archive in each mode, and the options that load it.
+fn archives() -> [(Vec<u8>, Vec<u8>, Options); 3] {
+    let (source, base) =
+        (matrices("", 1e-3, true), pack_with(&matrices("model.", 0.0, true), &Options::new().best(true)));
+    [
+        (source.clone(), Options::new().best(true)),
+        (source, over(&base)),
+        (matrices("", 0.0, false), Options::new().bits(4.5)),
+    ]
+    .map(|(source, options)| (pack_with(&source, &options), source, options))
+    .map(|(archive, source, options)| (source, archive, options))
+}
+
+fn by_reference(archive: &[u8]) -> Vec<u8> {
+    let base = oracle(&matrices("model.", 0.0, true));
+    let standard = |_, payload: &[u8], len| weightpack_zstd::decompress(payload, len).ok();
+    reference::archive_over(archive, standard, |name| Some(&base.get(name)?.2)).unwrap()
+}
+
+fn load(gpu: Option<&GpuLoader>, tensors: &[Tensor], options: &Options) -> Result<Vec<Vec<u8>>> {
+    Ok(match gpu {
+        Some(gpu) => gpu.load(tensors, options)?.0.iter().map(|buffer| buffer.to_vec().unwrap()).collect(),
+        None => weightpack::load(tensors, options)?.0.iter().map(|buffer| buffer.to_vec()).collect(),
+    })
+}
+
+fn every_mode_loads_whole_and_in_rows(gpu: Option<&GpuLoader>) {
+    let mut rng = Rng(1);
+    for (source, archive, options) in archives() {
+        let (decoded, checkpoint) = (by_reference(&archive), open(archive));
+        assert_eq!(decoded == source, checkpoint.metadata().is_none());
+        let (expected, mut parts, mut wanted) = (oracle(&decoded), Vec::new(), Vec::new());
+        for tensor in checkpoint.tensors() {
+            let rows = tensor.shape()[0] as usize;
+            let (first, row_len) = (rng.below(rows), tensor.byte_len() / rows);
+            for rows in [0..rows, first..first + rng.below(rows - first + 1)] {
+                parts.push(tensor.rows(rows.start as u64..rows.end as u64).unwrap());
+                wanted.push(&expected[tensor.name()].2[rows.start * row_len..rows.end * row_len]);
+            }
+        }
+        assert!(load(gpu, &parts, &options).unwrap() == wanted);
+    }
+}
+
+#[test]
+fn every_mode_loads_on_the_cpu() {
+    every_mode_loads_whole_and_in_rows(None);
+}
+
+#[test]
+fn every_mode_loads_on_the_gpu() {
+    on_gpu(|| every_mode_loads_whole_and_in_rows(Some(&GpuLoader::new(0).unwrap())));
+}
+
+#[test]
+fn the_bytes_do_not_depend_on_the_processor_or_the_threads() {
+    for (source, archive, options) in archives() {
+        for (isa, threads) in Isa::available().zip([1, 3, 7]) {
+            assert!(pack_with(&source, &options.clone().isa(isa).threads(threads)) == archive, "{isa}");
+        }
+    }
+}
+
+#[test]
+fn each_tensor_gains_from_the_best_mode_and_more_from_a_base() {
+    let [(source, best, _), (_, difference, _), _] = archives();
+    let stored = |archive| -> Vec<u64> {
+        open(archive).tensors()[1..]
+            .iter()
+            .map(|tensor| tensor.codecs().iter().map(|used| used.stored_bytes).sum())
+            .collect()
+    };
+    let [default, best, difference] = [pack(&source), best, difference].map(stored);
+    for index in 0..8 {
+        // The tensor codec takes negative 32-bit integers as byte planes, which no offset helps.
+        assert!(
+            best[index] < default[index] || (index == 6 && best[index] == default[index]),
+            "{best:?} {default:?}"
+        );
+        assert!(difference[index] < best[index], "{difference:?} {best:?}");
+    }
+    assert_eq!([default[8], best[8], difference[8]], [0; 3]);
+}
+
+#[test]
+fn the_best_mode_is_never_larger_and_an_unrelated_base_is_not_needed() {
+    let source = model();
+    let best = pack_with(&source, &Options::new().best(true));
+    assert!(best.len() <= pack(&source).len() && by_reference(&best) == source);
+
+    let (source, mut archive) = (one_tensor(100_000, 1), Cursor::new(Vec::new()));
+    let report = weightpack::pack("m", &source, &mut archive, &over(&one_tensor(100_000, 2))).unwrap();
+    assert!(
+        *archive.get_ref() == pack(&source) && report.warnings[0].contains("no tensor gains from the base")
+    );
+}
+
+fn a_missing_or_wrong_base_is_named(device: Device) {
+    let (folder, base) = (tempfile::tempdir().unwrap(), matrices("", 0.0, false));
+    let (path, out, source) =
+        (folder.path().join("tuned.wpk"), folder.path().join("out"), matrices("", 1e-3, false));
+    fs::write(&path, pack_with(&source, &over(&base))).unwrap();
+    let mut slightly_off = base.clone();
+    slightly_off[300_000] ^= 1;
+    for (options, cause) in [
+        (Options::new(), "no base was given"),
+        (over(&one_tensor(9, 1)), "lacks that model's tensor \"layer.BF16\""),
+        (over(&source), "tensor \"layer.BF16\" differs"),
+        (over(&slightly_off), "tensor \"layer.F32\" differs"),
+    ] {
+        let failure = weightpack::decompress(&path, &out, &options.device(device));
+        assert_eq!(failure.as_ref().unwrap_err().kind(), ErrorKind::WrongBase);
+        assert_says(failure, &["tuned.wpk: ", "\"base/model.safetensors\"", cause]);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+    weightpack::decompress(&path, &out, &over(&base).device(device)).unwrap();
+    assert!(fs::read(out).unwrap() == source);
+}
+
+#[test]
+fn a_missing_or_wrong_base_is_named_on_the_cpu() {
+    a_missing_or_wrong_base_is_named(Device::Cpu);
+}
+
+#[test]
+fn a_missing_or_wrong_base_is_named_on_the_gpu() {
+    on_gpu(|| a_missing_or_wrong_base_is_named(Device::Cuda(0)));
+}
+
+fn a_loaded_base_becomes_its_fine_tune(gpu: Option<&GpuLoader>) {
+    let (base, source) = (matrices("", 0.0, true), matrices("", 1e-3, true));
+    let (checkpoint, options) = (open(pack_with(&source, &over(&base))), Options::new());
+    assert_eq!(
+        checkpoint.tensors().iter().map(Tensor::base).take(2).collect::<Vec<_>>(),
+        [None, Some("layer.BF16")]
+    );
+    let apply = |held: &mut Vec<Vec<u8>>| match gpu {
+        None => weightpack::apply(
+            checkpoint.tensors().iter().zip(held.iter_mut().map(|bytes| &mut bytes[..])),
+            &options,
+        ),
+        Some(gpu) => {
+            let buffers: Vec<_> = held.iter().map(|bytes| gpu.gpu().upload(bytes).unwrap()).collect();
+            let pairs = checkpoint.tensors().iter().zip(buffers.iter().map(|buffer| buffer.slice(..)));
+            let result = gpu.apply(pairs, &gpu.gpu().default_stream(), &options);
+            *held = buffers.iter().map(|buffer| buffer.to_vec().unwrap()).collect();
+            result
+        }
+    };
+    let mut held = load(None, open(base).tensors(), &options).unwrap();
+    let mut wrong = held.clone();
+    wrong[9][1_300_000] ^= 1;
+    let before = wrong.clone();
+    assert_says(apply(&mut wrong), &["\"layer.twin\" differs"]);
+    assert!(wrong == before);
+    assert!(apply(&mut held).unwrap().bytes_in < source.len() as u64 / 2);
+    assert!(held == load(None, open(source).tensors(), &options).unwrap());
+}
+
+#[test]
+fn a_loaded_base_becomes_its_fine_tune_on_the_cpu() {
+    a_loaded_base_becomes_its_fine_tune(None);
+}
+
+#[test]
+fn a_loaded_base_becomes_its_fine_tune_on_the_gpu() {
+    on_gpu(|| a_loaded_base_becomes_its_fine_tune(Some(&GpuLoader::new(0).unwrap())));
+}
+
+#[test]
+fn a_lossy_archive_has_its_rate_and_its_stated_error_and_spares_sensitive_tensors() {
+    let values = weights(1000, 300, 0.0, 1);
+    let (exact, shape) = (encode(&values, "F32"), [1000, 300]);
+    let with_last = |last: f32| [&exact[4..], &last.to_le_bytes()].concat();
+    let source = safetensors(&[
+        ("w", "F32", &shape, &exact),
+        ("embed_tokens", "F32", &shape, &with_last(0.0)),
+        ("nan", "F32", &shape, &with_last(f32::NAN)),
+        ("infinite", "F32", &shape, &with_last(f32::NEG_INFINITY)),
+        ("vector", "F32", &[300_000], &exact),
+        ("small", "F32", &[100, 300], &exact[..120_000]),
+    ]);
+    for bits in [3.0, 4.5, 8.0] {
+        let mut archive = Cursor::new(Vec::new());
+        let loss =
+            weightpack::pack("m", &source, &mut archive, &Options::new().bits(bits)).unwrap().loss.unwrap();
+        let checkpoint = open(archive.into_inner());
+        assert_eq!(checkpoint.metadata().unwrap()["weightpack.lossy"], loss.to_string());
+        let stored = checkpoint.tensor("w").unwrap().codecs()[0].stored_bytes;
+        assert!(
+            (stored as f64 * 8.0 / 300_000.0 / bits - 1.0).abs() < 0.005,
+            "{stored} bytes at {bits} bits"
+        );
+
+        let (mut found, mut expected) = (load_all(None, &checkpoint).unwrap(), oracle(&source));
+        let (rounded, _) = (found.remove("w").unwrap().2, expected.remove("w"));
+        assert!(found == expected && loss.weights == 300_000);
+        let errors = rounded
+            .as_chunks()
+            .0
+            .iter()
+            .zip(&values)
+            .map(|(&bytes, value)| f32::from_le_bytes(bytes) - value);
+        let norm = |values: &[f32]| values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+        let error = norm(&errors.collect::<Vec<_>>()) / norm(&values);
+        // An ideal coder with a uniform step reaches 1.19 / 2^bits on normal values.
+        assert!((error / loss.relative_error - 1.0).abs() < 1e-3 && error < 1.3 / bits.exp2(), "{error}");
+    }
+}
+
+#[test]
+fn options_that_contradict_each_other_are_refused() {
+    let source = one_tensor(9, 1);
+    let pack = |options: Options| weightpack::pack("m", &source, Cursor::new(Vec::new()), &options);
+    for bits in [2.9, 8.1, f64::NAN] {
+        assert_says(pack(Options::new().bits(bits)), &["from 3 to 8"]);
+    }
+    assert_says(pack(over(&source).bits(4.0)), &["cannot have a base"]);
+    assert_says(pack(Options::new().best(true).codec(Codec::Lz4)), &["only with the codec auto"]);
+    assert!(pack(Options::new().bits(4.0)).unwrap().warnings[0].contains("the archive is exact"));
+}
