@@ -49,7 +49,12 @@ pub(super) fn add(listing: &mut Listing, name: &str, mut content: impl Read, fil
             return listing.add_unloadable(name, shape, storage.range, what);
         }
         Err(what) => {
-            return listing.add_unloadable(name, shape, storage.range, Unloadable { like: Dtype::U8, ..what });
+            return listing.add_unloadable(
+                name,
+                shape,
+                storage.range,
+                Unloadable { like: Dtype::U8, ..what },
+            );
         }
     };
     match dtype.byte_len(&shape) {

@@ -2,8 +2,8 @@
 
 use weightpack_cuda::{DeviceSlice, Event, Gpu};
 
-use super::cpu;
 use super::plan::{Request, Target};
+use super::{Base, cpu};
 use crate::containers::View;
 use crate::error::InFile;
 use crate::store::Store;
@@ -20,7 +20,11 @@ fn make(view: &View, store: &Store<'_>, start: u64, target: &mut [u8], options: 
     let mut make = || -> Result<u64> {
         let mut stored = HostBuffer::new((view.stored.end - view.stored.start) as usize)?;
         let request = Request { store, start: view.stored.start, target: &mut stored[..] };
-        let read = cpu::run(vec![request], &Options { progress: Progress::default(), ..options.clone() })?;
+        let read = cpu::run(
+            vec![request],
+            Base::InOptions,
+            &Options { progress: Progress::default(), ..options.clone() },
+        )?;
         view.fill(stored, start, target, options).map(|()| read.bytes_in)
     };
     let bytes_in = make().map_err(|error| error.in_tensor(&view.name)).in_file(&store.name)?;
