@@ -2,8 +2,9 @@
 
 use weightpack_cuda::{DeviceSlice, Event, Gpu};
 
+use super::cpu;
 use super::plan::{Request, Target};
-use super::{Base, cpu};
+use crate::base::Base;
 use crate::containers::View;
 use crate::error::InFile;
 use crate::store::Store;
