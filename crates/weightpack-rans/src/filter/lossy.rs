@@ -67,7 +67,7 @@ impl Lossy {
 
     /// Replaces each value by `convert` of it and its step.
     #[inline(always)]
-    fn map<const W: usize>(&self, data: &mut [u8], mut convert: impl FnMut(u32, f32) -> u32) {
+    fn map<const W: usize>(&self, data: &mut [u8], convert: impl Fn(u32, f32) -> u32) {
         let values = data.as_chunks_mut::<W>().0;
         let raise = |step: u32, log: i16| step.wrapping_add((log as u32) << (23 - PLACES));
         for segment in self.grid.segments() {
@@ -82,14 +82,17 @@ impl Lossy {
     pub(super) fn apply(&self, isa: Isa, data: &mut [u8]) -> bool {
         /// Adding this leaves the nearest whole number in a float's low bits.
         const ROUND: f32 = 12_582_912.0;
-        let (number, mut farthest, mut largest) = (self.grid.number, 0, 0);
-        with_width!(isa, number.width(), W => self.map::<W>(data, #[inline(always)] |value, step| {
-            let steps = number.value(value) / step;
-            (farthest, largest) = (farthest.max(steps.abs().to_bits()), largest.max(value & ones(number.top())));
-            (steps + ROUND).to_bits().wrapping_sub(ROUND.to_bits()).wrapping_add(residual_bias(W))
-        }));
+        const REACH: f32 = 32_000.0;
+        let number = self.grid.number;
         let limit = (2 * number.exponent_bias() + 1).min(number.exponent_bias() + 90) << number.mantissa();
-        f32::from_bits(farthest) < 32_000.0 && largest < limit
+        with_width!(isa, number.width(), W => {
+            let largest = greatest::<W>(data, |value| value & ones(number.top()));
+            self.map::<W>(data, #[inline(always)] move |value, step| {
+                let steps = (number.value(value) / step).clamp(-REACH, REACH);
+                (steps + ROUND).to_bits().wrapping_sub(ROUND.to_bits()).wrapping_add(residual_bias(W))
+            });
+            largest < limit && greatest::<W>(data, |steps| steps.abs_diff(residual_bias(W))) < REACH as u32
+        })
     }
 
     pub(super) fn undo(&self, isa: Isa, data: &mut [u8]) {
@@ -114,6 +117,15 @@ impl Lossy {
             },
         );
     }
+}
+
+#[inline(always)]
+fn greatest<const W: usize>(data: &[u8], measure: impl Fn(u32) -> u32) -> u32 {
+    let mut greatest = 0;
+    for &value in data.as_chunks::<W>().0 {
+        greatest = greatest.max(measure(widen(value)));
+    }
+    greatest
 }
 
 /// Drops low bits, rounding to the nearest and ties to even.

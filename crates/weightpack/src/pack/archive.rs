@@ -82,7 +82,7 @@ impl<'a, W: Write + Seek> Archive<'a, W> {
                 let (range, tensor) = (chunk.start..chunk.start + len, tensors.len() as u32 - 1);
                 links.push(Link { chunk: self.writer.next_number() as u32, range, tensor, offset, digest });
             }
-            Form::Lossy { weights, errors, squares } => {
+            Form::Lossy { weights, errors, squares, .. } => {
                 self.loss.bytes += len;
                 self.loss.stored_bytes += (chunk.padded.len() + ENTRY_LEN) as u64;
                 self.loss.weights += weights;

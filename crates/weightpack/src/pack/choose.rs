@@ -27,6 +27,12 @@ impl ChunkEncoder {
         codec
     }
 
+    /// A length that the payload would be sure to pass, found without encoding.
+    pub(super) fn floor(&mut self, data: &[u8], width: Option<usize>) -> usize {
+        let estimate = width.and_then(|width| self.rans.estimate(data, width));
+        estimate.filter(|&size| !matches_may_pay(data, size)).map_or(0, |size| size - size / 400)
+    }
+
     /// Decodes a payload that was just made.
     pub(super) fn decode(
         &mut self,

@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
-use weightpack_rans::filter::{FilterEncoder, digest, squared_error};
+use weightpack_rans::filter::{FilterEncoder, Number, digest, squared_error};
 
 use super::choose::ChunkEncoder;
 use super::cut::{Cut, span};
 use super::gpu::{GpuPart, GpuWorker};
 use super::treatment::{Treatment, grid};
 use crate::containers::Region;
-use crate::error::InFile;
 use crate::format::{ChunkCodec, ENTRY_LEN, PAYLOAD_ALIGNMENT, checksum};
 use crate::store::Store;
 use crate::{Isa, Options, Result, Tensor};
@@ -30,7 +29,7 @@ pub(super) struct Job<'a> {
 pub(super) enum Form<'a> {
     Exact,
     Difference { base: &'a Tensor, offset: u64, digest: u64 },
-    Lossy { weights: u64, errors: f64, squares: f64 },
+    Lossy { number: Number, weights: u64, errors: f64, squares: f64 },
 }
 
 pub(super) struct Encoded<'a> {
@@ -48,6 +47,15 @@ pub(super) struct Encoded<'a> {
     is_confirmed: bool,
 }
 
+/// A filtered form of a group of cuts.
+struct Candidate<'a> {
+    /// What it adds to the archive.
+    size: usize,
+    form: Form<'a>,
+    /// The bytes that it is a difference from, if any.
+    base: Vec<u8>,
+}
+
 pub(super) struct Worker<'a, 'g> {
     job: Job<'a>,
     isa: Isa,
@@ -55,6 +63,7 @@ pub(super) struct Worker<'a, 'g> {
     gpu: Option<GpuWorker<'g>>,
     encoder: ChunkEncoder,
     filters: FilterEncoder,
+    filtered: Vec<u8>,
     pub(super) encoded_on_gpu: u64,
     /// Where `data` starts in the source.
     origin: u64,
@@ -67,7 +76,7 @@ impl<'a, 'g> Worker<'a, 'g> {
     pub(super) fn new(job: Job<'a>, gpu_part: Option<&'g GpuPart<'g>>, options: &Options) -> Self {
         let (encoder, filters) =
             (ChunkEncoder::new(options.isa, options.codec), FilterEncoder::new(options.isa));
-        let (data, payloads, chunks) = Default::default();
+        let (filtered, data, payloads, chunks) = Default::default();
         Self {
             job,
             isa: options.isa,
@@ -75,6 +84,7 @@ impl<'a, 'g> Worker<'a, 'g> {
             gpu: None,
             encoder,
             filters,
+            filtered,
             encoded_on_gpu: 0,
             origin: 0,
             data,
@@ -96,11 +106,7 @@ impl<'a, 'g> Worker<'a, 'g> {
             self.gpu = Some(gpu);
         } else {
             self.job.store.read_at(self.origin, &mut self.data)?;
-            for group in groups {
-                let first = self.chunks.len();
-                group.iter().for_each(|cut| self.add_plain(cut));
-                group[0].region.map_or(Ok(()), |region| self.try_filters(region, span(group), first))?;
-            }
+            groups.iter().try_for_each(|group| self.add_group(group))?;
         }
         for chunk in &mut self.chunks {
             let (data, padded) = (&self.data[chunk.data.clone()], &self.payloads[chunk.padded.clone()]);
@@ -163,60 +169,77 @@ impl<'a, 'g> Worker<'a, 'g> {
         Ok(())
     }
 
-    /// Replaces the chunks from `first` on, which hold this range of a region, if a filter makes them smaller.
-    fn try_filters(&mut self, region: usize, range: Range<u64>, first: usize) -> Result<()> {
-        let (treatment, region) = (&self.job.treatments[region], &self.job.regions[region]);
-        let (data, grid) = (&self.data[self.place(&range)], grid(region, &range));
-        let at = self.chunks[first].padded.start;
-        let mut least =
-            (self.payloads.len() - at + (self.chunks.len() - first - 1) * ENTRY_LEN).min(data.len());
-        let mut offer = |payload: Option<&[u8]>, extra: usize| {
-            let size = |payload: &[u8]| payload.len().next_multiple_of(PAYLOAD_ALIGNMENT) + extra;
-            let Some(payload) = payload.filter(|payload| size(payload) < least) else { return false };
-            least = size(payload);
-            self.payloads.truncate(at);
-            self.payloads.extend_from_slice(payload);
-            true
+    fn add_group(&mut self, cuts: &[Cut]) -> Result<()> {
+        let (first, at, range) = (self.chunks.len(), self.payloads.len(), span(cuts));
+        let Some(mut candidate) = cuts[0].region.map_or(Ok(None), |region| self.filter(region, &range))?
+        else {
+            cuts.iter().for_each(|cut| self.add_plain(cut));
+            return Ok(());
         };
+        let place =
+            |range: &Range<u64>| (range.start - self.origin) as usize..(range.end - self.origin) as usize;
+        if candidate.size
+            >= cuts.iter().map(|cut| self.encoder.floor(&self.data[place(&cut.range)], cut.width)).sum()
+        {
+            cuts.iter().for_each(|cut| self.add_plain(cut));
+            if candidate.size >= self.payloads.len() - at + (cuts.len() - 1) * ENTRY_LEN {
+                return Ok(());
+            }
+            self.chunks.truncate(first);
+            self.payloads.truncate(at);
+        }
 
-        let (mut form, mut base_bytes, mut is_lossy) = (None, Vec::new(), false);
-        let weights = (data.len() / grid.number().width()) as u64;
+        let (data, mut hash) = (&self.data[self.place(&range)], 0);
+        if let Form::Lossy { number, errors, squares, .. } = &mut candidate.form {
+            let rounded = self.encoder.decode(ChunkCodec::Filtered, &self.filtered, &[], data.len())?;
+            ((*errors, *squares), hash) =
+                (squared_error(self.isa, *number, data, rounded), checksum(rounded));
+        } else {
+            self.encoder.confirm(ChunkCodec::Filtered, &self.filtered, &candidate.base, data)?;
+        }
+        self.payloads.extend_from_slice(&self.filtered);
+        let chunk = self.add(&range, ChunkCodec::Filtered);
+        (chunk.form, chunk.hash, chunk.is_confirmed) = (candidate.form, hash, true);
+        Ok(())
+    }
+
+    /// Tries a region's filters on this range of it, and leaves the smallest payload in `filtered`.
+    fn filter(&mut self, region: usize, range: &Range<u64>) -> Result<Option<Candidate<'a>>> {
+        let (treatment, region) = (&self.job.treatments[region], &self.job.regions[region]);
+        let (data, grid) = (&self.data[self.place(range)], grid(region, range));
+        let mut best: Option<Candidate<'a>> = None;
+        let mut offer = |payload: Option<&[u8]>, extra: usize, form, base| {
+            let Some(payload) = payload else { return false };
+            let size = payload.len().next_multiple_of(PAYLOAD_ALIGNMENT) + extra;
+            if size < best.as_ref().map_or(data.len(), |best| best.size) {
+                payload.clone_into(&mut self.filtered);
+                best = Some(Candidate { size, form, base });
+            }
+            best.is_some()
+        };
         if let Some(bits) = treatment.bits {
+            let weights = (data.len() / grid.number().width()) as u64;
             // The rate covers the chunk's line in the index, and its padding.
             let len = (bits * weights as f64 / 8.0) as usize - ENTRY_LEN - PAYLOAD_ALIGNMENT / 2;
-            is_lossy = offer(self.filters.lossy(data, grid, len), 0);
+            let form = Form::Lossy { number: grid.number(), weights, errors: 0.0, squares: 0.0 };
+            if offer(self.filters.lossy(data, grid, len), 0, form, Vec::new()) {
+                return Ok(best);
+            }
         }
-        let records = treatment.records.as_ref().and_then(|records| self.filters.records(data, records));
-        if is_lossy
-            || offer(records, 0)
-            || (treatment.offsets && offer(Some(self.filters.offsets(data, grid)), 0))
-        {
-            form = Some(Form::Exact);
+        if let Some(records) = &treatment.records {
+            offer(self.filters.records(data, records), 0, Form::Exact, Vec::new());
+        }
+        if treatment.offsets {
+            offer(Some(self.filters.offsets(data, grid)), 0, Form::Exact, Vec::new());
         }
         if let Some(base) = &treatment.base {
             let offset = range.start - region.range.start;
             let start = base.entry.range.start + offset;
             let bytes = base.store.read(start..start + data.len() as u64)?;
-            if offer(Some(self.filters.difference(data, &bytes, grid)), LINK_LEN + base.name().len()) {
-                form = Some(Form::Difference { base, offset, digest: digest(self.isa, &bytes) });
-                base_bytes = bytes;
-            }
+            let form = Form::Difference { base, offset, digest: digest(self.isa, &bytes) };
+            let payload = self.filters.difference(data, &bytes, grid);
+            offer(Some(payload), LINK_LEN + base.name().len(), form, bytes);
         }
-
-        let (Some(mut form), mut hash) = (form, 0) else { return Ok(()) };
-        let payload = &self.payloads[at..];
-        if is_lossy {
-            let rounded = self.encoder.decode(ChunkCodec::Filtered, payload, &[], data.len())?;
-            let (errors, squares) = squared_error(self.isa, grid.number(), data, rounded);
-            (form, hash) = (Form::Lossy { weights, errors, squares }, checksum(rounded));
-        } else {
-            self.encoder
-                .confirm(ChunkCodec::Filtered, payload, &base_bytes, data)
-                .in_file(&self.job.store.name)?;
-        }
-        self.chunks.truncate(first);
-        let chunk = self.add(&range, ChunkCodec::Filtered);
-        (chunk.form, chunk.hash, chunk.is_confirmed) = (form, hash, true);
-        Ok(())
+        Ok(best)
     }
 }

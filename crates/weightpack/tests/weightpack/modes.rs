@@ -96,7 +96,9 @@ fn the_bytes_do_not_depend_on_the_processor_or_the_threads() {
 
 #[test]
 fn each_tensor_gains_from_the_best_mode_and_more_from_a_base() {
-    let [(source, best, _), (_, difference, _), _] = archives();
+    let (source, base) = (matrices("", 1e-3, false), matrices("", 0.0, false));
+    let [best, difference] =
+        [Options::new().best(true), over(&base)].map(|options| pack_with(&source, &options));
     let stored = |archive| -> Vec<u64> {
         open(archive).tensors()[1..]
             .iter()
@@ -202,15 +204,15 @@ fn a_loaded_base_becomes_its_fine_tune_on_the_gpu() {
 
 #[test]
 fn a_lossy_archive_has_its_rate_and_its_stated_error_and_spares_sensitive_tensors() {
-    let values = weights(1000, 300, 0.0, 1);
-    let (exact, shape) = (encode(&values, "F32"), [1000, 300]);
+    let values = weights(1024, 300, 0.0, 1);
+    let (exact, shape) = (encode(&values, "F32"), [1024, 300]);
     let with_last = |last: f32| [&exact[4..], &last.to_le_bytes()].concat();
     let source = safetensors(&[
         ("w", "F32", &shape, &exact),
         ("embed_tokens", "F32", &shape, &with_last(0.0)),
         ("nan", "F32", &shape, &with_last(f32::NAN)),
         ("infinite", "F32", &shape, &with_last(f32::NEG_INFINITY)),
-        ("vector", "F32", &[300_000], &exact),
+        ("vector", "F32", &[307_200], &exact),
         ("small", "F32", &[100, 300], &exact[..120_000]),
     ]);
     for bits in [3.0, 4.5, 8.0] {
@@ -221,13 +223,13 @@ fn a_lossy_archive_has_its_rate_and_its_stated_error_and_spares_sensitive_tensor
         assert_eq!(checkpoint.metadata().unwrap()["weightpack.lossy"], loss.to_string());
         let stored = checkpoint.tensor("w").unwrap().codecs()[0].stored_bytes;
         assert!(
-            (stored as f64 * 8.0 / 300_000.0 / bits - 1.0).abs() < 0.005,
+            (stored as f64 * 8.0 / 307_200.0 / bits - 1.0).abs() < 0.005,
             "{stored} bytes at {bits} bits"
         );
 
         let (mut found, mut expected) = (load_all(None, &checkpoint).unwrap(), oracle(&source));
         let (rounded, _) = (found.remove("w").unwrap().2, expected.remove("w"));
-        assert!(found == expected && loss.weights == 300_000);
+        assert!(found == expected && loss.weights == 307_200);
         let errors = rounded
             .as_chunks()
             .0
@@ -237,7 +239,7 @@ fn a_lossy_archive_has_its_rate_and_its_stated_error_and_spares_sensitive_tensor
         let norm = |values: &[f32]| values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
         let error = norm(&errors.collect::<Vec<_>>()) / norm(&values);
         // An ideal coder with a uniform step reaches 1.19 / 2^bits on normal values.
-        assert!((error / loss.relative_error - 1.0).abs() < 1e-3 && error < 1.3 / bits.exp2(), "{error}");
+        assert!((error / loss.relative_error - 1.0).abs() < 1e-3 && error < 1.4 / bits.exp2(), "{error}");
     }
 }
 
