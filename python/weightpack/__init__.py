@@ -20,6 +20,7 @@ from ._loading import Stats
 from ._native import VERSION as __version__
 from ._open import TensorSlice, safe_open
 from ._pretrained import from_pretrained
+from ._resident import compress_model
 
 __all__ = [
     "ArgumentError",
@@ -35,6 +36,7 @@ __all__ = [
     "WeightpackWarning",
     "__version__",
     "compress",
+    "compress_model",
     "decompress",
     "from_pretrained",
     "safe_open",

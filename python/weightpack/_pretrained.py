@@ -5,9 +5,13 @@ Imports are local, to keep `import weightpack` quick.
 
 import errno
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ._errors import misuse
+from ._native import Checkpoint
+from ._resident import Mode
 from ._sources import Path, is_url, name_of, open_checkpoint
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
@@ -15,18 +19,26 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "
 _MODEL_OPTIONS = ("dtype", "torch_dtype", "quantization_config")
 
 
-def from_pretrained(path_or_hub_id: Path, *, model_class: Any = None, **kwargs: Any) -> Any:
+def from_pretrained(
+    path_or_hub_id: Path, *, model_class: Any = None, resident: Mode | None = None, **kwargs: Any
+) -> Any:
     """Loads a transformers model from a packed or plain folder, or from the Hub. Nothing is unpacked to disk.
 
     The class is the one that `config.json` names, unless `model_class` gives another, or an `Auto` class.
-    The other arguments are those of transformers' own `from_pretrained`.
+    With `resident`, the weights stay compressed, and the options of `compress_model` apply. The other arguments
+    are those of transformers' own `from_pretrained`.
     """
     import transformers
 
-    from ._deferred import deferred_state_dict
     from ._hub import find_weights
 
     name = os.fsdecode(path_or_hub_id)
+    if resident is None:
+        load: Callable[..., Any] = _load
+    else:
+        from ._resident.loading import load_resident, take_settings
+
+        load = partial(load_resident, name, take_settings(name, resident, kwargs))
     if name.startswith("hf://"):
         name, _, revision = name.removeprefix("hf://").partition("@")
         kwargs.update({"revision": revision} if revision else {})
@@ -52,11 +64,17 @@ def from_pretrained(path_or_hub_id: Path, *, model_class: Any = None, **kwargs: 
         kwargs["generation_config"] = _generation_config(name, where)
 
     checkpoint = open_checkpoint(find_weights(name, subfolder, variant, **hub))
-    with deferred_state_dict(checkpoint) as state_dict:
-        loaded = model_class.from_pretrained(None, config=config, state_dict=state_dict, **kwargs)
+    loaded = load(checkpoint, partial(model_class.from_pretrained, None, config=config, **kwargs))
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     model.name_or_path = model.config.name_or_path = name
     return loaded
+
+
+def _load(checkpoint: Checkpoint, build: Callable[..., Any]) -> Any:
+    from ._deferred import deferred_state_dict
+
+    with deferred_state_dict(checkpoint) as state_dict:
+        return build(state_dict=state_dict)
 
 
 def _check_hub_id(name: str) -> None:

@@ -26,7 +26,7 @@ constexpr u32 ROW = 128;
 
 enum Kind : u8 { COPY, FILL, CODED };
 
-// Mirrors `Task` in src/rans/batch.rs, which describes the fields.
+// Mirrors `Task` in src/rans/plan.rs, which describes the fields.
 struct alignas(8) Task {
     u64 out;
     u32 source, start, end, item;
@@ -137,12 +137,12 @@ INLINE u32 wide_step(u32& state, const uint2* buckets) {
 }
 
 // Writes byte `at` of the task's block, if the task wants it.
-INLINE void put(const Task& task, u32 at, u8 byte) {
-    if (at >= task.start && at < task.end) reinterpret_cast<u8*>(task.out)[(at - task.start) * task.stride] = byte;
+INLINE void put(const Task& task, u64 origin, u32 at, u8 byte) {
+    if (at >= task.start && at < task.end) reinterpret_cast<u8*>(origin + task.out)[(at - task.start) * task.stride] = byte;
 }
 
-INLINE bool is_whole_and_aligned(const Task& task) {
-    return task.stride == 1 && task.out % 4 == 0 && task.end - task.start == task.groups * 1024u * task.width;
+INLINE bool is_whole_and_aligned(const Task& task, u64 origin) {
+    return task.stride == 1 && (origin + task.out) % 4 == 0 && task.end - task.start == task.groups * 1024u * task.width;
 }
 
 // A lane's word of a block's last raw row. The row is stored as low halves alone; the final states hold the rest.
@@ -157,12 +157,13 @@ union Symbols {
 };
 
 // 16-bit floats with FIELD raw bits under the symbol and a raw sign. With the layout fixed, a group's raw rows
-// stay in registers, and arrive while its symbols are being decoded.
-template <u32 FIELD>
-INLINE void decode_floats(const Task& task, uint2 bucket, const u32* raw, u32& state, WordStream& words, Symbols& symbols) {
-    u32* out = reinterpret_cast<u32*>(task.out) + lane_id();
+// stay in registers, and arrive while its symbols are being decoded. `take` gets the number of each row in its
+// group, and this lane's two values of it.
+template <u32 FIELD, class Take>
+INLINE void decode_floats(const Task& task, uint2 bucket, const u32* raw, u32& state, WordStream& words, Symbols& symbols,
+                          Take take) {
     const u32 base = task.base << FIELD;
-    for (u32 left = task.groups; left > 0; left--, raw += (FIELD + 1) * LANES, out += 16 * LANES) {
+    for (u32 left = task.groups; left > 0; left--, raw += (FIELD + 1) * LANES) {
 #ifndef NOPF
         // The next group's raw rows, a sector for each lane.
         if (left > 1 && lane_id() < 4 * FIELD + 2) prefetch(raw + (FIELD + 1) * LANES + 7 * lane_id());
@@ -194,7 +195,7 @@ INLINE void decode_floats(const Task& task, uint2 bucket, const u32* raw, u32& s
             const u32 pairs[] = {four.x, four.y, four.z, four.w};
             u32 pair = ((pairs[row % 4] & 0x01f001f0) * opaque_power(FIELD - 4) + base) | (fields[first] >> offset & mask);
             if (offset + FIELD > 16) pair |= fields[(first + 1) % FIELD] << (16 - offset) & (ones(FIELD) * 0x10001 ^ mask);
-            STORE(out + row * LANES, pair | (signs << (15 - row) & 0x80008000));
+            take(row, pair | (signs << (15 - row) & 0x80008000));
         }
     }
 }
@@ -202,12 +203,12 @@ INLINE void decode_floats(const Task& task, uint2 bucket, const u32* raw, u32& s
 // Joins a group's symbols and raw rows into values. `at` is the group's offset in the block, and `last` is
 // this lane's word of the group's last raw row.
 template <u32 WIDTH>
-INLINE void merge(const Task& task, const Symbols& symbols, const u32* raw, u32 last, u32 at) {
+INLINE void merge(const Task& task, u64 origin, const Symbols& symbols, const u32* raw, u32 last, u32 at) {
     constexpr u32 BITS = 8 * WIDTH, SPREAD = 0xffffffffu / (0xffffffffu >> (32 - BITS));
     const u32 low = task.low, field = task.shift - low, last_row = field + task.sign - 1;
     const u32 base = task.base, flip = task.flip, sign_mask = task.sign * (SPREAD << (BITS - 1));
-    const bool whole = is_whole_and_aligned(task);
-    u32* out = reinterpret_cast<u32*>(task.out + at) + lane_id();
+    const bool whole = is_whole_and_aligned(task, origin);
+    u32* out = reinterpret_cast<u32*>(origin + task.out + at) + lane_id();
     const auto raw_row = [&](u32 row) { return row == last_row ? last : __ldg(raw + row * LANES); };
 #pragma unroll 2
     for (u32 row = 0; row < BITS; row++) {
@@ -223,7 +224,7 @@ INLINE void merge(const Task& task, const Symbols& symbols, const u32* raw, u32 
             STORE(out + row * LANES, word);
         } else {
 #pragma unroll 1
-            for (u32 i = 0; i < 4; i++) put(task, at + row * ROW + 4 * lane_id() + i, u8(word >> 8 * i));
+            for (u32 i = 0; i < 4; i++) put(task, origin, at + row * ROW + 4 * lane_id() + i, u8(word >> 8 * i));
         }
     }
 }
@@ -248,7 +249,7 @@ INLINE void decode_symbols(u32& state, WordStream& words, Symbols& symbols, Step
 }
 
 // Any split, any part of a block, any address.
-INLINE void decode_any(const Task& task, const uint2* buckets, uint2 bucket, const u32* raw, u32& state,
+INLINE void decode_any(const Task& task, u64 origin, const uint2* buckets, uint2 bucket, const u32* raw, u32& state,
                        WordStream& words, Symbols& symbols) {
     const u32 raw_rows = task.shift - task.low + task.sign, groups = task.groups, group_len = 1024u * task.width;
     const bool wide = task.wide;
@@ -268,27 +269,27 @@ INLINE void decode_any(const Task& task, const uint2* buckets, uint2 bucket, con
         const u32 at = group * group_len;
         if (at >= task.end || at + group_len <= task.start) continue;
         if (task.width == 1) {
-            merge<1>(task, symbols, raw, last, at);
+            merge<1>(task, origin, symbols, raw, last, at);
         } else if (task.width == 2) {
-            merge<2>(task, symbols, raw, last, at);
+            merge<2>(task, origin, symbols, raw, last, at);
         } else {
-            merge<4>(task, symbols, raw, last, at);
+            merge<4>(task, origin, symbols, raw, last, at);
         }
     }
 }
 
-INLINE void apply_patches(const u8* input, const Task& task) {
+INLINE void apply_patches(const u8* input, const Task& task, u64 origin) {
     __syncwarp();  // orders these stores after the other lanes' stores of the same values
     for (u32 i = lane_id(); i < task.patches; i += LANES) {
         const u8* patch = input + task.words_end + i * (2 + task.width);
         const u32 at = (patch[0] | patch[1] << 8) * task.width;
 #pragma unroll 1
-        for (u32 byte = 0; byte < task.width; byte++) put(task, at + byte, patch[2 + byte]);
+        for (u32 byte = 0; byte < task.width; byte++) put(task, origin, at + byte, patch[2 + byte]);
     }
 }
 
 // Returns whether the stream matched its symbols.
-INLINE bool decode(const u8* input, const uint2* buckets, const Task& task, u32 warp) {
+INLINE bool decode(const u8* input, const uint2* buckets, const Task& task, u64 origin, u32 warp) {
     __shared__ Symbols symbols[WARPS];
     const uint2 bucket = __ldg(buckets + lane_id());
     const u32* raw = reinterpret_cast<const u32*>(input + task.source) + lane_id() + LANES;
@@ -298,23 +299,28 @@ INLINE bool decode(const u8* input, const uint2* buckets, const Task& task, u32 
 #endif
     WordStream words(warp, input, task);
     const bool floats = task.width == 2 && task.sign && !task.wide && task.low == 0 && task.flip == 0 &&
-                        is_whole_and_aligned(task);
+                        is_whole_and_aligned(task, origin);
+    u32* out = reinterpret_cast<u32*>(origin + task.out) + lane_id();
+    const auto store = [&](u32 row, u32 pair) {
+        STORE(out + row * LANES, pair);
+        if (row == 15) out += 16 * LANES;
+    };
     if (floats && task.shift == 6) {
-        decode_floats<6>(task, bucket, raw, state, words, symbols[warp]);
+        decode_floats<6>(task, bucket, raw, state, words, symbols[warp], store);
     } else if (floats && task.shift == 7) {
-        decode_floats<7>(task, bucket, raw, state, words, symbols[warp]);
+        decode_floats<7>(task, bucket, raw, state, words, symbols[warp], store);
     } else {
-        decode_any(task, buckets, bucket, raw, state, words, symbols[warp]);
+        decode_any(task, origin, buckets, bucket, raw, state, words, symbols[warp]);
     }
-    apply_patches(input, task);
+    apply_patches(input, task, origin);
     const bool seeded = task.shift > task.low || task.sign;
     return words.position() == words.end && (seeded ? state >> 16 == 1 : state == 0x10000);
 }
 
 // Stored bytes or a repeated value.
-INLINE void copy_or_fill(const u8* input, const Task& task) {
+INLINE void copy_or_fill(const u8* input, const Task& task, u64 origin) {
     const u8* from = input + task.source;
-    u8* out = reinterpret_cast<u8*>(task.out);
+    u8* out = reinterpret_cast<u8*>(origin + task.out);
     const u32 start = task.start, len = task.end - start, stride = task.stride;
     if (task.kind == COPY && stride == 1) return warp_copy(out, from + start, len);
     const u32 period = task.kind == FILL ? task.width - 1 : ~0u;
@@ -322,16 +328,18 @@ INLINE void copy_or_fill(const u8* input, const Task& task) {
     for (u32 i = lane_id(); i < len; i += LANES) out[i * stride] = __ldg(from + ((start + i) & period));
 }
 
-// Sets `failed[item]` for each task whose stream is damaged.
+// Sets `failed[item]` for each task whose stream is damaged. The tasks' addresses count from `origin`.
 extern "C" __global__ void __launch_bounds__(WARPS* LANES, CTAS)
     rans_decode(const u8* __restrict__ input, const uint2* __restrict__ tables, const Task* __restrict__ tasks,
-                u32 count, u8* failed) {
+                u32 count, u8* failed, u64 origin) {
     // Going through a shuffle tells the compiler that the lanes agree, and so never diverge on the task.
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0), index = blockIdx.x * WARPS + warp;
     if (index >= count) return;
     const Task& task = tasks[index];
     // One trip to memory brings the whole task into the cache. No real task is all zeros.
     if (__all_sync(ALL_LANES, __ldg(reinterpret_cast<const u32*>(&task) + lane_id() % (sizeof(Task) / 4)) == 0)) return;
-    if (task.kind != CODED) return copy_or_fill(input, task);
-    if (!decode(input, tables + task.table, task, warp)) failed[task.item] = 1;
+    if (task.kind != CODED) return copy_or_fill(input, task, origin);
+    if (!decode(input, tables + task.table, task, origin, warp)) failed[task.item] = 1;
 }
+
+#include "rans_multiply.cuh"

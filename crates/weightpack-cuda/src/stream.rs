@@ -8,6 +8,7 @@ use crate::driver::{Handle, output};
 use crate::{DeviceSlice, Gpu, Result};
 
 const NON_BLOCKING: c_uint = 1;
+const NO_TIMING: c_uint = 2;
 
 /// A queue of work on a GPU.
 #[derive(Debug)]
@@ -31,6 +32,13 @@ impl Gpu {
         let handle =
             self.with(|driver| output(|stream| unsafe { driver.cuStreamCreate(stream, NON_BLOCKING) }))?;
         Ok(Stream { gpu: self.clone(), handle, owned: true })
+    }
+
+    /// Creates an event for [`Stream::mark`]. It keeps no time, which makes it cheaper.
+    pub(crate) fn new_mark(&self) -> Result<Event> {
+        // SAFETY: the pointer is to a local.
+        let handle = self.with(|driver| output(|event| unsafe { driver.cuEventCreate(event, NO_TIMING) }))?;
+        Ok(Event { gpu: self.clone(), handle })
     }
 
     /// The legacy default stream.
@@ -70,9 +78,15 @@ impl Stream {
         // SAFETY: the pointer is to a local.
         let handle = self.gpu.with(|driver| output(|event| unsafe { driver.cuEventCreate(event, 0) }))?;
         let event = Event { gpu: self.gpu.clone(), handle };
-        // SAFETY: the event and the stream are live, and of one context.
-        self.gpu.with(|driver| unsafe { driver.cuEventRecord(handle, self.handle) })?;
+        self.mark(&event)?;
         Ok(event)
+    }
+
+    /// Moves an event to the end of the work queued so far. Waits that are already queued do not move.
+    pub(crate) fn mark(&self, event: &Event) -> Result<()> {
+        self.gpu.expect_same(&event.gpu)?;
+        // SAFETY: the event and the stream are live, and of one context.
+        self.gpu.with(|driver| unsafe { driver.cuEventRecord(event.handle, self.handle) })
     }
 
     /// Queues a copy within the GPU's memory. The ranges must not overlap.

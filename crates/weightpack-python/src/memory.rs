@@ -17,7 +17,7 @@ use crate::gpus;
 
 /// A CUDA device's number, and the stream on which its memory is being used.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, FromPyObject)]
-pub(crate) struct Queue(pub(crate) usize, usize);
+pub(crate) struct Queue(pub(crate) usize, pub(crate) usize);
 
 /// An address, a length in bytes and, unless the memory is the host's, a queue.
 #[derive(PartialEq, Eq, FromPyObject)]

@@ -34,6 +34,7 @@ mod pack;
 mod place;
 #[cfg(feature = "remote")]
 mod remote;
+pub mod resident;
 mod safetensors;
 mod save;
 mod shards;

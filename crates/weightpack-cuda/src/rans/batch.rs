@@ -1,83 +1,28 @@
-//! Turning parsed chunks into the kernel's tables and tasks.
+//! Chunks, and the device memory that they decode into.
 
-use std::ops::Range;
-
-use bytemuck::{Pod, Zeroable};
 use weightpack_rans::Chunk;
-use weightpack_rans::layout::{ALIGNMENT, Coded, GROUP, LANES, Part, Table};
 
 use super::Launch;
+use super::plan::Plan;
 use crate::{DeviceSlice, Gpu, Result};
-
-const COPY: u8 = 0;
-const FILL: u8 = 1;
-const CODED: u8 = 2;
-/// The most bytes that one warp copies or fills.
-const PLAIN_RUN: usize = 16 << 10;
-
-/// One warp's work. Offsets count from the start of the batch's input.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-struct Task {
-    /// Where byte `start` goes.
-    out: u64,
-    /// The stored bytes, the constant, or the block's states and raw rows.
-    source: u32,
-    /// The wanted bytes of the block or, if it is not coded, of the part.
-    start: u32,
-    end: u32,
-    /// The chunk's number in the batch.
-    item: u32,
-    kind: u8,
-    /// The distance between output bytes: the number of byte planes.
-    stride: u8,
-    width: u8,
-    shift: u8,
-    low: u8,
-    sign: u8,
-    /// Whether there are 256 symbols.
-    wide: u8,
-    groups: u8,
-    words: u32,
-    /// Also the start of the patches.
-    words_end: u32,
-    /// The index of the table's first bucket.
-    table: u32,
-    /// The split's `base` and `flip`, repeated across a word.
-    base: u32,
-    flip: u32,
-    /// The number of patches.
-    patches: u32,
-}
-
-/// The bytes `range` of one part, and the address of the first.
-struct Target {
-    range: Range<usize>,
-    address: u64,
-}
 
 /// Chunks in one input buffer, and the device memory that their bytes belong in. Targets may have any
 /// alignment, and only their own bytes are written.
 #[derive(Debug)]
 pub struct Batch<'a> {
     pub(super) gpu: &'a Gpu,
-    tables: Vec<[u32; 2]>,
-    tasks: Vec<Task>,
-    pub(super) input_len: usize,
-    pub(super) chunks: usize,
+    pub(super) plan: Plan,
 }
 
 impl<'a> Batch<'a> {
     /// An empty batch.
     pub fn new(gpu: &'a Gpu) -> Self {
-        Self { gpu, tables: Vec::new(), tasks: Vec::new(), input_len: 0, chunks: 0 }
+        Self { gpu, plan: Plan::default() }
     }
 
     /// Empties the batch and keeps its memory.
     pub fn clear(&mut self) {
-        self.tables.clear();
-        self.tasks.clear();
-        (self.input_len, self.chunks) = (0, 0);
+        self.plan.clear();
     }
 
     /// Adds a plain copy of the input's bytes from `offset` on.
@@ -87,9 +32,7 @@ impl<'a> Batch<'a> {
     /// If the input passes 4 GiB.
     pub fn add_copy(&mut self, offset: usize, to: DeviceSlice<'a>) -> Result<()> {
         self.gpu.expect_same(to.gpu)?;
-        self.claim_input(offset, to.len());
-        let task = Task { kind: COPY, source: offset as u32, stride: 1, ..Task::default() };
-        self.add_runs(task, &Target { range: 0..to.len(), address: to.address() });
+        self.plan.add_copy(offset, to.address(), to.len());
         Ok(())
     }
 
@@ -98,7 +41,7 @@ impl<'a> Batch<'a> {
     ///
     /// # Panics
     ///
-    /// If the offset is not a multiple of [`ALIGNMENT`], a target passes the end of the chunk, or the input
+    /// If the offset is not a multiple of 32, a target passes the end of the chunk, or the input
     /// or the chunk passes 4 GiB.
     pub fn add_chunk(
         &mut self,
@@ -106,117 +49,13 @@ impl<'a> Batch<'a> {
         offset: usize,
         targets: impl Iterator<Item = (usize, DeviceSlice<'a>)> + Clone,
     ) -> Result<()> {
-        assert!(offset.is_multiple_of(ALIGNMENT), "a payload must be aligned");
-        assert!(u32::try_from(chunk.decoded_len()).is_ok(), "a chunk is too long");
-        for (start, to) in targets.clone() {
-            self.gpu.expect_same(to.gpu)?;
-            assert!(start.saturating_add(to.len()) <= chunk.decoded_len(), "a target passes its chunk's end");
-        }
-        self.claim_input(offset, chunk.payload().len());
-        let planes = chunk.parts().len();
-        let common = Task { item: self.chunks as u32, stride: planes as u8, ..Task::default() };
-        self.chunks += 1;
-        for (plane, part) in chunk.parts().iter().enumerate() {
-            let targets = targets.clone().filter_map(|(start, to)| {
-                let index_from = |byte: usize| byte.saturating_sub(plane).div_ceil(planes);
-                let range = index_from(start)..index_from(start + to.len());
-                let address = to.address() + (range.start * planes + plane - start) as u64;
-                (!range.is_empty()).then_some(Target { range, address })
-            });
-            let (kind, bytes) = match part {
-                Part::Stored(bytes) => (COPY, bytes),
-                Part::Constant(value) => (FILL, value),
-                Part::Coded(coded) => {
-                    self.add_coded(common, coded, offset, targets);
-                    continue;
-                }
-            };
-            let task =
-                Task { kind, source: (offset + bytes.start) as u32, width: bytes.len() as u8, ..common };
-            targets.for_each(|target| self.add_runs(task, &target));
-        }
+        targets.clone().try_for_each(|(_, to)| self.gpu.expect_same(to.gpu))?;
+        self.plan.add_chunk(chunk, offset, targets.map(|(start, to)| (start, to.address(), to.len())));
         Ok(())
     }
 
-    fn claim_input(&mut self, offset: usize, len: usize) {
-        self.input_len = self.input_len.max(offset.saturating_add(len));
-        assert!(u32::try_from(self.input_len).is_ok(), "a batch's input is too long");
-    }
-
-    fn add_runs(&mut self, task: Task, target: &Target) {
-        for start in target.range.clone().step_by(PLAIN_RUN) {
-            self.add_task(task, target, start..target.range.end.min(start + PLAIN_RUN), 0);
-        }
-    }
-
-    /// Adds the share of a target that lies in `span`, for a task that counts bytes from `origin`.
-    fn add_task(&mut self, task: Task, target: &Target, span: Range<usize>, origin: usize) {
-        let (start, end) = (span.start.max(target.range.start), span.end.min(target.range.end));
-        if start < end {
-            let out = target.address + ((start - target.range.start) * usize::from(task.stride)) as u64;
-            self.tasks.push(Task { out, start: (start - origin) as u32, end: (end - origin) as u32, ..task });
-        }
-    }
-
-    fn add_coded(
-        &mut self,
-        common: Task,
-        coded: &Coded,
-        offset: usize,
-        targets: impl Iterator<Item = Target>,
-    ) {
-        let (split, at) = (coded.split, |position: usize| (offset + position) as u32);
-        let part = Task {
-            kind: CODED,
-            width: split.width,
-            shift: split.shift,
-            low: split.low,
-            sign: split.sign.into(),
-            wide: (coded.table.buckets().len() > LANES).into(),
-            table: self.tables.len() as u32,
-            base: split.spread(split.base.into()),
-            flip: split.spread(split.flip),
-            ..common
-        };
-        self.add_table(&coded.table);
-        let group_len = GROUP * usize::from(split.width);
-        let block_len = coded.blocks.first().map_or(1, |block| block.groups) * group_len;
-        let tail_start = coded.blocks.iter().map(|block| block.groups * group_len).sum();
-        for target in targets {
-            let reached = coded.blocks.iter().enumerate().take(target.range.end.div_ceil(block_len));
-            for (index, block) in reached.skip(target.range.start / block_len) {
-                let task = Task {
-                    source: at(block.fixed.start),
-                    groups: block.groups as u8,
-                    words: at(block.words.start),
-                    words_end: at(block.words.end),
-                    patches: (block.patches.len() / (2 + usize::from(split.width))) as u32,
-                    ..part
-                };
-                let start = index * block_len;
-                self.add_task(task, &target, start..start + block.groups * group_len, start);
-            }
-            let tail = Task { kind: COPY, source: at(coded.tail.start), ..common };
-            self.add_task(tail, &target, tail_start..tail_start + coded.tail.len(), tail_start);
-        }
-    }
-
-    /// The kernel's `step` describes the two words of a bucket.
-    fn add_table(&mut self, table: &Table) {
-        let buckets = table.buckets();
-        let entry = |symbol: usize| (symbol as u32) << 12 | u32::from(buckets[symbol].frequency);
-        self.tables.extend(buckets.iter().enumerate().map(|(number, bucket)| {
-            let alias = (i32::from(bucket.adjust) << 20) as u32 | entry(bucket.alias.into());
-            [u32::from(bucket.own) << 20 | entry(number), alias.wrapping_sub(entry(number))]
-        }));
-    }
-
-    /// The tables, then the tasks.
-    pub(super) fn plan(&self) -> [&[u8]; 2] {
-        [bytemuck::cast_slice(&self.tables), bytemuck::cast_slice(&self.tasks)]
-    }
-
-    pub(super) fn launch(&self, input: u64, plan: u64, failed: u64) -> Launch {
-        Launch { input, plan, tables_len: self.plan()[0].len(), tasks: self.tasks.len() as u32, failed }
+    pub(super) fn launch(&self, input: u64, tables: u64, failed: u64) -> Launch {
+        let tasks = tables + self.plan.bytes()[0].len() as u64;
+        Launch { input, tables, tasks, count: self.plan.tasks.len() as u32, failed, origin: 0 }
     }
 }

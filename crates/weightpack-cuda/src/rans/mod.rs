@@ -3,13 +3,22 @@
 //! The host parses chunks and lists in a [`Batch`] where their bytes belong. One launch then decodes the whole
 //! batch, either through a [`Slot`], for data on its way in, or as a [`Resident`], for data that stays. An
 //! [`Encoder`] goes the other way.
+//!
+//! A [`Bundle`] holds whole tensors and decodes them to any address, and a [`Prefetcher`] does that ahead of use.
 #![allow(unsafe_code)]
 
 mod batch;
+mod bundle;
 mod encoder;
+mod multiply;
+mod plan;
+mod prefetch;
 
 pub use batch::Batch;
+pub use bundle::{Bundle, Home, Piece, Run};
 pub use encoder::{EncodeSlot, Encoder, Payload, Witness};
+pub use multiply::{Multiplier, Product};
+pub use prefetch::Prefetcher;
 
 use crate::module::{Grid, Kernel, Module};
 use crate::{DeviceBuffer, Gpu, PinnedBuffer, Result, Stream};
@@ -27,10 +36,12 @@ pub struct Decoder {
 #[derive(Debug)]
 struct Launch {
     input: u64,
-    plan: u64,
-    tables_len: usize,
-    tasks: u32,
+    tables: u64,
+    tasks: u64,
+    count: u32,
     failed: u64,
+    /// Added to each task's address.
+    origin: u64,
 }
 
 impl Decoder {
@@ -64,9 +75,9 @@ impl Decoder {
     /// If the batch refers to more input than there is.
     pub fn upload<'a>(&self, input: &[u8], batch: Batch<'a>) -> Result<Resident<'a>> {
         self.gpu().expect_same(batch.gpu)?;
-        let input = self.gpu().upload(&input[..batch.input_len])?;
-        let plan = self.gpu().upload(&batch.plan().concat())?;
-        let failed = self.gpu().upload(&vec![0; batch.chunks])?;
+        let input = self.gpu().upload(&input[..batch.plan.input_len])?;
+        let plan = self.gpu().upload(&batch.plan.bytes().concat())?;
+        let failed = self.gpu().upload(&vec![0; batch.plan.chunks])?;
         let launch = batch.launch(input.address(), plan.address(), failed.address());
         Ok(Resident { decoder: self.clone(), launch, failed, _data: [input, plan], _targets: batch.gpu })
     }
@@ -75,9 +86,9 @@ impl Decoder {
     ///
     /// The addresses must hold a batch's input, its plan and a byte for each chunk, until the kernel ends.
     unsafe fn launch(&self, stream: &Stream, launch: &Launch) -> Result<()> {
-        let Launch { input, plan, tables_len, tasks, failed } = *launch;
-        let arguments = [input, plan, plan + tables_len as u64, tasks.into(), failed];
-        let grid = Grid { blocks: tasks.div_ceil(WARPS), threads: 32 * WARPS, shared: 0 };
+        let Launch { input, tables, tasks, count, failed, origin } = *launch;
+        let arguments = [input, tables, tasks, count.into(), failed, origin];
+        let grid = Grid { blocks: count.div_ceil(WARPS), threads: 32 * WARPS, shared: 0 };
         // SAFETY: the caller's duty, and a batch's tasks stay within its input and its targets.
         unsafe { self.kernel.launch(stream, grid, arguments) }
     }
@@ -135,12 +146,12 @@ impl Slot {
         self.decoder.gpu().expect_same(batch.gpu)?;
         assert_eq!(self.chunks, 0, "the last batch was not finished");
         assert!(
-            batch.input_len <= self.input()?.len() && batch.chunks <= Self::MAX_CHUNKS,
+            batch.plan.input_len <= self.input()?.len() && batch.plan.chunks <= Self::MAX_CHUNKS,
             "the batch is too large"
         );
         let flags_start = self.device.len() - Self::MAX_CHUNKS;
-        let mut end = batch.input_len.next_multiple_of(32);
-        let plan = batch.plan();
+        let mut end = batch.plan.input_len.next_multiple_of(32);
+        let plan = batch.plan.bytes();
         let plan_address = if end + plan[0].len() + plan[1].len() <= flags_start {
             let address = self.device.address() + end as u64;
             for bytes in plan {
@@ -153,7 +164,7 @@ impl Slot {
         };
         self.host.send(0, self.device.slice(..end))?;
         let failed = self.host.lend_to_kernels()? + flags_start as u64;
-        self.chunks = batch.chunks;
+        self.chunks = batch.plan.chunks;
         // SAFETY: the slot owns all three, and waits for its stream before it changes or frees them.
         unsafe {
             self.decoder.launch(self.stream(), &batch.launch(self.device.address(), plan_address, failed))

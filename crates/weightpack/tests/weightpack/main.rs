@@ -10,6 +10,7 @@ mod loading;
 mod nonblocking;
 #[cfg(feature = "remote")]
 mod remote;
+mod resident;
 mod saving;
 mod scale;
 mod support;

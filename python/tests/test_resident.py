@@ -1,0 +1,196 @@
+"""`compress_model`, against the same model uncompressed."""
+
+import copy
+import io
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from resident_support import MODES, WIDTH, Stack, compressed_names, device_of, inputs, pair
+from support import assert_same
+from weightpack import ArgumentError, GpuError, WeightpackWarning, compress_model
+from weightpack._resident.planning import Costs
+
+every_mode = pytest.mark.parametrize("mode", MODES)
+every_grad_mode = pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+
+
+@every_mode
+@every_grad_mode
+@pytest.mark.parametrize("group_size", [1, None, 300_000])
+def test_layers_run_twice_and_out_of_order(mode, context, group_size):
+    theirs, ours = pair(Stack(), mode, group_size=group_size)
+    x, choose = inputs(mode, 3, 5, WIDTH)[:, -2:], random.Random(0)
+    with context():
+        for order in [None, None, *(choose.choices(range(6), k=9) for _ in range(4))]:
+            assert_same(ours(x, order), theirs(x, order))
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(200, WIDTH), nn.Linear(WIDTH, 200)
+        self.head.weight = self.embed.weight
+        self.conv = nn.Conv2d(64, 64, 3, padding=1).to(memory_format=torch.channels_last)
+        self.attention = nn.TransformerEncoderLayer(WIDTH, 4, 128, batch_first=True)
+        self.experts = nn.Parameter(torch.randn(4, WIDTH, WIDTH) / 16)
+        self.children_read_directly = Stack(3)
+        self.bfloat16()
+
+    def forward(self, ids):
+        first, second, third = (layer.weight for layer in self.children_read_directly.layers)
+        held = [first.t(), second[64:].reshape(-1, 64, WIDTH)[1], third.contiguous().view(torch.int16)]
+        x = self.attention(self.embed(ids))
+        x = self.conv(x.view(len(x), -1, 2, 2, 64).flatten(1, 2).permute(0, 3, 1, 2)).reshape(x.shape)
+        for expert in 3, 1:
+            x = functional.linear(x.transpose(0, 1), self.experts[expert])
+        x = torch.einsum("btw,vw->btv", x @ held[0], first + third)
+        return {
+            "out": self.head(x),
+            "slice": x @ held[1].T,
+            "bits": held[2] + 1,
+            "cat": torch.cat([third, first]),
+        }
+
+
+@every_mode
+@every_grad_mode
+def test_any_use_of_a_weight_sees_its_own_values(mode, context):
+    theirs, ours = pair(Awkward(), mode)
+    assert len(compressed_names(ours)) == 10
+    assert ours.head.weight is ours.embed.weight
+    ids = torch.arange(12, device=device_of(mode)).view(3, 4)
+    with context():
+        assert_same(ours(ids), theirs(ids))
+
+
+@every_mode
+def test_recurrent_layers_stay_raw(mode):
+    theirs, ours = pair(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LSTM(WIDTH, 64)), mode)
+    assert compressed_names(ours) == ["0.weight"]
+    x = inputs(mode, 2, WIDTH).float()
+    assert_same(ours(x)[0], theirs(x)[0])
+
+
+@every_mode
+def test_gradients_are_the_same(mode):
+    theirs, ours = pair(Stack(), mode)
+    for model in theirs, ours:
+        model.layers[2].requires_grad_(False)
+        model(inputs(mode, 4, WIDTH)).square().sum().backward()
+    found, wanted = ({n: p.grad for n, p in m.named_parameters() if p.requires_grad} for m in (ours, theirs))
+    assert_same(found, wanted)
+    with pytest.raises(ArgumentError, match="written to"):
+        torch.optim.SGD(ours.parameters()).step()
+
+
+@every_mode
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: layer.weight.add_(1),
+        lambda layer: layer.weight.data[3].zero_(),
+        lambda layer: layer.weight.__setitem__(0, 1),
+        lambda layer: torch.neg(layer.weight.clone(), out=layer.weight.detach()),
+        lambda layer: torch._foreach_mul_([layer.weight], 2),
+        lambda layer: setattr(layer.weight, "data", layer.weight * 2),
+        lambda layer: layer.load_state_dict({"weight": layer.weight * 2}),
+        lambda layer: layer.float(),
+        lambda layer: layer.weight.data_ptr(),
+    ],
+)
+def test_writing_raises_and_changes_nothing(mode, write):
+    theirs, ours = pair(Stack(2), mode)
+    with torch.no_grad(), pytest.raises((ArgumentError, RuntimeError), match="a compressed weight cannot be"):
+        write(ours.layers[1])
+    assert_same(ours(inputs(mode, 2, WIDTH)), theirs(inputs(mode, 2, WIDTH)))
+
+
+@every_mode
+def test_state_dicts_and_copies(mode):
+    theirs, ours = pair(Awkward(), mode)
+    state = ours.to(device_of(mode)).state_dict()
+    assert_same(state, theirs.state_dict())
+    assert state["head.weight"].data_ptr() == state["embed.weight"].data_ptr()
+    state["embed.weight"].zero_()
+    assert ours.state_dict(keep_vars=True)["head.weight"] is ours.head.weight
+    torch.save(ours, file := io.BytesIO())
+    for twin in ours, copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        assert_same(twin.state_dict(), theirs.state_dict())
+        assert [name for name, _ in twin.named_parameters()] == [
+            name for name, _ in theirs.named_parameters()
+        ]
+
+
+@every_mode
+def test_raw_weights_and_dropped_models_are_freed_at_once(mode):
+    model = Stack().to(device_of(mode))
+    raw = weakref.ref(model.layers[0].weight)
+    ring = weakref.ref(compress_model(model, mode).layers[0].weight.stored.ring)
+    assert (raw(), ring() is None) == (None, False)
+    del model
+    assert ring() is None
+
+
+@every_mode
+def test_threads_share_a_model(mode):
+    theirs, ours = pair(Stack(), mode)
+
+    @torch.no_grad()
+    def run(model, seed):
+        with torch.cuda.stream(None if mode == "cpu" else torch.cuda.Stream()):
+            return model(inputs(mode, 2, WIDTH, seed=seed), random.Random(seed).choices(range(6), k=20)).cpu()
+
+    with ThreadPoolExecutor(2) as pool:
+        for seed, found in enumerate(pool.map(run, [ours] * 10, range(10))):
+            assert_same(found, run(theirs, seed))
+
+
+@every_mode
+def test_compiled_code_is_not_tied_to_one_model(mode):
+    x = inputs(mode, 2, WIDTH)
+    for _ in range(2):
+        theirs, ours = pair(Stack(3), mode)
+        with torch.no_grad():
+            assert_same(torch.compile(ours, backend="aot_eager", fullgraph=True)(x), theirs(x))
+
+
+def test_bad_arguments():
+    for options, words in [
+        ({"resident": "disk"}, "'disk'"),
+        ({"resident": "cpu", "fused": True}, "need a GPU"),
+        ({"resident": "cpu", "group_size": "1GB"}, "group_size"),
+        ({"resident": "host", "device": "cpu"}, "cannot run on cpu"),
+    ]:
+        with pytest.raises(ArgumentError, match=words):
+            compress_model(Stack(1), **options)
+    with pytest.raises(ArgumentError, match=r"layers\.0\.weight.*no values"):
+        compress_model(Stack(1).to("meta"), "cpu")
+    with pytest.raises(GpuError, match="cuda:99"):
+        compress_model(Stack(1), device="cuda:99")
+    with pytest.warns(WeightpackWarning, match="no weight"):
+        compress_model(nn.Linear(4, 4), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("budget", "homes"),
+    [
+        (801, "rrrrrrrr"),
+        (800, "rggggggg"),
+        (761, "gggggggg"),
+        (760, "ggghghgh"),
+        (621, "ghghghgh"),
+        (341, "hhhhhhhh"),
+    ],
+)
+def test_a_budget_is_spent_on_speed(budget, homes):
+    page = 2 << 20
+    costs = Costs(raw=[100 * page] * 8, packed=[70 * page] * 8, rest=page, limit=100 * page)
+    found = costs.best_homes(budget * page, may_stream=True)
+    assert "".join(home[0] for home in found) == homes
+    assert costs.on_gpu(found) <= budget * page

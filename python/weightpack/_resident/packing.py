@@ -1,0 +1,148 @@
+"""Replacing a model's weights with compressed ones, one at a time."""
+
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch.nn import Module, Parameter
+
+from .._errors import misuse
+from .._frameworks.torch import NAMES
+from .._native import GpuPacker, Packed
+from .linear import Linear
+from .stored import Stored, current_stream
+from .weight import CompressedWeight
+
+# A smaller weight saves too little to be worth a decoding.
+_SMALLEST = 32 << 10
+_OURS = ("stored", "ticket", "_layout", "is_whole", "_is_param")
+
+Holders = list[tuple[Module, str]]
+
+
+def is_worthwhile(tensor: torch.Tensor) -> bool:
+    """Whether it is a large matrix of real numbers that fills its memory, in whatever order."""
+    if type(tensor) not in (torch.Tensor, Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return (
+        tensor.ndim >= 2
+        and tensor.nbytes >= _SMALLEST
+        and NAMES.get(tensor.dtype, "C64") not in ("C64", "F4")
+        and tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+    )
+
+
+def holders_of(model: Module) -> list[Holders]:
+    """For each parameter, the modules that have it and their names for it. They do not keep it alive."""
+    found: dict[int, Holders] = {}
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                found.setdefault(id(parameter), []).append((module, name))
+    return list(found.values())
+
+
+def parameter_of(holders: Holders) -> Parameter:
+    module, name = holders[0]
+    parameter = module._parameters[name]
+    assert parameter is not None
+    return parameter
+
+
+def succeed(old: torch.Tensor, values: torch.Tensor) -> Parameter:
+    """A parameter with the old one's marks."""
+    new = Parameter(values, old.requires_grad)
+    new.__dict__.update({key: value for key, value in old.__dict__.items() if key not in _OURS})
+    return new
+
+
+def replace(holders: Holders, values: torch.Tensor) -> None:
+    new = succeed(parameter_of(holders), values)
+    for module, name in holders:
+        if isinstance(module, torch.nn.RNNBase):
+            setattr(module, name, new)
+        else:
+            module._parameters[name] = new
+
+
+class Packer:
+    """Makes weights that will be used on one device. Threads may share it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._on_gpus: dict[int, GpuPacker] = {}
+        self._opening = threading.Lock()
+
+    def wrap(self, packed: Packed, like: torch.Tensor) -> CompressedWeight:
+        return CompressedWeight.of(Stored(packed, like, self.device))
+
+    def pack(self, tensor: torch.Tensor) -> CompressedWeight:
+        return self.wrap(self.encode(tensor.detach().as_strided((tensor.numel(),), (1,))), tensor)
+
+    def encode(self, values: torch.Tensor) -> Packed:
+        if not values.is_cuda:
+            values = values.cpu()
+            return Packed.from_host((values.data_ptr(), values.nbytes, None), values.itemsize)
+        index = values.device.index
+        with self._opening:
+            if index not in self._on_gpus:
+                self._on_gpus[index] = GpuPacker(index)
+        region = (values.data_ptr(), values.nbytes, (index, current_stream(values.device)))
+        return self._on_gpus[index].pack(region, values.itemsize)
+
+    @torch.inference_mode(False)
+    def adopt(self, model: Module) -> None:
+        """Compresses all that is worthwhile. The model works at each point on the way."""
+        for name, parameter in model.named_parameters():
+            if torch.nn.parameter.is_lazy(parameter) or parameter.is_meta:
+                raise misuse(None, name, "it has no values yet, so it cannot be compressed")
+            if isinstance(parameter, CompressedWeight) and parameter.device != self.device:
+                raise misuse(None, name, f"it is already compressed for {parameter.device}")
+        for holders in holders_of(model):
+            self._adopt(holders)
+        for module in model.modules():
+            for name, buffer in module._buffers.items():
+                if isinstance(buffer, CompressedWeight):
+                    module._buffers[name] = buffer.clone()
+        self._on_gpus.clear()
+
+    def _adopt(self, holders: Holders) -> None:
+        # These hand cuDNN the addresses of their weights.
+        needs_memory = any(isinstance(module, torch.nn.RNNBase) for module, _ in holders)
+        weight: torch.Tensor = parameter_of(holders)
+        if isinstance(weight, CompressedWeight) and (needs_memory or not weight.is_whole):
+            replace(holders, weight.detach().clone())
+        if not needs_memory and is_worthwhile(parameter_of(holders)):
+            replace(holders, self.pack(parameter_of(holders)))
+        if isinstance(parameter_of(holders), CompressedWeight):
+            for module, _ in holders:
+                if type(module) is torch.nn.Linear:
+                    module.__class__ = Linear
+                if _decode_state not in module._state_dict_hooks.values():
+                    module._register_state_dict_hook(_decode_state)
+
+
+# The last state dict's key for each weight, and what it got, by which tied weights stay tied.
+_LAST_SAVED: "weakref.WeakKeyDictionary[Stored, tuple[str, weakref.ref[torch.Tensor]]]"
+_LAST_SAVED = weakref.WeakKeyDictionary()
+
+
+def _decode_state(module: Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    """Puts copies in host memory into a state dict, since the GPU may have no room for them."""
+    for name, weight in module._parameters.items():
+        key = prefix + name
+        # With `keep_vars`, the parameter itself is wanted.
+        if (
+            not isinstance(weight, CompressedWeight)
+            or weight.stored is None
+            or state.get(key, weight) is weight
+        ):
+            continue
+        last = _LAST_SAVED.get(weight.stored) if weight.is_whole else None
+        if last and (twin := last[1]()) is not None and state.get(last[0]) is twin:
+            state[key] = twin.detach()
+        else:
+            state[key] = weight.decoded().cpu()
+            if weight.is_whole:
+                _LAST_SAVED[weight.stored] = key, weakref.ref(state[key])

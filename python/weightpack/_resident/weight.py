@@ -1,0 +1,183 @@
+"""A tensor that holds no values, and has them decoded for each operation that reads it.
+
+A view of one is another such tensor, and so is what autograd saves. Nothing that outlives an operation points
+into a shared buffer, so no one can see a stale or wrong layer there.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch._C import DispatchKey
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._errors import misuse
+from .stored import Stored, decode
+
+
+class _Layout(NamedTuple):
+    """What a view needs to know besides its shape and strides."""
+
+    stored_bytes: int
+    dtype: torch.dtype
+    offset: int
+
+
+def _refuse(use: str) -> NoReturn:
+    raise misuse(None, None, f"a compressed weight cannot be {use}; clone() gives an ordinary copy")
+
+
+class CompressedWeight(torch.Tensor):
+    # It is `None` while a compiler traces.
+    stored: Stored | None
+    ticket: torch.Tensor
+    _layout: _Layout
+    # Whether it is all of the stored weight, as that was.
+    is_whole: bool
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(
+        cls: Any, ticket: torch.Tensor, layout: _Layout, shape: Any, stride: Any
+    ) -> "CompressedWeight":
+        weight: CompressedWeight = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+            cls, shape, stride, layout.offset, dtype=layout.dtype, device=ticket.device
+        )
+        stored = Stored.of(ticket)
+        weight.stored, weight.ticket, weight._layout = stored, ticket, layout
+        found = (layout.dtype, layout.offset, tuple(shape), tuple(stride))
+        weight.is_whole = stored is not None and found == (stored.dtype, 0, stored.shape, stored.stride)
+        if stored is not None:
+            # An extension's kernel would otherwise be handed a null pointer.
+            torch._C._set_throw_on_mutable_data_ptr(weight)  # type: ignore[attr-defined]
+        return weight
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    @classmethod
+    def of(cls, stored: Stored) -> "CompressedWeight":
+        with torch.inference_mode(False):
+            return cls(stored.ticket, _Layout(stored.nbytes, stored.dtype, 0), stored.shape, stored.stride)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["ticket"], tuple(self._layout)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, layout: Any, shape: Any, stride: Any) -> "CompressedWeight":
+        return CompressedWeight(inner["ticket"], _Layout(*layout), shape, stride)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"CompressedWeight(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not (isinstance(value, CompressedWeight) and value._identity() == self._identity()):
+            _refuse("replaced, moved or cast")
+
+    def data_ptr(self) -> int:
+        _refuse("read through a pointer")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        """The bytes never change, so copies share them."""
+        copy = self.detach().requires_grad_(self.requires_grad)
+        copy.__dict__.update(self.__dict__)
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self.decoded()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return (torch.nn.Parameter(plain, self.requires_grad) if is_parameter else plain).__reduce_ex__(
+            protocol
+        )
+
+    def decoded(self) -> torch.Tensor:
+        """An ordinary tensor with the same values and strides."""
+        if self.stored is None:
+            return self._within(decode(self.ticket, self._layout.stored_bytes // self.itemsize, self.dtype))
+        return self._within(self.stored.decode(self.dtype))
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self.stored, self._layout, self.shape, self.stride()
+
+    def _within(self, values: torch.Tensor) -> torch.Tensor:
+        return values.as_strided(self.shape, self.stride(), values.storage_offset() + self._layout.offset)
+
+    def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """A tensor with no memory shows what the view's shape would be."""
+
+        def wrap(view: torch.Tensor) -> CompressedWeight:
+            if view.is_neg() or view.is_conj():
+                _refuse(f"viewed through {func}")
+            layout = _Layout(self._layout.stored_bytes, view.dtype, int(view.storage_offset()))
+            return CompressedWeight(self.ticket, layout, view.shape, view.stride())
+
+        with torch.utils._python_dispatch._disable_current_modes():
+            empty = torch.empty(self._layout.stored_bytes // self.itemsize, dtype=self.dtype, device="meta")
+            views = func(self._within(empty), *args, **kwargs)
+        with torch.inference_mode(self.is_inference()):
+            return tree_map_only(torch.Tensor, wrap, views)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        is_composite, written = _traits(func)
+        for position, name in written:
+            if any(_is_weight(leaf) for leaf in tree_leaves(args[position:][:1] or kwargs.get(name))):
+                _refuse(f"written to, as by {func}")
+        if is_composite:
+            # Only inference mode sends these here whole. Their parts must see views as they would have.
+            with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, func.is_view):
+                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if func.is_view and _is_weight(args[0]):
+            return args[0]._view(func, args[1:], kwargs)
+
+        def run(values_of: Callable[[CompressedWeight], torch.Tensor]) -> Any:
+            plain_args, plain_kwargs = tree_map_only(CompressedWeight, values_of, (args, kwargs))
+            return func(*plain_args, **plain_kwargs)
+
+        first = next((arg.stored for arg in args if _is_weight(arg)), None)
+        # Another kind of tensor might keep what it is given.
+        if first is None or first.ring is None or len(types) > 1:
+            return run(cls.decoded)
+        with first.ring.lock:
+            lane = first.ring.enter(first.group)
+            if lane is None:
+                return run(cls.decoded)
+            buffer = first.ring.buffers[lane]
+
+            def borrow(weight: CompressedWeight) -> torch.Tensor:
+                stored = weight.stored
+                if stored is None or stored.ring is not first.ring or stored.group != first.group:
+                    return weight.decoded()
+                if weight.is_whole:
+                    return stored.views[lane][0]
+                return weight._within(stored.bytes_in[lane].view(weight.dtype))
+
+            def own(result: torch.Tensor) -> torch.Tensor:
+                return result.clone() if torch._C._is_alias_of(result, buffer) else result  # type: ignore[attr-defined]
+
+            return tree_map_only(torch.Tensor, own, run(borrow))
+
+
+def _is_weight(value: object) -> bool:
+    return type(value) is CompressedWeight
+
+
+@functools.cache
+def _traits(func: Any) -> tuple[bool, list[tuple[int, str]]]:
+    """Whether the operation is made of others, and the positions and names of the arguments that it writes."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    is_composite = (
+        torch._C._dispatch_has_kernel(func.name())
+        and has(DispatchKey.CompositeImplicitAutograd)
+        and not (has(DispatchKey.CPU) or has(DispatchKey.CUDA))
+    )
+    arguments = enumerate(func._schema.arguments)
+    return is_composite, [(n, arg.name) for n, arg in arguments if arg.alias_info and arg.alias_info.is_write]
