@@ -1,9 +1,10 @@
-"""A Llama of 7 billion parameters with its weights compressed, beside the raw one and accelerate's offload."""
+"""A 7B Llama with its weights compressed, beside the raw one and accelerate's offload."""
 
 import argparse
 import copy
 import gc
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from weightpack._native import Packed
 from weightpack._resident.packing import Packer
 from weightpack._resident.placing import place
 from weightpack._resident.settings import Settings
+from weightpack.torch import save_file
 
 PROMPT = 16
 # Seconds for each token, and the logits.
@@ -26,7 +28,7 @@ Run = Callable[[], tuple[float, torch.Tensor]]
 
 
 def llama(setup: Setup, layers: int, width: int) -> Any:
-    """Llama 2's shapes. Each matrix keeps the sample's bits, but is scaled by a power of two to keep sums finite."""
+    """Llama 2's shapes. The sample is divided by 8 to suit the width, which changes no weight's entropy."""
     config = transformers.LlamaConfig(
         num_hidden_layers=layers,
         hidden_size=width,
@@ -62,7 +64,7 @@ def generating(setup: Setup, model: Any, batch: int, tokens: int) -> Run:
 
 
 def replaying(setup: Setup, model: Any, batch: int, tokens: int) -> Run:
-    """A CUDA graph of one step after the prompt. A step makes a new cache, so each replay is the same step."""
+    """A CUDA graph of the step after the prompt. Each replay is that same step."""
     filled = model(prompt(setup, batch)).past_key_values
     token, caches = prompt(setup, batch)[:, :1].clone(), [copy.deepcopy(filled) for _ in range(2)]
     # The graph reads these tensors, which the step drops from the cache.
@@ -76,8 +78,12 @@ def replaying(setup: Setup, model: Any, batch: int, tokens: int) -> Run:
     with torch.cuda.graph(graph):
         logits = model(token, past_key_values=caches[1], **options).logits
 
+    def replay() -> None:
+        for _ in range(tokens):
+            graph.replay()
+
     def run(_alive: object = (model, read, token, options)) -> tuple[float, torch.Tensor]:
-        return setup.seconds(lambda: [graph.replay() for _ in range(tokens)]) / tokens, logits.clone()
+        return setup.seconds(replay) / tokens, logits[None].clone()
 
     return run
 
@@ -156,6 +162,27 @@ def from_host(setup: Setup, raw: Any, tokens: int) -> None:
         compare(setup, f"generate from the host, {size_of(raw) / 1e9:.2f} GB", batch, runs)
 
 
+def under_a_cap(setup: Setup, raw: Any, tokens: int) -> None:
+    """Fills the GPU until the raw weights would not fit, and loads a packed folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        raw.config.architectures = [type(raw).__name__]
+        raw.config.save_pretrained(folder)
+        raw.generation_config.save_pretrained(folder)
+        save_file(raw.state_dict(), Path(folder, "model.safetensors.wpk"))
+        wanted, room = generating(setup, raw, 1, tokens)()[1], size_of(raw) * 9 // 10
+        ballast = torch.empty(free_memory() - room, dtype=torch.uint8, device=setup.device)
+        start = time.perf_counter()
+        model = weightpack.from_pretrained(folder, resident="gpu")
+        seconds = time.perf_counter() - start
+    verdict = (
+        "the same logits"
+        if torch.equal(generating(setup, model, 1, tokens)()[1], wanted)
+        else "logits DIFFER"
+    )
+    print(f"{size_of(raw) / 1e9:.2f} GB with {room / 1e9:.2f} free: loaded in {seconds:.1f} s; {verdict}")
+    del ballast
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sample", type=Path, help="a file of raw bf16 weights, a few MiB or more")
@@ -166,9 +193,13 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     setup = Setup(arguments.sample, "cuda:0", 0, arguments.repeats)
+    # cuDNN's attention builds a plan for each new length, which slows all models and hides our cost.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     print(f"{setup.describe()}, transformers {transformers.__version__}")
     with torch.no_grad():
-        on_gpu(setup, llama(setup, arguments.layers, arguments.width), arguments.tokens)
+        raw = llama(setup, arguments.layers, arguments.width)
+        on_gpu(setup, raw, arguments.tokens)
+        under_a_cap(setup, raw, arguments.tokens)
         from_host(setup, llama(setup, arguments.host_layers, arguments.width), min(4, arguments.tokens))
 
 

@@ -1,10 +1,9 @@
-"""Models for the tests of compressed weights. Their layers share shapes and names, so a mix-up raises nothing."""
+"""Models for the tests of compressed weights. Their layers share shapes and short names."""
 
 import copy
 
 import pytest
 import torch
-import transformers
 from torch import nn
 
 from support import needs_gpu
@@ -60,6 +59,8 @@ SMALL = {
 
 
 def llama():
+    import transformers
+
     config = transformers.LlamaConfig(**SMALL, tie_word_embeddings=True)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 

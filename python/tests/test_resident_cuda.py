@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from resident_support import GPU_MODES, WIDTH, Stack, compressed_names, inputs, pair
-from support import assert_same, needs_gpu
+from support import assert_same, needs_gpu, weights
 from weightpack import compress_model
 
 pytestmark = needs_gpu
@@ -85,9 +85,21 @@ def test_a_shortage_says_what_is_needed_and_can_be_put_right(large):
 @torch.no_grad()
 def test_the_fused_kernel_is_close(rows):
     model = Stack(2, 1024)
-    for layer in model.layers:
-        layer.weight.normal_(0, 0.02)
+    for seed, layer in enumerate(model.layers):
+        layer.weight.copy_(weights(1024, 1024, seed=seed))
     theirs, ours = pair(model, "gpu", fused=True)
     assert all(layer.weight.stored.scratch_len for layer in ours.layers)
     x = inputs("gpu", rows, 1, 1024)
     torch.testing.assert_close(ours(x), theirs(x), atol=0.04, rtol=0.02)
+    assert_same(torch.compile(ours, backend="aot_eager", fullgraph=True)(x), ours(x))
+
+
+@pytest.mark.parametrize("compile_mode", ["default", "reduce-overhead"])
+@torch.no_grad()
+def test_inductor(compile_mode):
+    theirs, ours = (
+        torch.compile(model, mode=compile_mode, fullgraph=True) for model in pair(Stack(3), "gpu")
+    )
+    for seed in range(4):
+        x = inputs("gpu", 2, WIDTH, seed=seed)
+        assert_same(ours(x).clone(), theirs(x).clone())

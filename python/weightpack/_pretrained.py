@@ -25,8 +25,8 @@ def from_pretrained(
     """Loads a transformers model from a packed or plain folder, or from the Hub. Nothing is unpacked to disk.
 
     The class is the one that `config.json` names, unless `model_class` gives another, or an `Auto` class.
-    With `resident`, the weights stay compressed, and the options of `compress_model` apply. The other arguments
-    are those of transformers' own `from_pretrained`.
+    With `resident`, the weights stay compressed, and the options of `compress_model` apply. The other
+    arguments are those of transformers' own `from_pretrained`.
     """
     import transformers
 

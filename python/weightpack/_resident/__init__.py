@@ -23,15 +23,15 @@ def compress_model(
 ) -> Model:
     """Compresses a model's weights in place, and returns it. Its outputs stay the same, bit for bit.
 
-    `resident` says where the compressed weights live: in the GPU's memory, in pinned host memory from which they
-    stream to the GPU, or in ordinary memory for the CPU. The rest of the model moves to `device`, which is by
-    default the model's GPU, or else the current one.
+    `resident` says where the compressed weights live: in the GPU's memory, in pinned host memory from which
+    they stream to the GPU, or in ordinary memory for the CPU. The rest of the model moves to `device`,
+    which is by default the model's GPU, or else the current one.
 
-    `gpu_budget` is the bytes of GPU memory that weights and buffers may take. As many weights as fit stay there,
-    uncompressed if there is room. `group_size` is the bytes that are decoded at once.
+    `gpu_budget` is the bytes of GPU memory that weights and buffers may take. As many weights as fit stay
+    there, uncompressed if there is room. `group_size` is the bytes that are decoded at once.
 
-    `fused` lets bf16 linear layers multiply a few rows as they decode. That sums in another order, so the outputs
-    are then close and not the same.
+    `fused` lets bf16 linear layers multiply a few rows as they decode. That sums in another order, so the
+    outputs are then close and not the same.
     """
     from .packing import Packer
     from .placing import place

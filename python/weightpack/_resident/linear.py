@@ -5,6 +5,7 @@ from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 from torch.nn.functional import linear
 
+from .._errors import misuse
 from .._native import Kernels
 from .stored import Stored, current_stream
 from .weight import CompressedWeight
@@ -13,11 +14,18 @@ from .weight import CompressedWeight
 class Linear(torch.nn.Linear):
     """It hands the buffer straight to `linear`, unless something could record that and use it later."""
 
+    # Whether compiled code may use the fused kernel. A compiler cannot see into the weight.
+    is_fused = False
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if is_compiling():
+            if self.is_fused and not (torch.is_grad_enabled() or torch.is_autocast_enabled()):
+                held: torch.Tensor = self.weight
+                if isinstance(held, CompressedWeight) and held.is_contiguous():
+                    return _linear(input, held.ticket, self.bias, list(held.shape))  # type: ignore[no-any-return]
             return linear(input, self.weight, self.bias)
         parameters = self._parameters
-        weight = parameters.get("weight")
+        weight: torch.Tensor | None = parameters.get("weight")
         if (
             type(weight) is CompressedWeight
             and type(input) is torch.Tensor
@@ -66,6 +74,24 @@ def _fused(stored: Stored, input: torch.Tensor, bias: torch.Tensor | None) -> to
     memory = (_span(input), None if bias is None else _span(bias), _span(scratch), _span(out))
     bundle.multiply((member, width), memory, current_stream(stored.device))
     return out
+
+
+@torch.library.custom_op("weightpack::linear", mutates_args=())
+def _linear(
+    input: torch.Tensor, ticket: torch.Tensor, bias: torch.Tensor | None, shape: list[int]
+) -> torch.Tensor:
+    """A fused layer, for compiled graphs."""
+    stored = Stored.held(ticket)
+    if list(stored.shape) != shape:
+        raise misuse(None, None, "a fused layer cannot be compiled with a view in place of its weight")
+    if stored.scratch_len and _can_fuse(stored, input, bias):
+        return _fused(stored, input, bias)
+    return linear(input, stored.arrange(stored.decode()), bias).contiguous()
+
+
+@_linear.register_fake
+def _(input: torch.Tensor, ticket: torch.Tensor, bias: torch.Tensor | None, shape: list[int]) -> torch.Tensor:
+    return input.new_empty((*input.shape[:-1], shape[0]))
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -22,8 +22,8 @@ _UNSUPPORTED = ("quantization_config", "tp_plan", "distributed_config", "max_mem
 
 
 def take_settings(name: str, mode: str, kwargs: dict[str, Any]) -> Settings:
-    """Removes our arguments from those for transformers. Given a device map, that would reserve memory for all
-    the raw weights."""
+    """Removes our arguments from those for transformers. Given a device map, that would reserve memory for
+    all the raw weights."""
     options = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
     if (device_map := kwargs.pop("device_map", None)) is not None:
         if isinstance(device_map, dict) or device_map in ("auto", "balanced", "balanced_low_0", "sequential"):

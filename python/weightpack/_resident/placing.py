@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from .._errors import warn
 from .._native import Bundle, Kernels, Packed
+from .linear import Linear
 from .packing import holders_of, parameter_of, replace
 from .planning import Costs, Group, Home, groups_of, size_of, usual_group_size
 from .rings import CpuRing, GpuRing, offsets
@@ -124,6 +125,10 @@ def _settle(model: Module, plan: Sequence[tuple[Group, Home]], limit: int, setti
         weight: torch.Tensor = parameter_of(holders)
         if isinstance(weight, CompressedWeight) and weight.stored and weight.stored in raw:
             replace(holders, raw[weight.stored])
+        elif isinstance(weight, CompressedWeight) and weight.stored and weight.stored.scratch_len:
+            for module, _ in holders:
+                if isinstance(module, Linear):
+                    module.is_fused = True
     if settings.fused and not any(stored.scratch_len for group, _ in kept for stored in group):
         warn("the fused kernel can take none of the weights, so they are decoded first")
 

@@ -22,7 +22,7 @@ def size_of(group: Group) -> int:
 
 
 def usual_group_size(weights: Group) -> int:
-    """An embedding and a head can dwarf all other weights, so those two do not set the size of the buffers."""
+    """An embedding and a head can dwarf all other weights, so those two do not size the buffers."""
     third_largest = sorted(stored.nbytes for stored in weights)[-3:][0]
     return max(third_largest, min(size_of(weights) // _SHARE, _LARGEST_GROUP))
 
@@ -78,7 +78,7 @@ class Costs(NamedTuple):
     def best_homes(self, budget: int, may_stream: bool) -> list[Home]:
         """The fastest choice within the budget or, if there is none, the smallest."""
         count = len(self.raw)
-        # Taken in this order, the groups that stay are spread among those that stream, so the bus never idles.
+        # In this order, the groups that stay are spread among those that stream, so the bus never idles.
         order = sorted(range(count), key=lambda group: f"{group:032b}"[::-1])
         homes: list[Home] = ["raw"] * count
         if self.on_gpu(homes) <= budget:

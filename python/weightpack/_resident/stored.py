@@ -27,8 +27,8 @@ class Stored:
         self.nbytes, self.dtype, self.shape, self.stride = like.nbytes, like.dtype, like.shape, like.stride()
         self.device = device
         self.is_placed = False
-        # Its address stands for the weight in compiled graphs. A number would be baked into code that is cached
-        # on disk, and reused for other weights of the same shape.
+        # Its address stands for the weight in compiled graphs. A number would be baked into code that is
+        # cached on disk, and reused for other weights of the same shape.
         with torch.inference_mode(False):
             self.ticket = torch.empty(1, dtype=torch.uint8, device=device)
         _BY_TICKET[self.ticket.data_ptr()] = self
@@ -44,6 +44,12 @@ class Stored:
     @staticmethod
     def of(ticket: torch.Tensor) -> "Stored | None":
         return _BY_TICKET.get(ticket.data_ptr()) if type(ticket) is torch.Tensor else None
+
+    @staticmethod
+    def held(ticket: torch.Tensor) -> "Stored":
+        if (stored := Stored.of(ticket)) is None:
+            raise misuse(None, None, "a graph refers to a compressed weight that this process does not hold")
+        return stored
 
     def join(self, ring: "Ring", group: int, offset: int) -> None:
         self.bytes_in = [buffer[offset : offset + self.nbytes] for buffer in ring.buffers]
@@ -69,10 +75,7 @@ class Stored:
 @torch.library.custom_op("weightpack::decode", mutates_args=())
 def decode(ticket: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
     """`Stored.decode`, for compiled graphs."""
-    stored = Stored.of(ticket)
-    if stored is None or stored.nbytes != count * dtype.itemsize:
-        raise misuse(None, None, "a graph refers to a compressed weight that this process does not hold")
-    return stored.decode(dtype)
+    return Stored.held(ticket).decode(dtype).view(count)
 
 
 @decode.register_fake

@@ -42,7 +42,7 @@ class CompressedWeight(torch.Tensor):
     def __new__(
         cls: Any, ticket: torch.Tensor, layout: _Layout, shape: Any, stride: Any
     ) -> "CompressedWeight":
-        weight: CompressedWeight = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        weight: CompressedWeight = torch.Tensor._make_wrapper_subclass(
             cls, shape, stride, layout.offset, dtype=layout.dtype, device=ticket.device
         )
         stored = Stored.of(ticket)
@@ -51,7 +51,7 @@ class CompressedWeight(torch.Tensor):
         weight.is_whole = stored is not None and found == (stored.dtype, 0, stored.shape, stored.stride)
         if stored is not None:
             # An extension's kernel would otherwise be handed a null pointer.
-            torch._C._set_throw_on_mutable_data_ptr(weight)  # type: ignore[attr-defined]
+            torch._C._set_throw_on_mutable_data_ptr(weight)
         return weight
 
     def __init__(self, *arguments: Any) -> None:
@@ -69,7 +69,11 @@ class CompressedWeight(torch.Tensor):
     def __tensor_unflatten__(inner: Any, layout: Any, shape: Any, stride: Any) -> "CompressedWeight":
         return CompressedWeight(inner["ticket"], _Layout(*layout), shape, stride)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def _stable_hash_for_caching(self) -> str:
+        """Compiled code suits any weight of this form, since the ticket is one of its inputs."""
+        return repr((self._layout, self.shape, self.stride(), self.device, self.requires_grad))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"CompressedWeight(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     @property
@@ -91,6 +95,9 @@ class CompressedWeight(torch.Tensor):
         return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.stored is None:
+            # A compiler is making a key for its cache.
+            return str, (self._stable_hash_for_caching(),)
         plain = self.decoded()
         is_parameter = isinstance(self, torch.nn.Parameter)
         return (torch.nn.Parameter(plain, self.requires_grad) if is_parameter else plain).__reduce_ex__(
@@ -147,7 +154,7 @@ class CompressedWeight(torch.Tensor):
         if first is None or first.ring is None or len(types) > 1:
             return run(cls.decoded)
         with first.ring.lock:
-            lane = first.ring.enter(first.group)
+            lane: int | None = first.ring.enter(first.group)
             if lane is None:
                 return run(cls.decoded)
             buffer = first.ring.buffers[lane]
@@ -172,7 +179,7 @@ def _is_weight(value: object) -> bool:
 
 @functools.cache
 def _traits(func: Any) -> tuple[bool, list[tuple[int, str]]]:
-    """Whether the operation is made of others, and the positions and names of the arguments that it writes."""
+    """Whether the operation is made of others, and the position and name of each argument that it writes."""
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
     is_composite = (
         torch._C._dispatch_has_kernel(func.name())

@@ -44,7 +44,7 @@ impl Packed {
         })
     }
 
-    /// Reads a tensor. Its chunks are kept as they are if the GPU's kernel can decode them all. Otherwise the
+    /// Reads a tensor. Its chunks are kept as they are if all are in the tensor codec. Otherwise the
     /// tensor is loaded and compressed again.
     pub fn from_tensor(tensor: &Tensor, options: &Options) -> Result<Self> {
         let Some(entries) = chunks_to_keep(tensor) else {
@@ -183,15 +183,13 @@ pub(super) fn mismatch() -> Error {
     Error::new(ErrorKind::Corrupt, "a chunk did not decode to its source: faulty memory, or a bug")
 }
 
-/// The tensor's chunks, if it shares none and all are in the tensor codec or stored. A distant source is left to
+/// The tensor's chunks, if it shares none and all are in the tensor codec. A distant source is left to
 /// the loader, which knows how to read it quickly.
 fn chunks_to_keep(Tensor { store, entry }: &Tensor) -> Option<&[Entry]> {
     let suits = store.hct.is_empty() && !store.is_distant() && !entry.range.is_empty();
     let entries = store.index.as_ref().filter(|_| suits)?.covering(&entry.range);
     let span: Range<u64> = entries.first()?.start..entries.last()?.end();
-    let can_keep = |entry: &Entry| {
-        entry.codec == if entry.payload_len < entry.len { ChunkCodec::Rans } else { ChunkCodec::Stored }
-    };
+    let can_keep = |entry: &Entry| entry.codec == ChunkCodec::Rans && entry.payload_len < entry.len;
     (span == entry.range && entries.iter().all(can_keep)).then_some(entries)
 }
 
