@@ -19,7 +19,9 @@
 //! # Ok::<(), weightpack::Error>(())
 //! ```
 
+mod base;
 mod checkpoint;
+mod containers;
 mod error;
 mod files;
 mod format;
@@ -47,6 +49,7 @@ mod workers;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, ErrorKind};
 pub use files::{Output, Report, compress, copy, decompress, verify};
+pub use format::Loss;
 pub use inspect::{CodecUse, FileInfo, inspect};
 pub use load::{GpuLoader, HostBuffer, Stats, load, load_into};
 pub use options::{Codec, Device, Options, Progress};

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use crate::error::InFile;
 use crate::format::{Index, MAGIC};
+use crate::frames::Frames;
 use crate::place::Place;
-use crate::{Error, ErrorKind, Result, Source, load, safetensors};
+use crate::{Error, ErrorKind, Loss, Result, Source, containers, load};
 
 pub(crate) struct Store<'a> {
     pub(crate) name: PathBuf,
@@ -17,13 +18,22 @@ pub(crate) struct Store<'a> {
     pub(crate) index: Option<Index>,
     /// The HCT tensors, once a checkpoint has listed them.
     pub(crate) hct: Vec<crate::hct::Stream>,
+    /// The frames whose content holds the tensors, once a checkpoint has listed them.
+    pub(crate) frames: Option<Frames>,
 }
 
 impl<'a> Store<'a> {
     /// Takes the bytes as they are, even if they are an archive.
     pub(crate) fn plain(name: &Path, source: impl Source + 'a) -> Result<Self> {
         let file_len = source.size().in_file(name)?;
-        Ok(Self { name: name.to_owned(), source: Box::new(source), file_len, index: None, hct: Vec::new() })
+        Ok(Self {
+            name: name.to_owned(),
+            source: Box::new(source),
+            file_len,
+            index: None,
+            hct: Vec::new(),
+            frames: None,
+        })
     }
 
     /// Reads the index if the bytes are an archive.
@@ -54,6 +64,10 @@ impl<'a> Store<'a> {
         self.index.as_ref().map_or(self.file_len, |index| index.source_len)
     }
 
+    pub(crate) fn loss(&self) -> Option<Loss> {
+        self.index.as_ref().and_then(|index| index.loss)
+    }
+
     /// Reads the file's own bytes.
     pub(crate) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.source
@@ -80,11 +94,9 @@ impl<'a> Store<'a> {
 
     /// Names the file and, if its header can be read, the tensor that holds this byte of its content.
     pub(crate) fn blame(&self, error: Error, position: u64) -> Error {
-        let header = error.is_about_content().then(|| safetensors::Header::read(self).ok()).flatten();
-        let tensor =
-            header.iter().flat_map(|header| &header.tensors).find(|entry| entry.range.contains(&position));
-        match tensor {
-            Some(entry) => error.in_tensor(&entry.name),
+        let regions = error.is_about_content().then(|| containers::regions(self).ok()).flatten();
+        match regions.iter().flatten().find(|region| region.range.contains(&position)) {
+            Some(region) => error.in_tensor(&region.name),
             None => error,
         }
         .in_file(&self.name)

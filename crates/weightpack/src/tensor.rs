@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::inspect::{CodecUse, codec_uses};
 use crate::safetensors::TensorEntry;
 use crate::store::Store;
-use crate::{Dtype, Error, ErrorKind, Result};
+use crate::{Dtype, Error, ErrorKind, Result, base};
 
 /// A tensor, or some of its rows, that can be loaded. It keeps its file open.
 #[derive(Clone)]
@@ -51,6 +51,11 @@ impl Tensor {
     /// How it is stored. A chunk that it shares counts in proportion.
     pub fn codecs(&self) -> Vec<CodecUse> {
         codec_uses(&self.store, &self.entry.range)
+    }
+
+    /// The name of the base model's tensor that it is stored as a difference from, if it is.
+    pub fn base(&self) -> Option<&str> {
+        base::needs(&self.store, self.entry.range.clone()).next().map(base::Need::tensor_name)
     }
 
     /// A range along its first axis. Loading that reads only the chunks that hold it.

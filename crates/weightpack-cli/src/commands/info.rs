@@ -3,9 +3,11 @@
 use serde_json::{Value, json};
 use weightpack::{CodecUse, FileInfo, Result, Tensor};
 
+use super::picture::{self, Group};
 use crate::Console;
 use crate::arguments::Info;
 use crate::console::printable;
+use crate::modes::loss_json;
 use crate::units::{percent, size};
 
 /// The most tensors to list unless all are asked for.
@@ -19,14 +21,26 @@ pub fn run(arguments: &Info) -> Result<()> {
     };
     let (bytes, stored): (u64, u64) =
         (files.iter().map(|file| file.bytes).sum(), files.iter().map(|file| file.stored_bytes).sum());
-    Console(&arguments.common).answer(
-        || json!({ "bytes": bytes, "stored_bytes": stored, "files": files.iter().map(file_json).collect::<Value>() }),
-        || {
-            let total = format!("{} files: {} in {} ({})", files.len(), size(bytes), size(stored), percent(stored, bytes));
-            let parts = files.iter().map(|file| file_text(file, most)).chain((files.len() > 1).then_some(total));
-            parts.collect::<Vec<_>>().join("\n\n")
-        },
-    )
+    let groups = picture::groups(&files);
+    let json = || {
+        json!({
+            "bytes": bytes,
+            "stored_bytes": stored,
+            "groups": groups.iter().map(Group::json).collect::<Value>(),
+            "files": files.iter().map(file_json).collect::<Value>(),
+        })
+    };
+    Console(&arguments.common).answer(json, || {
+        let total = format!(
+            "{} files: {} in {} ({})",
+            files.len(),
+            size(bytes),
+            size(stored),
+            percent(stored, bytes)
+        );
+        let parts = files.iter().map(|file| file_text(file, most)).chain((files.len() > 1).then_some(total));
+        parts.chain(picture::draw(&groups)).collect::<Vec<_>>().join("\n\n")
+    })
 }
 
 fn stored_bytes(codecs: &[CodecUse]) -> u64 {
@@ -56,9 +70,12 @@ fn file_json(file: &FileInfo) -> Value {
     let checkpoint = file.checkpoint.as_ref();
     json!({
         "path": file.path.to_string_lossy(),
+        "format": file.format,
         "format_version": file.version,
         "bytes": file.bytes,
         "stored_bytes": file.stored_bytes,
+        "base": file.base,
+        "loss": file.loss.map(loss_json),
         "codecs": codecs(&file.codecs),
         "metadata": checkpoint.ok().and_then(|checkpoint| checkpoint.metadata()),
         "tensors": checkpoint.ok().map(|checkpoint| checkpoint.tensors().iter().map(tensor).collect::<Value>()),
@@ -68,16 +85,18 @@ fn file_json(file: &FileInfo) -> Value {
 
 fn file_text(file: &FileInfo, most: usize) -> String {
     let (path, bytes) = (printable(file.path.display()), size(file.bytes));
+    let (stored, share) = (size(file.stored_bytes), percent(file.stored_bytes, file.bytes));
     let mut lines = vec![match file.version {
-        None => format!("{path}: {bytes}, not packed"),
-        Some(version) => {
-            let (stored, share) = (size(file.stored_bytes), percent(file.stored_bytes, file.bytes));
-            format!("{path}: {bytes} in {stored} ({share}), format version {version}")
-        }
+        None if file.bytes == file.stored_bytes => format!("{path}: {bytes}, not packed"),
+        None => format!("{path}: {bytes} in {stored} ({share})"),
+        Some(version) => format!("{path}: {bytes} in {stored} ({share}), format version {version}"),
     }];
+    lines[0].extend(file.format.map(|format| format!(", {format}")));
+    lines.extend(file.base.iter().map(|base| format!("needs the base model {}", printable(base))));
+    lines.extend(file.loss.map(|loss| format!("lossy: {loss}")));
     let sizes = |bytes, stored| format!("{:>9} {:>8}", size(bytes), percent(stored, bytes));
     for used in file.codecs.iter().filter(|_| file.version.is_some()) {
-        lines.push(format!("  {:<9} {}", used.codec, sizes(used.bytes, used.stored_bytes)));
+        lines.push(format!("  {:<10} {}", used.codec, sizes(used.bytes, used.stored_bytes)));
     }
     let tensors = match &file.checkpoint {
         Ok(checkpoint) => checkpoint.tensors(),
@@ -90,7 +109,7 @@ fn file_text(file: &FileInfo, most: usize) -> String {
         let (shape, sizes) =
             (format!("{:?}", tensor.shape()), sizes(tensor.byte_len() as u64, stored_bytes(&used)));
         lines.push(format!(
-            "  {:<8} {shape:<18} {sizes}  {codecs:<9} {}",
+            "  {:<8} {shape:<18} {sizes}  {codecs:<10} {}",
             tensor.dtype(),
             printable(tensor.name())
         ));

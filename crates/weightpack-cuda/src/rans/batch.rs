@@ -54,6 +54,10 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
+    pub(crate) fn claim_input(&mut self, offset: usize, len: usize) {
+        self.plan.claim_input(offset, len);
+    }
+
     pub(super) fn launch(&self, input: u64, tables: u64, failed: u64) -> Launch {
         let tasks = tables + self.plan.bytes()[0].len() as u64;
         Launch { input, tables, tasks, count: self.plan.tasks.len() as u32, failed, origin: 0 }

@@ -2,34 +2,11 @@
 
 use std::ops::Range;
 
-use weightpack_rans::Chunk;
-use weightpack_rans::layout::ALIGNMENT;
-
-use super::multiply::BLOCK_LEN;
-use super::plan::{Plan, Task};
+use super::image::{Image, Member, Run};
+use super::plan::Task;
 use super::{Decoder, Launch};
+use crate::filter::Filters;
 use crate::{DeviceBuffer, DeviceSlice, PinnedBuffer, Result, Stream};
-
-/// What PyTorch aligns tensors to. Libraries choose kernels by alignment, and so round differently with less.
-const MEMBER_ALIGNMENT: usize = 512;
-
-/// Consecutive chunks of a tensor, in host memory.
-#[derive(Clone, Debug, Default)]
-pub struct Run {
-    /// The payloads.
-    pub bytes: Vec<u8>,
-    /// The chunks, in order.
-    pub pieces: Vec<Piece>,
-}
-
-/// One chunk of a [`Run`].
-#[derive(Clone, Debug)]
-pub struct Piece {
-    /// Where its payload is in the run. It starts at a multiple of 32.
-    pub payload: Range<usize>,
-    /// Its decoded length. A payload of that length is the bytes themselves, and a shorter one is coded.
-    pub len: usize,
-}
 
 /// Where a [`Bundle`] keeps its compressed bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,71 +15,6 @@ pub enum Home {
     Gpu,
     /// In pinned host memory, from which they cross the bus for each decoding.
     Host,
-}
-
-#[derive(Debug)]
-pub(super) struct Member {
-    /// Its place in the decoded bundle.
-    pub(super) place: Range<usize>,
-    tasks: Range<usize>,
-    /// Whether the multiplying kernel can take it.
-    pub(super) is_float_blocks: bool,
-}
-
-/// The image of a bundle is its payloads, its tables and its tasks.
-#[derive(Default)]
-struct Image<'a> {
-    runs: Vec<(usize, &'a [u8])>,
-    tables_start: usize,
-    plan: Plan,
-    members: Vec<Member>,
-}
-
-impl<'a> Image<'a> {
-    fn new(tensors: &[&'a [Run]]) -> Self {
-        let (mut image, mut end) = (Self::default(), 0usize);
-        for runs in tensors {
-            let (start, first_task) = (end.next_multiple_of(MEMBER_ALIGNMENT), image.plan.tasks.len());
-            end = runs.iter().fold(start, |at, run| image.add(run, at));
-            let tasks = &image.plan.tasks[first_task..];
-            let blocks = (start..end).step_by(BLOCK_LEN).map(|at| at..end.min(at + BLOCK_LEN));
-            let is_float_blocks = tasks.len() == blocks.len()
-                && tasks.iter().zip(blocks).all(|(task, block)| task.is_float_block(block));
-            let tasks = first_task..image.plan.tasks.len();
-            image.members.push(Member { place: start..end, tasks, is_float_blocks });
-        }
-        image
-    }
-
-    /// Adds a run that decodes from `at` on, and returns where it ends.
-    fn add(&mut self, run: &'a Run, mut at: usize) -> usize {
-        for Piece { payload, len } in &run.pieces {
-            let (offset, payload) = (self.tables_start + payload.start, &run.bytes[payload.clone()]);
-            if payload.len() == *len {
-                self.plan.add_copy(offset, at as u64, *len);
-            } else {
-                let chunk = Chunk::parse(payload, *len).expect("a bundle's payloads must be valid");
-                self.plan.add_chunk(&chunk, offset, [(0, at as u64, *len)].into_iter());
-            }
-            at += len;
-        }
-        self.runs.push((self.tables_start, &run.bytes));
-        self.tables_start += run.bytes.len().next_multiple_of(ALIGNMENT);
-        at
-    }
-
-    fn tasks_start(&self) -> usize {
-        self.tables_start + self.plan.bytes()[0].len()
-    }
-
-    fn len(&self) -> usize {
-        self.tasks_start() + self.plan.bytes()[1].len()
-    }
-
-    fn parts(&self) -> impl Iterator<Item = (usize, &[u8])> {
-        let plan = [self.tables_start, self.tasks_start()].into_iter().zip(self.plan.bytes());
-        self.runs.iter().copied().chain(plan).filter(|(_, bytes)| !bytes.is_empty())
-    }
 }
 
 /// Tensors that one launch decodes side by side. It does not report damage, so check the payloads first.
@@ -116,9 +28,9 @@ pub struct Bundle {
     on_host: Option<(PinnedBuffer, usize)>,
     /// The image's address for kernels.
     address: u64,
-    len: usize,
-    tables_start: usize,
-    tasks_start: usize,
+    starts: [usize; 5],
+    /// If any chunk is lossy, the kernel that finishes it and the blocks that each of its tasks needs.
+    filters: Option<(Filters, u32)>,
     pub(super) members: Vec<Member>,
 }
 
@@ -133,7 +45,8 @@ impl Bundle {
     /// If a payload is out of place or does not parse, or they pass [`Bundle::MAX_PAYLOADS`].
     pub fn new(decoder: &Decoder, tensors: &[&[Run]], home: Home) -> Result<Self> {
         let (gpu, image) = (decoder.gpu(), Image::new(tensors));
-        let (len, flags) = (image.len(), image.plan.chunks);
+        let (starts @ [.., len], flags) = (image.starts(), image.plan.chunks);
+        let filters = (!image.filters.is_empty()).then(|| decoder.filters()).transpose()?;
         let on_device = gpu.allocate(if home == Home::Gpu { len } else { 1 } + flags)?;
         let (address, on_host) = match home {
             Home::Gpu => {
@@ -148,27 +61,26 @@ impl Bundle {
                 (pinned.lend_to_kernels()?, Some((pinned, start)))
             }
         };
-        let (decoder, tables_start, tasks_start) = (decoder.clone(), image.tables_start, image.tasks_start());
+        let filters = filters.map(|filters| (filters, image.filters.blocks));
         Ok(Self {
-            decoder,
+            decoder: decoder.clone(),
             on_device,
             on_host,
             address,
-            len,
-            tables_start,
-            tasks_start,
+            starts,
+            filters,
             members: image.members,
         })
     }
 
     /// What [`Bundle::stored_len`] would be for these tensors. It panics as [`Bundle::new`] does.
     pub fn measure(tensors: &[&[Run]]) -> usize {
-        Image::new(tensors).len()
+        Image::new(tensors).starts()[4]
     }
 
     /// The bytes that it takes in its home.
     pub fn stored_len(&self) -> usize {
-        self.len
+        self.starts[4]
     }
 
     /// Where its compressed bytes are.
@@ -186,19 +98,49 @@ impl Bundle {
         self.members.last().map_or(0, |member| member.place.end)
     }
 
-    /// Queues the decoding of one tensor. It is one launch and nothing else, so a CUDA graph can capture it.
+    /// What a tensor's target must be aligned to: 4 bytes if it has lossy chunks.
+    pub fn alignment(&self, tensor: usize) -> u64 {
+        if self.members[tensor].filter_tasks.is_empty() { 1 } else { 4 }
+    }
+
+    /// Queues the decoding of one tensor. It is one launch, or two if the tensor is lossy, and nothing else, so a
+    /// CUDA graph can capture it.
     ///
     /// # Panics
     ///
-    /// If there is no such tensor, or the target has another length.
+    /// If there is no such tensor, or the target has another length or too little [`Bundle::alignment`].
     pub fn decode(&self, tensor: usize, to: DeviceSlice<'_>, stream: &Stream) -> Result<()> {
-        let place = &self.members[tensor].place;
-        assert_eq!(to.len(), place.len(), "the target must have the tensor's length");
+        assert_eq!(to.len(), self.members[tensor].place.len(), "the target must have the tensor's length");
+        // SAFETY: `self` owns the image, and dropping it waits for the kernels.
+        unsafe { self.decode_from(self.address, tensor..tensor + 1, to, stream) }
+    }
+
+    /// Decodes neighbouring tensors, the first of them to the start of `to`.
+    ///
+    /// # Safety
+    ///
+    /// The image, or a copy of it, must be at that address until the kernels end.
+    pub(super) unsafe fn decode_from(
+        &self,
+        image: u64,
+        tensors: Range<usize>,
+        to: DeviceSlice<'_>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let members = &self.members[tensors];
+        let (Some(first), Some(last)) = (members.first(), members.last()) else { return Ok(()) };
+        let filter_tasks = first.filter_tasks.start..last.filter_tasks.end;
+        assert!(last.place.end - first.place.start <= to.len(), "the target is too short");
+        assert!(filter_tasks.is_empty() || to.address().is_multiple_of(4), "the target is not aligned");
         self.decoder.gpu().expect_same(to.gpu)?;
-        let launch =
-            Launch { origin: to.address().wrapping_sub(place.start as u64), ..self.launch_of(tensor) };
-        // SAFETY: `self` owns the image, dropping it waits for the kernel, and these tasks write only `place`.
-        unsafe { self.decoder.launch(stream, &launch) }
+        let origin = to.address().wrapping_sub(first.place.start as u64);
+        let launch = Launch { origin, ..self.launch(image, first.tasks.start..last.tasks.end) };
+        // SAFETY: the caller's duty, and these tasks write only their tensors' places.
+        unsafe { self.decoder.launch(stream, &launch) }?;
+        let Some((filters, blocks)) = &self.filters else { return Ok(()) };
+        let plan = [self.starts[2], self.starts[3]].map(|start| image + start as u64);
+        // SAFETY: the same.
+        unsafe { filters.undo_in_place(stream, plan, filter_tasks, *blocks, origin) }
     }
 
     pub(super) fn launch_of(&self, tensor: usize) -> Launch {
@@ -208,23 +150,23 @@ impl Bundle {
     fn launch(&self, image: u64, tasks: Range<usize>) -> Launch {
         Launch {
             input: image,
-            tables: image + self.tables_start as u64,
-            tasks: image + (self.tasks_start + tasks.start * size_of::<Task>()) as u64,
+            tables: image + self.starts[0] as u64,
+            tasks: image + (self.starts[1] + tasks.start * size_of::<Task>()) as u64,
             count: tasks.len() as u32,
-            failed: self.on_device.address() + if self.on_host.is_some() { 0 } else { self.len as u64 },
+            failed: self.on_device.address()
+                + if self.on_host.is_some() { 0 } else { self.stored_len() as u64 },
             origin: 0,
         }
     }
 
-    /// Queues a copy of the image into `staging` if the host has it. Returns the launch that then decodes it all.
-    pub(super) fn stage(&self, staging: &DeviceBuffer, stream: &Stream) -> Result<Launch> {
-        let tasks = 0..self.members.last().map_or(0, |member| member.tasks.end);
-        let Some((_, start)) = self.on_host else { return Ok(self.launch(self.address, tasks)) };
-        let (from, to) = (std::ptr::with_exposed_provenance(start), staging.slice(..self.len));
+    /// Queues a copy of the image into `staging` if the host has it. Returns where it then is on the device.
+    pub(super) fn stage(&self, staging: &DeviceBuffer, stream: &Stream) -> Result<u64> {
+        let Some((_, start)) = self.on_host else { return Ok(self.address) };
+        let (from, to) = (std::ptr::with_exposed_provenance(start), staging.slice(..self.stored_len()));
         // SAFETY: both ranges are valid, the image never changes, and dropping either waits for the copy.
         stream.gpu.with(|driver| unsafe {
             driver.cuMemcpyHtoDAsync_v2(to.address(), from, to.len(), stream.handle)
         })?;
-        Ok(self.launch(to.address(), tasks))
+        Ok(to.address())
     }
 }

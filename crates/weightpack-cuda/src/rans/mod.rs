@@ -10,16 +10,21 @@
 mod batch;
 mod bundle;
 mod encoder;
+mod image;
 mod multiply;
 mod plan;
 mod prefetch;
 
+use std::sync::{Arc, OnceLock};
+
 pub use batch::Batch;
-pub use bundle::{Bundle, Home, Piece, Run};
+pub use bundle::{Bundle, Home};
 pub use encoder::{EncodeSlot, Encoder, Payload, Witness};
+pub use image::{Form, Piece, Run};
 pub use multiply::{Multiplier, Product};
 pub use prefetch::Prefetcher;
 
+use crate::filter::Filters;
 use crate::module::{Grid, Kernel, Module};
 use crate::{DeviceBuffer, Gpu, PinnedBuffer, Result, Stream};
 
@@ -30,6 +35,8 @@ const WARPS: u32 = 4;
 #[derive(Clone, Debug)]
 pub struct Decoder {
     kernel: Kernel,
+    /// Loaded for the first bundle that needs them.
+    filters: Arc<OnceLock<Result<Filters>>>,
 }
 
 /// What a launch needs to know of a batch whose input and plan are on the device.
@@ -48,7 +55,11 @@ impl Decoder {
     /// Loads the kernel.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let module = Module::load(gpu, include_str!("../../kernels/ptx/rans_decode.ptx"))?;
-        Ok(Self { kernel: module.kernel(c"rans_decode")? })
+        Ok(Self { kernel: module.kernel(c"rans_decode")?, filters: Arc::default() })
+    }
+
+    fn filters(&self) -> Result<Filters> {
+        self.filters.get_or_init(|| Filters::new(self.gpu())).clone()
     }
 
     /// The GPU that it runs on.
@@ -135,6 +146,11 @@ impl Slot {
     /// Where the next batch's input goes. Call [`Slot::finish`] first.
     pub fn input(&mut self) -> Result<&mut [u8]> {
         Ok(&mut self.host.bytes()?[..self.device.len() - Self::RESERVED])
+    }
+
+    /// Where the input lands on the device.
+    pub(crate) fn input_address(&self) -> u64 {
+        self.device.address()
     }
 
     /// Queues the copy and the decoding of a batch whose input is in place.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Bundle, Launch};
+use super::Bundle;
 use crate::{DeviceBuffer, DeviceSlice, Event, Result, Stream};
 
 /// A buffer, and the stream that fills it.
@@ -27,14 +27,13 @@ impl<'a> Lane<'a> {
     }
 
     fn fill(&mut self, bundle: &Arc<Bundle>, released: &Event) -> Result<()> {
-        assert!(bundle.decoded_len() <= self.buffer.len(), "a bundle is longer than the buffers");
         self.stream.gpu.expect_same(bundle.decoder.gpu())?;
         self.holds = None;
         // The copy need not wait for the buffer's readers, so the bus stays busy.
-        let launch = Launch { origin: self.buffer.address(), ..bundle.stage(&self.staging, &self.stream)? };
+        let image = bundle.stage(&self.staging, &self.stream)?;
         self.stream.wait(released)?;
-        // SAFETY: the image is in place, dropping the bundle waits for the kernel, and the buffer is long enough.
-        unsafe { bundle.decoder.launch(&self.stream, &launch) }?;
+        // SAFETY: dropping the bundle waits for the kernels, and only this stream writes the staging memory.
+        unsafe { bundle.decode_from(image, 0..bundle.members.len(), self.buffer, &self.stream) }?;
         self.stream.mark(&self.filled)?;
         self.holds = Some(bundle.clone());
         Ok(())
@@ -59,7 +58,8 @@ pub struct Prefetcher<'a> {
 }
 
 impl<'a> Prefetcher<'a> {
-    /// Nothing else may write to the buffers. `staging_len` is the greatest [`Bundle::stored_len`] of the bundles
+    /// The buffers must be aligned to 4 bytes, and nothing else may write to them.
+    /// `staging_len` is the greatest [`Bundle::stored_len`] of the bundles
     /// on the host, and is allocated twice.
     pub fn new([first, second]: [DeviceSlice<'a>; 2], staging_len: usize) -> Result<Self> {
         first.gpu.expect_same(second.gpu)?;

@@ -10,7 +10,7 @@ use crate::error::InFile;
 use crate::pack::pack_store;
 use crate::place::{Node, Place, packed_name};
 use crate::store::Store;
-use crate::unpack::{self, Unpacker};
+use crate::unpack::Unpacker;
 use crate::{Error, ErrorKind, Options, Report, Result, workers};
 
 #[derive(Clone, Copy)]
@@ -40,7 +40,7 @@ impl Action<'_> {
     /// The bytes that the file will count for in the progress. An archive that does not open fails here.
     fn measure(self, source: &Place) -> Result<u64> {
         match self {
-            Self::Unpack(_) => unpack::measure(&Store::open(source)?),
+            Self::Unpack(unpacker) => unpacker.measure(&Store::open(source)?),
             Self::Other(_) => Ok(0),
             _ => Ok(Store::open_plain(source)?.len()),
         }

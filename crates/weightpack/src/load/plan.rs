@@ -17,6 +17,11 @@ const CACHED_READ: usize = 512 << 10;
 const MAX_ITEMS: usize = 1024;
 const MAX_OUTPUT: usize = 8 << 20;
 
+/// What the GPU has for decoding a batch's differences in.
+pub(super) const FILTER_SCRATCH: usize = 2 << 20;
+/// What a batch with filtered chunks leaves free for their side data.
+const FILTER_PLAN: usize = 64 << 10;
+
 /// Where loaded bytes go.
 pub(crate) trait Target: Sized + Send {
     fn len(&self) -> usize;
@@ -120,7 +125,13 @@ impl<'a, T> Batch<'a, T> {
         let at = joined.map_or(self.staged.next_multiple_of(PAYLOAD_ALIGNMENT), |(offset, range)| {
             range.start + (entry.offset - offset) as usize
         });
-        if at + len > capacity || self.items.len() == MAX_ITEMS || self.output >= MAX_OUTPUT {
+        let has_base = self.store.index.as_ref().is_some_and(|index| index.base.is_some());
+        let crowds_filters = entry.codec == ChunkCodec::Filtered
+            && !self.items.is_empty()
+            && (at + len + FILTER_PLAN > capacity
+                || has_base && !self.store.is_distant() && self.output + entry.len as usize > FILTER_SCRATCH);
+        if crowds_filters || at + len > capacity || self.items.len() == MAX_ITEMS || self.output >= MAX_OUTPUT
+        {
             return false;
         }
         if joined.is_none() {

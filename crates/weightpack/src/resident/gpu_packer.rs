@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use weightpack_cuda::rans::{EncodeSlot, Encoder, Run};
+use weightpack_cuda::rans::{EncodeSlot, Encoder, Form, Run};
 use weightpack_cuda::{DeviceSlice, Gpu, PinnedBuffer, Stream};
 
 use super::packed::{self, CHUNK_LEN, Packed, RUN_LEN};
@@ -80,8 +80,11 @@ impl Worker {
             let (bytes, decoded) = (&place[..fetched_len], &mut self.decoded[..len]);
             match witness {
                 None => packed::encode(&mut run, &mut weightpack_rans::Encoder::new(isa), bytes, width, isa)?,
-                Some(witness) if packed::decode(isa, bytes, decoded).is_ok() && witness.confirms(decoded) => {
-                    packed::append(&mut run, bytes, len);
+                Some(witness)
+                    if packed::decode(isa, Form::Coded, bytes, decoded).is_ok()
+                        && witness.confirms(decoded) =>
+                {
+                    packed::append(&mut run, Form::Coded, bytes, len);
                 }
                 Some(_) => return Err(packed::mismatch()),
             }

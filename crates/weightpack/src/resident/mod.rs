@@ -16,6 +16,7 @@
 
 mod gpu_packer;
 mod packed;
+mod reading;
 mod store;
 
 pub use gpu_packer::GpuPacker;

@@ -1,17 +1,14 @@
 //! One compressed tensor in host memory.
 
-use std::ops::Range;
 use std::sync::Mutex;
 
-use weightpack_cuda::rans::{Bundle, Piece, Run};
+use weightpack_cuda::rans::{Bundle, Form, Piece, Run};
+use weightpack_rans::Encoder;
 use weightpack_rans::layout::ALIGNMENT;
-use weightpack_rans::{Chunk, Encoder};
 
-use crate::error::InFile;
-use crate::format::{ChunkCodec, Entry};
-use crate::store::Store;
+use crate::format::ChunkCodec;
 use crate::workers::{self, lock};
-use crate::{Error, ErrorKind, Isa, Options, Result, Tensor};
+use crate::{Error, ErrorKind, Isa, Options, Result};
 
 pub(super) const CHUNK_LEN: usize = 256 << 10;
 /// What a thread takes at a time.
@@ -40,26 +37,11 @@ impl Packed {
     /// Holds bytes as they are, to show what compression gains.
     pub fn uncoded(bytes: &[u8], options: &Options) -> Result<Self> {
         Self::build(bytes.chunks(RUN_LEN), threads(options, bytes.len()), |data| {
-            Ok(Run { bytes: data.to_vec(), pieces: vec![Piece { payload: 0..data.len(), len: data.len() }] })
+            Ok(Run {
+                bytes: data.to_vec(),
+                pieces: vec![Piece { form: Form::Raw, payload: 0..data.len(), len: data.len() }],
+            })
         })
-    }
-
-    /// Reads a tensor. Its chunks are kept as they are if all are in the tensor codec. Otherwise the
-    /// tensor is loaded and compressed again.
-    pub fn from_tensor(tensor: &Tensor, options: &Options) -> Result<Self> {
-        let Some(entries) = chunks_to_keep(tensor) else {
-            let (loaded, _) = crate::load([tensor], options)?;
-            return Self::from_bytes(&loaded[0], tensor.dtype().value_width(), options)
-                .map_err(|error| error.in_tensor(tensor.name()))
-                .in_file(tensor.file());
-        };
-        Self::build(entries.chunks(RUN_LEN / CHUNK_LEN), threads(options, tensor.byte_len()), |entries| {
-            let run = read_run(&tensor.store, entries, options.isa)?;
-            options.progress.advance(decoded_len(&run))?;
-            Ok(run)
-        })
-        .map_err(|error| error.in_tensor(tensor.name()))
-        .in_file(tensor.file())
     }
 
     /// Makes a run of each job, on several threads.
@@ -84,7 +66,7 @@ impl Packed {
 
     /// Its size once decoded.
     pub fn byte_len(&self) -> usize {
-        self.runs.iter().map(decoded_len).sum()
+        self.runs.iter().flat_map(|run| &run.pieces).map(|piece| piece.len).sum()
     }
 
     /// The size of its payloads.
@@ -115,11 +97,11 @@ impl Packed {
                 tensor.runs.iter().flat_map(|run| run.pieces.iter().map(move |piece| (run, piece)))
             {
                 let target = out.split_off_mut(..piece.len).expect("the lengths agree");
-                jobs.push((&run.bytes[piece.payload.clone()], target));
+                jobs.push((piece.form, &run.bytes[piece.payload.clone()], target));
             }
         }
         workers::run(threads(options, total), jobs.into_iter(), |mut jobs| {
-            jobs.try_for_each(|(payload, out)| decode(options.isa, payload, out))
+            jobs.try_for_each(|(form, payload, out)| decode(options.isa, form, payload, out))
         })
     }
 }
@@ -143,23 +125,20 @@ pub(super) fn check_target(len: usize, target_len: usize) -> Result<()> {
     Err(Error::new(ErrorKind::BadArgument, format_args!("it has {len} bytes, and its target {target_len}")))
 }
 
-fn decoded_len(run: &Run) -> usize {
-    run.pieces.iter().map(|piece| piece.len).sum()
+pub(super) fn decode(isa: Isa, form: Form, payload: &[u8], out: &mut [u8]) -> Result<()> {
+    let codec = match form {
+        Form::Raw => ChunkCodec::Stored,
+        Form::Coded => ChunkCodec::Rans,
+        Form::Lossy => ChunkCodec::Filtered,
+    };
+    codec.decode(isa, payload, out)
 }
 
-pub(super) fn decode(isa: Isa, payload: &[u8], out: &mut [u8]) -> Result<()> {
-    if payload.len() == out.len() {
-        out.copy_from_slice(payload);
-        return Ok(());
-    }
-    Ok(Chunk::parse(payload, out.len())?.decode(isa, out)?)
-}
-
-pub(super) fn append(run: &mut Run, payload: &[u8], len: usize) {
+pub(super) fn append(run: &mut Run, form: Form, payload: &[u8], len: usize) {
     let start = run.bytes.len().next_multiple_of(ALIGNMENT);
     run.bytes.resize(start, 0);
     run.bytes.extend_from_slice(payload);
-    run.pieces.push(Piece { payload: start..run.bytes.len(), len });
+    run.pieces.push(Piece { form, payload: start..run.bytes.len(), len });
 }
 
 /// Appends a chunk, and decodes it again, since its source is about to be freed.
@@ -170,39 +149,16 @@ pub(super) fn encode(
     width: usize,
     isa: Isa,
 ) -> Result<()> {
-    let payload = encoder.encode(data, width).filter(|payload| payload.len() < data.len()).unwrap_or(data);
+    let (form, payload) =
+        encoder.encode(data, width).map_or((Form::Raw, data), |payload| (Form::Coded, payload));
     let mut decoded = vec![0; data.len()];
-    if decode(isa, payload, &mut decoded).is_err() || decoded != data {
+    if decode(isa, form, payload, &mut decoded).is_err() || decoded != data {
         return Err(mismatch());
     }
-    append(run, payload, data.len());
+    append(run, form, payload, data.len());
     Ok(())
 }
 
 pub(super) fn mismatch() -> Error {
     Error::new(ErrorKind::Corrupt, "a chunk did not decode to its source: faulty memory, or a bug")
-}
-
-/// The tensor's chunks, if it shares none and all are in the tensor codec. A distant source is left to
-/// the loader, which knows how to read it quickly.
-fn chunks_to_keep(Tensor { store, entry }: &Tensor) -> Option<&[Entry]> {
-    let suits = store.hct.is_empty() && !store.is_distant() && !entry.range.is_empty();
-    let entries = store.index.as_ref().filter(|_| suits)?.covering(&entry.range);
-    let span: Range<u64> = entries.first()?.start..entries.last()?.end();
-    let can_keep = |entry: &Entry| entry.codec == ChunkCodec::Rans && entry.payload_len < entry.len;
-    (span == entry.range && entries.iter().all(can_keep)).then_some(entries)
-}
-
-fn read_run(store: &Store<'_>, entries: &[Entry], isa: Isa) -> Result<Run> {
-    let mut run = Run { bytes: vec![0; entries.iter().map(Entry::padded_len).sum()], pieces: Vec::new() };
-    let (mut start, mut decoded) = (0, Vec::new());
-    for entry in entries {
-        let padded = &mut run.bytes[start..][..entry.padded_len()];
-        store.read_at(entry.offset, padded)?;
-        decoded.resize(entry.len as usize, 0);
-        decode(isa, entry.check(padded)?, &mut decoded)?;
-        run.pieces.push(Piece { payload: start..start + entry.payload_len as usize, len: decoded.len() });
-        start += entry.padded_len();
-    }
-    Ok(run)
 }

@@ -81,12 +81,18 @@ impl ResidentStore {
         self.bundles.iter().map(Bundle::stored_len).sum()
     }
 
-    /// Queues the decoding of a tensor into memory of its size. It is one launch: nothing is allocated or waited
-    /// for, and a CUDA graph can capture it.
+    /// Queues the decoding of a tensor into memory of its size, which for a lossy tensor must be aligned to 4
+    /// bytes. Nothing is allocated or waited for, and a CUDA graph can capture it.
     pub fn decode(&self, name: &str, to: DeviceSlice<'_>, stream: &Stream) -> Result<()> {
         let Place { bundle, member, len } = self.find(name)?;
+        let bundle = &self.bundles[bundle];
+        if !to.address().is_multiple_of(bundle.alignment(member)) {
+            return Err(
+                Error::new(ErrorKind::BadArgument, "its target is not aligned to 4 bytes").in_tensor(name)
+            );
+        }
         check_target(len, to.len())
-            .and_then(|()| Ok(self.bundles[bundle].decode(member, to, stream)?))
+            .and_then(|()| Ok(bundle.decode(member, to, stream)?))
             .map_err(|error| error.in_tensor(name))
     }
 

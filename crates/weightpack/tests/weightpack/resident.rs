@@ -8,9 +8,9 @@ use weightpack::cuda::rans::{Bundle, Decoder, Multiplier, Prefetcher, Product};
 use weightpack::resident::{GpuPacker, Home, Packed, ResidentStore};
 use weightpack::{Codec, Options};
 use weightpack_testkit::gpu::{on_gpu, on_mock};
-use weightpack_testkit::samples::{BF16, KINDS, Rng};
+use weightpack_testkit::samples::{BF16, KINDS, Rng, safetensors};
 
-use crate::support::{assert_says, model, one_tensor, open, oracle, pack, pack_with};
+use crate::support::{assert_says, load_bytes, model, one_tensor, open, oracle, pack, pack_with};
 
 fn packed(bytes: &[u8]) -> Packed {
     Packed::from_bytes(bytes, 2, &Options::new()).unwrap()
@@ -30,7 +30,12 @@ fn bundle(decoder: &Decoder, tensors: &[Packed], home: Home) -> Arc<Bundle> {
 fn tensors_of_any_archive_are_held_compressed() {
     let (source, options) = (model(), Options::new());
     let wanted = oracle(&source);
-    for file in [pack(&source), pack_with(&source, &Options::new().codec(Codec::Lz4)), source] {
+    for file in [
+        pack(&source),
+        pack_with(&source, &Options::new().best(true)),
+        pack_with(&source, &Options::new().codec(Codec::Lz4)),
+        source,
+    ] {
         for tensor in open(file).tensors() {
             let held = Packed::from_tensor(tensor, &options).unwrap();
             assert!(unpacked(&held) == wanted[tensor.name()].2, "{tensor:?}");
@@ -64,6 +69,38 @@ fn a_store_decodes_by_name_to_any_address() {
                 &["large", "1400000", "10"],
             );
         }
+    });
+}
+
+#[test]
+fn lossy_tensors_stay_small() {
+    on_gpu(|| {
+        let (gpu, options) = (Gpu::open(0).unwrap(), Options::new());
+        let data = [1, 2].map(|seed| BF16.values(600 * 512, seed));
+        let source =
+            safetensors(&[("a", "BF16", &[600, 512], &data[0]), ("b", "BF16", &[512, 600], &data[1])]);
+        let checkpoint = open(pack_with(&source, &Options::new().bits(4.0)));
+        let wanted = load_bytes(None, checkpoint.tensors()).unwrap();
+        let out = gpu.allocate(data[0].len() + 4).unwrap();
+        for home in [Home::Gpu, Home::Host] {
+            let store = ResidentStore::load(&gpu, checkpoint.tensors(), home, &options).unwrap();
+            assert!(store.stored_len() < source.len() * 3 / 10);
+            store.decode("b", out.slice(4..), &gpu.default_stream()).unwrap();
+            assert!(out.slice(4..).to_vec().unwrap() == wanted[1]);
+            assert_says(store.decode("b", out.slice(2..out.len() - 2), &gpu.default_stream()), &["aligned"]);
+        }
+        let held: Vec<_> = checkpoint
+            .tensors()
+            .iter()
+            .map(|tensor| Packed::from_tensor(tensor, &options).unwrap())
+            .collect();
+        assert!(unpacked(&held[0]) == wanted[0]);
+        let (both, stream) = (bundle(&Decoder::new(&gpu).unwrap(), &held, Home::Host), gpu.default_stream());
+        let buffers = [(); 2].map(|()| gpu.allocate(both.decoded_len()).unwrap());
+        let mut prefetcher =
+            Prefetcher::new(buffers.each_ref().map(|all| all.slice(..)), both.stored_len()).unwrap();
+        let lane = prefetcher.acquire(&both, None, &stream).unwrap();
+        assert!(buffers[lane].to_vec().unwrap() == wanted.concat());
     });
 }
 
