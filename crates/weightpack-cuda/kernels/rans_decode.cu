@@ -131,20 +131,6 @@ INLINE u32 narrow_step(u32& state, uint2 bucket) {
     return step<5>(state, own, to_alias);
 }
 
-INLINE u32 wide_step(u32& state, const uint2* buckets) {
-    const uint2 bucket = __ldg(buckets + state % 256);
-    return step<8>(state, bucket.x, bucket.y);
-}
-
-// Writes byte `at` of the task's block, if the task wants it.
-INLINE void put(const Task& task, u64 origin, u32 at, u8 byte) {
-    if (at >= task.start && at < task.end) reinterpret_cast<u8*>(origin + task.out)[(at - task.start) * task.stride] = byte;
-}
-
-INLINE bool is_whole_and_aligned(const Task& task, u64 origin) {
-    return task.stride == 1 && (origin + task.out) % 4 == 0 && task.end - task.start == task.groups * 1024u * task.width;
-}
-
 // A lane's word of a block's last raw row. The row is stored as low halves alone; the final states hold the rest.
 INLINE u32 last_row_half(const u32* lane_word) {
     return __ldg(reinterpret_cast<const u16*>(lane_word - lane_id()) + lane_id());
@@ -198,6 +184,22 @@ INLINE void decode_floats(const Task& task, uint2 bucket, const u32* raw, u32& s
             take(row, pair | (signs << (15 - row) & 0x80008000));
         }
     }
+}
+
+// The rest is for decoding to memory. rans_multiply.cu takes only what is above.
+#ifndef FLOATS_ONLY
+INLINE u32 wide_step(u32& state, const uint2* buckets) {
+    const uint2 bucket = __ldg(buckets + state % 256);
+    return step<8>(state, bucket.x, bucket.y);
+}
+
+// Writes byte `at` of the task's block, if the task wants it.
+INLINE void put(const Task& task, u64 origin, u32 at, u8 byte) {
+    if (at >= task.start && at < task.end) reinterpret_cast<u8*>(origin + task.out)[(at - task.start) * task.stride] = byte;
+}
+
+INLINE bool is_whole_and_aligned(const Task& task, u64 origin) {
+    return task.stride == 1 && (origin + task.out) % 4 == 0 && task.end - task.start == task.groups * 1024u * task.width;
 }
 
 // Joins a group's symbols and raw rows into values. `at` is the group's offset in the block, and `last` is
@@ -341,5 +343,4 @@ extern "C" __global__ void __launch_bounds__(WARPS* LANES, CTAS)
     if (task.kind != CODED) return copy_or_fill(input, task, origin);
     if (!decode(input, tables + task.table, task, origin, warp)) failed[task.item] = 1;
 }
-
-#include "rans_multiply.cuh"
+#endif

@@ -39,7 +39,7 @@ impl Multiplier {
 
     /// Loads the kernels.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let module = Module::load(gpu, include_str!("../../kernels/ptx/rans_decode.ptx"))?;
+        let module = Module::load(gpu, include_str!("../../kernels/ptx/rans_multiply.ptx"))?;
         let names = [c"rans_multiply_1", c"rans_multiply_2", c"rans_multiply_3", c"rans_multiply_4"];
         let [a, b, c, d] = names.map(|name| module.kernel(name));
         Ok(Self { multiply: [a?, b?, c?, d?], finish: module.kernel(c"rans_multiply_finish")? })
