@@ -180,11 +180,13 @@ INLINE void undo_as(const Task& task, const u8* input, const short* lists, u32 s
     if (task.kind == LOSSY && sizeof(Value) > 1) undo_lossy<Value>(task, lists, span);
 }
 
-// Each task has `blocks` blocks, which is enough for the longest.
+// Each task has `blocks` blocks, which is enough for the longest. Its addresses count from `origin`.
 extern "C" __global__ void __launch_bounds__(WARPS* LANES)
     filter_undo(const u8* __restrict__ input, const Task* __restrict__ tasks, const short* __restrict__ lists,
-                u32 blocks) {
-    const Task task = tasks[blockIdx.x / blocks];
+                u32 blocks, u64 origin) {
+    Task task = tasks[blockIdx.x / blocks];
+    task.out += origin;
+    task.source += origin;
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0);
     const u32 span = task.start / task.width / SPAN + blockIdx.x % blocks * WARPS + warp;
     if (span * SPAN * task.width >= task.end) return;

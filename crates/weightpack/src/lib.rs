@@ -36,6 +36,7 @@ mod pack;
 mod place;
 #[cfg(feature = "remote")]
 mod remote;
+pub mod resident;
 mod safetensors;
 mod save;
 mod shards;

@@ -9,7 +9,7 @@ use crate::{DeviceSlice, Result, rans};
 /// One target of one chunk.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-struct Task {
+pub(super) struct Task {
     /// Where byte `start` goes.
     out: u64,
     /// What the filter made of the whole chunk.
@@ -43,7 +43,7 @@ pub struct Batch {
     tasks: Vec<Task>,
     lists: Vec<i16>,
     /// The blocks of threads that the longest task needs.
-    pub(super) blocks: u32,
+    pub(crate) blocks: u32,
 }
 
 impl Batch {
@@ -113,6 +113,18 @@ impl Batch {
         Ok(())
     }
 
+    /// Adds a lossy chunk whose inner chunk is decoded to `place`, which counts from the launch's origin.
+    pub(crate) fn add_lossy(&mut self, chunk: &Filtered<'_>, place: u64) {
+        assert!(
+            matches!(chunk.filter(), Filter::Lossy(_)) && place.is_multiple_of(4),
+            "it cannot be done in place"
+        );
+        let (task, len) = (self.describe(chunk.filter(), 0), chunk.decoded_len());
+        let spans = len.div_ceil(SPAN * usize::from(task.width)) as u32;
+        self.blocks = self.blocks.max(spans.div_ceil(WARPS));
+        self.tasks.push(Task { out: place, source: place, end: len as u32, len: len as u32, ..task });
+    }
+
     fn describe(&mut self, filter: &Filter, offset: usize) -> Task {
         match filter {
             Filter::Offsets(f) => Task { kind: 0, bit: f.sign, ..self.add_grid(f.grid, &f.rows, &f.columns) },
@@ -144,12 +156,12 @@ impl Batch {
         }
     }
 
-    pub(super) fn tasks(&self) -> u32 {
+    pub(crate) fn tasks(&self) -> u32 {
         self.tasks.len() as u32
     }
 
     /// The tasks, then the lists.
-    pub(super) fn plan(&self) -> [&[u8]; 2] {
+    pub(crate) fn plan(&self) -> [&[u8]; 2] {
         [bytemuck::cast_slice(&self.tasks), bytemuck::cast_slice(&self.lists)]
     }
 }
