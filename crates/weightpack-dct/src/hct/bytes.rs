@@ -1,5 +1,6 @@
 //! Bounded little-endian reading, and checksums.
 
+use std::hash::Hasher;
 use std::ops::Range;
 
 use twox_hash::XxHash3_64;
@@ -75,7 +76,29 @@ pub(super) fn checksum(bytes: &[u8]) -> u64 {
 }
 
 pub(super) fn verify(bytes: &[u8], stored: u64) -> Result<()> {
-    let computed = checksum(bytes);
+    compare(checksum(bytes), stored)
+}
+
+/// As [`verify`], and shows `inspect` the bytes from `start` on while they are in the cache, in parts that do
+/// not split a value.
+pub(super) fn verify_and_inspect(
+    bytes: &[u8],
+    stored: u64,
+    start: usize,
+    mut inspect: impl FnMut(&[u8]),
+) -> Result<()> {
+    const PART: usize = 16 << 10;
+    let (head, rest) = bytes.split_at(start.min(bytes.len()));
+    let mut hasher = XxHash3_64::new();
+    hasher.write(head);
+    for part in rest.chunks(PART) {
+        hasher.write(part);
+        inspect(part);
+    }
+    compare(hasher.finish(), stored)
+}
+
+fn compare(computed: u64, stored: u64) -> Result<()> {
     ensure!(
         computed == stored,
         Checksum,

@@ -45,8 +45,13 @@ impl<'a> Head<'a> {
     }
 }
 
-/// Verifies the fragments, or only the first `limit`, and returns where their payloads lie.
-pub(super) fn payloads(stream: &[u8], limit: Option<usize>) -> Result<Vec<Range<usize>>> {
+/// Returns where the fragments' payloads lie, or only the first `limit`, once `verify` has passed each one's
+/// number, bytes and checksum.
+pub(super) fn payloads(
+    stream: &[u8],
+    limit: Option<usize>,
+    verify: impl Fn(usize, &[u8], u64) -> Result<()> + Sync,
+) -> Result<Vec<Range<usize>>> {
     let mut reader = Reader::new(stream, WHAT);
     let count = reader.u16()?;
     ensure!(count > 0, Corrupt, "the HCT stream has no fragments");
@@ -59,7 +64,7 @@ pub(super) fn payloads(stream: &[u8], limit: Option<usize>) -> Result<Vec<Range<
     let verified = parallel::scan(fragments.into_iter().enumerate(), stream.len(), |(number, fragment)| {
         fragment
             .and_then(|(payload, checksum)| {
-                bytes::verify(&stream[payload.clone()], checksum).map(|()| payload)
+                verify(number, &stream[payload.clone()], checksum).map(|()| payload)
             })
             .map_err(|error| error.within(format_args!("fragment {number}")))
     });

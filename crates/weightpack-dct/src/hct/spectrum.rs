@@ -29,7 +29,7 @@ impl Precision {
         }
     }
 
-    fn all_finite(self, values: &[u8]) -> bool {
+    pub(super) fn all_finite(self, values: &[u8]) -> bool {
         // Folds rather than searches, so that the loops vectorise.
         match self {
             Self::F16 => {
@@ -100,6 +100,11 @@ impl<'a> Spectrum<'a> {
             "a coefficient is infinite or NaN, so no decoded value would be finite; its encoder may have overflowed"
         );
         Ok(spectrum)
+    }
+
+    /// For values that are already known to be finite.
+    pub(super) fn of_finite(rows: usize, cols: usize, precision: Precision, storage: Storage<'a>) -> Self {
+        Self { rows, cols, precision, storage }
     }
 
     /// The matrix's rows.

@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::bytes::Reader;
+use super::bytes::{self, Reader};
 use super::envelope::{self, Head};
 use super::spectrum::Storage;
 use super::v3_header::{self, BITMAP_FIELDS, Counts, DETAIL_FIELDS, Header, LIST_FIELDS};
@@ -11,17 +12,35 @@ use super::{Content, Layout, ReadOptions, Spectrum, Tensor, bitmap, detect};
 use crate::error::{Result, ensure, error, zeroed};
 
 pub(super) fn parse<'a>(stream: Cow<'a, [u8]>, zstd: bool, options: &ReadOptions) -> Result<Tensor<'a>> {
-    let payloads = envelope::payloads(&stream, options.fragments).map_err(|error| {
+    // A bad checksum is reported before a bad header, which it would explain.
+    let header = Head::parse(&stream).and_then(|head| Header::parse(&head, options));
+    // Where values end the payloads, one pass over memory serves both their checks.
+    let fused = header.as_ref().ok().filter(|header| matches!(header.layout, Layout::V3A | Layout::V2));
+    let finite = AtomicBool::new(fused.is_some());
+    let verify = |number, payload: &[u8], checksum| {
+        let Some(header) = fused else { return bytes::verify(payload, checksum) };
+        let start = if number == 0 { BITMAP_FIELDS + header.len().div_ceil(8) } else { DETAIL_FIELDS };
+        bytes::verify_and_inspect(payload, checksum, start, |values| {
+            if !header.precision.all_finite(values) {
+                finite.store(false, Ordering::Relaxed);
+            }
+        })
+    };
+    let payloads = envelope::payloads(&stream, options.fragments, verify).map_err(|error| {
         let ours = stream.len() < Head::LEN || detect::starts_stream(&stream);
         if ours { error } else { error!(NotHct, "not an HCT file") }
     })?;
-    let header = Header::parse(&Head::parse(&stream)?, options)?;
+    let header = header?;
     let storage = match header.layout {
         Layout::V3B => own_bitmaps(stream, &payloads, header.len())?,
         Layout::V1 => position_list(&stream, &payloads, &header, options)?,
         _ => shared_bitmap(stream, &payloads, &header, options)?,
     };
-    let spectrum = Spectrum::new(header.rows, header.cols, header.precision, storage)?;
+    let spectrum = if finite.into_inner() {
+        Spectrum::of_finite(header.rows, header.cols, header.precision, storage)
+    } else {
+        Spectrum::new(header.rows, header.cols, header.precision, storage)?
+    };
     Ok(Tensor {
         shape: header.shape,
         layout: header.layout,
