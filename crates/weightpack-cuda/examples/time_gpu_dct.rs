@@ -1,8 +1,8 @@
 //! Times the DCT on data in GPU memory. `benchmarks/dct.py` runs it beside its peers.
 //!
 //! Each argument is a size to time, `[COUNTx]ROWSxCOLS`, or a setting for the sizes after it: `f32` or `f64`, and
-//! `auto`, `specialised`, `fft` or `direct`. With `--files FOLDER`, each size reads `SIZE.TYPE.input` there, and
-//! leaves `SIZE.TYPE.KERNELS.forward` and `.inverse` to be checked.
+//! `auto`, `specialised`, `fft`, `direct` or `sums`, which is `Shared` where that fits. With `--files FOLDER`, each
+//! size reads `SIZE.TYPE.input` there, and leaves `SIZE.TYPE.KERNELS.forward` and `.inverse` to be checked.
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -34,6 +34,7 @@ where
     let [.., rows, cols] = sides[..] else { return Err(format!("{size} is not a size").into()) };
     let options = match kernels {
         "fft" => Options::new().fft_threshold(0),
+        "sums" => Options::new().fft_threshold(usize::MAX),
         _ => Options::new().direct(kernels == "direct").specialise(kernels == "specialised"),
     };
     let start = Instant::now();
@@ -76,7 +77,7 @@ fn main() -> Result<()> {
         match argument.as_str() {
             "--files" => files = arguments.next().map(PathBuf::from),
             "f32" | "f64" => double = argument == "f64",
-            "auto" | "specialised" | "fft" | "direct" => kernels = argument,
+            "auto" | "specialised" | "fft" | "direct" | "sums" => kernels = argument,
             size if double => measure::<f64>(&gpu, size, &kernels, files.as_ref())?,
             size => measure::<f32>(&gpu, size, &kernels, files.as_ref())?,
         }

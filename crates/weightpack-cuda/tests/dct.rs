@@ -105,12 +105,20 @@ fn the_fft_takes_every_length() {
 #[test]
 fn the_direct_method_takes_every_length() {
     on_gpu(|| {
-        let (gpu, _plans) = open();
+        let gpu = Gpu::open(0).unwrap();
+        let _kernels = Dct::<f32>::new(&gpu, 1, 1).unwrap();
         for n in [2, 3, 8, 31, 64, 65, 127, 129, 255, 256, 257, 600] {
             assert_eq!(check(&gpu, [19, 1, n], Options::new().direct(true)), [Method::Direct]);
             assert_eq!(check(&gpu, [2, n, 11], Options::new().direct(true)), [Method::Direct; 2]);
         }
-        check(&gpu, [1, 1, if is_real() { 100_003 } else { 2003 }], Options::new().direct(true));
+    });
+}
+
+#[test]
+fn the_direct_methods_error_does_not_grow_with_the_length() {
+    on_gpu(|| {
+        let n = if is_real() { 100_000 } else { 2003 };
+        check(&Gpu::open(0).unwrap(), [1, 1, n], Options::new().direct(true));
     });
 }
 
@@ -131,14 +139,24 @@ fn methods_follow_the_size() {
     });
 }
 
+/// Among the shortest lines that outgrow 227 KiB of shared memory. Between them they take every radix, the
+/// convolution, rows and columns, and several lines at once.
+fn check_long_lines<T: Float>() {
+    let gpu = Gpu::open(0).unwrap();
+    let _kernels = Dct::<T>::new(&gpu, 65536, 2).unwrap();
+    for shape in [[1, 1, 65536], [3, 1, 45045], [1, 1, 16411], [1, 60060, 3], [1, 1, 67584], [1, 15013, 7]] {
+        assert_eq!(check_type::<T>(&gpu, shape, Options::new()).last(), Some(&Method::LongFft));
+    }
+}
+
 #[test]
-fn long_lines_pass_through_scratch() {
-    on_gpu(|| {
-        let gpu = Gpu::open(0).unwrap();
-        for shape in [[1, 1, 65536], [3, 1, 45045], [1, 1, 16411], [1, 60060, 3], [1, 15013, 7]] {
-            assert_eq!(check(&gpu, shape, Options::new()).last(), Some(&Method::LongFft));
-        }
-    });
+fn long_lines_of_f32_pass_through_scratch() {
+    on_gpu(check_long_lines::<f32>);
+}
+
+#[test]
+fn long_lines_of_f64_pass_through_scratch() {
+    on_gpu(check_long_lines::<f64>);
 }
 
 #[test]
