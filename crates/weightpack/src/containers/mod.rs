@@ -12,14 +12,13 @@ mod view;
 mod zip;
 
 use std::ops::Range;
-use std::path::Path;
 
 pub(crate) use view::View;
 
 use crate::error::InFile;
 use crate::safetensors::{Header, TensorEntry};
 use crate::store::Store;
-use crate::{Dtype, EXTENSION, Error, ErrorKind, Result};
+use crate::{Dtype, Error, ErrorKind, Result};
 use listing::Listing;
 
 /// What a store is told of a container, once a checkpoint has listed it.
@@ -78,7 +77,8 @@ pub(crate) fn open(store: &mut Store<'_>, failure: Error) -> Result<Header> {
 fn list(store: &Store<'_>, failure: Error) -> Result<Listing> {
     // Telling what a file is in place of safetensors may have reached into weights that need a base.
     let may_be_other = failure.is_about_content() || failure.kind() == ErrorKind::WrongBase;
-    if !may_be_other || claims_safetensors(&store.name) {
+    // Other readers would refuse a file of this name, so its owner should hear that it is something else.
+    if !may_be_other || store.name.extension().is_some_and(|extension| extension == "safetensors") {
         return Err(failure);
     }
     let start = store.read(0..store.len().min(8))?;
@@ -97,15 +97,6 @@ fn list(store: &Store<'_>, failure: Error) -> Result<Listing> {
 fn list_zip(store: &Store<'_>) -> Result<Option<Listing>> {
     let members = zip::members(store)?;
     torch::list(store, &members)?.map_or_else(|| npz::list(store, &members), |listing| Ok(Some(listing)))
-}
-
-/// Other readers would refuse such a file, so its owner should hear that it is something else.
-fn claims_safetensors(name: &Path) -> bool {
-    let name = name.to_string_lossy();
-    name.strip_suffix(EXTENSION)
-        .and_then(|rest| rest.strip_suffix('.'))
-        .unwrap_or(&name)
-        .ends_with(".safetensors")
 }
 
 fn invalid(format: &str, cause: impl std::fmt::Display) -> Error {
