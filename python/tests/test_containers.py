@@ -103,7 +103,9 @@ def test_views_have_their_own_values(both, device):
         "channels_last": torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
         "marked": marked,
     }
-    kinds = "bool uint8 int8 int16 int32 int64 float16 float64 complex64 uint16 uint32 float8_e4m3fn float8_e5m2"
+    kinds = (
+        "bool uint8 int8 int16 int32 int64 float16 float64 complex64 uint16 uint32 float8_e4m3fn float8_e5m2"
+    )
     views |= {kind: torch.arange(12).to(getattr(torch, kind)).view(3, 4)[1:].T for kind in kinds.split()}
     data = saved(views)
     for source in (*both(data), rezipped(data, method=zipfile.ZIP_DEFLATED)):
@@ -182,7 +184,11 @@ def test_containers_as_base_and_as_difference(tmp_path, path):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_numpy(both, save):
     arrays = {kind: MATRIX.clip(0).astype(kind) for kind in ["?", "u1", "i2", "f2", "f4", "u8", "f8", "c8"]}
-    arrays |= {"by_column": np.asfortranarray(MATRIX.reshape(2, 3, 32)), "one": np.array(3), "none": MATRIX[:0]}
+    arrays |= {
+        "by_column": np.asfortranarray(MATRIX.reshape(2, 3, 32)),
+        "one": np.array(3),
+        "none": MATRIX[:0],
+    }
     odd = {"big": MATRIX.astype(">f4"), "record": np.zeros(2, [("shape", "f4")]), "objects": np.array([{}])}
     for source in both(written(lambda file: save(file, **arrays, **odd))):
         assert_arrays(source, arrays)
@@ -214,7 +220,11 @@ def test_gguf(both, tmp_path):
         assert_arrays(source, {"w": MATRIX[:1], "half": MATRIX[:2].astype(np.float16)})
         assert_refused(source, Q4_0="quantised", Q6_K="quantised")
         with safe_open(source, "pt") as file:
-            assert file.metadata() == {"general.architecture": "llama", "general.alignment": "64", "number": "-3"}
+            assert file.metadata() == {
+                "general.architecture": "llama",
+                "general.alignment": "64",
+                "number": "-3",
+            }
             for tensor in pytest.importorskip("gguf").GGUFReader(tmp_path / "made").tensors:
                 if "Q" in tensor.name and tensor.name != "Q8_1":
                     assert file.get_slice(tensor.name).get_shape() == [tensor.n_bytes]
@@ -243,7 +253,12 @@ def onnx_file(_):
 
 
 def test_onnx(both):
-    wanted = {"w": MATRIX[:2], "inner": MATRIX[0, :3], "constant": np.array(7), "numbers": np.array([1, -1, 300])}
+    wanted = {
+        "w": MATRIX[:2],
+        "inner": MATRIX[0, :3],
+        "constant": np.array(7),
+        "numbers": np.array([1, -1, 300]),
+    }
     for source in both(onnx_file(None)):
         assert_arrays(source, wanted | {"floats": np.float32([1.5, -2]), "halves": np.float16([1.5, -2])})
         assert_refused(source, text="not supported", outside="another file")
@@ -290,7 +305,9 @@ def test_cuts_and_flips(kind, tmp_path, path):
             # Only a flip in a value goes unseen here, and it changes that value alone.
             if kind == "torch" and found:
                 assert found.keys() == wanted.keys()
-                assert sum(a != b for name in found for a, b in zip(found[name], wanted[name], strict=True)) < 2
+                assert (
+                    sum(a != b for name in found for a, b in zip(found[name], wanted[name], strict=True)) < 2
+                )
     (tmp_path / "cut").write_bytes(data[:-30])
     with pytest.warns(WeightpackWarning, match="plain bytes"):
         compress(tmp_path / "cut", path)

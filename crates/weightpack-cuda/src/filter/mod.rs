@@ -6,6 +6,8 @@
 
 mod batch;
 
+use std::ops::Range;
+
 pub use batch::Batch;
 use bytemuck::{Pod, Zeroable};
 
@@ -73,9 +75,28 @@ impl Filters {
             self.undo.launch(
                 stream,
                 grid,
-                [input, plan, plan + batch.plan()[0].len() as u64, batch.blocks.into()],
+                [input, plan, plan + batch.plan()[0].len() as u64, batch.blocks.into(), 0],
             )
         }
+    }
+
+    /// Runs some of the tasks from [`Batch::add_lossy`]. The plan is the addresses of all the tasks and of the lists.
+    ///
+    /// # Safety
+    ///
+    /// The plan must stay until the kernel ends, and so must those tasks' places, counted from `origin`.
+    pub(crate) unsafe fn undo_in_place(
+        &self,
+        stream: &Stream,
+        [all, lists]: [u64; 2],
+        tasks: Range<usize>,
+        blocks: u32,
+        origin: u64,
+    ) -> Result<()> {
+        let grid = Grid { blocks: tasks.len() as u32 * blocks, threads: 32 * WARPS, shared: 0 };
+        let first = all + (tasks.start * size_of::<batch::Task>()) as u64;
+        // SAFETY: the caller's duty, and a lossy task reads no input.
+        unsafe { self.undo.launch(stream, grid, [0, first, lists, blocks.into(), origin]) }
     }
 
     /// Takes the [`digest`](weightpack_rans::filter::digest) of each run after the stream's work, and waits.

@@ -12,6 +12,7 @@ mod modes;
 mod nonblocking;
 #[cfg(feature = "remote")]
 mod remote;
+mod resident;
 mod saving;
 mod scale;
 mod support;
