@@ -19,7 +19,6 @@ from transformers import AutoModel
 from sample import SMOL
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-Kind = gguf.GGMLQuantizationType
 
 
 def folder_of(model: str) -> Path:
@@ -29,7 +28,7 @@ def folder_of(model: str) -> Path:
     return Path(snapshot_download(model, allow_patterns=["config.json", "model.safetensors"]))
 
 
-def write_gguf(tensors: dict[str, torch.Tensor], kind: Kind, path: Path) -> None:
+def write_gguf(tensors: dict[str, torch.Tensor], kind: gguf.GGMLQuantizationType, path: Path) -> None:
     """Matrices get this type. Vectors are F32, as llama.cpp keeps them."""
     writer = gguf.GGUFWriter(path, "llama")
     for name, tensor in tensors.items():
@@ -63,8 +62,8 @@ def write_files(smol: Path, minilm: Path, folder: Path) -> dict[Path, Path | Non
     # NumPy has no bfloat16, so these are the values' bits.
     bits: dict[str, Any] = {name: tensor.view(torch.uint16).numpy() for name, tensor in tensors.items()}
     np.savez(folder / "smol.npz", **bits)
-    for kind in Kind.BF16, Kind.Q8_0, Kind.Q4_0:
-        write_gguf(tensors, kind, folder / f"smol.{kind.name}.gguf")
+    for kind in "BF16", "Q8_0", "Q4_0":
+        write_gguf(tensors, gguf.GGMLQuantizationType[kind], folder / f"smol.{kind}.gguf")
     tokens = torch.ones(1, 8, dtype=torch.int64)
     torch.onnx.export(Encoder(minilm).eval(), (tokens,), folder / "minilm.onnx", dynamo=False)
     peers: dict[Path, Path | None] = {

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from support import assert_same, damage, weights
-from weightpack import FormatError, WeightpackWarning, compress, decompress, safe_open
+from weightpack import FormatError, WeightpackError, WeightpackWarning, compress, decompress, safe_open
 from weightpack.torch import load, load_file, save_file
 
 MATRIX = np.random.default_rng(0).normal(0, 0.02, (6, 32)).astype(np.float32)
@@ -150,7 +150,7 @@ def test_pickles_have_limits():
 def test_a_tensor_must_lie_within_its_storage():
     data = saved({"w": torch.ones(77)[:66]})
     for old, new in (b"KB", b"KN"), (b"KM", b"KL"):
-        with pytest.raises(FormatError, match='tensor "w".*not match'):
+        with pytest.raises(FormatError, match=r'tensor "w".*not match'):
             load(rezipped(data, lambda name, content, old=old, new=new: content.replace(old, new)))
 
 
@@ -166,7 +166,7 @@ def test_a_container_packs_as_small_as_safetensors_and_damage_is_named(both, tmp
     _, packed = both(saved(tensors))
     assert packed.stat().st_size < 1.01 * (tmp_path / "peer.wpk").stat().st_size
     damage(packed)
-    with pytest.raises(FormatError, match='tensor "[ab]"'):
+    with pytest.raises(FormatError, match=r'tensor "[ab]"'):
         load_file(packed)
 
 
@@ -176,7 +176,7 @@ def test_containers_as_base_and_as_difference(tmp_path, path):
     tuned = {name: tensor * 1.01 for name, tensor in tensors.items()}
     torch.save(tuned, tmp_path / "tuned.bin")
     compress(tmp_path / "tuned.bin", path, base=tmp_path / "base.bin")
-    with safe_open(path, "pt") as file, pytest.raises(Exception, match="no base was given"):
+    with safe_open(path, "pt") as file, pytest.raises(WeightpackError, match="no base was given"):
         file.get_tensor("a")
     assert_same(load_file(path, base=tmp_path / "base.bin"), dense(tuned))
 

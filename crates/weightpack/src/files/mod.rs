@@ -51,8 +51,8 @@ impl Report {
     }
 }
 
-/// Packs a file, or makes a folder in which weight files are packed and the others copied. A file that is not
-/// valid safetensors is archived exactly, with a warning.
+/// Packs a file, or makes a folder in which weight files are packed and the others copied. A file that is
+/// damaged or of no known format is archived exactly, with a warning.
 ///
 /// The output appears only when it is complete, and the source is never changed.
 pub fn compress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {

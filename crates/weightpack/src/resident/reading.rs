@@ -30,9 +30,10 @@ impl Packed {
 
 /// The tensor's chunks, if it shares none and needs no base. A distant source is left to the loader, which knows
 /// how to read it quickly.
-fn own_chunks(Tensor { store, entry }: &Tensor) -> Option<&[Entry]> {
+fn own_chunks(tensor @ Tensor { store, entry }: &Tensor) -> Option<&[Entry]> {
     let suits =
         store.hct.is_empty() && store.frames.is_none() && !store.is_distant() && !entry.range.is_empty();
+    let suits = suits && tensor.view().is_none();
     let entries = store.index.as_ref().filter(|index| suits && index.base.is_none())?.covering(&entry.range);
     let are_aligned =
         entries.iter().all(|chunk| chunk.start.wrapping_sub(entry.range.start).is_multiple_of(8));
