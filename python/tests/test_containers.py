@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from support import assert_same, damage, weights
-from weightpack import FormatError, WeightpackError, WeightpackWarning, compress, decompress, safe_open
+from weightpack import FormatError, WeightpackWarning, WrongBaseError, compress, decompress, safe_open
 from weightpack.torch import load, load_file, save_file
 
 MATRIX = np.random.default_rng(0).normal(0, 0.02, (6, 32)).astype(np.float32)
@@ -176,7 +176,7 @@ def test_containers_as_base_and_as_difference(tmp_path, path):
     tuned = {name: tensor * 1.01 for name, tensor in tensors.items()}
     torch.save(tuned, tmp_path / "tuned.bin")
     compress(tmp_path / "tuned.bin", path, base=tmp_path / "base.bin")
-    with safe_open(path, "pt") as file, pytest.raises(WeightpackError, match="no base was given"):
+    with safe_open(path, "pt") as file, pytest.raises(WrongBaseError, match="no base was given"):
         file.get_tensor("a")
     assert_same(load_file(path, base=tmp_path / "base.bin"), dense(tuned))
 
