@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from resident_support import MODES, WIDTH, Stack, compressed_names, device_of, inputs, pair
@@ -91,7 +92,7 @@ def test_gradients_are_the_same(mode):
 
 @every_mode
 @pytest.mark.parametrize(
-    "write",
+    "use",
     [
         lambda layer: layer.weight.add_(1),
         lambda layer: layer.weight.data[3].zero_(),
@@ -101,13 +102,17 @@ def test_gradients_are_the_same(mode):
         lambda layer: setattr(layer.weight, "data", layer.weight * 2),
         lambda layer: layer.load_state_dict({"weight": layer.weight * 2}),
         lambda layer: layer.float(),
+        lambda layer: layer.share_memory(),
+        lambda layer: layer.weight.as_strided((WIDTH + 1, WIDTH), (WIDTH, 1)),
+        lambda layer: layer.weight.clone().set_(layer.weight),
+        lambda layer: setattr(layer.weight.clone(), "data", layer.weight.data),
         lambda layer: layer.weight.data_ptr(),
     ],
 )
-def test_writing_raises_and_changes_nothing(mode, write):
+def test_an_unsupported_use_raises_and_changes_nothing(mode, use):
     theirs, ours = pair(Stack(2), mode)
     with torch.no_grad(), pytest.raises((ArgumentError, RuntimeError), match="a compressed weight cannot be"):
-        write(ours.layers[1])
+        use(ours.layers[1])
     assert_same(ours(inputs(mode, 2, WIDTH)), theirs(inputs(mode, 2, WIDTH)))
 
 
@@ -158,6 +163,16 @@ def test_compiled_code_is_not_tied_to_one_model(mode):
         theirs, ours = pair(Stack(3), mode)
         with torch.no_grad():
             assert_same(torch.compile(ours, backend="aot_eager", fullgraph=True)(x), theirs(x))
+
+
+@every_mode
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@torch.no_grad()
+def test_a_trace_holds_no_buffer(mode):
+    theirs, ours = pair(Stack(), mode)
+    x = inputs(mode, 2, WIDTH)
+    for traced in torch.jit.trace(ours, x), make_fx(lambda x: ours(x))(x):
+        assert_same(traced(2 * x), theirs(2 * x))
 
 
 def test_bad_arguments():

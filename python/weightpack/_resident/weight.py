@@ -6,11 +6,13 @@ into a shared buffer, so no one can see a stale or wrong layer there.
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch._C import DispatchKey
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch._C import DispatchKey, _len_torch_dispatch_stack
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from .._errors import misuse
 from .stored import Stored, decode
@@ -22,6 +24,9 @@ class _Layout(NamedTuple):
     stored_bytes: int
     dtype: torch.dtype
     offset: int
+
+
+_SHARED = "made the memory of another tensor"
 
 
 def _refuse(use: str) -> NoReturn:
@@ -88,6 +93,9 @@ class CompressedWeight(torch.Tensor):
     def data_ptr(self) -> int:
         _refuse("read through a pointer")
 
+    def share_memory_(self) -> NoReturn:
+        _refuse("shared between processes")
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         """The bytes never change, so copies share them."""
         copy = self.detach().requires_grad_(self.requires_grad)
@@ -106,7 +114,7 @@ class CompressedWeight(torch.Tensor):
 
     def decoded(self) -> torch.Tensor:
         """An ordinary tensor with the same values and strides."""
-        if self.stored is None:
+        if self.stored is None or _len_torch_dispatch_stack():
             return self._within(decode(self.ticket, self._layout.stored_bytes // self.itemsize, self.dtype))
         return self._within(self.stored.decode(self.dtype))
 
@@ -120,16 +128,16 @@ class CompressedWeight(torch.Tensor):
         """A tensor with no memory shows what the view's shape would be."""
 
         def wrap(view: torch.Tensor) -> CompressedWeight:
-            if view.is_neg() or view.is_conj():
+            if view.is_neg() or view.is_conj() or _end_of(view) > self._layout.stored_bytes:
                 _refuse(f"viewed through {func}")
             layout = _Layout(self._layout.stored_bytes, view.dtype, int(view.storage_offset()))
             return CompressedWeight(self.ticket, layout, view.shape, view.stride())
 
-        with torch.utils._python_dispatch._disable_current_modes():
+        with _disable_current_modes() if _len_torch_dispatch_stack() else nullcontext():
             empty = torch.empty(self._layout.stored_bytes // self.itemsize, dtype=self.dtype, device="meta")
             views = func(self._within(empty), *args, **kwargs)
         with torch.inference_mode(self.is_inference()):
-            return tree_map_only(torch.Tensor, wrap, views)
+            return _each(torch.Tensor, wrap, views)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -138,6 +146,8 @@ class CompressedWeight(torch.Tensor):
         for position, name in written:
             if any(_is_weight(leaf) for leaf in tree_leaves(args[position:][:1] or kwargs.get(name))):
                 _refuse(f"written to, as by {func}")
+        if func.overloadpacket is torch.ops.aten.set_:
+            _refuse(_SHARED)
         if is_composite:
             # Only inference mode sends these here whole. Their parts must see views as they would have.
             with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, func.is_view):
@@ -146,12 +156,12 @@ class CompressedWeight(torch.Tensor):
             return args[0]._view(func, args[1:], kwargs)
 
         def run(values_of: Callable[[CompressedWeight], torch.Tensor]) -> Any:
-            plain_args, plain_kwargs = tree_map_only(CompressedWeight, values_of, (args, kwargs))
-            return func(*plain_args, **plain_kwargs)
+            named = {name: _each(CompressedWeight, values_of, value) for name, value in kwargs.items()}
+            return func(*_each(CompressedWeight, values_of, args), **named)
 
         first = next((arg.stored for arg in args if _is_weight(arg)), None)
-        # Another kind of tensor might keep what it is given.
-        if first is None or first.ring is None or len(types) > 1:
+        # A tracer, or another kind of tensor, might keep what it is given.
+        if first is None or first.ring is None or len(types) > 1 or _len_torch_dispatch_stack():
             return run(cls.decoded)
         with first.ring.lock:
             lane: int | None = first.ring.enter(first.group)
@@ -170,11 +180,37 @@ class CompressedWeight(torch.Tensor):
             def own(result: torch.Tensor) -> torch.Tensor:
                 return result.clone() if torch._C._is_alias_of(result, buffer) else result  # type: ignore[attr-defined]
 
-            return tree_map_only(torch.Tensor, own, run(borrow))
+            return _each(torch.Tensor, own, run(borrow))
+
+
+def _each(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
+    """Changes the tensors among an operation's arguments or results, several times faster than `tree_map`."""
+    if type(value) in (tuple, list):
+        return type(value)([_each(kind, change, item) for item in value])
+    return change(value) if isinstance(value, kind) else value
+
+
+def _end_of(view: torch.Tensor) -> int:
+    """The offset of the byte after its last."""
+    last = sum((extent - 1) * step for extent, step in zip(view.shape, view.stride(), strict=True))
+    return int(view.storage_offset() + last + 1) * view.itemsize if view.numel() else 0
 
 
 def _is_weight(value: object) -> bool:
     return type(value) is CompressedWeight
+
+
+def _can_take_data(tensor: torch.Tensor, data: torch.Tensor) -> Any:
+    """PyTorch asks this for `tensor.data = data`, which would leave a plain tensor with a null pointer."""
+    if _is_weight(data) and not _is_weight(tensor):
+        _refuse(_SHARED)
+    usual = torch.ops.aten._has_compatible_shallow_copy_type.default
+    return usual._op_dk(DispatchKey.CompositeImplicitAutograd, tensor, data)
+
+
+# The question never reaches `__torch_dispatch__`. Ordinary tensors lack this key, and so do not come here.
+_LIBRARY = torch.library.Library("aten", "IMPL")
+_LIBRARY.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
 
 
 @functools.cache
