@@ -88,6 +88,10 @@ def replaying(setup: Setup, model: Any, batch: int, tokens: int) -> Run:
     return run
 
 
+def distance(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    return float((found.float() - wanted.float()).norm() / wanted.float().norm())
+
+
 def compare(setup: Setup, title: str, batch: int, runs: Mapping[str, Run]) -> None:
     """The runs take turns, after one round to warm up. The first is the one that the others are held to."""
     rounds = [{name: run() for name, run in runs.items()} for _ in range(1 + setup.repeats)][1:]
@@ -103,8 +107,8 @@ def compare(setup: Setup, title: str, batch: int, runs: Mapping[str, Run]) -> No
             verdict = "the same logits"
         else:
             # Once a token differs, so does all that follows it.
-            error = (rounds[0][name][1][0].float() - wanted[0]).norm() / wanted[0].norm()
-            verdict = f"logits DIFFER, the first by {error:.1e} of their norm"
+            error = distance(rounds[0][name][1][:2][-1], wanted[:2][-1])
+            verdict = f"logits DIFFER, by {error:.1%} of their norm in the step after the prompt"
         spread = f"{statistics.median(speeds):7.1f} tokens/s ({min(speeds):.1f} to {max(speeds):.1f})"
         print(f"  {name:<22}{spread}, {ratio:.2f} times; {verdict}", flush=True)
 
@@ -128,6 +132,8 @@ def on_gpu(setup: Setup, raw: Any, tokens: int) -> None:
         seconds, used = time.perf_counter() - start, before - free_memory()
         share = f"{used / 1e9:.2f} of {size_of(raw) / 1e9:.2f} GB ({used / size_of(raw):.1%})"
         print(f"{name}: weights and buffers take {share}; compressed in {seconds:.1f} s", flush=True)
+    alone, among_others = (replaying(setup, raw, batch, 1)()[1][0, 0] for batch in (1, 32))
+    print(f"The raw model's own logits move by {distance(among_others, alone):.1%} between batch 1 and 32")
     for title, runner in ("generate", generating), ("CUDA graph", replaying):
         for batch in 1, 4, 32:
             chosen = {name: model for name, model in models.items() if batch <= 4 or name != "gpu, fused"}

@@ -50,8 +50,10 @@ def test_a_call_allocates_no_more_than_the_raw_model(mode):
 @pytest.fixture(scope="module")
 def large():
     """A model of 768 MiB on the host, an input, and its output."""
-    with torch.device("cuda"), torch.no_grad():
-        model, x = Stack(24, 4096), inputs("gpu", 2, 4096)
+    with torch.device("cuda"):
+        model = Stack(24, 4096)
+    x = inputs("gpu", 2, 4096)
+    with torch.no_grad():
         out = model(x)
     return model.cpu(), x, out
 
