@@ -14,6 +14,7 @@ from ._errors import (
     TooNewError,
     WeightpackError,
     WeightpackWarning,
+    WrongBaseError,
 )
 from ._files import Report, compress, decompress, verify
 from ._loading import Stats
@@ -34,6 +35,7 @@ __all__ = [
     "TooNewError",
     "WeightpackError",
     "WeightpackWarning",
+    "WrongBaseError",
     "__version__",
     "compress",
     "compress_model",

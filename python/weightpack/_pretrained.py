@@ -12,7 +12,7 @@ from typing import Any
 from ._errors import misuse
 from ._native import Checkpoint
 from ._resident import Mode
-from ._sources import Path, is_url, name_of, open_checkpoint
+from ._sources import Path, Source, is_url, name_of, open_checkpoint
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 # A configuration would swallow these, though they are meant for the model.
@@ -20,11 +20,17 @@ _MODEL_OPTIONS = ("dtype", "torch_dtype", "quantization_config")
 
 
 def from_pretrained(
-    path_or_hub_id: Path, *, model_class: Any = None, resident: Mode | None = None, **kwargs: Any
+    path_or_hub_id: Path,
+    *,
+    model_class: Any = None,
+    base: Source | None = None,
+    resident: Mode | None = None,
+    **kwargs: Any,
 ) -> Any:
     """Loads a transformers model from a packed or plain folder, or from the Hub. Nothing is unpacked to disk.
 
     The class is the one that `config.json` names, unless `model_class` gives another, or an `Auto` class.
+    `base` is the model that an archive of differences needs: a path, or an address such as `hf://owner/name`.
     With `resident`, the weights stay compressed, and the options of `compress_model` apply. The other
     arguments are those of transformers' own `from_pretrained`.
     """
@@ -63,7 +69,7 @@ def from_pretrained(
     if kwargs.get("generation_config") is None:
         kwargs["generation_config"] = _generation_config(name, where)
 
-    checkpoint = open_checkpoint(find_weights(name, subfolder, variant, **hub))
+    checkpoint = open_checkpoint(find_weights(name, subfolder, variant, **hub), base)
     loaded = load(checkpoint, partial(model_class.from_pretrained, None, config=config, **kwargs))
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     model.name_or_path = model.config.name_or_path = name

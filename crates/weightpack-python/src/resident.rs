@@ -39,8 +39,9 @@ impl Packed {
     }
 
     #[staticmethod]
-    fn from_tensor(py: Python<'_>, tensor: &Tensor) -> PyResult<Self> {
-        cancellable(py, Options::new(), |options| resident::Packed::from_tensor(&tensor.inner, options))
+    fn from_tensor(py: Python<'_>, tensor: Py<Tensor>) -> PyResult<Self> {
+        let options = Tensor::options(std::slice::from_ref(&tensor));
+        cancellable(py, options, |options| resident::Packed::from_tensor(&tensor.get().inner, options))
             .map(Self)
     }
 

@@ -46,14 +46,14 @@ fn is_constant(data: &[u8], width: usize) -> bool {
 impl Encoder {
     /// An encoder that uses this instruction set.
     pub fn new(isa: Isa) -> Self {
-        let parts =
-            PartEncoder { isa, has_long_blocks: false, fixed: Vec::new(), blocks: Default::default() };
+        let parts = PartEncoder { isa, is_thorough: false, fixed: Vec::new(), blocks: Default::default() };
         Self { parts, payload: Vec::new(), rival: Vec::new(), scratch: Vec::new() }
     }
 
-    pub(crate) fn with_long_blocks(isa: Isa) -> Self {
+    /// An encoder that puts size before the speed of decoding one layer on a GPU.
+    pub(crate) fn thorough(isa: Isa) -> Self {
         let mut encoder = Self::new(isa);
-        encoder.parts.has_long_blocks = true;
+        encoder.parts.is_thorough = true;
         encoder
     }
 
@@ -69,6 +69,20 @@ impl Encoder {
         self.encode_as(data, width, Hint::None)
     }
 
+    /// Guesses from a sample how long [`Encoder::encode`]'s payload would be, for values of 1, 2 or 4 bytes. For a
+    /// chunk of the usual size it is seldom a thousandth too high.
+    pub fn estimate(&mut self, data: &[u8], width: usize) -> Option<usize> {
+        let values =
+            Some(width).filter(|width| matches!(width, 1 | 2 | 4)).map(|width| data.len() / width)?;
+        (values >= GROUP).then_some(())?;
+        model::take_sample(data, width, &mut self.scratch);
+        let (size, planes) = (
+            Census::new(&self.scratch, width, values).narrow().size,
+            model::planes_size(&self.scratch, width, values),
+        );
+        Some(if planes + size / 200 < size { planes } else { size }.min(data.len()))
+    }
+
     pub(crate) fn encode_as(&mut self, data: &[u8], width: usize, hint: Hint) -> Option<&[u8]> {
         assert!(data.len() <= 256 << 20, "a chunk holds at most 256 MiB");
         let width = if matches!(width, 2 | 4 | 8) && data.len().is_multiple_of(width) { width } else { 1 };
@@ -81,7 +95,10 @@ impl Encoder {
             let values = data.len() / width;
             match hint {
                 Hint::Wide { shift } => {
-                    self.parts.encode(data, Census::new(data, width, values).wide(shift), &mut self.payload);
+                    let mut census = Census::new(data, width, values);
+                    model::take_sample(data, width, &mut self.scratch);
+                    census.overlook_low_bits(&self.scratch);
+                    self.parts.encode(data, census.wide(shift), &mut self.payload);
                 }
                 Hint::Residuals if width > 1 => {
                     model::take_sample(data, width, &mut self.scratch);
@@ -106,7 +123,11 @@ impl Encoder {
         let mut size = data.len();
         let mut sample_misled = false;
         if width <= 4 {
-            let model = Census::new(&self.scratch, width, values).narrow();
+            let mut census = Census::new(&self.scratch, width, values);
+            if self.parts.is_thorough {
+                census.overlook_low_bits(&self.scratch);
+            }
+            let model = census.narrow();
             if model.size < size && !clearly_smaller(planes_size + size / 50, model.size) {
                 let expected = model.size;
                 self.parts.encode(data, model, &mut self.payload);
@@ -151,7 +172,7 @@ impl Encoder {
 /// Writes coded parts.
 struct PartEncoder {
     isa: Isa,
-    has_long_blocks: bool,
+    is_thorough: bool,
     /// The states and raw rows of the part so far. They follow all of its streams.
     fixed: Vec<u8>,
     blocks: [BlockBuffers; 2],
@@ -178,7 +199,7 @@ struct PartCoding {
 
 impl PartEncoder {
     fn encode(&mut self, data: &[u8], mut model: Model, out: &mut Vec<u8>) {
-        if self.has_long_blocks {
+        if self.is_thorough {
             model.lengthen();
         }
         let (split, table) = (model.split, model.table());

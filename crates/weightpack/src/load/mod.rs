@@ -9,9 +9,10 @@ mod host_buffer;
 mod plan;
 mod standard;
 mod stats;
+mod views;
 
+pub use cpu::{apply, load, load_into};
 pub(crate) use cpu::{for_each_chunk, read};
-pub use cpu::{load, load_into};
 pub use gpu::GpuLoader;
 pub use host_buffer::HostBuffer;
 pub(crate) use plan::Request;

@@ -1,11 +1,13 @@
 //! The crate as its users see it.
 
 mod checkpoints;
+mod containers;
 mod damage;
 mod files;
 mod format;
 mod frames;
 mod loading;
+mod modes;
 #[cfg(feature = "async")]
 mod nonblocking;
 #[cfg(feature = "remote")]
