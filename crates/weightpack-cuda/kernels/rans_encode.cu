@@ -5,10 +5,6 @@
 // The streams go to scratch memory, and are then gathered in front of them. A payload therefore starts anywhere.
 #include "rans_model.cuh"
 
-#ifndef CTAS
-#define CTAS 2
-#endif
-
 // These mirror src/rans/encoder.rs.
 constexpr u32 MOST_BLOCKS = 24, WORD_ROOM = 7168, PATCH_ROOM = 256;
 
@@ -303,7 +299,7 @@ INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* 
 }
 
 // Leaves a job's `payload_len` at zero if its chunk does not suit this encoder.
-extern "C" __global__ void __launch_bounds__(THREADS, CTAS)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     rans_encode(Job* jobs, u32 count, u8* outs, Scratch* scratch) {
     scratch += blockIdx.x * MOST_BLOCKS;
     for (u32 index = blockIdx.x; index < count; index += gridDim.x) {

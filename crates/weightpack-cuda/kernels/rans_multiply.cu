@@ -3,13 +3,7 @@
 // Task `t` is the block of values from BLOCK * t on, in the form that `decode_floats` takes, and the matrix's
 // width is a multiple of SPAN. A warp leaves a sum for each matrix row that its block touches, at place `t + row`,
 // which no other pair shares. A second kernel adds each row's sums in order, so the result is the same every time.
-#include "rans_common.cuh"
-
-// The tests' host build links both kernel files together, and each needs its own shared memory.
-namespace {
-#define FLOATS_ONLY
-#include "rans_decode.cu"
-}  // namespace
+#include "rans_stream.cuh"
 
 constexpr u32 BLOCK = 8192;
 // The values in four rows of a group.

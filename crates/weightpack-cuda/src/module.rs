@@ -68,7 +68,6 @@ impl Kernel {
     }
 
     /// Lets launches have more than 48 KiB of shared memory, up to the GPU's limit.
-    #[allow(dead_code)]
     pub(crate) fn allow_shared(&self, bytes: u32) -> Result<()> {
         const MOST_DYNAMIC_SHARED: i32 = 8;
         // SAFETY: the function's module is loaded.

@@ -26,6 +26,29 @@ impl Cut {
         self.range.end - self.range.start
     }
 
+    /// Sets apart the long runs of f32 values in which the low byte is zero. Rows that training never touched are
+    /// often such, since they came from 16-bit floats.
+    pub(super) fn by_precision(&self, data: &[u8]) -> Vec<Self> {
+        const UNIT: usize = 4 * weightpack_rans::layout::GROUP;
+        let is_short = |unit: &[u8]| {
+            unit.as_chunks().0.iter().fold(0, |ever, &value| ever | u32::from_le_bytes(value)) as u8 == 0
+        };
+        let kinds: Vec<_> = data.chunks(UNIT).map(is_short).collect();
+        let (mut parts, mut start, mut last) = (Vec::<Self>::new(), self.range.start, None);
+        for run in kinds.chunk_by(|a, b| a == b) {
+            let (end, kind) = (
+                self.range.end.min(start + (run.len() * UNIT) as u64),
+                run[0] && run.len() * UNIT >= SMALL as usize,
+            );
+            match parts.last_mut().filter(|_| last == Some(kind)) {
+                Some(part) => part.range.end = end,
+                None => parts.push(Self { range: start..end, ..*self }),
+            }
+            (start, last) = (end, Some(kind));
+        }
+        parts
+    }
+
     /// Cuts from the start, so that equal tensors give equal chunks. A short end stays with the last chunk.
     fn divide(self, unit: u64) -> impl Iterator<Item = Self> {
         let step = if matches!(self.width, Some(1 | 2)) && unit == 1 { USUAL_LEN } else { 2 * USUAL_LEN };

@@ -106,7 +106,14 @@ impl<'a, 'g> Worker<'a, 'g> {
             self.gpu = Some(gpu);
         } else {
             self.job.store.read_at(self.origin, &mut self.data)?;
-            groups.iter().try_for_each(|group| self.add_group(group))?;
+            for group in groups {
+                let parts = self.by_precision(group);
+                if parts.len() > 1 {
+                    parts.chunks(1).try_for_each(|part| self.add_group(part))
+                } else {
+                    self.add_group(group)
+                }?;
+            }
         }
         for chunk in &mut self.chunks {
             let (data, padded) = (&self.data[chunk.data.clone()], &self.payloads[chunk.padded.clone()]);
@@ -167,6 +174,17 @@ impl<'a, 'g> Worker<'a, 'g> {
             }
         }
         Ok(())
+    }
+
+    /// In the best mode, the group cut anew where its f32 values change between short and full mantissas.
+    fn by_precision(&self, cuts: &[Cut]) -> Vec<Cut> {
+        let whole = Cut { range: span(cuts), ..cuts[0] };
+        match whole.region.map(|region| &self.job.treatments[region]) {
+            Some(Treatment { offsets: true, base: None, bits: None, .. }) if whole.width == Some(4) => {
+                whole.by_precision(&self.data[self.place(&whole.range)])
+            }
+            _ => Vec::new(),
+        }
     }
 
     fn add_group(&mut self, cuts: &[Cut]) -> Result<()> {

@@ -118,6 +118,20 @@ fn each_tensor_gains_from_the_best_mode_and_more_from_a_base() {
 }
 
 #[test]
+fn the_best_mode_finds_rows_of_short_mantissas() {
+    let full = encode(&weights(1000, 256, 0.0, 1), "F32");
+    let mut mixed = full.clone();
+    mixed[300 * 1024..][..100 * 1024].as_chunks_mut::<4>().0.iter_mut().for_each(|value| value[..2].fill(0));
+    let [full, mixed] = [full, mixed].map(|data| {
+        let source = safetensors(&[("w", "F32", &[1000, 256], &data)]);
+        let archive = pack_with(&source, &Options::new().best(true));
+        assert!(by_reference(&archive) == source);
+        archive.len()
+    });
+    assert!(full - mixed > 100 * 512 * 9 / 10, "{full} and {mixed}");
+}
+
+#[test]
 fn the_best_mode_is_never_larger_and_an_unrelated_base_is_not_needed() {
     let source = model();
     let best = pack_with(&source, &Options::new().best(true));
