@@ -21,6 +21,10 @@ MODELS = [
     "EleutherAI/pythia-70m",
     "FacebookAI/roberta-base",
 ]
+FINE_TUNES = {
+    SMOL: "HuggingFaceTB/SmolLM2-135M",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "distilbert/distilbert-base-uncased",
+}
 ZIPNN_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
@@ -49,24 +53,32 @@ def zipnn_size(path: Path) -> int:
     return size
 
 
+def our_size(command: str, path: Path, *flags: str | Path) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        archive = Path(folder, "archive.wpk")
+        report = json.loads(
+            subprocess.check_output([command, "compress", path, "-o", archive, "--json", *flags])
+        )
+        subprocess.run(
+            [command, "verify", "-q", archive, *(flag for flag in flags if flag != "--best")], check=True
+        )
+        return float(report["stored_bytes"] / report["bytes"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("weightpack", help="the weightpack command")
     command = parser.parse_args().weightpack
-    print(f"{'':44} {'MB':>6} {'weightpack':>10} {'ZipNN':>7}")
+    print(f"{'':44} {'MB':>6} {'weightpack':>10} {'--best':>7} {'ZipNN':>7}")
     with tempfile.TemporaryDirectory() as folder:
         files = {name: fetch(name) for name in MODELS}
         for name, dtype in ("fp8", torch.float8_e4m3fn), ("int8", torch.int8):
             files[f"{SMOL} as {name}"] = quantise(files[SMOL], dtype, Path(folder, name))
-        archive = Path(folder, "archive.wpk")
         for name, path in files.items():
-            report = json.loads(
-                subprocess.check_output([command, "compress", path, "-fo", archive, "--json"])
-            )
-            subprocess.run([command, "verify", "-q", archive], check=True)
-            size = report["bytes"]
-            ours, theirs = report["stored_bytes"] / size, zipnn_size(path) / size
-            print(f"{name:44} {size / 1e6:6.0f} {ours:10.2%} {theirs:7.2%}")
+            size, ours, best = path.stat().st_size, our_size(command, path), our_size(command, path, "--best")
+            print(f"{name:44} {size / 1e6:6.0f} {ours:10.2%} {best:7.2%} {zipnn_size(path) / size:7.2%}")
+    for tuned, base in FINE_TUNES.items():
+        print(f"{tuned} over {base}: {our_size(command, fetch(tuned), '--base', fetch(base)):.2%}")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,12 @@ def compile_ptx(nvrtc: ctypes.CDLL, source: Path, defines: list[str]) -> str:
         getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
         return buffer.value.decode()
 
-    flags = ["--gpu-architecture=compute_70", "--std=c++17", f"-I{source.parent}", *(f"-D{d}" for d in defines)]
+    flags = [
+        "--gpu-architecture=compute_70",
+        "--std=c++17",
+        f"-I{source.parent}",
+        *(f"-D{d}" for d in defines),
+    ]
     options = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
     status = nvrtc.nvrtcCompileProgram(program, len(flags), options)
     if status != 0 or text("ProgramLog").strip():

@@ -175,7 +175,7 @@ struct PartEncoder {
     is_thorough: bool,
     /// The states and raw rows of the part so far. They follow all of its streams.
     fixed: Vec<u8>,
-    blocks: [BlockBuffers; 2],
+    blocks: [BlockBuffers; 4],
 }
 
 #[derive(Default)]
@@ -225,7 +225,9 @@ impl PartEncoder {
         out.resize(entry + 4 * blocks.len(), 0);
         self.fixed.clear();
         for alike in blocks.chunk_by(|a, b| a.len() == b.len()) {
-            let (pairs, odd) = alike.as_chunks::<2>();
+            let (fours, rest) = alike.as_chunks::<4>();
+            let (pairs, odd) = rest.as_chunks::<2>();
+            fours.iter().for_each(|four| self.encode_blocks(&coding, four, &mut entry, out));
             pairs.iter().for_each(|pair| self.encode_blocks(&coding, pair, &mut entry, out));
             odd.iter().for_each(|&block| self.encode_blocks(&coding, &[block], &mut entry, out));
         }
@@ -242,7 +244,7 @@ impl PartEncoder {
         entry: &mut usize,
         out: &mut Vec<u8>,
     ) {
-        let blocks: &mut [BlockBuffers; N] = self.blocks.first_chunk_mut().expect("at most two at once");
+        let blocks: &mut [BlockBuffers; N] = self.blocks.first_chunk_mut().expect("at most four at once");
         for (block, values) in blocks.iter_mut().zip(values) {
             block.separate(self.isa, coding, values);
         }

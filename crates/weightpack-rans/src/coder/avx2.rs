@@ -4,7 +4,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{EncodeTable, Reader, Writer};
+use super::{Reader, SlotList, Writer};
 use crate::layout::{GROUP, LANES};
 use crate::rows::Symbols;
 use crate::table::{NARROW, SLOTS, Table};
@@ -51,7 +51,7 @@ impl Avx2 {
         unsafe { decode_gathered(slots, reader, symbols) }
     }
 
-    pub(super) fn encode<const N: usize>(self, table: &EncodeTable, writers: &mut [Writer<'_>; N]) {
+    pub(super) fn encode<const N: usize>(self, table: &SlotList, writers: &mut [Writer<'_>; N]) {
         // SAFETY: `self` proves the features.
         unsafe { encode(table, writers) }
     }
@@ -281,7 +281,7 @@ fn decode_gathered(slots: &[u32; SLOTS], reader: &mut Reader<'_>, symbols: &mut 
 }
 
 #[target_feature(enable = "avx2,bmi2,popcnt")]
-fn encode<const N: usize>(table: &EncodeTable, writers: &mut [Writer<'_>; N]) {
+fn encode<const N: usize>(table: &SlotList, writers: &mut [Writer<'_>; N]) {
     let bytes = [0, 1, 2, 3].map(|byte| ByteTable::new(|symbol| table.entries[symbol].to_le_bytes()[byte]));
     let mut states: [[__m256i; 4]; N] = writers.each_ref().map(|writer| cast(writer.states));
     let mut indices = [[_mm256_setzero_si256(); 4]; N];

@@ -5,7 +5,7 @@
 use std::arch::x86_64::*;
 
 use super::avx2::{Avx2, cast};
-use super::{EncodeTable, Reader, Writer};
+use super::{Reader, Writer};
 use crate::layout::{GROUP, LANES};
 use crate::rows::Symbols;
 use crate::table::{SLOTS, Table};
@@ -46,7 +46,7 @@ impl Avx512 {
         unsafe { decode(tables, readers, symbols) }
     }
 
-    pub(super) fn encode<const N: usize>(self, table: &EncodeTable, writers: &mut [Writer<'_>; N]) {
+    pub(super) fn encode<const N: usize>(self, table: &SearchTables, writers: &mut [Writer<'_>; N]) {
         // SAFETY: `self` proves the features.
         unsafe { encode(table, writers) }
     }
@@ -123,11 +123,72 @@ fn decode<const N: usize>(
     Some(())
 }
 
+/// What the encoder looks up. With all slots in the order of their symbols and ranks, each bucket's alias is one
+/// run of them. Searching the runs in registers is several times faster than gathering from a list of slots.
+pub(super) struct SearchTables {
+    frequencies: [u32; LANES],
+    own: __m512i,
+    /// Where each symbol's slots start in that order.
+    firsts: __m512i,
+    /// The start of the run 16, 8, 4, 2 and 1 after each.
+    later_starts: [__m512i; 5],
+    /// For each run, a slot less 32 times its place in the order.
+    origins: __m512i,
+}
+
+impl SearchTables {
+    pub(super) fn new(table: &Table) -> Self {
+        let (buckets, mut sum) = (table.buckets(), 0);
+        let firsts: [u16; LANES] = std::array::from_fn(|symbol| {
+            sum += buckets[symbol].frequency;
+            sum - buckets[symbol].frequency
+        });
+        let mut runs: [(u16, u16); LANES] = std::array::from_fn(|number| {
+            let bucket = &buckets[number];
+            let zero = firsts[usize::from(bucket.alias)].wrapping_add_signed(bucket.adjust);
+            let start = if usize::from(bucket.own) < SLOTS / LANES {
+                zero.wrapping_add(bucket.own.into())
+            } else {
+                u16::MAX
+            };
+            (start, (number as u16).wrapping_sub(zero << 5))
+        });
+        runs.sort_unstable();
+        let words = |word: &dyn Fn(usize) -> u16| cast::<[u16; LANES], _>(std::array::from_fn(word));
+        Self {
+            frequencies: std::array::from_fn(|symbol| buckets[symbol].frequency.into()),
+            own: words(&|symbol| buckets[symbol].own.into()),
+            firsts: cast(firsts),
+            later_starts: [16, 8, 4, 2, 1].map(|by| words(&|run| runs[(run + by) % LANES].0)),
+            origins: words(&|run| runs[run].1),
+        }
+    }
+
+    /// The slot of each lane's symbol and rank.
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512bw")]
+    fn slots(&self, symbols: __m512i, ranks: __m512i) -> __m512i {
+        let places = _mm512_add_epi16(ranks, _mm512_permutexvar_epi16(symbols, self.firsts));
+        let mut runs = _mm512_setzero_si512();
+        for (level, &starts) in self.later_starts.iter().enumerate() {
+            let is_later = _mm512_cmpge_epu16_mask(places, _mm512_permutexvar_epi16(runs, starts));
+            runs = _mm512_mask_add_epi16(runs, is_later, runs, _mm512_set1_epi16(16 >> level));
+        }
+        let is_alias = _mm512_cmpge_epu16_mask(ranks, _mm512_permutexvar_epi16(symbols, self.own));
+        let own = _mm512_add_epi16(symbols, _mm512_slli_epi16::<5>(ranks));
+        _mm512_mask_add_epi16(
+            own,
+            is_alias,
+            _mm512_permutexvar_epi16(runs, self.origins),
+            _mm512_slli_epi16::<5>(places),
+        )
+    }
+}
+
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi2,bmi2,popcnt")]
-fn encode<const N: usize>(table: &EncodeTable, writers: &mut [Writer<'_>; N]) {
-    let entries: [u32; LANES] = std::array::from_fn(|symbol| table.entries[symbol]);
-    let inverses: [__m512i; 2] = cast(entries.map(|entry| (1.0 / f32::from(entry as u16)).to_bits()));
-    let entries: [__m512i; 2] = cast(entries);
+fn encode<const N: usize>(table: &SearchTables, writers: &mut [Writer<'_>; N]) {
+    let inverses: [__m512i; 2] = cast(table.frequencies.map(|frequency| (1.0 / frequency as f32).to_bits()));
+    let frequencies: [__m512i; 2] = cast(table.frequencies);
     // Picks the low word of each of 32 states.
     let low_words: __m512i = cast::<[u16; LANES], _>(std::array::from_fn(|lane| 2 * lane as u16));
     let low_half = _mm512_set1_epi32(0xffff);
@@ -137,13 +198,12 @@ fn encode<const N: usize>(table: &EncodeTable, writers: &mut [Writer<'_>; N]) {
         for ((writer, states), start) in writers.iter_mut().zip(&mut states).zip(&mut starts) {
             let words = _mm512_permutex2var_epi16(states[0], low_words, states[1]);
             let symbols: [__m128i; 2] = cast(writer.symbols[step]);
-            let mut full = [0; 2];
+            let (mut full, mut ranks) = ([0; 2], [low_half; 2]);
             for half in 0..2 {
                 let (state, symbol) = (states[half], _mm512_cvtepu8_epi32(symbols[half]));
-                let entry = _mm512_permutex2var_epi32(entries[0], symbol, entries[1]);
+                let frequency = _mm512_permutex2var_epi32(frequencies[0], symbol, frequencies[1]);
                 let inverse =
                     _mm512_castsi512_ps(_mm512_permutex2var_epi32(inverses[0], symbol, inverses[1]));
-                let frequency = _mm512_and_si512(entry, low_half);
                 full[half] = _mm512_cmpge_epu32_mask(_mm512_srli_epi32::<20>(state), frequency);
                 let rest = _mm512_mask_srli_epi32::<16>(state, full[half], state);
 
@@ -159,15 +219,19 @@ fn encode<const N: usize>(table: &EncodeTable, writers: &mut [Writer<'_>; N]) {
                     low_half,
                 );
                 let short = _mm512_cmpge_epu32_mask(rank, frequency);
-                let rank = _mm512_mask_sub_epi32(rank, short, rank, frequency);
-                let quotient = _mm512_mask_add_epi32(quotient, short, quotient, _mm512_set1_epi32(1));
-
-                let index = _mm512_add_epi32(rank, _mm512_srli_epi32::<16>(entry));
-                let index = _mm512_and_si512(index, _mm512_set1_epi32(SLOTS as i32 - 1));
-                // SAFETY: each index is masked to below `SLOTS`, and the table has a spare entry after that.
-                let slot = unsafe { _mm512_i32gather_epi32::<2>(index, table.slots.as_ptr().cast()) };
-                states[half] =
-                    _mm512_or_si512(_mm512_slli_epi32::<12>(quotient), _mm512_and_si512(slot, low_half));
+                ranks[half] = _mm512_mask_sub_epi32(rank, short, rank, frequency);
+                states[half] = _mm512_slli_epi32::<12>(_mm512_mask_add_epi32(
+                    quotient,
+                    short,
+                    quotient,
+                    _mm512_set1_epi32(1),
+                ));
+            }
+            let ranks = _mm512_permutex2var_epi16(ranks[0], low_words, ranks[1]);
+            let slots: [__m256i; 2] =
+                cast(table.slots(_mm512_cvtepu8_epi16(cast(writer.symbols[step])), ranks));
+            for (state, slots) in states.iter_mut().zip(slots) {
+                *state = _mm512_or_si512(*state, _mm512_cvtepu16_epi32(slots));
             }
             let full = u32::from(full[0]) | u32::from(full[1]) << 16;
             let count = full.count_ones();

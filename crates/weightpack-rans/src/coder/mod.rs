@@ -235,9 +235,9 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// A table in the form that the encoders want.
-pub(crate) struct EncodeTable {
-    isa: Isa,
+/// A table with every slot listed.
+struct SlotList {
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     symbol_count: usize,
     /// For each symbol, `first << 16 | frequency`, where its slots start at `slots[first]`.
     entries: [u32; WIDE],
@@ -245,8 +245,8 @@ pub(crate) struct EncodeTable {
     slots: [u16; SLOTS + 1],
 }
 
-impl EncodeTable {
-    pub(crate) fn new(isa: Isa, table: &Table) -> Self {
+impl SlotList {
+    fn new(table: &Table) -> Box<Self> {
         let (mut entries, mut slots, mut first) = ([0; WIDE], [0; SLOTS + 1], 0);
         for (entry, bucket) in entries.iter_mut().zip(table.buckets()) {
             *entry = first << 16 | u32::from(bucket.frequency);
@@ -255,19 +255,49 @@ impl EncodeTable {
         table.for_each_slot(|slot, symbol, rank| {
             slots[(entries[symbol] >> 16) as usize + rank] = slot as u16;
         });
-        Self { isa, symbol_count: table.buckets().len(), entries, slots }
+        Box::new(Self { symbol_count: table.buckets().len(), entries, slots })
+    }
+}
+
+/// A table in the form that one encoder wants.
+pub(crate) struct EncodeTable(EncodeForm);
+
+enum EncodeForm {
+    Portable(Box<SlotList>),
+    #[cfg(target_arch = "x86_64")]
+    Gathered(avx2::Avx2, Box<SlotList>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512, Box<avx512::SearchTables>),
+}
+
+impl EncodeTable {
+    pub(crate) fn new(isa: Isa, table: &Table) -> Self {
+        Self(match (isa.0, table.buckets().len()) {
+            (Kind::Portable, _) => EncodeForm::Portable(SlotList::new(table)),
+            #[cfg(target_arch = "x86_64")]
+            (Kind::Avx512(cpu), NARROW) => EncodeForm::Avx512(cpu, avx512::SearchTables::new(table).into()),
+            #[cfg(target_arch = "x86_64")]
+            (Kind::Avx2(cpu) | Kind::Avx512(avx512::Avx512 { avx2: cpu, .. }), _) => {
+                EncodeForm::Gathered(cpu, SlotList::new(table))
+            }
+        })
     }
 
     /// Encodes all symbols of blocks of equal length. Each symbol must have a frequency.
     pub(crate) fn encode<const N: usize>(&self, writers: &mut [Writer<'_>; N]) {
-        match (self.isa.0, self.symbol_count) {
-            (Kind::Portable, _) => writers.iter_mut().for_each(|writer| portable::encode(self, writer)),
-            #[cfg(target_arch = "x86_64")]
-            (Kind::Avx512(cpu), NARROW) => cpu.encode(self, writers),
-            #[cfg(target_arch = "x86_64")]
-            (Kind::Avx2(cpu) | Kind::Avx512(avx512::Avx512 { avx2: cpu, .. }), _) => {
-                cpu.encode(self, writers);
+        match &self.0 {
+            EncodeForm::Portable(list) => {
+                writers.iter_mut().for_each(|writer| portable::encode(list, writer))
             }
+            #[cfg(target_arch = "x86_64")]
+            EncodeForm::Gathered(cpu, list) => {
+                // Two blocks' states fill the registers.
+                let (pairs, odd) = writers.as_chunks_mut::<2>();
+                pairs.iter_mut().for_each(|pair| cpu.encode(list, pair));
+                odd.iter_mut().for_each(|writer| cpu.encode(list, std::array::from_mut(writer)));
+            }
+            #[cfg(target_arch = "x86_64")]
+            EncodeForm::Avx512(cpu, tables) => cpu.encode(tables, writers),
         }
     }
 }

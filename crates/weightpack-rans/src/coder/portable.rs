@@ -2,7 +2,7 @@
 
 use std::hint::select_unpredictable;
 
-use super::{EncodeTable, Reader, Writer};
+use super::{Reader, SlotList, Writer};
 use crate::layout::LANES;
 use crate::rows::Symbols;
 use crate::table::{PRECISION, SLOTS, WIDE};
@@ -29,7 +29,7 @@ pub(super) fn decode(slots: &[u32; SLOTS], reader: &mut Reader<'_>, symbols: &mu
     Some(())
 }
 
-pub(super) fn encode(table: &EncodeTable, writer: &mut Writer<'_>) {
+pub(super) fn encode(table: &SlotList, writer: &mut Writer<'_>) {
     // With a state under frequency * 2^20, multiplying by this and dropping 44 bits divides exactly, and
     // the product fits 64 bits.
     let reciprocals: [u64; WIDE] =
