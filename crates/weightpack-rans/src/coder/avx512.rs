@@ -167,21 +167,25 @@ impl SearchTables {
     /// The slot of each lane's symbol and rank.
     #[inline]
     #[target_feature(enable = "avx512f,avx512bw")]
-    fn slots(&self, symbols: __m512i, ranks: __m512i) -> __m512i {
-        let places = _mm512_add_epi16(ranks, _mm512_permutexvar_epi16(symbols, self.firsts));
-        let mut runs = _mm512_setzero_si512();
-        for (level, &starts) in self.later_starts.iter().enumerate() {
-            let is_later = _mm512_cmpge_epu16_mask(places, _mm512_permutexvar_epi16(runs, starts));
-            runs = _mm512_mask_add_epi16(runs, is_later, runs, _mm512_set1_epi16(16 >> level));
+    fn slots<const N: usize>(&self, symbols: [__m512i; N], ranks: [__m512i; N]) -> [__m512i; N] {
+        let (mut places, mut runs) = (ranks, [_mm512_setzero_si512(); N]);
+        for (places, &symbols) in places.iter_mut().zip(&symbols) {
+            *places = _mm512_add_epi16(*places, _mm512_permutexvar_epi16(symbols, self.firsts));
         }
-        let is_alias = _mm512_cmpge_epu16_mask(ranks, _mm512_permutexvar_epi16(symbols, self.own));
-        let own = _mm512_add_epi16(symbols, _mm512_slli_epi16::<5>(ranks));
-        _mm512_mask_add_epi16(
-            own,
-            is_alias,
-            _mm512_permutexvar_epi16(runs, self.origins),
-            _mm512_slli_epi16::<5>(places),
-        )
+        for (level, &starts) in self.later_starts.iter().enumerate() {
+            for (runs, &places) in runs.iter_mut().zip(&places) {
+                let is_later = _mm512_cmpge_epu16_mask(places, _mm512_permutexvar_epi16(*runs, starts));
+                *runs = _mm512_mask_add_epi16(*runs, is_later, *runs, _mm512_set1_epi16(16 >> level));
+            }
+        }
+        for (block, slots) in runs.iter_mut().enumerate() {
+            let is_alias =
+                _mm512_cmpge_epu16_mask(ranks[block], _mm512_permutexvar_epi16(symbols[block], self.own));
+            let own = _mm512_add_epi16(symbols[block], _mm512_slli_epi16::<5>(ranks[block]));
+            let origins = _mm512_permutexvar_epi16(*slots, self.origins);
+            *slots = _mm512_mask_add_epi16(own, is_alias, origins, _mm512_slli_epi16::<5>(places[block]));
+        }
+        runs
     }
 }
 
@@ -195,7 +199,14 @@ fn encode<const N: usize>(table: &SearchTables, writers: &mut [Writer<'_>; N]) {
     let mut states: [[__m512i; 2]; N] = writers.each_ref().map(|writer| cast(writer.states));
     let mut starts = writers.each_ref().map(|writer| writer.start);
     for step in (0..writers[0].symbols.len()).rev() {
-        for ((writer, states), start) in writers.iter_mut().zip(&mut states).zip(&mut starts) {
+        // Each half of a step is taken for all blocks in turn, so that the processor sees their chains together.
+        let (mut all_symbols, mut all_ranks) = ([low_half; N], [low_half; N]);
+        for (symbols, writer) in all_symbols.iter_mut().zip(&*writers) {
+            *symbols = _mm512_cvtepu8_epi16(cast(writer.symbols[step]));
+        }
+        for (((writer, states), start), all_ranks) in
+            writers.iter_mut().zip(&mut states).zip(&mut starts).zip(&mut all_ranks)
+        {
             let words = _mm512_permutex2var_epi16(states[0], low_words, states[1]);
             let symbols: [__m128i; 2] = cast(writer.symbols[step]);
             let (mut full, mut ranks) = ([0; 2], [low_half; 2]);
@@ -227,12 +238,7 @@ fn encode<const N: usize>(table: &SearchTables, writers: &mut [Writer<'_>; N]) {
                     _mm512_set1_epi32(1),
                 ));
             }
-            let ranks = _mm512_permutex2var_epi16(ranks[0], low_words, ranks[1]);
-            let slots: [__m256i; 2] =
-                cast(table.slots(_mm512_cvtepu8_epi16(cast(writer.symbols[step])), ranks));
-            for (state, slots) in states.iter_mut().zip(slots) {
-                *state = _mm512_or_si512(*state, _mm512_cvtepu16_epi32(slots));
-            }
+            *all_ranks = _mm512_permutex2var_epi16(ranks[0], low_words, ranks[1]);
             let full = u32::from(full[0]) | u32::from(full[1]) << 16;
             let count = full.count_ones();
             let room = &mut writer.words[*start - count as usize..*start];
@@ -240,6 +246,12 @@ fn encode<const N: usize>(table: &SearchTables, writers: &mut [Writer<'_>; N]) {
             // SAFETY: the mask lets through the first `count` words, which is the length of `room`.
             unsafe { _mm512_mask_storeu_epi16(room.as_mut_ptr().cast(), _bzhi_u32(!0, count), words) };
             *start -= count as usize;
+        }
+        let slots = table.slots(all_symbols, all_ranks);
+        for (states, slots) in states.iter_mut().zip(slots) {
+            for (state, slots) in states.iter_mut().zip(cast::<_, [__m256i; 2]>(slots)) {
+                *state = _mm512_or_si512(*state, _mm512_cvtepu16_epi32(slots));
+            }
         }
     }
     for ((writer, states), start) in writers.iter_mut().zip(states).zip(starts) {

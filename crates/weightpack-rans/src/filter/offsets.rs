@@ -82,9 +82,10 @@ impl Offsets {
 
     #[inline(always)]
     fn convert<const W: usize, const APPLY: bool>(&self, values: &mut [[u8; W]]) {
-        let (number, top, sign) = (self.grid.number, 8 * W as u32 - 1, u32::from(self.sign));
-        let (unit, under) = (number.mantissa().saturating_sub(PLACES), ones(sign));
-        let summed = if number.is_float() { ones(top) } else { !0 };
+        // Told that no shift passes the values' width, the compiler keeps its lanes that narrow.
+        let (number, top) = (self.grid.number, 8 * W as u32 - 1);
+        let (unit, sign) = (number.mantissa().saturating_sub(PLACES) & top, u32::from(self.sign) & top);
+        let (under, summed) = (ones(sign), if number.is_float() { ones(top) } else { !0 });
         for segment in self.grid.segments() {
             let row = i32::from(self.rows[segment.row]);
             for (place, &column) in values[segment.values].iter_mut().zip(&self.columns[segment.columns]) {
@@ -92,7 +93,7 @@ impl Offsets {
                 let offset = (row.wrapping_add(i32::from(column >> 1)) as u32) << unit;
                 *place = narrow(if APPLY {
                     let value = value.wrapping_sub(offset) & summed | (value ^ flip) & !summed;
-                    (value & !under) << 1 | (value >> top & 1) << sign | value & under
+                    (value & !under) << 1 | u32::from(value & 1 << top != 0) << sign | value & under
                 } else {
                     let value = (value >> sign) << top | value >> 1 & !under | value & under;
                     value.wrapping_add(offset) & summed | (value ^ flip) & !summed

@@ -215,7 +215,11 @@ impl<'a, 'g> Worker<'a, 'g> {
         } else {
             self.encoder.confirm(ChunkCodec::Filtered, &self.filtered, &candidate.base, data)?;
         }
-        self.payloads.extend_from_slice(&self.filtered);
+        if self.payloads.is_empty() {
+            std::mem::swap(&mut self.payloads, &mut self.filtered);
+        } else {
+            self.payloads.extend_from_slice(&self.filtered);
+        }
         let chunk = self.add(&range, ChunkCodec::Filtered);
         (chunk.form, chunk.hash, chunk.is_confirmed) = (candidate.form, hash, true);
         Ok(())
