@@ -65,7 +65,7 @@ class Setup(NamedTuple):
 
     def describe(self) -> str:
         hardware = platform.machine() if self.device == "cpu" else torch.cuda.get_device_name(self.device)
-        versions = ", ".join(f"{name} {version(name)}" for name in ("weightpack", "torch", "safetensors"))
+        versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "safetensors"))
         return f"{hardware}, {os.cpu_count()} cores; {versions}"
 
 

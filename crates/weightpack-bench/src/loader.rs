@@ -24,6 +24,16 @@ fn evict(_: &Path) -> Result<()> {
     Err("a cold load can be measured only on Linux".into())
 }
 
+/// The memory that the process holds on the host, and that is free on the GPU, in MiB.
+fn memory(gpu: &Gpu) -> Result<(i64, i64)> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let resident = status.split("VmRSS:").nth(1).and_then(|rest| rest.split_whitespace().next());
+    Ok((
+        resident.ok_or("the system gives no resident size")?.parse::<i64>()? >> 10,
+        (gpu.free_memory()? >> 20) as i64,
+    ))
+}
+
 fn pinned_copy(gpu: &Gpu) -> Result<f64> {
     let len = 512 << 20;
     let (mut host, device) = (gpu.allocate_pinned(len)?, gpu.allocate(len)?);
@@ -64,7 +74,8 @@ pub fn run(sample: &[u8], folder: &Path, thread_counts: &[usize]) -> Result<()> 
     // Writing back in the background would disturb the timings.
     File::open(&plain)?.sync_all().and(File::open(&packed)?.sync_all())?;
 
-    let loader = GpuLoader::new(0)?;
+    let gpu = Gpu::open(0)?;
+    let (before, loader) = (memory(&gpu)?, GpuLoader::new(0)?);
     println!("{}: 4 GiB of bf16, packed to {size:.2}% at {rate:.1} GB/s", loader.gpu().info().name);
     println!("raw bytes from pinned memory {:.1} GB/s", pinned_copy(loader.gpu())?);
     for (label, path) in [("packed", &packed), ("plain", &plain)] {
@@ -81,5 +92,11 @@ pub fn run(sample: &[u8], folder: &Path, thread_counts: &[usize]) -> Result<()> 
         evict(path)?;
         println!(", cold {:.2} GB/s", gb_per_s(TOTAL, load(&loader, path, 0)?.1));
     }
+    let after = memory(&gpu)?;
+    println!(
+        "the loader keeps {} MiB on the host and {} MiB on the GPU",
+        after.0 - before.0,
+        before.1 - after.1
+    );
     Ok(std::fs::remove_file(plain).and(std::fs::remove_file(packed))?)
 }
