@@ -132,6 +132,8 @@ fn methods_follow_the_size() {
         }
         assert_eq!(check(&gpu, [1, 1, 1], Options::new().direct(true)), [Shared]);
         assert_eq!(check(&gpu, [2, 37, 128], Options::new()), [Fft, Direct]);
+        assert_eq!(check(&gpu, [1, 62, 68], Options::new()), [Fft, Direct]);
+        assert_eq!(check(&gpu, [1, 111, 113], Options::new()), [Fft, Direct]);
         assert_eq!(check(&gpu, [1, 331, 3], Options::new()), [Direct, Fft]);
         assert_eq!(check(&gpu, [3, 128, 1], Options::new()), [Fft]);
         assert_eq!(check(&gpu, [1, 100, 128], Options::new().fft_threshold(101)), [Fft, Direct]);

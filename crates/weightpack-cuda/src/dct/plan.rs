@@ -16,10 +16,10 @@ const MAX_SIDE: usize = 1 << 29;
 /// The most lines in a launch.
 const MAX_LINES: usize = 1 << 30;
 
-/// The shortest side that takes the FFT.
+/// The shortest side that takes the FFT. The times behind the thresholds are in `docs/hct.md`.
 const FFT_THRESHOLD: usize = 32;
-/// The same, for a side that needs Bluestein's convolution.
-const CONVOLUTION_THRESHOLD: usize = 192;
+/// The same, for an even and an odd side that need Bluestein's convolution. An even one's FFT is half as long.
+const CONVOLUTION_THRESHOLDS: [usize; 2] = [64, 112];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -72,7 +72,7 @@ impl Plan {
             return Err(crate::Error::OutOfMemory { needed, free: gpu.free_memory()? }.into());
         }
         let uses_fft = |n: usize| {
-            let usual = if fft::is_smooth(n) { FFT_THRESHOLD } else { CONVOLUTION_THRESHOLD };
+            let usual = if fft::is_smooth(n) { FFT_THRESHOLD } else { CONVOLUTION_THRESHOLDS[n % 2] };
             !options.direct && n >= options.fft_threshold.unwrap_or(usual).max(2)
         };
         let small = rows.max(cols) <= small::MAX_SIDE && !uses_fft(rows) && !uses_fft(cols);
