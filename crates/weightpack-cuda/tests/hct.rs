@@ -100,7 +100,7 @@ fn a_batch_gives_the_cpus_values_in_every_type_and_place() {
 #[test]
 fn a_tensor_of_many_pieces_is_put_together() {
     on_gpu(|| {
-        let streams = [stream(&[1024, 2048], WriteOptions::new(1.0).zstd(false)), wide_stream(512, 1024)];
+        let streams = [stream(&[1024, 1024], WriteOptions::new(1.0).zstd(false)), wide_stream(1024, 2048)];
         let mut decoder = Decoder::new(&Gpu::open(0).unwrap(), 2).unwrap();
         let (tensors, _) =
             decoder.decode_to_host(&streams.each_ref().map(|s| Input::new(s)), Dtype::F32).unwrap();

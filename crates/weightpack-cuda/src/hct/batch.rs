@@ -1,8 +1,7 @@
 //! Spreads a batch over the threads.
 //!
-//! As many tensors are in hand as there are threads, and each one that is queued starts the next. A tensor that needs
-//! the scratch while another has it is set aside, not waited for: a thread that waits in rayon may be the one
-//! that holds it.
+//! Each thread takes one tensor after another, and helps the others when none is left. A tensor that needs the
+//! scratch while another has it is set aside, and its thread helps until the tensor's turn has come.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -57,11 +56,8 @@ pub(super) fn run<Data: Send>(
     let state =
         Mutex::new(State { results: Vec::new(), failed: false, stats, scratch_taken: false, set_aside });
     let batch = Batch { engine, inputs, output, place, state };
-    pool.scope(|scope| {
-        for _ in 0..pool.current_num_threads().min(inputs.len()) {
-            scope.spawn(|scope| batch.start_next(scope));
-        }
-    });
+    // Unlike a spawned job, a broadcast cannot be stolen by a thread that is in the middle of a tensor.
+    pool.in_place_scope(|scope| scope.spawn_broadcast(|scope, _| batch.work(scope)));
     let mut state = lock(&batch.state);
     let tensors = state.results.drain(..).map(|result| result.expect("a tensor that was started has ended"));
     Ok((tensors.collect::<Result<_>>()?, state.stats))
@@ -73,28 +69,40 @@ impl<'a, Data: Send> Batch<'a, Data> {
             && (self.output.on_host || self.output.dtype != Dtype::F32)
     }
 
-    fn start_next<'s>(&'s self, scope: &Scope<'s>) {
+    fn work<'s>(&'s self, scope: &Scope<'s>) {
+        while let Some((index, tensor)) = self.start_next() {
+            let mut set_aside = self.decode(index, tensor);
+            while let Some((index, tensor)) = set_aside {
+                // This stands in for the thread that set it aside.
+                scope.spawn(|scope| self.work(scope));
+                set_aside = self.decode(index, tensor);
+            }
+        }
+    }
+
+    /// Parses the next tensor. Gives none if the batch has ended or failed, or if the tensor was set aside.
+    fn start_next(&self) -> Option<(usize, Tensor<'a>)> {
         let mut state = lock(&self.state);
         let index = state.results.len();
-        let Some(input) = self.inputs.get(index).filter(|_| !state.failed) else { return };
+        let input = self.inputs.get(index).filter(|_| !state.failed)?;
         state.results.push(None);
         drop(state);
 
         let spare = lock(&self.engine.spare_buffers).pop().unwrap_or_default();
-        let tensor = match hct::parse_with_buffer(input.bytes, &input.options, spare) {
-            Ok(tensor) => tensor,
-            Err(error) => return self.end(index, Err(error.into())),
-        };
+        let parsed = hct::parse_with_buffer(input.bytes, &input.options, spare);
+        let tensor = parsed.map_err(|error| self.end(index, Err(error.into()))).ok()?;
         if self.needs_scratch(&tensor) {
             let mut state = lock(&self.state);
             if std::mem::replace(&mut state.scratch_taken, true) {
-                return state.set_aside.push_back((index, tensor));
+                state.set_aside.push_back((index, tensor));
+                return None;
             }
         }
-        self.decode(scope, index, tensor);
+        Some((index, tensor))
     }
 
-    fn decode<'s>(&'s self, scope: &Scope<'s>, index: usize, tensor: Tensor<'a>) {
+    /// Queues a tensor, and returns the one that the scratch passes to.
+    fn decode(&self, index: usize, tensor: Tensor<'a>) -> Option<(usize, Tensor<'a>)> {
         let (dtype, shape) = (self.output.dtype, tensor.shape().to_vec());
         let len = shape.iter().product::<usize>() * dtype.bytes();
         let fill = |target: Target<'_>| match (tensor.content(), target) {
@@ -119,11 +127,7 @@ impl<'a, Data: Send> Batch<'a, Data> {
         });
         drop(state);
         lock(&self.engine.spare_buffers).extend(tensor.into_buffer());
-        scope.spawn(|scope| self.start_next(scope));
-        // A thread takes its newest job first, so the scratch is not left idle.
-        if let Some((index, tensor)) = next.flatten() {
-            scope.spawn(move |scope| self.decode(scope, index, tensor));
-        }
+        next.flatten()
     }
 
     fn end(&self, index: usize, result: Result<Decoded<Data>>) {

@@ -19,6 +19,9 @@ use crate::{DeviceSlice, Event, Gpu, PinnedBuffer, Stream};
 static PTX: &str = include_str!("../../kernels/ptx/hct_decode.ptx");
 
 const THREADS: u32 = 256;
+/// A thread sends so many pieces, and then waits for them. Ordering the streams with events instead takes a
+/// quarter of the threads' time, or more, once sixteen of them contend in the driver.
+const RUN: usize = 4;
 /// Between batches, more plans than this are dropped.
 const MAX_PLANS: usize = 64;
 
@@ -30,7 +33,7 @@ pub(super) enum Target<'a> {
 
 /// What one thread of the pool queues its work through.
 struct Lane {
-    /// For the inverse DCT, which would otherwise hold up a slot.
+    /// For the inverse DCT of several pieces, which would otherwise hold up a slot.
     stream: Stream,
     /// One is filled while the GPU reads the other. Each is pinned when it is first needed.
     slots: Mutex<[Option<PinnedBuffer>; 2]>,
@@ -134,7 +137,8 @@ impl Engine {
         })
     }
 
-    /// Leaves the tensor in `values` as f32, once `stream` gets there. It writes nothing before `free` has passed.
+    /// Queues the work that leaves the tensor in `values` as f32. Given `free`, it writes nothing before that has
+    /// passed, and ends on `stream`.
     fn invert(
         &self,
         spectrum: &Spectrum<'_>,
@@ -142,29 +146,47 @@ impl Engine {
         values: DeviceSlice<'_>,
         free: Option<&Event>,
     ) -> Result<()> {
-        let (plan, size) = (self.plan(spectrum.rows(), spectrum.cols())?, spectrum.precision().bytes());
-        Piece::cut(spectrum).par_iter().try_for_each(|piece| {
-            self.with_slot(|slot| {
-                piece.write(spectrum, slot.bytes()?);
-                let input = slot.lend_to_kernels()?;
-                free.map_or(Ok(()), |free| slot.stream().wait(free))?;
-                let output = values.slice(4 * piece.positions.start..4 * piece.positions.end);
-                let (bitmap, list) = (input + BITMAP_START as u64, input + piece.values_start() as u64);
-                let arguments =
-                    [input, bitmap, list, size as u64, output.address(), piece.positions.len() as u64];
-                // A block's values start and end part of the way through 16-byte units.
-                let grid = Grid {
-                    blocks: piece.blocks() as u32,
-                    threads: THREADS,
-                    shared: (BLOCK * size + 16) as u32,
-                };
-                // SAFETY: the slot holds the piece until its stream is idle, the ranks were counted from the
-                // bitmap, and the output has the piece's positions.
-                unsafe { self.expand.launch(slot.stream(), grid, arguments) }?;
-                Ok(stream.wait(&slot.stream().record()?)?)
-            })
+        let (plan, pieces) = (self.plan(spectrum.rows(), spectrum.cols())?, Piece::cut(spectrum));
+        let transform =
+            |stream: &Stream| plan.run(stream, values, values, Direction::Inverse, &self.dct_scratch);
+        if let ([piece], None) = (&pieces[..], free) {
+            return self.with_slot(|slot| {
+                self.expand(spectrum, piece, slot, values)?;
+                transform(slot.stream())
+            });
+        }
+        pieces.par_chunks(RUN).try_for_each(|run| -> Result<()> {
+            for piece in run {
+                self.with_slot(|slot| {
+                    free.map_or(Ok(()), |free| slot.stream().wait(free))?;
+                    self.expand(spectrum, piece, slot, values)
+                })?;
+            }
+            let mut slots = lock(&self.lane().slots);
+            Ok(slots.iter_mut().flatten().take(run.len()).try_for_each(|slot| slot.bytes().map(drop))?)
         })?;
-        plan.run(stream, values, values, Direction::Inverse, &self.dct_scratch)
+        transform(stream)
+    }
+
+    /// Queues, on the slot's stream, the filling of a piece's positions in `values`.
+    fn expand(
+        &self,
+        spectrum: &Spectrum<'_>,
+        piece: &Piece,
+        slot: &mut PinnedBuffer,
+        values: DeviceSlice<'_>,
+    ) -> Result<()> {
+        piece.write(spectrum, slot.bytes()?);
+        let (input, size) = (slot.lend_to_kernels()?, spectrum.precision().bytes());
+        let output = values.slice(4 * piece.positions.start..4 * piece.positions.end);
+        let (bitmap, list) = (input + BITMAP_START as u64, input + piece.values_start() as u64);
+        let arguments = [input, bitmap, list, size as u64, output.address(), piece.positions.len() as u64];
+        // A block's values start and end part of the way through 16-byte units.
+        let grid =
+            Grid { blocks: piece.blocks() as u32, threads: THREADS, shared: (BLOCK * size + 16) as u32 };
+        // SAFETY: the slot holds the piece until its stream is idle, the ranks were counted from the bitmap, and
+        // the output has the piece's positions.
+        Ok(unsafe { self.expand.launch(slot.stream(), grid, arguments) }?)
     }
 
     /// # Safety

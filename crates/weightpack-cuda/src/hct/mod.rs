@@ -111,7 +111,8 @@ impl Decoder {
         })
     }
 
-    /// Decodes each tensor into the output of the same number, which no queued work may be using.
+    /// Decodes each tensor into the output of the same number, which no queued work may be using. After an error,
+    /// the outputs hold nothing of use.
     pub fn decode_into(
         &mut self,
         inputs: &[Input<'_>],
@@ -156,6 +157,11 @@ impl Decoder {
         let mut values = vec![0.0; buffer.len() / 4];
         buffer.slice(..).read(bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
+    }
+
+    /// Frees the host memory that zstd frames were decoded into: up to a whole stream for each thread.
+    pub fn trim(&mut self) {
+        engine::lock(&self.engine.spare_buffers).clear();
     }
 
     fn run<Data: Send>(

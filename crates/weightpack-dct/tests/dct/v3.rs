@@ -170,6 +170,23 @@ fn inconsistent_payloads_are_named() {
 }
 
 #[test]
+fn an_infinity_is_found_anywhere_in_long_fragments() {
+    const HALF: usize = 20_004;
+    // The bitmap has an odd length, and bytes that would be NaNs if they were values.
+    let stream = |values: &[f32]| {
+        let head = first([HALF, 2, 2 * HALF, HALF, HALF], &[0xff; HALF / 4], &values[..HALF]);
+        envelope(&[head, later(1, 2, &values[HALF..], f16s)])
+    };
+    let finite = vec![65504.0; 2 * HALF];
+    assert_holds(&stream(&finite), &ReadOptions::new(), 2, &finite);
+    for at in [0, 8191, 8192, HALF - 1, HALF, 2 * HALF - 1] {
+        let mut values = finite.clone();
+        values[at] = f32::INFINITY;
+        assert_refused(&stream(&values), Corrupt, "infinite");
+    }
+}
+
+#[test]
 fn a_damaged_envelope_is_named() {
     let mut stream = envelope(&v3a());
     assert_refused(&[&stream[..], &[0]].concat(), Corrupt, "1 bytes follow");
