@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use weightpack::{Checkpoint, Dtype, ErrorKind, GpuLoader, Options, hct};
-use weightpack_testkit::gpu::{is_real, on_gpu, use_mock};
+use weightpack_testkit::gpu::{ask_mock, is_real, on_gpu, on_mock, use_mock};
 use weightpack_testkit::shared;
 
 /// The exit status and all that was printed, or `None` if a GPU is asked for and there is none to test on.
@@ -157,6 +157,23 @@ fn the_loaders_read_a_model_file_and_its_rows() {
         }
         for stats in [cpu_stats, gpu_stats] {
             assert_eq!((stats.tensors, stats.bytes_out, stats.bytes_decoded_on_cpu), (4, 6 * 3360 + 36, 0));
+        }
+    });
+}
+
+#[test]
+fn a_gpu_loader_keeps_its_decoder() {
+    on_mock(&[], || {
+        let (folder, options) = (model(), Options::new());
+        let (source, file) = (folder.path().join("m.safetensors"), folder.path().join("hct"));
+        hct::compress(&source, &file, 1.0, &options).unwrap();
+        let (checkpoint, loader) = (Checkpoint::open(&file).unwrap(), GpuLoader::new(0).unwrap());
+        let at_first = ask_mock("live_objects");
+        for _ in 0..2 {
+            let (buffers, _) = loader.load([checkpoint.tensor("wave").unwrap()], &options).unwrap();
+            assert!(relative_error(&buffers[0].to_vec().unwrap(), &bytes_of(&source, "wave")) < 1e-3);
+            drop(buffers);
+            assert!(ask_mock("live_objects") > at_first);
         }
     });
 }

@@ -1,5 +1,7 @@
 //! The loaders' requests for HCT tensors.
 
+use std::sync::Mutex;
+
 use rayon::prelude::*;
 use weightpack_cuda::hct::{Decoder, Input};
 use weightpack_cuda::{DeviceSlice, Event, Gpu, dct};
@@ -9,6 +11,7 @@ use super::{Stream, pool};
 use crate::error::InFile;
 use crate::load::Request;
 use crate::store::Store;
+use crate::workers::lock;
 use crate::{Options, Result, Stats};
 
 /// Tensors are read in groups that decode to about this many bytes.
@@ -81,9 +84,13 @@ fn decode_part(stream: &Stream, bytes: &[u8], offset: usize, target: &mut [u8]) 
     Ok(())
 }
 
+/// The decoder of the last load, and the number of threads that was asked of it.
+pub(crate) type KeptDecoder = Mutex<Option<(usize, Decoder)>>;
+
 /// As [`load_on_cpu`], and nothing is written until `after` has passed.
 pub(crate) fn load_on_gpu(
     gpu: &Gpu,
+    kept: &KeptDecoder,
     requests: &mut Vec<Request<'_, DeviceSlice<'_>>>,
     after: Option<&Event>,
     options: &Options,
@@ -92,7 +99,9 @@ pub(crate) fn load_on_gpu(
     let groups = take(requests);
     let Some(file) = groups.first().map(|group| &group[0].store.name) else { return Ok(stats) };
     let (readers, stream) = (pool(options)?, gpu.new_stream().in_file(file)?);
-    let mut decoder = Decoder::new(gpu, options.threads).in_file(file)?;
+    let idle =
+        lock(kept).take().filter(|(threads, _)| *threads == options.threads).map(|(_, decoder)| decoder);
+    let mut decoder = idle.map_or_else(|| Decoder::new(gpu, options.threads), Ok).in_file(file)?;
     after.map_or(Ok(()), |event| stream.wait(event)).and_then(|()| stream.synchronize()).in_file(file)?;
 
     for group in &groups {
@@ -131,5 +140,7 @@ pub(crate) fn load_on_gpu(
         stats.bytes_decoded_on_cpu += done.bytes_decoded_on_cpu;
         count(&mut stats, group, |target| target.len(), options)?;
     }
+    decoder.trim();
+    *lock(kept) = Some((options.threads, decoder));
     Ok(stats)
 }

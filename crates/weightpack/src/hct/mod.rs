@@ -15,7 +15,7 @@ use std::path::Path;
 pub use decompress::{decompress, verify};
 pub use describe::{FileInfo, TensorInfo, inspect};
 pub(crate) use listing::{Stream, codec_uses, open};
-pub(crate) use load::{load_on_cpu, load_on_gpu};
+pub(crate) use load::{KeptDecoder, load_on_cpu, load_on_gpu};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 pub use weightpack_dct::hct::ReadOptions;
 pub use write::{Loss, compress};

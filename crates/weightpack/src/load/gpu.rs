@@ -26,13 +26,15 @@ pub(super) const MOST_THREADS: usize = 16;
 
 /// Loads tensors into one GPU's memory. It keeps its pinned buffers, which are slow to make, from one load
 /// to the next: at most 64 MiB on the host and as much on the device, with up to 64 MiB more there once it has met
-/// filtered chunks, and 128 MiB for Zstandard or LZ4 chunks. Threads may share it.
+/// filtered chunks, and 128 MiB for Zstandard or LZ4 chunks. HCT adds 4 MiB on the host for each thread.
+/// Threads may share it.
 #[derive(Debug)]
 pub struct GpuLoader {
     pub(super) decoder: Decoder,
     filters: OnceLock<Filters>,
     pub(super) idle: Mutex<Vec<Buffers>>,
     pub(super) standard: StandardChunks,
+    hct: crate::hct::KeptDecoder,
 }
 
 impl GpuLoader {
@@ -44,6 +46,7 @@ impl GpuLoader {
             filters: OnceLock::new(),
             idle: Mutex::default(),
             standard: StandardChunks::new(&gpu),
+            hct: Mutex::default(),
         })
     }
 
@@ -131,7 +134,8 @@ impl GpuLoader {
     ) -> Result<Stats> {
         let started = Instant::now();
         let prepared = gpu_base::prepare(self, &mut requests, base, after, options)?;
-        let total = Mutex::new(crate::hct::load_on_gpu(self.gpu(), &mut requests, after, options)?);
+        let total =
+            Mutex::new(crate::hct::load_on_gpu(self.gpu(), &self.hct, &mut requests, after, options)?);
         lock(&total).add_bytes(&prepared);
         lock(&total).add_bytes(&frames::load_on_gpu(self, &mut requests, after, options)?);
         lock(&total).add_bytes(&super::views::load_on_gpu(self.gpu(), &mut requests, after, options)?);
