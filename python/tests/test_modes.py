@@ -53,6 +53,8 @@ def test_the_best_mode_is_smaller_and_exact(tmp_path, device):
 def test_a_fine_tune_loads_over_its_base(tmp_path, device):
     base, path, tuned = tmp_path / "base.wpk", tmp_path / "tuned.wpk", model(0.001)
     save_file(model(), base)
+    with pytest.raises(weightpack.ArgumentError, match="the output is the base"):
+        save_file(tuned, base, base=base)
     report = save_file(tuned, path, base=base)
     assert report.stored_bytes < 0.45 * report.bytes
     assert report.bytes_from_base == 4 * 700 * 512

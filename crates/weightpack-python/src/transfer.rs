@@ -134,9 +134,9 @@ pub(crate) fn save_file(
     plain: bool,
     modes: Modes,
 ) -> PyResult<Fields> {
-    cancellable(py, modes.options(), |options| {
+    cancellable(py, modes.options().force(true), |options| {
         let contents = contents(&path, &entries, &metadata)?;
-        let output = Output::create(&path, true)?;
+        let output = Output::create_with(&path, options)?;
         let report = if plain {
             contents.write_plain(output.file(), options)
         } else {

@@ -104,7 +104,7 @@ impl Options {
         Self { threads, ..self }
     }
 
-    /// Whether existing output may be replaced. The source never is.
+    /// Whether existing output may be replaced. The source and the base never are.
     pub fn force(self, force: bool) -> Self {
         Self { force, ..self }
     }

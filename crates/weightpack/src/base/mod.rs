@@ -3,6 +3,7 @@
 mod matching;
 
 use std::ops::Range;
+use std::path::Path;
 
 pub(crate) use matching::{Matcher, display_name};
 use weightpack_rans::filter::digest;
@@ -45,6 +46,24 @@ pub(crate) fn check(store: &Store<'_>, options: &Options) -> Result<()> {
     let all = || needs(store, 0..store.len());
     all().try_for_each(|need| need.locate(options).map(drop))?;
     all().next().into_iter().chain(all().next_back()).try_for_each(|need| need.read(options).map(drop))
+}
+
+/// Fails if an output is one of the base's files, or the folder that they are in.
+pub(crate) fn spare(output: &Path, options: &Options) -> Result<()> {
+    let Some(base) = options.base.as_ref().filter(|_| output.is_file() || output.is_dir()) else {
+        return Ok(());
+    };
+    let shards = base.tensors().chunk_by(|a, b| a.file() == b.file()).map(|shard| shard[0].file());
+    for file in shards.chain([base.name()]).filter(|file| file.is_file()) {
+        let (kept, cause) = match output.is_dir() {
+            true => (file.with_file_name("."), "the output is the base's folder"),
+            false => (file.to_owned(), "the output is the base, or part of it"),
+        };
+        if same_file::is_same_file(kept, output).unwrap_or(false) {
+            return Err(Error::new(ErrorKind::BadArgument, cause).in_file(output));
+        }
+    }
+    Ok(())
 }
 
 impl<'a> Need<'a> {

@@ -11,7 +11,7 @@ use crate::pack::pack_store;
 use crate::place::{Node, Place, packed_name};
 use crate::store::Store;
 use crate::unpack::Unpacker;
-use crate::{Error, ErrorKind, Options, Report, Result, workers};
+use crate::{Error, ErrorKind, Options, Report, Result, base, workers};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Action<'a> {
@@ -113,7 +113,7 @@ pub(crate) fn convert<'a>(
     if output.is_file() && same_file::is_same_file(&source.name, output).unwrap_or(false) {
         return Err(would_touch_source(output, "is the source"));
     }
-    let file = Output::create(output, options.force)?;
+    let file = Output::create_with(output, options)?;
     let report = alone.run(source, file.file(), output, options)?;
     file.commit()?;
     Ok(report)
@@ -145,6 +145,7 @@ fn convert_folder<'a>(
     if resolve(output).starts_with(resolve(&source.name)) {
         return Err(would_touch_source(output, "is the source or lies inside it"));
     }
+    base::spare(output, options)?;
     let nodes = source.walk()?;
     let folder = OutputFolder::create(output, options.force)?;
     let (mut jobs, mut report) = (Vec::new(), Report::default());
@@ -153,6 +154,7 @@ fn convert_folder<'a>(
         match node {
             Node::Folder => fs::create_dir(staged).in_file(output.join(relative))?,
             Node::BrokenLink(target) => {
+                base::spare(&output.join(&relative), options)?;
                 link(&target, &staged).in_file(output.join(relative))?;
                 let cause =
                     format!("its link to {} cannot be followed, and is kept as a link", target.display());
@@ -173,7 +175,7 @@ fn convert_folder<'a>(
             }
         }
     }
-    check_targets(&jobs, &source.name, output)?;
+    check_targets(&jobs, &source.name, output, options)?;
 
     // A hub cache links to each blob from several snapshots. Their outputs are linked likewise.
     let mut finished = HashMap::new();
@@ -197,12 +199,13 @@ fn convert_folder<'a>(
     Ok(report)
 }
 
-fn check_targets(jobs: &[Job<'_>], source: &Path, output: &Path) -> Result<()> {
+fn check_targets(jobs: &[Job<'_>], source: &Path, output: &Path, options: &Options) -> Result<()> {
     let (origins, source): (HashSet<_>, _) = (jobs.iter().map(|job| &job.origin).collect(), resolve(source));
     let mut targets = HashMap::new();
     for job in jobs {
         let name = output.join(&job.target);
         check_vacant(&name, true)?;
+        base::spare(&name, options)?;
         if origins.contains(&resolve(&name)) || resolve(&name).starts_with(&source) {
             return Err(would_touch_source(&name, "is part of the source"));
         }

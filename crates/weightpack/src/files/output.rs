@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use tempfile::{Builder, NamedTempFile, TempDir};
 
 use crate::error::InFile;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Options, Result, base};
 
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
@@ -66,6 +66,12 @@ impl Output {
             temporary(0o666).tempfile_in(folder_of(path)).map_err(|error| without_name(error, path))?;
         inherit_permissions(path, file.path())?;
         Ok(Self { file, path: path.to_owned(), force })
+    }
+
+    /// The same with the options' `force`. Their base is never replaced.
+    pub fn create_with(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        base::spare(path.as_ref(), options)?;
+        Self::create(path, options.force)
     }
 
     /// The file to write to.

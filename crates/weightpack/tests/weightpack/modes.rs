@@ -176,6 +176,30 @@ fn a_missing_or_wrong_base_is_named_on_the_gpu() {
     on_gpu(|| a_missing_or_wrong_base_is_named(Device::Cuda(0)));
 }
 
+#[test]
+fn the_base_is_never_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let (base, tuned) = ("models/base/model.safetensors", "tuned/base/model.safetensors");
+    for (name, seed) in [(base, 1), (tuned, 2)] {
+        fs::create_dir_all(path(name).parent().unwrap()).unwrap();
+        fs::write(path(name), one_tensor(9, seed)).unwrap();
+    }
+    weightpack::compress(path("tuned"), path("packed"), &Options::new()).unwrap();
+    let options = Options::new().base(Checkpoint::open(path("models/base")).unwrap()).force(true);
+    let before = tree(folder.path());
+    for result in [
+        weightpack::compress(path(tuned), path(base), &options),
+        weightpack::compress(path("tuned/base"), path("tuned/../models/base"), &options),
+        weightpack::decompress(path("packed/base/model.safetensors.wpk"), path(base), &options),
+        weightpack::decompress(path("packed"), path("models"), &options),
+    ] {
+        assert_says(result, &["the output is the base"]);
+        assert!(tree(folder.path()) == before);
+    }
+    weightpack::compress(path(tuned), path("models/base/tuned.wpk"), &options).unwrap();
+}
+
 fn a_loaded_base_becomes_its_fine_tune(gpu: Option<&GpuLoader>) {
     let (base, source) = (matrices("", 0.0, true), matrices("", 1e-3, true));
     let (checkpoint, options) = (open(pack_with(&source, &over(&base))), Options::new());
