@@ -22,7 +22,7 @@ pub(crate) struct Matcher<'a> {
 impl<'a> Matcher<'a> {
     pub(crate) fn new(base: &'a Checkpoint) -> Self {
         let mut by_ending = HashMap::new();
-        for tensor in base.tensors().iter().filter(|tensor| super::can_serve(tensor)) {
+        for tensor in base.tensors() {
             for ending in endings(tensor.name()) {
                 let found = by_ending.entry((ending, tensor.dtype(), tensor.shape())).or_insert(tensor);
                 *found = std::cmp::min_by_key(*found, tensor, |tensor| (tensor.name().len(), tensor.name()));

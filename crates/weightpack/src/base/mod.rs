@@ -85,8 +85,8 @@ impl<'a> Need<'a> {
         let base = options.base.as_ref().ok_or_else(|| self.refuse("and no base was given"))?;
         let end = self.link.offset.saturating_add(self.len() as u64);
         match base.tensor(self.tensor_name()) {
-            Ok(tensor) if can_serve(tensor) && end <= tensor.byte_len() as u64 => {
-                Ok((&tensor.store, tensor.entry.range.start + self.link.offset))
+            Ok(tensor) if end <= tensor.byte_len() as u64 => {
+                check_fit(tensor).map(|()| (&*tensor.store, tensor.entry.range.start + self.link.offset))
             }
             _ => Err(self.refuse(format_args!(
                 "and {} is another: it lacks that model's tensor \"{}\"",
@@ -115,7 +115,18 @@ impl<'a> Need<'a> {
     }
 }
 
-/// Whether any run of the tensor's bytes can be read alone.
-fn can_serve(tensor: &Tensor) -> bool {
-    tensor.store.hct.is_empty() && tensor.store.frames.is_none() && tensor.view().is_none()
+/// Fails unless any run of the tensor's bytes can be read alone.
+pub(crate) fn check_fit(tensor: &Tensor) -> Result<()> {
+    let cause = match () {
+        () if tensor.base().is_some() => "it is itself a difference; decompress its file first",
+        () if !tensor.store.hct.is_empty() || tensor.store.frames.is_some() => {
+            "its file cannot be read in parts; decompress that first"
+        }
+        () if tensor.view().is_some() => {
+            "it is not stored as plain rows; save the model as safetensors first"
+        }
+        () => return Ok(()),
+    };
+    let error = Error::new(ErrorKind::WrongBase, format_args!("it cannot serve as a base, since {cause}"));
+    Err(error.in_tensor(tensor.name()).in_file(tensor.file()))
 }

@@ -70,7 +70,8 @@ pub(crate) fn pack_store<'a>(
     };
     // Other containers may have checksums of their own, which rounding would break.
     let bits = options.bits.filter(|_| Header::read(store).is_ok());
-    let treatments = treatment::treatments(store, &regions, bits, options)?;
+    let mut treatments = treatment::treatments(store, &regions, bits, options)?;
+    warnings.extend(treatment::drop_unfit_bases(&mut treatments)?);
     let job = Job { store, regions: &regions, treatments: &treatments };
 
     let mut pace = options.pace(store.is_distant(), gpu.map_or(RUN_LEN, |_| gpu::RUN_LEN), store.len());

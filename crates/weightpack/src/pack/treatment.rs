@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use weightpack_rans::filter::{Grid, Number, Records};
 
-use crate::base::Matcher;
+use crate::base::{self, Matcher};
 use crate::containers::Region;
 use crate::store::Store;
 use crate::{Codec, Dtype, Error, ErrorKind, Options, Result, Tensor, workers};
@@ -117,6 +117,21 @@ pub(super) fn treatments(
         },
     };
     Ok(regions.iter().zip(rounded).map(treat).collect())
+}
+
+/// Drops the bases that are views, and returns a warning for the first. Any other that cannot serve is an error, since
+/// the rest of its file is no better.
+pub(super) fn drop_unfit_bases(treatments: &mut [Treatment]) -> Result<Option<String>> {
+    let mut first = None;
+    for Treatment { base, .. } in treatments {
+        if let Some(Err(error)) = base.as_ref().map(base::check_fit) {
+            if base.take().is_some_and(|tensor| tensor.view().is_none()) {
+                return Err(error);
+            }
+            first.get_or_insert(error);
+        }
+    }
+    Ok(first.map(|error| error.and("such tensors are coded alone").to_string()))
 }
 
 /// Clears the flag of each region of floats that holds an infinity or a NaN.

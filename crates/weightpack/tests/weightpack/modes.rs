@@ -177,6 +177,34 @@ fn a_missing_or_wrong_base_is_named_on_the_gpu() {
 }
 
 #[test]
+fn a_base_that_cannot_be_read_in_parts_says_why() {
+    let [first, second, third] = [0.0, 1e-3, 2e-3].map(|by| {
+        safetensors(&[("w", "BF16", &[230, 300], &encode(&tuned(&weights(230, 300, 0.5, 1), by, 2), "BF16"))])
+    });
+    let archive = open(pack_with(&third, &over(&second)));
+    for (base, cause) in [
+        (pack_with(&second, &over(&first)), "itself a difference"),
+        (weightpack_zstd::compress(&second, 1), "cannot be read in parts"),
+    ] {
+        let words = ["base/model.safetensors: ", "cannot serve as a base", cause];
+        assert_says(weightpack::pack("m", &third, Cursor::new(Vec::new()), &over(&base)), &words);
+        assert_says(load(None, archive.tensors(), &over(&base)), &words);
+    }
+}
+
+#[test]
+fn a_transposed_base_is_passed_over_with_a_warning() {
+    let values = encode(&weights(200, 200, 0.5, 1), "F32");
+    let header = "{'descr': '<f4', 'fortran_order': True, 'shape': (200, 200), }\n";
+    let base =
+        [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), &values].concat();
+    let options = Options::new().base(Checkpoint::from_source("base.npy", base).unwrap());
+    let source = safetensors(&[("tensor", "F32", &[200, 200], &values)]);
+    let report = weightpack::pack("m", &source, Cursor::new(Vec::new()), &options).unwrap();
+    assert!(report.bytes_from_base == 0 && report.warnings[0].contains("not stored as plain rows"));
+}
+
+#[test]
 fn the_base_is_never_replaced() {
     let folder = tempfile::tempdir().unwrap();
     let path = |name: &str| folder.path().join(name);
