@@ -39,24 +39,44 @@ impl FilterEncoder {
         self.finish(grid, Hint::Residuals)
     }
 
-    /// Rounds bf16, f16 or f32 values so that the payload has about `len` bytes. Returns `None` for other types,
-    /// and for values that are not finite or lie too far apart.
+    /// Rounds bf16, f16 or f32 values so that the payload has about `len` bytes, or fewer if no step gives that.
+    /// Returns `None` for other types, and for values that are not finite or lie too far apart.
     pub fn lossy(&mut self, data: &[u8], grid: Grid, len: usize) -> Option<&[u8]> {
-        const TRIES: usize = 8;
+        const TRIES: u32 = 16;
+        /// Ordinary weights need no more.
+        const GUESSES: u32 = 3;
         let bits = |len: usize| 8.0 * len as f64 / grid.values as f64;
         let mut filter = Lossy::choose(self.isa, data, grid, bits(len))?;
-        for left in (0..TRIES).rev() {
-            self.start(LOSSY, data, grid);
-            filter.write(&mut self.payload);
-            filter.apply(self.isa, &mut self.filtered).then_some(())?;
-            let found = self.finish(grid, Hint::Residuals).len();
-            if found.abs_diff(len) <= len / 500 || left == 0 {
-                break;
+        // The step sought lies between these.
+        let (mut too_fine, mut too_coarse) = (None, None);
+        for tried in 0..TRIES {
+            let found = self.round(data, &filter);
+            match found {
+                Some(found) if found.abs_diff(len) <= len / 500 => return Some(&self.payload),
+                Some(found) if found < len => too_coarse = Some(filter.step),
+                // Reaching an outlier would take a step that wipes out the rest.
+                None if too_coarse.is_none() => return None,
+                _ => too_fine = Some(filter.step),
             }
-            // Twice the step takes a bit less.
-            filter.coarsen(bits(found) - bits(len)).then_some(())?;
+            // Twice the step takes a bit less, unless the values are sparse or bunched.
+            let boost = f64::from(1 << (tried + 1).saturating_sub(GUESSES));
+            found.inspect(|&found| filter.coarsen((bits(found) - bits(len)) * boost));
+            if let (Some(fine), Some(coarse)) = (too_fine, too_coarse)
+                && (tried >= GUESSES || !(fine + 1..coarse).contains(&filter.step))
+            {
+                filter.step = fine.midpoint(coarse);
+            }
         }
-        Some(&self.payload)
+        filter.step = too_coarse?;
+        self.round(data, &filter).map(|_| &self.payload[..])
+    }
+
+    /// Returns the length of the payload, unless the step does not suit the values.
+    fn round(&mut self, data: &[u8], filter: &Lossy) -> Option<usize> {
+        self.start(LOSSY, data, filter.grid);
+        filter.write(&mut self.payload);
+        (filter.is_valid() && filter.apply(self.isa, &mut self.filtered))
+            .then(|| self.finish(filter.grid, Hint::Residuals).len())
     }
 
     /// Codes the 16-bit scales of records apart from their other bytes. Returns `None` unless the records tile the data.

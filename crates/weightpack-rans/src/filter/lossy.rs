@@ -31,16 +31,16 @@ impl Lossy {
         grid.number.is_float().then_some(())?;
         let Scales { typical, rows, columns, .. } = Scales::measure(isa, data, grid, PLACES);
         let mut filter = Self { grid, step: (typical * 5.2).to_bits(), rows, columns };
-        filter.coarsen(-bits).then_some(filter)
+        filter.coarsen(-bits);
+        Some(filter)
     }
 
-    /// Widens the step by this many octaves, and returns whether it is still valid.
-    pub(super) fn coarsen(&mut self, octaves: f64) -> bool {
+    /// Widens the step by this many octaves.
+    pub(super) fn coarsen(&mut self, octaves: f64) {
         self.step = (f64::from(self.step) + octaves * f64::from(1 << 23)) as u32;
-        self.is_valid()
     }
 
-    fn is_valid(&self) -> bool {
+    pub(super) fn is_valid(&self) -> bool {
         let fits = |row: Option<&i16>, column: Option<&i16>| {
             let scale: i64 = row.into_iter().chain(column).map(|&log| i64::from(log)).sum();
             STEPS.contains(&(i64::from(self.step) + (scale << (23 - PLACES))))
@@ -149,9 +149,10 @@ pub fn squared_error(isa: Isa, number: Number, exact: &[u8], lossy: &[u8]) -> (f
     let (mut errors, mut squares) = (0.0, 0.0);
     with_width!(isa, number.width(), W => {
         for (exact, lossy) in exact.as_chunks::<W>().0.chunks(4096).zip(lossy.as_chunks::<W>().0.chunks(4096)) {
-            let value = |value| number.value(widen(value));
-            errors += f64::from(sum(exact, lossy, #[inline(always)] |a, b| (value(a) - value(b)) * (value(a) - value(b))));
-            squares += f64::from(sum(exact, exact, #[inline(always)] |a, _| value(a) * value(a)));
+            // The square of an f32 may be too large or too small for one.
+            let value = |value| f64::from(number.value(widen(value)));
+            errors += sum(exact, lossy, #[inline(always)] |a, b| (value(a) - value(b)) * (value(a) - value(b)));
+            squares += sum(exact, exact, #[inline(always)] |a, _| value(a) * value(a));
         }
     });
     (errors, squares)

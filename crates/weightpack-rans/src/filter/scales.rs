@@ -2,6 +2,8 @@
 //!
 //! Sums are taken in a fixed order, and logarithms are read off a float's bits, so every machine finds the same.
 
+use std::ops::AddAssign;
+
 use super::grid::Grid;
 use super::list;
 use crate::Isa;
@@ -13,9 +15,13 @@ const OCTAVE: i32 = 1 << 23;
 
 /// Adds up a function of pairs in an order that vector units can follow.
 #[inline(always)]
-pub(super) fn sum<T: Copy>(first: &[T], second: &[T], term: impl Fn(T, T) -> f32) -> f32 {
+pub(super) fn sum<T: Copy, S: Copy + Default + AddAssign>(
+    first: &[T],
+    second: &[T],
+    term: impl Fn(T, T) -> S,
+) -> S {
     let ((runs, rest), (other_runs, other_rest)) = (first.as_chunks::<32>(), second.as_chunks::<32>());
-    let mut sums = [0.0; 32];
+    let mut sums = [S::default(); 32];
     for (run, other) in runs.iter().zip(other_runs) {
         for lane in 0..32 {
             sums[lane] += term(run[lane], other[lane]);
@@ -26,7 +32,8 @@ pub(super) fn sum<T: Copy>(first: &[T], second: &[T], term: impl Fn(T, T) -> f32
     }
     for half in [16, 8, 4, 2, 1] {
         for lane in 0..half {
-            sums[lane] += sums[lane + half];
+            let other = sums[lane + half];
+            sums[lane] += other;
         }
     }
     sums[0]

@@ -1,6 +1,6 @@
 //! Writing encoded chunks in order, with duplicates found and the index's sections gathered.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{Seek, Write};
 
 use super::worker::{Encoded, Form, Worker};
@@ -17,6 +17,7 @@ pub(super) struct Archive<'a, W: Write> {
     /// For each length, hash and variant, the number and source offset of the first chunk that has them.
     originals: HashMap<(usize, u64, u64), (usize, u64)>,
     encoded_on_gpu: u64,
+    pub(super) unrounded: BTreeSet<usize>,
     links: Links,
     loss: Loss,
     /// The sums of the rounded weights' squared errors, and of their squares.
@@ -32,6 +33,7 @@ impl<'a, W: Write + Seek> Archive<'a, W> {
             writer: Writer::new(sink)?,
             originals: HashMap::new(),
             encoded_on_gpu: 0,
+            unrounded: BTreeSet::new(),
             links: Links { name, ..Links::default() },
             loss: Loss { bits, bytes: 0, stored_bytes: 0, weights: 0, relative_error: 0.0 },
             sums: (0.0, 0.0),
@@ -40,6 +42,7 @@ impl<'a, W: Write + Seek> Archive<'a, W> {
 
     pub(super) fn append(&mut self, worker: &mut Worker<'_, '_>) -> Result<()> {
         self.encoded_on_gpu += std::mem::take(&mut worker.encoded_on_gpu);
+        self.unrounded.extend(worker.unrounded.drain(..));
         for chunk in &worker.chunks {
             self.note(chunk);
             let key = (chunk.data.len(), chunk.hash);

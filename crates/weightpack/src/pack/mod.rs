@@ -101,6 +101,14 @@ pub(crate) fn pack_store<'a>(
         },
         |archive, worker| archive.append(worker).in_file(sink_name),
     )?;
+    if let Some(&first) = archive.unrounded.first() {
+        let cause = format_args!(
+            "it has values too extreme to round, so some or all of it stays exact, above the rate ({} such in all)",
+            archive.unrounded.len()
+        );
+        let warning = Error::new(ErrorKind::BadArgument, cause).in_tensor(&regions[first].name);
+        warnings.push(warning.in_file(&store.name).to_string());
+    }
     let report = archive.finish().in_file(sink_name)?;
     let unmet = match options {
         Options { base: Some(_), .. } if report.bytes_from_base == 0 => {

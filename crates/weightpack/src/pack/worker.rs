@@ -49,7 +49,7 @@ pub(super) struct Encoded<'a> {
 
 /// A filtered form of a group of cuts.
 struct Candidate<'a> {
-    /// What it adds to the archive.
+    /// What it adds to the archive. A lossy one counts as its whole allowance, so that an exact form within that wins.
     size: usize,
     form: Form<'a>,
     /// The bytes that it is a difference from, if any.
@@ -65,6 +65,8 @@ pub(super) struct Worker<'a, 'g> {
     filters: FilterEncoder,
     filtered: Vec<u8>,
     pub(super) encoded_on_gpu: u64,
+    /// The regions with values that could not be rounded, and take more than their allowance.
+    pub(super) unrounded: Vec<usize>,
     /// Where `data` starts in the source.
     origin: u64,
     pub(super) data: Vec<u8>,
@@ -86,6 +88,7 @@ impl<'a, 'g> Worker<'a, 'g> {
             filters,
             filtered,
             encoded_on_gpu: 0,
+            unrounded: Vec::new(),
             origin: 0,
             data,
             payloads,
@@ -107,12 +110,13 @@ impl<'a, 'g> Worker<'a, 'g> {
         } else {
             self.job.store.read_at(self.origin, &mut self.data)?;
             for group in groups {
-                let parts = self.by_precision(group);
+                let (parts, at) = (self.by_precision(group), self.payloads.len());
                 if parts.len() > 1 {
                     parts.chunks(1).try_for_each(|part| self.add_group(part))
                 } else {
                     self.add_group(group)
                 }?;
+                self.note_excess(group, self.payloads.len() - at);
             }
         }
         for chunk in &mut self.chunks {
@@ -187,6 +191,19 @@ impl<'a, 'g> Worker<'a, 'g> {
         }
     }
 
+    /// The bytes that a group may take, if it is to be rounded.
+    fn allowance(&self, region: usize, range: &Range<u64>) -> Option<usize> {
+        let weights = (range.end - range.start) / self.job.regions[region].dtype.value_width() as u64;
+        self.job.treatments[region].bits.map(|bits| (bits * weights as f64 / 8.0) as usize)
+    }
+
+    fn note_excess(&mut self, cuts: &[Cut], size: usize) {
+        let is_over = |&region: &usize| {
+            self.allowance(region, &span(cuts)).is_some_and(|allowance| size > allowance + allowance / 100)
+        };
+        self.unrounded.extend(cuts[0].region.filter(is_over));
+    }
+
     fn add_group(&mut self, cuts: &[Cut]) -> Result<()> {
         let (first, at, range) = (self.chunks.len(), self.payloads.len(), span(cuts));
         let Some(mut candidate) = cuts[0].region.map_or(Ok(None), |region| self.filter(region, &range))?
@@ -223,6 +240,7 @@ impl<'a, 'g> Worker<'a, 'g> {
 
     /// Tries a region's filters on this range of it, and leaves the smallest payload in `filtered`.
     fn filter(&mut self, region: usize, range: &Range<u64>) -> Result<Option<Candidate<'a>>> {
+        let allowance = self.allowance(region, range);
         let (treatment, region) = (&self.job.treatments[region], &self.job.regions[region]);
         let (data, grid) = (&self.data[self.place(range)], grid(region, range));
         let mut best: Option<Candidate<'a>> = None;
@@ -235,13 +253,13 @@ impl<'a, 'g> Worker<'a, 'g> {
             }
             best.is_some()
         };
-        if let Some(bits) = treatment.bits {
+        if let Some(allowance) = allowance {
             let weights = (data.len() / grid.number().width()) as u64;
             // The rate covers the chunk's line in the index, and its padding.
-            let len = (bits * weights as f64 / 8.0) as usize - ENTRY_LEN - PAYLOAD_ALIGNMENT / 2;
+            let len = allowance - ENTRY_LEN - PAYLOAD_ALIGNMENT / 2;
             let form = Form::Lossy { number: grid.number(), weights, errors: 0.0, squares: 0.0 };
             if offer(self.filters.lossy(data, grid, len), 0, form, Vec::new()) {
-                return Ok(best);
+                return Ok(best.map(|best| Candidate { size: best.size.max(allowance), ..best }));
             }
         }
         if let Some(records) = &treatment.records {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Cursor;
 
-use weightpack::{Checkpoint, Codec, Device, ErrorKind, GpuLoader, Isa, Options, Result, Tensor};
+use weightpack::{Checkpoint, Codec, Device, ErrorKind, GpuLoader, Isa, Options, Report, Result, Tensor};
 use weightpack_testkit::gpu::on_gpu;
 use weightpack_testkit::matrices::{DTYPES, add_specials, encode, tuned, weights};
 use weightpack_testkit::reference;
@@ -307,6 +307,46 @@ fn a_lossy_archive_has_its_rate_and_its_stated_error_and_spares_sensitive_tensor
         // An ideal coder with a uniform step reaches 1.19 / 2^bits on normal values.
         assert!((error / loss.relative_error - 1.0).abs() < 1e-3 && error < 1.4 / bits.exp2(), "{error}");
     }
+}
+
+/// Packs a matrix of ordinary weights, each changed by a function of its position and value. Returns the report and
+/// the bits that a weight takes.
+fn round(dtype: &str, bits: f64, change: impl Fn(usize, f32) -> f32) -> (Report, f64) {
+    let values = weights(1024, 300, 0.0, 1).into_iter().enumerate().map(|(at, value)| change(at, value));
+    let source = safetensors(&[("w", dtype, &[1024, 300], &encode(&values.collect::<Vec<_>>(), dtype))]);
+    let report = weightpack::pack("m", &source, Cursor::new(Vec::new()), &Options::new().bits(bits)).unwrap();
+    let rate = report.stored_bytes as f64 * 8.0 / 307_200.0;
+    (report, rate)
+}
+
+#[test]
+fn awkward_values_keep_to_the_rate_or_say_that_they_do_not() {
+    let changes: [fn(usize, f32) -> f32; 3] = [
+        |_, value| value.clamp(-0.03, 0.03),
+        |_, value| value + 1.0,
+        |_, value| (value * 200.0).round() / 50.0,
+    ];
+    for (number, change) in changes.into_iter().enumerate() {
+        let mut last_error = f64::MAX;
+        for bits in [3.0, 4.5, 8.0] {
+            let (report, rate) = round("BF16", bits, change);
+            let error = report.loss.map_or(0.0, |loss| loss.relative_error);
+            assert!(
+                rate < bits * 1.01 && error <= last_error * 1.01,
+                "{number}: {error} with {rate} of {bits} bits"
+            );
+            last_error = error;
+        }
+    }
+    let (report, rate) = round("F32", 4.0, |at, value| if at == 5 { 1e30 } else { value });
+    assert!(rate > 5.0 && report.warnings[0].contains("\"w\": it has values too extreme"), "{report:?}");
+}
+
+#[test]
+fn the_stated_error_does_not_depend_on_the_scale() {
+    let [tiny, usual, huge] = [-73.0f32, 0.0, 73.0]
+        .map(|log| round("F32", 4.0, |_, value| value * log.exp2()).0.loss.unwrap().relative_error);
+    assert!([tiny, huge].iter().all(|error| (error / usual - 1.0).abs() < 0.01), "{tiny} {usual} {huge}");
 }
 
 #[test]
