@@ -16,6 +16,7 @@ pub(crate) fn recognise(start: &[u8]) -> Option<&'static str> {
         [0x80, 2, 0x8a, 10, ..] => {
             "it is a PyTorch file in the form from before version 1.6, which is not read"
         }
+        _ if start.starts_with(&crate::format::MAGIC) => "it is a weightpack archive",
         [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file",
         [0x28, 0xb5, 0x2f, 0xfd, ..] => "it is a Zstandard file",
         [0x04, 0x22, 0x4d, 0x18, ..] => "it is an LZ4 file",

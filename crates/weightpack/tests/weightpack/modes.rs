@@ -358,5 +358,12 @@ fn options_that_contradict_each_other_are_refused() {
     }
     assert_says(pack(over(&source).bits(4.0)), &["cannot have a base"]);
     assert_says(pack(Options::new().best(true).codec(Codec::Lz4)), &["only with the codec auto"]);
+    let again = weightpack::pack(
+        "m",
+        pack_with(&source, &Options::new()),
+        Cursor::new(Vec::new()),
+        &Options::new().best(true),
+    );
+    assert!(again.unwrap().warnings[0].contains("it is a weightpack archive"));
     assert!(pack(Options::new().bits(4.0)).unwrap().warnings[0].contains("the archive is exact"));
 }
