@@ -3,6 +3,7 @@
 mod matching;
 
 use std::ops::Range;
+use std::path::Path;
 
 pub(crate) use matching::{Matcher, display_name};
 use weightpack_rans::filter::digest;
@@ -47,6 +48,24 @@ pub(crate) fn check(store: &Store<'_>, options: &Options) -> Result<()> {
     all().next().into_iter().chain(all().next_back()).try_for_each(|need| need.read(options).map(drop))
 }
 
+/// Fails if an output is one of the base's files, or the folder that they are in.
+pub(crate) fn spare(output: &Path, options: &Options) -> Result<()> {
+    let Some(base) = options.base.as_ref().filter(|_| output.is_file() || output.is_dir()) else {
+        return Ok(());
+    };
+    let shards = base.tensors().chunk_by(|a, b| a.file() == b.file()).map(|shard| shard[0].file());
+    for file in shards.chain([base.name()]).filter(|file| file.is_file()) {
+        let (kept, cause) = match output.is_dir() {
+            true => (file.with_file_name("."), "the output is the base's folder"),
+            false => (file.to_owned(), "the output is the base, or part of it"),
+        };
+        if same_file::is_same_file(kept, output).unwrap_or(false) {
+            return Err(Error::new(ErrorKind::BadArgument, cause).in_file(output));
+        }
+    }
+    Ok(())
+}
+
 impl<'a> Need<'a> {
     pub(crate) fn len(self) -> usize {
         (self.link.range.end - self.link.range.start) as usize
@@ -66,8 +85,8 @@ impl<'a> Need<'a> {
         let base = options.base.as_ref().ok_or_else(|| self.refuse("and no base was given"))?;
         let end = self.link.offset.saturating_add(self.len() as u64);
         match base.tensor(self.tensor_name()) {
-            Ok(tensor) if can_serve(tensor) && end <= tensor.byte_len() as u64 => {
-                Ok((&tensor.store, tensor.entry.range.start + self.link.offset))
+            Ok(tensor) if end <= tensor.byte_len() as u64 => {
+                check_fit(tensor).map(|()| (&*tensor.store, tensor.entry.range.start + self.link.offset))
             }
             _ => Err(self.refuse(format_args!(
                 "and {} is another: it lacks that model's tensor \"{}\"",
@@ -96,7 +115,18 @@ impl<'a> Need<'a> {
     }
 }
 
-/// Whether any run of the tensor's bytes can be read alone.
-fn can_serve(tensor: &Tensor) -> bool {
-    tensor.store.hct.is_empty() && tensor.store.frames.is_none() && tensor.view().is_none()
+/// Fails unless any run of the tensor's bytes can be read alone.
+pub(crate) fn check_fit(tensor: &Tensor) -> Result<()> {
+    let cause = match () {
+        () if tensor.base().is_some() => "it is itself a difference; decompress its file first",
+        () if !tensor.store.hct.is_empty() || tensor.store.frames.is_some() => {
+            "its file cannot be read in parts; decompress that first"
+        }
+        () if tensor.view().is_some() => {
+            "it is not stored as plain rows; save the model as safetensors first"
+        }
+        () => return Ok(()),
+    };
+    let error = Error::new(ErrorKind::WrongBase, format_args!("it cannot serve as a base, since {cause}"));
+    Err(error.in_tensor(tensor.name()).in_file(tensor.file()))
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Cursor;
 
-use weightpack::{Checkpoint, Codec, Device, ErrorKind, GpuLoader, Isa, Options, Result, Tensor};
+use weightpack::{Checkpoint, Codec, Device, ErrorKind, GpuLoader, Isa, Options, Report, Result, Tensor};
 use weightpack_testkit::gpu::on_gpu;
 use weightpack_testkit::matrices::{DTYPES, add_specials, encode, tuned, weights};
 use weightpack_testkit::reference;
@@ -176,6 +176,58 @@ fn a_missing_or_wrong_base_is_named_on_the_gpu() {
     on_gpu(|| a_missing_or_wrong_base_is_named(Device::Cuda(0)));
 }
 
+#[test]
+fn a_base_that_cannot_be_read_in_parts_says_why() {
+    let [first, second, third] = [0.0, 1e-3, 2e-3].map(|by| {
+        safetensors(&[("w", "BF16", &[230, 300], &encode(&tuned(&weights(230, 300, 0.5, 1), by, 2), "BF16"))])
+    });
+    let archive = open(pack_with(&third, &over(&second)));
+    for (base, cause) in [
+        (pack_with(&second, &over(&first)), "itself a difference"),
+        (weightpack_zstd::compress(&second, 1), "cannot be read in parts"),
+    ] {
+        let words = ["base/model.safetensors: ", "cannot serve as a base", cause];
+        assert_says(weightpack::pack("m", &third, Cursor::new(Vec::new()), &over(&base)), &words);
+        assert_says(load(None, archive.tensors(), &over(&base)), &words);
+    }
+}
+
+#[test]
+fn a_transposed_base_is_passed_over_with_a_warning() {
+    let values = encode(&weights(200, 200, 0.5, 1), "F32");
+    let header = "{'descr': '<f4', 'fortran_order': True, 'shape': (200, 200), }\n";
+    let base =
+        [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), &values].concat();
+    let options = Options::new().base(Checkpoint::from_source("base.npy", base).unwrap());
+    let source = safetensors(&[("tensor", "F32", &[200, 200], &values)]);
+    let report = weightpack::pack("m", &source, Cursor::new(Vec::new()), &options).unwrap();
+    assert!(report.bytes_from_base == 0 && report.warnings[0].contains("not stored as plain rows"));
+}
+
+#[test]
+fn the_base_is_never_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let (base, tuned) = ("models/base/model.safetensors", "tuned/base/model.safetensors");
+    for (name, seed) in [(base, 1), (tuned, 2)] {
+        fs::create_dir_all(path(name).parent().unwrap()).unwrap();
+        fs::write(path(name), one_tensor(9, seed)).unwrap();
+    }
+    weightpack::compress(path("tuned"), path("packed"), &Options::new()).unwrap();
+    let options = Options::new().base(Checkpoint::open(path("models/base")).unwrap()).force(true);
+    let before = tree(folder.path());
+    for result in [
+        weightpack::compress(path(tuned), path(base), &options),
+        weightpack::compress(path("tuned/base"), path("tuned/../models/base"), &options),
+        weightpack::decompress(path("packed/base/model.safetensors.wpk"), path(base), &options),
+        weightpack::decompress(path("packed"), path("models"), &options),
+    ] {
+        assert_says(result, &["the output is the base"]);
+        assert!(tree(folder.path()) == before);
+    }
+    weightpack::compress(path(tuned), path("models/base/tuned.wpk"), &options).unwrap();
+}
+
 fn a_loaded_base_becomes_its_fine_tune(gpu: Option<&GpuLoader>) {
     let (base, source) = (matrices("", 0.0, true), matrices("", 1e-3, true));
     let (checkpoint, options) = (open(pack_with(&source, &over(&base))), Options::new());
@@ -257,6 +309,46 @@ fn a_lossy_archive_has_its_rate_and_its_stated_error_and_spares_sensitive_tensor
     }
 }
 
+/// Packs a matrix of ordinary weights, each changed by a function of its position and value. Returns the report and
+/// the bits that a weight takes.
+fn round(dtype: &str, bits: f64, change: impl Fn(usize, f32) -> f32) -> (Report, f64) {
+    let values = weights(1024, 300, 0.0, 1).into_iter().enumerate().map(|(at, value)| change(at, value));
+    let source = safetensors(&[("w", dtype, &[1024, 300], &encode(&values.collect::<Vec<_>>(), dtype))]);
+    let report = weightpack::pack("m", &source, Cursor::new(Vec::new()), &Options::new().bits(bits)).unwrap();
+    let rate = report.stored_bytes as f64 * 8.0 / 307_200.0;
+    (report, rate)
+}
+
+#[test]
+fn awkward_values_keep_to_the_rate_or_say_that_they_do_not() {
+    let changes: [fn(usize, f32) -> f32; 3] = [
+        |_, value| value.clamp(-0.03, 0.03),
+        |_, value| value + 1.0,
+        |_, value| (value * 200.0).round() / 50.0,
+    ];
+    for (number, change) in changes.into_iter().enumerate() {
+        let mut last_error = f64::MAX;
+        for bits in [3.0, 4.5, 8.0] {
+            let (report, rate) = round("BF16", bits, change);
+            let error = report.loss.map_or(0.0, |loss| loss.relative_error);
+            assert!(
+                rate < bits * 1.01 && error <= last_error * 1.01,
+                "{number}: {error} with {rate} of {bits} bits"
+            );
+            last_error = error;
+        }
+    }
+    let (report, rate) = round("F32", 4.0, |at, value| if at == 5 { 1e30 } else { value });
+    assert!(rate > 5.0 && report.warnings[0].contains("\"w\": it has values too extreme"), "{report:?}");
+}
+
+#[test]
+fn the_stated_error_does_not_depend_on_the_scale() {
+    let [tiny, usual, huge] = [-73.0f32, 0.0, 73.0]
+        .map(|log| round("F32", 4.0, |_, value| value * log.exp2()).0.loss.unwrap().relative_error);
+    assert!([tiny, huge].iter().all(|error| (error / usual - 1.0).abs() < 0.01), "{tiny} {usual} {huge}");
+}
+
 #[test]
 fn options_that_contradict_each_other_are_refused() {
     let source = one_tensor(9, 1);
@@ -266,5 +358,12 @@ fn options_that_contradict_each_other_are_refused() {
     }
     assert_says(pack(over(&source).bits(4.0)), &["cannot have a base"]);
     assert_says(pack(Options::new().best(true).codec(Codec::Lz4)), &["only with the codec auto"]);
+    let again = weightpack::pack(
+        "m",
+        pack_with(&source, &Options::new()),
+        Cursor::new(Vec::new()),
+        &Options::new().best(true),
+    );
+    assert!(again.unwrap().warnings[0].contains("it is a weightpack archive"));
     assert!(pack(Options::new().bits(4.0)).unwrap().warnings[0].contains("the archive is exact"));
 }
