@@ -126,9 +126,14 @@ def size_of(model: torch.nn.Module) -> int:
 
 def on_gpu(setup: Setup, raw: Any, tokens: int) -> None:
     models = {"raw": raw}
-    for name, fused in ("gpu", False), ("gpu, fused", True):
+    variants: dict[str, dict[str, Any]] = {
+        "gpu": {},
+        "gpu, whole layers": {"group_size": size_of(raw.model.layers[0])},
+        "gpu, fused": {"fused": True},
+    }
+    for name, options in variants.items():
         before, start = free_memory(), time.perf_counter()
-        models[name] = weightpack.compress_model(copy.deepcopy(raw), "gpu", fused=fused)
+        models[name] = weightpack.compress_model(copy.deepcopy(raw), "gpu", **options)
         seconds, used = time.perf_counter() - start, before - free_memory()
         share = f"{used / 1e9:.2f} of {size_of(raw) / 1e9:.2f} GB ({used / size_of(raw):.1%})"
         print(f"{name}: weights and buffers take {share}; compressed in {seconds:.1f} s", flush=True)
