@@ -111,6 +111,36 @@ fn a_tensor_of_many_pieces_is_put_together() {
 }
 
 #[test]
+fn checks_made_while_copying_refuse_what_the_cpu_refuses() {
+    on_gpu(|| {
+        let mut decoder = Decoder::new(&Gpu::open(0).unwrap(), 1).unwrap();
+        let mut compare = |stream: &[u8]| match decoder.decode(&[Input::new(stream)], Dtype::F32) {
+            Ok((tensors, _)) => {
+                assert_matches_cpu(&floats(&tensors[0].data.to_vec().unwrap()), stream, &ReadOptions::new())
+            }
+            Err(error) => {
+                let expected = cpu::parse(stream, &ReadOptions::new()).unwrap_err().to_string();
+                assert!(error.to_string().ends_with(&expected), "{error}, not {expected}");
+            }
+        };
+        let small = stream(&[5, 9], WriteOptions::new(0.7).zstd(false));
+        for at in 0..small.len() {
+            let mut damaged = small.clone();
+            damaged[at] ^= 1 << (at % 8);
+            compare(&damaged);
+            compare(&small[..at]);
+        }
+        let mut large = wide_stream(1024, 1024);
+        compare(&large);
+        *large.last_chunk_mut().unwrap() = f32::INFINITY.to_le_bytes();
+        compare(&large);
+        let checksum = XxHash3_64::oneshot(&large[18..]);
+        large[6..14].copy_from_slice(&checksum.to_le_bytes());
+        compare(&large);
+    });
+}
+
+#[test]
 fn the_first_fragments_decode_only_when_asked() {
     on_gpu(|| {
         let whole = stream(&[40, 56], WriteOptions::new(0.5).zstd(false));

@@ -3,11 +3,12 @@
 //! Each thread takes one tensor after another, and helps the others when none is left. A tensor that needs the
 //! scratch while another has it is set aside, and its thread helps until the tensor's turn has come.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use rayon::{Scope, ThreadPool};
-use weightpack_dct::hct::{self, Content, Dtype, Tensor};
+use weightpack_dct::hct::{self, Checks, Content, Dtype, Tensor};
 
 use super::engine::{Engine, Target, lock};
 use super::{Decoded, Input, Stats};
@@ -31,6 +32,8 @@ struct Batch<'a, Data> {
     engine: &'a Engine,
     inputs: &'a [Input<'a>],
     output: Output,
+    /// A thread's share of the input bytes. One thread can take a tensor within it and not end last by much.
+    share: usize,
     place: Place<'a, Data>,
     state: Mutex<State<'a, Data>>,
 }
@@ -55,7 +58,8 @@ pub(super) fn run<Data: Send>(
     let (stats, set_aside) = Default::default();
     let state =
         Mutex::new(State { results: Vec::new(), failed: false, stats, scratch_taken: false, set_aside });
-    let batch = Batch { engine, inputs, output, place, state };
+    let share = inputs.iter().map(|input| input.bytes.len()).sum::<usize>() / pool.current_num_threads();
+    let batch = Batch { engine, inputs, output, share, place, state };
     // Unlike a spawned job, a broadcast cannot be stolen by a thread that is in the middle of a tensor.
     pool.in_place_scope(|scope| scope.spawn_broadcast(|scope, _| batch.work(scope)));
     let mut state = lock(&batch.state);
@@ -65,29 +69,38 @@ pub(super) fn run<Data: Send>(
 
 impl<'a, Data: Send> Batch<'a, Data> {
     fn needs_scratch(&self, tensor: &Tensor<'_>) -> bool {
-        matches!(tensor.content(), Content::Spectrum(_))
-            && (self.output.on_host || self.output.dtype != Dtype::F32)
+        matches!(tensor.content(), Content::Spectrum(_)) && !self.is_in_place()
+    }
+
+    fn is_in_place(&self) -> bool {
+        !self.output.on_host && self.output.dtype == Dtype::F32
     }
 
     fn work<'s>(&'s self, scope: &Scope<'s>) {
-        while let Some((index, tensor)) = self.start_next() {
-            let mut set_aside = self.decode(index, tensor);
+        while let Some((index, tensor, checks)) = self.start_next() {
+            let mut set_aside = self.decode(index, tensor, checks);
             while let Some((index, tensor)) = set_aside {
                 // This stands in for the thread that set it aside.
                 scope.spawn(|scope| self.work(scope));
-                set_aside = self.decode(index, tensor);
+                set_aside = self.decode(index, tensor, None);
             }
         }
     }
 
     /// Parses the next tensor. Gives none if the batch has ended or failed, or if the tensor was set aside.
-    fn start_next(&self) -> Option<(usize, Tensor<'a>)> {
+    fn start_next(&self) -> Option<(usize, Tensor<'a>, Option<Checks<'a>>)> {
         let mut state = lock(&self.state);
         let index = state.results.len();
         let input = self.inputs.get(index).filter(|_| !state.failed)?;
         state.results.push(None);
         drop(state);
 
+        if self.is_in_place()
+            && input.bytes.len() <= self.share
+            && let Some((tensor, checks)) = hct::parse_unchecked(input.bytes, &input.options)
+        {
+            return Some((index, tensor, Some(checks)));
+        }
         let spare = lock(&self.engine.spare_buffers).pop().unwrap_or_default();
         let parsed = hct::parse_with_buffer(input.bytes, &input.options, spare);
         let tensor = parsed.map_err(|error| self.end(index, Err(error.into()))).ok()?;
@@ -98,17 +111,26 @@ impl<'a, Data: Send> Batch<'a, Data> {
                 return None;
             }
         }
-        Some((index, tensor))
+        Some((index, tensor, None))
     }
 
     /// Queues a tensor, and returns the one that the scratch passes to.
-    fn decode(&self, index: usize, tensor: Tensor<'a>) -> Option<(usize, Tensor<'a>)> {
+    fn decode(
+        &self,
+        index: usize,
+        tensor: Tensor<'a>,
+        checks: Option<Checks<'a>>,
+    ) -> Option<(usize, Tensor<'a>)> {
         let (dtype, shape) = (self.output.dtype, tensor.shape().to_vec());
         let len = shape.iter().product::<usize>() * dtype.bytes();
-        let fill = |target: Target<'_>| match (tensor.content(), target) {
-            (Content::Spectrum(spectrum), target) => self.engine.decode(spectrum, dtype, target),
-            (Content::Plain(_), Target::Device(output)) => Ok(output.write(&tensor.decode_as(dtype)?)?),
-            (Content::Plain(_), Target::Host(output)) => {
+        let checks = Cell::new(checks);
+        let fill = |target: Target<'_>| match (tensor.content(), target, checks.take()) {
+            (Content::Spectrum(spectrum), Target::Device(output), Some(checks)) => {
+                self.engine.decode_checking(spectrum, checks, output)
+            }
+            (Content::Spectrum(spectrum), target, _) => self.engine.decode(spectrum, dtype, target),
+            (Content::Plain(_), Target::Device(output), _) => Ok(output.write(&tensor.decode_as(dtype)?)?),
+            (Content::Plain(_), Target::Host(output), _) => {
                 tensor.decode_as(dtype).map(|bytes| output.copy_from_slice(&bytes)).map_err(Into::into)
             }
         };

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rayon::prelude::*;
-use weightpack_dct::hct::{Dtype, Spectrum};
+use weightpack_dct::hct::{Checks, Dtype, Spectrum};
 
 use super::piece::{BITMAP_START, BLOCK, Piece, SLOT};
 use crate::dct::Options;
@@ -96,6 +96,26 @@ impl Engine {
         })
     }
 
+    /// As [`Engine::decode`] to f32 on the device, on this thread alone, making the checks on the way.
+    pub(super) fn decode_checking(
+        &self,
+        spectrum: &Spectrum<'_>,
+        mut checks: Checks<'_>,
+        output: DeviceSlice<'_>,
+    ) -> Result<()> {
+        let (plan, pieces) = (self.plan(spectrum.rows(), spectrum.cols())?, Piece::cut(spectrum));
+        for piece in &pieces {
+            self.with_slot(|slot| self.expand(spectrum, piece, Some(&mut checks), slot, output))?;
+        }
+        checks.finish(spectrum)?;
+        let mut slots = lock(&self.lane().slots);
+        let [Some(last), before] = &mut *slots else { unreachable!("a spectrum has a piece") };
+        if let Some(before) = before.as_mut().filter(|_| pieces.len() > 1) {
+            before.bytes()?;
+        }
+        plan.run(last.stream(), output, output, Direction::Inverse, &self.dct_scratch)
+    }
+
     /// Waits for all that is queued.
     pub(super) fn finish(&self) -> Result<()> {
         let mut outcome = Ok(());
@@ -151,7 +171,7 @@ impl Engine {
             |stream: &Stream| plan.run(stream, values, values, Direction::Inverse, &self.dct_scratch);
         if let ([piece], None) = (&pieces[..], free) {
             return self.with_slot(|slot| {
-                self.expand(spectrum, piece, slot, values)?;
+                self.expand(spectrum, piece, None, slot, values)?;
                 transform(slot.stream())
             });
         }
@@ -159,7 +179,7 @@ impl Engine {
             for piece in run {
                 self.with_slot(|slot| {
                     free.map_or(Ok(()), |free| slot.stream().wait(free))?;
-                    self.expand(spectrum, piece, slot, values)
+                    self.expand(spectrum, piece, None, slot, values)
                 })?;
             }
             let mut slots = lock(&self.lane().slots);
@@ -173,10 +193,11 @@ impl Engine {
         &self,
         spectrum: &Spectrum<'_>,
         piece: &Piece,
+        checks: Option<&mut Checks<'_>>,
         slot: &mut PinnedBuffer,
         values: DeviceSlice<'_>,
     ) -> Result<()> {
-        piece.write(spectrum, slot.bytes()?);
+        piece.write(spectrum, checks, slot.bytes()?);
         let (input, size) = (slot.lend_to_kernels()?, spectrum.precision().bytes());
         let output = values.slice(4 * piece.positions.start..4 * piece.positions.end);
         let (bitmap, list) = (input + BITMAP_START as u64, input + piece.values_start() as u64);

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use weightpack_dct::hct::Spectrum;
+use weightpack_dct::hct::{Checks, Spectrum};
 
 /// The positions that a block of threads takes.
 pub(super) const BLOCK: usize = 8192;
@@ -43,7 +43,7 @@ impl Piece {
         BITMAP_START + self.blocks() * BLOCK / 8
     }
 
-    pub(super) fn write(&self, spectrum: &Spectrum<'_>, slot: &mut [u8]) {
+    pub(super) fn write(&self, spectrum: &Spectrum<'_>, checks: Option<&mut Checks<'_>>, slot: &mut [u8]) {
         let size = spectrum.precision().bytes();
         let (head, values) = slot.split_at_mut(self.values_start());
         let (ranks, bitmap) = head.split_at_mut(BITMAP_START);
@@ -51,6 +51,10 @@ impl Piece {
         let bits = &spectrum.bitmap()[self.positions.start / 8..self.positions.end.div_ceil(8)];
         bitmap[..bits.len()].copy_from_slice(bits);
         bitmap[bits.len()..].fill(0);
-        spectrum.copy_values(self.first * size, &mut values[..self.ranks[self.blocks()] as usize * size]);
+        let (offset, values) = (self.first * size, &mut values[..self.ranks[self.blocks()] as usize * size]);
+        match checks {
+            Some(checks) => checks.copy_values(spectrum, offset, values),
+            None => spectrum.copy_values(offset, values),
+        }
     }
 }

@@ -98,7 +98,7 @@ pub(super) fn verify_and_inspect(
     compare(hasher.finish(), stored)
 }
 
-fn compare(computed: u64, stored: u64) -> Result<()> {
+pub(super) fn compare(computed: u64, stored: u64) -> Result<()> {
     ensure!(
         computed == stored,
         Checksum,

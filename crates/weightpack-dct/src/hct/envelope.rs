@@ -52,15 +52,7 @@ pub(super) fn payloads(
     limit: Option<usize>,
     verify: impl Fn(usize, &[u8], u64) -> Result<()> + Sync,
 ) -> Result<Vec<Range<usize>>> {
-    let mut reader = Reader::new(stream, WHAT);
-    let count = reader.u16()?;
-    ensure!(count > 0, Corrupt, "the HCT stream has no fragments");
-    let wanted = limit.map_or(count, |limit| limit.min(count));
-    let mut fragments = Vec::new();
-    while fragments.len() < wanted && fragments.last().is_none_or(Result::is_ok) {
-        let record = Record::read(&mut reader);
-        fragments.push(record.and_then(|record| Ok((reader.range(record.len)?, record.checksum))));
-    }
+    let Fragments { fragments, end } = Fragments::find(stream, limit)?;
     let verified = parallel::scan(fragments.into_iter().enumerate(), stream.len(), |(number, fragment)| {
         fragment
             .and_then(|(payload, checksum)| {
@@ -69,9 +61,36 @@ pub(super) fn payloads(
             .map_err(|error| error.within(format_args!("fragment {number}")))
     });
     let payloads = verified.into_iter().collect::<Result<_>>()?;
-    let left = reader.rest().len();
-    ensure!(wanted < count || left == 0, Corrupt, "{left} bytes follow the last of {count} fragments");
-    Ok(payloads)
+    end.map(|()| payloads)
+}
+
+/// A stream's fragments, unverified.
+pub(super) struct Fragments {
+    /// Each one's payload and checksum, up to the first that is cut short.
+    pub(super) fragments: Vec<Result<(Range<usize>, u64)>>,
+    /// Whether the stream ends where it should.
+    pub(super) end: Result<()>,
+}
+
+impl Fragments {
+    pub(super) fn find(stream: &[u8], limit: Option<usize>) -> Result<Self> {
+        let mut reader = Reader::new(stream, WHAT);
+        let count = reader.u16()?;
+        ensure!(count > 0, Corrupt, "the HCT stream has no fragments");
+        let wanted = limit.map_or(count, |limit| limit.min(count));
+        let mut fragments = Vec::new();
+        while fragments.len() < wanted && fragments.last().is_none_or(Result::is_ok) {
+            let record = Record::read(&mut reader);
+            fragments.push(record.and_then(|record| Ok((reader.range(record.len)?, record.checksum))));
+        }
+        let end = match reader.rest().len() {
+            left @ 1.. if wanted == count => {
+                Err(error!(Corrupt, "{left} bytes follow the last of {count} fragments"))
+            }
+            _ => Ok(()),
+        };
+        Ok(Self { fragments, end })
+    }
 }
 
 /// Appends a fragment whose payload is `parts`, joined.

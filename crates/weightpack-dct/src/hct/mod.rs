@@ -19,6 +19,7 @@
 
 mod bitmap;
 mod bytes;
+mod checks;
 mod detect;
 mod envelope;
 mod hctn;
@@ -34,6 +35,7 @@ mod v3_header;
 mod wrapper;
 mod write;
 
+pub use checks::Checks;
 pub use detect::is_hct;
 pub use model::{Entry, V3_DTYPE, entries};
 pub use plain::{Dtype, Plain};
@@ -93,6 +95,14 @@ impl Default for ReadOptions {
 /// If the file is damaged, needs a shape, or is a variant that is not read. A model file goes to [`entries`].
 pub fn parse<'a>(bytes: &'a [u8], options: &ReadOptions) -> Result<Tensor<'a>> {
     parse_with_buffer(bytes, options, Vec::new())
+}
+
+/// As [`parse`], but leaves the checks that read every value to be made while the values are copied.
+///
+/// It gives none for anything but a bare V3-A or V2 stream of sound structure. [`parse`] reads or refuses the rest.
+pub fn parse_unchecked<'a>(bytes: &'a [u8], options: &ReadOptions) -> Option<(Tensor<'a>, Checks<'a>)> {
+    let is_bare = matches!(Container::of(bytes), Container::Envelope);
+    (is_bare && options.fragments != Some(0)).then(|| v3::parse_unchecked(bytes, options))?
 }
 
 /// As [`parse`], with memory from [`Tensor::into_buffer`] to decode a Zstandard frame into.

@@ -94,15 +94,19 @@ impl<'a> Spectrum<'a> {
         let spectrum = Self { rows, cols, precision, storage };
         let parts = spectrum.values().flat_map(|run| run.chunks(parallel::SCAN_GRAIN));
         let parts = parallel::scan(parts, spectrum.kept(), |part| precision.all_finite(part));
+        Self::require_finite(!parts.contains(&false)).map(|()| spectrum)
+    }
+
+    pub(super) fn require_finite(finite: bool) -> Result<()> {
         ensure!(
-            !parts.contains(&false),
+            finite,
             Corrupt,
             "a coefficient is infinite or NaN, so no decoded value would be finite; its encoder may have overflowed"
         );
-        Ok(spectrum)
+        Ok(())
     }
 
-    /// For values that are already known to be finite.
+    /// For values that are checked elsewhere to be finite.
     pub(super) fn of_finite(rows: usize, cols: usize, precision: Precision, storage: Storage<'a>) -> Self {
         Self { rows, cols, precision, storage }
     }

@@ -51,7 +51,7 @@ pub enum Content<'a> {
     Plain(Plain),
 }
 
-/// A tensor whose file has passed every check.
+/// A tensor whose file has passed every check, but for any [`Checks`](super::Checks) that came with it.
 #[derive(Clone, Debug)]
 pub struct Tensor<'a> {
     pub(super) shape: Vec<usize>,

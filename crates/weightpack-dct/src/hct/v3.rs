@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::bytes::{self, Reader};
-use super::envelope::{self, Head};
+use super::checks::{Checks, Fragment};
+use super::envelope::{self, Fragments, Head};
 use super::spectrum::Storage;
 use super::v3_header::{self, BITMAP_FIELDS, Counts, DETAIL_FIELDS, Header, LIST_FIELDS};
 use super::{Content, Layout, ReadOptions, Spectrum, Tensor, bitmap, detect};
@@ -19,8 +20,7 @@ pub(super) fn parse<'a>(stream: Cow<'a, [u8]>, zstd: bool, options: &ReadOptions
     let finite = AtomicBool::new(fused.is_some());
     let verify = |number, payload: &[u8], checksum| {
         let Some(header) = fused else { return bytes::verify(payload, checksum) };
-        let start = if number == 0 { BITMAP_FIELDS + header.len().div_ceil(8) } else { DETAIL_FIELDS };
-        bytes::verify_and_inspect(payload, checksum, start, |values| {
+        bytes::verify_and_inspect(payload, checksum, values_start(header, number), |values| {
             if !header.precision.all_finite(values) {
                 finite.store(false, Ordering::Relaxed);
             }
@@ -48,6 +48,32 @@ pub(super) fn parse<'a>(stream: Cow<'a, [u8]>, zstd: bool, options: &ReadOptions
         fragments: payloads.len(),
         content: Content::Spectrum(spectrum),
     })
+}
+
+pub(super) fn parse_unchecked<'a>(
+    stream: &'a [u8],
+    options: &ReadOptions,
+) -> Option<(Tensor<'a>, Checks<'a>)> {
+    let header = Header::parse(&Head::parse(stream).ok()?, options).ok()?;
+    let found = Fragments::find(stream, options.fragments).ok()?;
+    if found.end.is_err() || !matches!(header.layout, Layout::V3A | Layout::V2) {
+        return None;
+    }
+    let (payloads, checksums): (Vec<_>, Vec<_>) = found.fragments.into_iter().collect::<Result<_>>().ok()?;
+    let storage = shared_bitmap(stream.into(), &payloads, &header, options).ok()?;
+    let fragment = |(number, payload): (usize, &Range<usize>)| {
+        let (head, values) = stream[payload.clone()].split_at(values_start(&header, number));
+        Fragment { number, checksum: checksums[number], head, values }
+    };
+    let checks = Checks::new(payloads.iter().enumerate().map(fragment).collect());
+    let Header { layout, precision, shape, rows, cols, .. } = header;
+    let content = Content::Spectrum(Spectrum::of_finite(rows, cols, precision, storage));
+    Some((Tensor { shape, layout, zstd: false, fragments: payloads.len(), content }, checks))
+}
+
+/// Where the values start in a payload of V3-A or V2.
+fn values_start(header: &Header, number: usize) -> usize {
+    if number == 0 { BITMAP_FIELDS + header.len().div_ceil(8) } else { DETAIL_FIELDS }
 }
 
 /// Some values of the list of kept coefficients.
