@@ -191,7 +191,9 @@ def under_a_cap(setup: Setup, raw: Any, tokens: int) -> None:
         else "logits DIFFER"
     )
     print(f"{size_of(raw) / 1e9:.2f} GB with {room / 1e9:.2f} free: loaded in {seconds:.1f} s; {verdict}")
+    # Left in the cache, its segment would be split between later tensors and never given back.
     del ballast
+    torch.cuda.empty_cache()
 
 
 def main() -> None:

@@ -80,7 +80,9 @@ def test_a_shortage_says_what_is_needed_and_can_be_put_right(large):
     assert 550 * MIB < int(re.search(r"need (\d+) bytes", str(caught.value))[1]) < 650 * MIB
     assert free_memory() > 380 * MIB
     assert_same(compress_model(model, "host")(x), out)
+    # Left in the cache, its segment would be split between later tensors and never given back.
     del ballast
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("rows", [1, 4, 5])

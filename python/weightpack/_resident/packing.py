@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -81,9 +82,14 @@ class Packer:
         return self.wrap(self.encode(tensor.detach().as_strided((tensor.numel(),), (1,))), tensor)
 
     def encode(self, values: torch.Tensor) -> Packed:
-        if not values.is_cuda:
-            values = values.cpu()
-            return Packed.from_host((values.data_ptr(), values.nbytes, None), values.itemsize)
+        if values.is_cuda:
+            # A GPU that the model fills may have no room for the encoder.
+            with suppress(MemoryError):
+                return self._encode_on_gpu(values)
+        values = values.cpu()
+        return Packed.from_host((values.data_ptr(), values.nbytes, None), values.itemsize)
+
+    def _encode_on_gpu(self, values: torch.Tensor) -> Packed:
         index = values.device.index
         with self._opening:
             if index not in self._on_gpus:
