@@ -2,8 +2,11 @@
 #pragma once
 #include "rans_common.cuh"
 
-// The tests' host build links all kernel files together, and each needs its own shared memory.
+// The tests' host build links all kernel files together, and each needs its own shared memory. For the GPU, the
+// compiler would put a hash of this file's path into the names.
+#ifndef __CUDA_ARCH__
 namespace {
+#endif
 
 constexpr u32 WARPS = 4;
 constexpr u32 STEPS = 32;  // in a group
@@ -169,4 +172,6 @@ INLINE void decode_floats(const Task& task, uint2 bucket, const u32* raw, u32& s
     }
 }
 
+#ifndef __CUDA_ARCH__
 }  // namespace
+#endif

@@ -111,6 +111,37 @@ pub fn archive_over<'b>(
     (XxHash3_128::oneshot(&hashes).to_le_bytes() == source_hash).then_some(source)
 }
 
+/// Mends the length and every checksum of an edited archive, as far as its list of chunks can be followed.
+pub fn reseal(mut file: Vec<u8>) -> Vec<u8> {
+    fn put(file: &mut [u8], at: usize, value: usize) -> Option<()> {
+        file.get_mut(at..at + 8).map(|field| field.copy_from_slice(&value.to_le_bytes()))
+    }
+    fn int(data: &[u8], at: usize, len: usize) -> Option<usize> {
+        Bytes { data, at }.int(len)
+    }
+    fn mend_chunks(file: &mut [u8], index: usize) -> Option<()> {
+        let mut offset = 64;
+        for entry in (index + 12..(index + 12).saturating_add(int(file, index + 4, 8)?)).step_by(17) {
+            let end = offset + int(file, entry + 5, 4)?.next_multiple_of(32);
+            if file[entry] != 4 && end <= index {
+                put(file, entry + 9, checksum(&file[offset..end]))?;
+                offset = end;
+            }
+        }
+        Some(())
+    }
+    let len = file.len();
+    if let Some(index) = int(&file, 16, 8).filter(|&index| index <= len && len >= 64) {
+        mend_chunks(&mut file, index);
+        put(&mut file, 8, len);
+        for (at, covered) in [(48, index..len), (56, 0..56)] {
+            let sum = checksum(&file[covered]);
+            put(&mut file, at, sum);
+        }
+    }
+    file
+}
+
 /// For each linked chunk, the name of a tensor, an offset in it and a digest.
 fn read_links(mut bytes: Bytes<'_>) -> Option<BTreeMap<usize, (&str, usize, usize)>> {
     let (mut names, mut links) = (Vec::new(), BTreeMap::new());

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use twox_hash::XxHash3_64;
 use weightpack::{Checkpoint, ErrorKind, GpuLoader, Isa, Options};
 use weightpack_testkit::gpu::on_gpu;
-use weightpack_testkit::reference;
+use weightpack_testkit::reference::{self, reseal};
 
 use crate::support::*;
 
@@ -18,27 +17,6 @@ fn decode(archive: &[u8]) -> Option<Vec<u8>> {
 
 fn field(archive: &[u8], at: usize) -> usize {
     u64::from_le_bytes(*archive[at..].first_chunk().unwrap()) as usize
-}
-
-/// Mends the length and every checksum after an edit.
-fn reseal(mut archive: Vec<u8>) -> Vec<u8> {
-    let put =
-        |archive: &mut [u8], at: usize, value: u64| archive[at..at + 8].copy_from_slice(&value.to_le_bytes());
-    let (index, len, mut offset) = (field(&archive, 16), archive.len(), 64);
-    for entry in (index + 12..index + 12 + field(&archive, index + 4)).step_by(17) {
-        let end = offset + (field(&archive, entry + 5) & 0xffff_ffff).next_multiple_of(32);
-        if archive[entry] != 4 && end <= index {
-            let checksum = XxHash3_64::oneshot(&archive[offset..end]);
-            put(&mut archive, entry + 9, checksum);
-            offset = end;
-        }
-    }
-    put(&mut archive, 8, len as u64);
-    for (at, covered) in [(48, index..len), (56, 0..56)] {
-        let checksum = XxHash3_64::oneshot(&archive[covered]);
-        put(&mut archive, at, checksum);
-    }
-    archive
 }
 
 #[test]
