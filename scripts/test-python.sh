@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
 
-packages=(accelerate jax maturin ml_dtypes mypy numpy pytest pytest-timeout ruff safetensors scipy torch transformers)
+packages=(accelerate gguf jax maturin ml_dtypes mypy numpy onnx peft pytest pytest-timeout ruff safetensors scipy torch transformers)
 main=$PWD/.cache/python
 if [ "$(cat "$main/packages" 2>/dev/null)" != "${packages[*]}" ]; then
     rm -rf "$main"

@@ -10,11 +10,6 @@ import torch
 import weightpack
 from weightpack.torch import apply_file, load_file, save_file
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")),
-]
-
 
 def model(moved=0.0):
     generator = torch.Generator().manual_seed(1)
@@ -39,7 +34,6 @@ def command(*words):
     )
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_the_best_mode_is_smaller_and_exact(tmp_path, device):
     weights = {name: weight.to(device) for name, weight in model().items()}
     default = save_file(weights, tmp_path / "default.wpk")
@@ -49,7 +43,6 @@ def test_the_best_mode_is_smaller_and_exact(tmp_path, device):
         save_file(weights, tmp_path / "plain.safetensors", best=True)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_fine_tune_loads_over_its_base(tmp_path, device):
     base, path, tuned = tmp_path / "base.wpk", tmp_path / "tuned.wpk", model(0.001)
     save_file(model(), base)
@@ -73,7 +66,6 @@ def test_a_fine_tune_loads_over_its_base(tmp_path, device):
     assert same(held, tuned)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_lossy_archive_says_so(tmp_path, device):
     path, weights = tmp_path / "lossy.wpk", model()
     report = save_file(weights, path, bits=5)

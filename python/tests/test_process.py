@@ -83,6 +83,15 @@ def test_other_threads_run_during_a_long_call(long_call):
     assert any("_native." in line for line in inside)
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell starts a background job with the signal ignored, and Python then leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_a_load_midway(large):
     class Interrupting(io.FileIO):
         reads = 0
@@ -101,6 +110,7 @@ def test_ctrl_c_stops_a_load_midway(large):
     assert file.reads < 100
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_during_a_save_leaves_the_old_file(large, path, saved):
     def interrupt():
         while len(list(path.parent.iterdir())) < 2:
