@@ -82,9 +82,7 @@ impl GpuLoader {
         stream: &Stream,
         options: &Options,
     ) -> Result<Stats> {
-        let requests = Request::for_tensors(pairs)?;
-        options.progress.expect(requests.iter().map(|request| request.target.len() as u64).sum());
-        self.run(requests, Some(&stream.record()?), options)
+        self.fill(Request::for_tensors(pairs)?, Base::InOptions, stream, options)
     }
 
     /// As [`GpuLoader::load_into`], where each target already holds the tensor's [base](Tensor::base), if it has
@@ -95,9 +93,18 @@ impl GpuLoader {
         stream: &Stream,
         options: &Options,
     ) -> Result<Stats> {
-        let requests = Request::for_tensors(pairs)?;
+        self.fill(Request::for_tensors(pairs)?, Base::InTargets, stream, options)
+    }
+
+    fn fill(
+        &self,
+        requests: Vec<Request<'_, DeviceSlice<'_>>>,
+        base: Base,
+        stream: &Stream,
+        options: &Options,
+    ) -> Result<Stats> {
         options.progress.expect(requests.iter().map(|request| request.target.len() as u64).sum());
-        self.run_over(requests, Base::InTargets, Some(&stream.record()?), options)
+        self.run_over(requests, base, Some(&stream.record()?), options)
     }
 
     /// The filters' kernels, which most loads never need.
