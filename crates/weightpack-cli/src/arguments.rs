@@ -42,6 +42,11 @@ pub enum Command {
     Conformance(crate::commands::conformance::Arguments),
     /// Show the CPU path, the driver, the GPUs, and what is missing
     Doctor(Common),
+    /// Print a script that completes these commands and flags in a shell
+    Completions {
+        /// The shell to write it for
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args, Default)]

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 use signal_hook::consts::{SIGINT, SIGTERM};
+pub use weightpack::printable;
 use weightpack::{Options, Progress, Result};
 
 use crate::arguments::Common;
@@ -27,10 +28,17 @@ pub fn interrupted() -> bool {
     FLAG.load(Relaxed)
 }
 
-/// Text from a file, made safe for a terminal.
-pub fn printable(text: impl ToString) -> String {
-    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
-    text.to_string().chars().map(escape).collect()
+/// JSON has its own escapes for the codes that its writer lets through.
+fn printable_json(json: &Value) -> String {
+    let mut out = String::new();
+    for c in json.to_string().chars() {
+        if c.is_ascii_graphic() || printable(c).starts_with(c) {
+            out.push(c);
+        } else {
+            out.push_str(&format!("\\u{:04x}", u32::from(c)));
+        }
+    }
+    out
 }
 
 pub fn warn(warning: impl std::fmt::Display) {
@@ -42,7 +50,7 @@ pub struct Console<'a>(pub &'a Common);
 impl Console<'_> {
     /// Prints a command's answer, in the form that was asked for.
     pub fn answer(&self, json: impl FnOnce() -> Value, text: impl FnOnce() -> String) -> Result<()> {
-        let answer = if self.0.json { json().to_string() } else { text() };
+        let answer = if self.0.json { printable_json(&json()) } else { text() };
         Ok(writeln!(io::stdout(), "{}", answer.trim_end())?)
     }
 

@@ -10,7 +10,7 @@ use std::ffi::OsString;
 use std::io::Write;
 
 use arguments::{Arguments, Command};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use console::Console;
 use weightpack::{ErrorKind, Result};
 
@@ -61,6 +61,12 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Zstd(arguments) => return commands::zstd::run(&arguments),
         Command::Conformance(arguments) => return commands::conformance::run(&arguments),
         Command::Doctor(common) => commands::doctor::run(&common)?,
+        Command::Completions { shell } => {
+            // The generator would panic on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "weightpack", &mut script);
+            std::io::stdout().write_all(&script)?;
+        }
     }
     Ok(0)
 }

@@ -136,7 +136,7 @@ pub(crate) fn save_file(
 ) -> PyResult<Fields> {
     cancellable(py, modes.options().force(true), |options| {
         let contents = contents(&path, &entries, &metadata)?;
-        let output = Output::create_with(&path, options)?;
+        let output = Output::create(&path, options)?;
         let report = if plain {
             contents.write_plain(output.file(), options)
         } else {

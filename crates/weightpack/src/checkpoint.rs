@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::place::Place;
 use crate::safetensors::Header;
@@ -16,6 +17,10 @@ pub struct Checkpoint {
     /// Positions in `tensors`, sorted by name.
     by_name: Vec<usize>,
     metadata: Option<BTreeMap<String, String>>,
+}
+
+fn stores(tensors: &[Tensor]) -> impl Iterator<Item = &Store<'static>> {
+    tensors.chunk_by(|a, b| Arc::ptr_eq(&a.store, &b.store)).map(|file| &*file[0].store)
 }
 
 impl Checkpoint {
@@ -35,7 +40,7 @@ impl Checkpoint {
         }
     }
 
-    /// Opens a safetensors file, or an archive of one, from any source. Errors use the name.
+    /// Opens one file of any of those formats from any source. Errors use the name.
     pub fn from_source(name: impl AsRef<Path>, source: impl Source + 'static) -> Result<Self> {
         Self::from_store(Store::new(name.as_ref(), source)?)
     }
@@ -62,8 +67,7 @@ impl Checkpoint {
         tensors: Vec<Tensor>,
         mut metadata: Option<BTreeMap<String, String>>,
     ) -> Result<Self> {
-        let files = tensors.chunk_by(|a, b| a.file() == b.file());
-        if let Some(loss) = files.map(|file| file[0].store.loss()).fold(None, Loss::join) {
+        if let Some(loss) = stores(&tensors).map(Store::loss).fold(None, Loss::join) {
             metadata.get_or_insert_default().insert("weightpack.lossy".into(), loss.to_string());
         }
         let mut by_name: Vec<_> = (0..tensors.len()).collect();
@@ -82,6 +86,10 @@ impl Checkpoint {
 
     pub(crate) fn name(&self) -> &Path {
         &self.name
+    }
+
+    pub(crate) fn stores(&self) -> impl Iterator<Item = &Store<'static>> {
+        stores(&self.tensors)
     }
 
     /// All its tensors, in the order of their bytes.

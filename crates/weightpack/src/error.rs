@@ -1,8 +1,7 @@
 //! The crate's one error type.
 
-use std::fmt::{self, Write};
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 /// The kinds of failure that a caller may want to tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,15 +124,22 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = self.file().map(|file| format!("{}: ", file.display()));
         let tensor = self.tensor().map(|tensor| format!("tensor \"{tensor}\": "));
-        for c in [file.as_ref(), tensor.as_ref(), Some(&self.0.cause)]
-            .into_iter()
-            .flatten()
-            .flat_map(|s| s.chars())
-        {
-            if c.is_control() { write!(f, "{}", c.escape_default()) } else { f.write_char(c) }?;
-        }
-        Ok(())
+        let line = [file.as_deref(), tensor.as_deref(), Some(&self.0.cause)].map(Option::unwrap_or_default);
+        f.write_str(&printable(line.concat()))
     }
+}
+
+/// Text with its control codes, and the marks that reorder a line, spelt out. It is outside the public interface.
+pub fn printable(text: impl fmt::Display) -> String {
+    let mut out = String::new();
+    for c in text.to_string().chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            out.extend(c.escape_default());
+        } else {
+            out.push(c);
+        }
+    }
+    out
 }
 
 impl std::error::Error for Error {}

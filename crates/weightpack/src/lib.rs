@@ -44,9 +44,12 @@ mod source;
 mod store;
 mod tensor;
 mod unpack;
+mod version;
 mod workers;
 
 pub use checkpoint::Checkpoint;
+#[doc(hidden)]
+pub use error::printable;
 pub use error::{Error, ErrorKind};
 pub use files::{Output, Report, compress, copy, decompress, verify};
 pub use format::Loss;
@@ -66,5 +69,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// What an archive's name ends with, after its source's whole name and a dot.
 pub const EXTENSION: &str = "wpk";
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Guide;
 
 const _: () = assert!(usize::BITS >= 64, "tensors and files past 4 GiB need 64-bit sizes");

@@ -84,7 +84,7 @@ pub async fn save<T: Send + 'static>(
 ) -> Result<Report> {
     let path = path.into();
     run(options, move |options| {
-        let output = Output::create_with(path, options)?;
+        let output = Output::create(path, options)?;
         let report = describe(&owner)?.write_packed(output.file(), options)?;
         options.progress.advance(0)?;
         output.commit().map(|()| report)

@@ -193,7 +193,7 @@ impl Progress {
         self.0.total.load(Relaxed)
     }
 
-    /// Makes the calls stop soon, remove their unfinished output and fail.
+    /// Makes the calls stop soon, remove their unfinished files and fail.
     pub fn cancel(&self) {
         self.0.cancelled.store(true, Relaxed);
     }

@@ -2,12 +2,14 @@
 
 use std::fs::{self, File};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use walkdir::WalkDir;
 
 use crate::error::InFile;
 #[cfg(feature = "remote")]
 use crate::remote::Location;
+use crate::version::Version;
 use crate::{EXTENSION, Error, ErrorKind, Result, Source};
 
 #[derive(Clone)]
@@ -90,11 +92,6 @@ impl Place {
         }
     }
 
-    /// The path, if it is on this machine.
-    pub(crate) fn local(&self) -> Option<&Path> {
-        address_in(&self.name).is_none().then_some(&self.name)
-    }
-
     pub(crate) fn is_folder(&self) -> Result<bool> {
         if_remote!(self, remote => remote.is_folder());
         Ok(self.name.is_dir())
@@ -140,8 +137,8 @@ impl Place {
     }
 
     /// Opens a regular file. Anything else could block, and cannot be read by position.
-    pub(crate) fn open(&self) -> Result<Box<dyn Source>> {
-        if_remote!(self, remote => remote.open().map(|object| Box::new(object) as Box<dyn Source>));
+    pub(crate) fn open(&self) -> Result<(Box<dyn Source>, Version)> {
+        if_remote!(self, remote => remote.open().map(|object| object.into_source()));
         let path = &self.name;
         let metadata = fs::metadata(path).map_err(|error| match fs::read_link(path) {
             Ok(target) => Error::from(error).and(format_args!("it is a link to {}", target.display())),
@@ -150,6 +147,8 @@ impl Place {
         if !metadata.in_file(path)?.is_file() {
             return Err(Error::new(ErrorKind::BadArgument, "it is not a regular file").in_file(path));
         }
-        Ok(Box::new(File::open(path).in_file(path)?))
+        let file = Arc::new(File::open(path).in_file(path)?);
+        let version = Version::of(&file).in_file(path)?;
+        Ok((Box::new(file), version))
     }
 }

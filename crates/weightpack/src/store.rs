@@ -9,12 +9,14 @@ use crate::error::InFile;
 use crate::format::{Index, MAGIC};
 use crate::frames::Frames;
 use crate::place::Place;
+use crate::version::Version;
 use crate::{Error, ErrorKind, Loss, Result, Source, containers, load};
 
 pub(crate) struct Store<'a> {
     pub(crate) name: PathBuf,
     source: Box<dyn Source + 'a>,
     pub(crate) file_len: u64,
+    pub(crate) version: Version,
     /// The archive's index, unless the file is plain.
     pub(crate) index: Option<Index>,
     /// The HCT tensors, once a checkpoint has listed them.
@@ -33,6 +35,7 @@ impl<'a> Store<'a> {
             name: name.to_owned(),
             source: Box::new(source),
             file_len,
+            version: Version::Unknown,
             index: None,
             hct: Vec::new(),
             frames: None,
@@ -52,11 +55,18 @@ impl<'a> Store<'a> {
     }
 
     pub(crate) fn open(file: &Place) -> Result<Self> {
-        Self::new(&file.name, file.open()?)
+        let (source, version) = file.open()?;
+        Ok(Self { version, ..Self::new(&file.name, source)? })
     }
 
     pub(crate) fn open_plain(file: &Place) -> Result<Self> {
-        Self::plain(&file.name, file.open()?)
+        let (source, version) = file.open()?;
+        Ok(Self { version, ..Self::plain(&file.name, source)? })
+    }
+
+    /// Fails if the file has been written to since it was opened, unless checksums would show that.
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        if self.index.is_some() { Ok(()) } else { self.version.check().in_file(&self.name) }
     }
 
     pub(crate) fn is_distant(&self) -> bool {

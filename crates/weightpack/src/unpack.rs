@@ -59,18 +59,11 @@ impl<'a> Unpacker<'a> {
         store: &Store<'_>,
         write: impl Fn(u64, &[u8]) -> Result<()> + Sync,
     ) -> Result<Report> {
-        let (bytes, bytes_decoded_on_cpu) = match Frames::of(store)? {
-            Some(frames) => (self.unpack_frames(frames, store, write)?, 0),
-            None => (store.len(), self.unpack_archive(store, write)?),
+        let bytes = match Frames::of(store)? {
+            Some(frames) => self.unpack_frames(frames, store, write)?,
+            None => self.unpack_archive(store, write).map(|()| store.len())?,
         };
-        Ok(Report {
-            files: 1,
-            bytes,
-            stored_bytes: store.file_len,
-            bytes_decoded_on_cpu,
-            loss: store.loss(),
-            ..Report::default()
-        })
+        Ok(Report { bytes, ..Report::of(store) })
     }
 
     /// Returns the length of what was written.
@@ -94,28 +87,27 @@ impl<'a> Unpacker<'a> {
         Ok(start + len)
     }
 
-    /// Returns the bytes that were meant for the GPU and decoded on the CPU.
     fn unpack_archive(
         &self,
         store: &Store<'_>,
         write: impl Fn(u64, &[u8]) -> Result<()> + Sync,
-    ) -> Result<u64> {
+    ) -> Result<()> {
         let index = index_of(store)?;
         let hashes: Vec<_> = index.entries.iter().map(|_| AtomicU64::new(0)).collect();
         let take = |entry: &Entry, bytes: &[u8]| {
             hashes[index.find(entry.start)].store(checksum(bytes), Relaxed);
             write(entry.start, bytes)
         };
-        let on_cpu = match &self.loader {
-            None => for_each_chunk(store, self.options, take).map(|()| 0),
+        match &self.loader {
+            None => for_each_chunk(store, self.options, take),
             Some(loader) => self.through_gpu(loader, store, index, take),
-        };
-        let on_cpu = on_cpu.in_file(&store.name)?;
+        }
+        .in_file(&store.name)?;
         if source_hash(hashes.into_iter().map(AtomicU64::into_inner)) != index.source_hash {
             return Err(Error::corrupt("what it decodes to does not match the hash of its source")
                 .in_file(&store.name));
         }
-        Ok(on_cpu)
+        Ok(())
     }
 
     fn through_gpu(
@@ -124,16 +116,14 @@ impl<'a> Unpacker<'a> {
         store: &Store<'_>,
         index: &Index,
         take: impl Fn(&Entry, &[u8]) -> Result<()> + Sync,
-    ) -> Result<u64> {
+    ) -> Result<()> {
         let windows = || index.entries.chunk_by(|a, b| a.start / WINDOW == b.start / WINDOW);
         let len_of = |entries: &[Entry]| entries.iter().map(|entry| entry.len as usize).sum();
         let longest = windows().map(len_of).max().unwrap_or(0);
         let (device, mut host) = (loader.gpu().allocate(longest)?, HostBuffer::new(longest)?);
-        let mut on_cpu = 0;
         for entries in windows() {
             let (start, target) = (entries[0].start, device.slice(..len_of(entries)));
-            on_cpu +=
-                loader.run(vec![Request { store, start, target }], None, self.options)?.bytes_decoded_on_cpu;
+            loader.run(vec![Request { store, start, target }], None, self.options)?;
             target.read(&mut host[..target.len()])?;
             workers::run(
                 self.options.pace(false, 2 << 20, target.len() as u64).threads,
@@ -145,6 +135,6 @@ impl<'a> Unpacker<'a> {
                 },
             )?;
         }
-        Ok(on_cpu)
+        Ok(())
     }
 }

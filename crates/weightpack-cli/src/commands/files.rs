@@ -122,6 +122,7 @@ pub fn summarise(
         json!({
             "output": output.map(Path::to_string_lossy),
             "files": report.files,
+            "files_resumed": report.files_resumed,
             "bytes": report.bytes,
             "stored_bytes": report.stored_bytes,
             "bytes_decoded_on_cpu": report.bytes_decoded_on_cpu,
@@ -135,6 +136,10 @@ pub fn summarise(
         let output = output.map(|output| format!("{}: ", printable(output.display()))).unwrap_or_default();
         let (seconds, rate) = (time.as_secs_f64(), rate(report.bytes, time));
         let loss = report.loss.map(|loss| format!("\nlossy: {loss}")).unwrap_or_default();
+        let rate = match report.files_resumed {
+            0 => rate,
+            count => format!("with {count} of {} files from an earlier run", report.files),
+        };
         format!("{output}{outcome} in {seconds:.2} s, {rate}{}{loss}", cpu_share(report.bytes_decoded_on_cpu))
     })
 }

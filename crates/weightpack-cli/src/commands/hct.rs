@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde_json::{Value, json};
-use weightpack::hct::{self, FileInfo, Loss, ReadOptions, TensorInfo};
+use weightpack::hct::{self, FileInfo, ReadOptions, TensorInfo, TensorLoss};
 use weightpack::{Device, Error, ErrorKind, Result};
 
 use super::files::{base_name, needs_output, summarise, with_extension_added};
@@ -65,9 +65,9 @@ pub fn compress(arguments: &Compress) -> Result<()> {
         hct::compress(source, &output, retention, &options.force(*force).device(*device))
     })?;
     report.warnings.iter().for_each(warn);
-    let (before, after, overall) = (report.bytes, report.stored_bytes, Loss::overall(&losses));
+    let (before, after, overall) = (report.bytes, report.stored_bytes, TensorLoss::overall(&losses));
     let json = || {
-        let loss = |loss: &Loss| json!({ "name": loss.tensor, "relative_error": loss.relative_error, "cosine": loss.cosine });
+        let loss = |loss: &TensorLoss| json!({ "name": loss.tensor, "relative_error": loss.relative_error, "cosine": loss.cosine });
         json!({
             "output": output.to_string_lossy(),
             "files": report.files,
@@ -84,7 +84,7 @@ pub fn compress(arguments: &Compress) -> Result<()> {
         let (name, seconds) = (printable(output.display()), time.as_secs_f64());
         let sizes = format!("{} -> {} ({})", size(before), size(after), percent(after, before));
         let worst = losses.iter().max_by(|a, b| a.relative_error.total_cmp(&b.relative_error));
-        let loss = worst.map(|Loss { tensor, relative_error, cosine, .. }| {
+        let loss = worst.map(|TensorLoss { tensor, relative_error, cosine, .. }| {
             format!(
                 "lossy: relative RMS error {overall:.3e} in {}; the worst is {} with {relative_error:.3e}, cosine {cosine:.6}",
                 tensors(losses.len()),

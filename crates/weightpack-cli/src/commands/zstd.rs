@@ -212,7 +212,7 @@ impl<'a> Job<'a> {
         // Only a regular file is sure to answer reads, so only then can a signal wait for the clean-up.
         let stop = || source.is_some() && interrupted();
         stop();
-        let target = Output::create(output, arguments.force)?;
+        let target = Output::create(output, &weightpack::Options::new().force(arguments.force))?;
         source
             .iter()
             .try_for_each(|source| target.file().set_permissions(source.permissions()))
@@ -220,7 +220,16 @@ impl<'a> Job<'a> {
         let written = files
             .iter()
             .map(|file| self.convert(file, &mut target.file(), output, stop))
-            .sum::<Result<u64>>()?;
+            .sum::<Result<u64>>();
+        // A change also explains any other failure. To remove the source after one would lose it.
+        let stamp = |found: &fs::Metadata| (found.len(), found.modified().ok());
+        if source
+            .as_ref()
+            .is_some_and(|then| fs::metadata(&files[0]).is_ok_and(|now| stamp(&now) != stamp(then)))
+        {
+            return Err(about(&files[0])(io::Error::other("it changed while being read")));
+        }
+        let written = written?;
         source
             .iter()
             .try_for_each(|source| target.file().set_modified(source.modified()?))

@@ -2,6 +2,8 @@
 #![cfg(unix)]
 
 mod commands;
+mod faults;
+mod limits;
 #[cfg(feature = "remote")]
 mod remote;
 mod support;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use serde_json::Value;
-use weightpack_testkit::samples::{BF16, safetensors};
+use weightpack_testkit::samples::{BF16, safetensors, safetensors_header};
 
 pub struct Folder(tempfile::TempDir);
 
@@ -28,6 +28,17 @@ impl Folder {
     pub fn write(&self, name: &str, bytes: &[u8]) {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), bytes).unwrap();
+    }
+
+    /// Writes a file that starts so, and goes on with zeros that take no room on the disk.
+    pub fn write_sparse(&self, name: &str, start: &[u8], zeros: u64) {
+        self.write(name, start);
+        let file = fs::File::options().write(true).open(self.path(name)).unwrap();
+        file.set_len(start.len() as u64 + zeros).unwrap();
+    }
+
+    pub fn write_zero_model(&self, name: &str, len: u64) {
+        self.write_sparse(name, &safetensors_header(&[("w", "U8", &[len], len)]), len);
     }
 
     pub fn read(&self, name: &str) -> Vec<u8> {

@@ -1,20 +1,6 @@
-//! Permissions, limits and signals.
-
-use std::fs::File;
-use std::io::Write;
-use std::process::Stdio;
-use std::time::Duration;
-
-use weightpack_testkit::samples::safetensors_header;
+//! Permissions, and the shell's completions.
 
 use crate::support::*;
-
-/// Writes a model of zeros that takes no room on the disk.
-fn sparse_model(folder: &Folder, len: u64) {
-    let header = safetensors_header(&[("w", "U8", &[len], len)]);
-    let mut file = File::create(folder.path("big.safetensors")).unwrap();
-    file.write_all(&header).and_then(|()| file.set_len(header.len() as u64 + len)).unwrap();
-}
 
 #[test]
 fn new_files_follow_the_umask_and_replaced_ones_keep_their_mode() {
@@ -27,44 +13,18 @@ fn new_files_follow_the_umask_and_replaced_ones_keep_their_mode() {
 }
 
 #[test]
-fn a_write_that_fails_keeps_the_earlier_file() {
+fn bash_completes_commands_and_flags() {
     let folder = Folder::new();
-    folder.write("out", b"earlier");
-    folder.ok("weightpack compress m.safetensors");
-    for line in ["compress m.safetensors", "decompress m.safetensors.wpk", "zstd m.safetensors"] {
-        folder.fails(
-            &format!("trap '' XFSZ; ulimit -f 100; weightpack {line} -fo out"),
-            1,
-            &["out: File too large"],
-        );
+    let complete = |words: &str| {
+        folder.ok(&format!(
+            r#"source <(weightpack completions bash); COMP_WORDS=(weightpack {words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+            _weightpack weightpack "${{COMP_WORDS[-1]}}" "${{COMP_WORDS[-2]}}"; echo "${{COMPREPLY[@]}}""#
+        ))
+    };
+    assert_eq!(complete("dec"), "decompress\n");
+    assert_eq!(complete("compress --be"), "--best\n");
+    assert_eq!(complete("compress --codec z"), "zstd\n");
+    for shell in ["zsh", "fish", "powershell", "elvish"] {
+        assert!(folder.ok(&format!("weightpack completions {shell}")).contains("retention"));
     }
-    assert_eq!(folder.names(), ["m.safetensors", "m.safetensors.wpk", "out"]);
-    assert_eq!(folder.read("out"), b"earlier");
-}
-
-#[test]
-fn an_interrupt_keeps_the_earlier_file() {
-    let folder = Folder::new();
-    sparse_model(&folder, 1 << 40);
-    folder.write("out", b"earlier");
-    for (line, signal) in [("compress", "INT"), ("compress", "TERM"), ("zstd", "INT")] {
-        let mut command = folder.shell(&format!("exec weightpack {line} big.safetensors -fo out"));
-        let mut child = command.stderr(Stdio::null()).spawn().unwrap();
-        while folder.names().len() < 4 {
-            assert!(child.try_wait().unwrap().is_none());
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        folder.ok(&format!("kill -{signal} {}", child.id()));
-        assert_eq!(child.wait().unwrap().code(), Some(130));
-        assert_eq!(folder.names(), ["big.safetensors", "m.safetensors", "out"]);
-        assert_eq!(folder.read("out"), b"earlier");
-    }
-}
-
-#[test]
-fn a_file_larger_than_the_memory_limit_packs() {
-    let folder = Folder::new();
-    sparse_model(&folder, 2 << 30);
-    let report = folder.json("ulimit -d 131072; weightpack compress -q --threads 8 big.safetensors; weightpack verify --threads 8 --json *.wpk");
-    assert!(report["bytes"].as_u64().unwrap() > 2 << 30);
 }

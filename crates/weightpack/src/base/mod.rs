@@ -53,8 +53,7 @@ pub(crate) fn spare(output: &Path, options: &Options) -> Result<()> {
     let Some(base) = options.base.as_ref().filter(|_| output.is_file() || output.is_dir()) else {
         return Ok(());
     };
-    let shards = base.tensors().chunk_by(|a, b| a.file() == b.file()).map(|shard| shard[0].file());
-    for file in shards.chain([base.name()]).filter(|file| file.is_file()) {
+    for file in base.stores().map(|store| &*store.name).chain([base.name()]).filter(|file| file.is_file()) {
         let (kept, cause) = match output.is_dir() {
             true => (file.with_file_name("."), "the output is the base's folder"),
             false => (file.to_owned(), "the output is the base, or part of it"),

@@ -1,7 +1,9 @@
 //! Compressing, decompressing and verifying files and folders.
 
 mod convert;
+mod folder;
 mod output;
+mod partial;
 mod tree;
 
 use std::path::Path;
@@ -22,6 +24,8 @@ use crate::{Error, ErrorKind, Loss, Options, Result, shards};
 pub struct Report {
     /// The number of files.
     pub files: usize,
+    /// How many of them an earlier run had finished before it was stopped.
+    pub files_resumed: usize,
     /// Their size unpacked.
     pub bytes: u64,
     /// Their size packed.
@@ -39,8 +43,20 @@ pub struct Report {
 }
 
 impl Report {
+    /// That of one file, with what its store knows.
+    pub(crate) fn of(store: &Store<'_>) -> Self {
+        Self {
+            files: 1,
+            bytes: store.len(),
+            stored_bytes: store.file_len,
+            loss: store.loss(),
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn add(&mut self, other: Self) {
         self.files += other.files;
+        self.files_resumed += other.files_resumed;
         self.bytes += other.bytes;
         self.stored_bytes += other.stored_bytes;
         self.bytes_decoded_on_cpu += other.bytes_decoded_on_cpu;
@@ -54,7 +70,8 @@ impl Report {
 /// Packs a file, or makes a folder in which weight files are packed and the others copied. A file that is
 /// damaged or of no known format is archived exactly, with a warning.
 ///
-/// The output appears only when it is complete, and the source is never changed.
+/// The output appears only when it is complete, and the source is never changed. A folder that fails or is cancelled
+/// keeps its finished files in a work folder, and the same call resumes from them.
 pub fn compress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
     let in_folder = |file: &Place| Ok(if is_weights(file)? { Action::Pack } else { Action::Copy });
     convert(source.as_ref(), output.as_ref(), Action::Pack, in_folder, options)

@@ -16,7 +16,8 @@ pub(super) const CHUNKS_TAG: [u8; 4] = *b"CHNK";
 pub(super) const DUPLICATE: u8 = 4;
 pub(crate) const ENTRY_LEN: usize = 17;
 pub(crate) const MAX_CHUNK_LEN: u32 = 1 << 20;
-/// Enough for 15 TiB of source.
+const MAX_SOURCE_LEN: u64 = 8 << 40;
+/// The longest source, in chunks of the usual size, takes about half of this.
 const MAX_INDEX_LEN: u64 = 1 << 30;
 
 /// The hash of a whole source, from the checksums of its chunks' decoded bytes.
@@ -36,6 +37,14 @@ pub(crate) struct Index {
 
 impl Index {
     pub(crate) const HEADER_LEN: usize = 64;
+
+    pub(crate) fn check_source_len(len: u64) -> Result<()> {
+        within(len, MAX_SOURCE_LEN, "its content", "8 TiB")
+    }
+
+    pub(super) fn check_len(len: u64) -> Result<()> {
+        within(len, MAX_INDEX_LEN, "its index", "1 GiB")
+    }
 
     /// `header` is as much of the header as the file has, and `read` fetches other bytes of the file.
     pub(crate) fn read(
@@ -72,9 +81,7 @@ impl Index {
         if index_offset > file_len {
             return Err(Error::corrupt("its index lies outside it"));
         }
-        if file_len - index_offset > MAX_INDEX_LEN {
-            return Err(Error::new(ErrorKind::OverLimit, "its index is over the limit of 1 GiB"));
-        }
+        Self::check_source_len(source_len).and(Self::check_len(file_len - index_offset))?;
         let sections = read(index_offset..file_len)?;
         if checksum(&sections) != index_checksum {
             return Err(Error::corrupt("its index fails its checksum"));
@@ -98,6 +105,14 @@ impl Index {
     pub(crate) fn covering(&self, range: &Range<u64>) -> &[Entry] {
         if range.is_empty() { &[] } else { &self.entries[self.find(range.start)..=self.find(range.end - 1)] }
     }
+}
+
+fn within(len: u64, limit: u64, what: &str, limit_in_words: &str) -> Result<()> {
+    if len <= limit {
+        return Ok(());
+    }
+    let cause = format_args!("{what} of {len} bytes is over the limit of {limit_in_words}");
+    Err(Error::new(ErrorKind::OverLimit, cause))
 }
 
 fn known_sections(mut sections: Fields<'_>) -> Result<[Option<Fields<'_>>; 3]> {

@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use super::index::{CHUNKS_TAG, DUPLICATE};
 use super::sections::{BASE_TAG, LOSS_TAG};
 use super::{ChunkCodec, Index, Links, Loss, MAGIC, VERSION, checksum, source_hash};
+use crate::Result;
 
 pub(crate) struct Writer<W: Write> {
     sink: BufWriter<W>,
@@ -59,13 +60,14 @@ impl<W: Write + Seek> Writer<W> {
     }
 
     /// Writes the index and the header, and returns the archive's length.
-    pub(crate) fn finish(mut self, base: &Links, loss: Option<Loss>) -> io::Result<u64> {
+    pub(crate) fn finish(mut self, base: &Links, loss: Option<Loss>) -> Result<u64> {
         let base = (!base.links.is_empty()).then(|| (BASE_TAG, base.to_bytes()));
         let sections = [Some((CHUNKS_TAG, self.entries)), base, loss.map(|loss| (LOSS_TAG, loss.to_bytes()))];
         let mut index = Vec::new();
         for (tag, body) in sections.into_iter().flatten() {
             index.extend([&tag[..], &(body.len() as u64).to_le_bytes(), &body].concat());
         }
+        Index::check_len(index.len() as u64)?;
         let file_len = self.file_len + index.len() as u64;
         let mut header = [MAGIC, VERSION.to_le_bytes()].concat();
         header.extend([file_len, self.file_len, self.source_len].into_iter().flat_map(u64::to_le_bytes));

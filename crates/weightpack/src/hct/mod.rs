@@ -18,7 +18,7 @@ pub(crate) use listing::{Stream, codec_uses, open};
 pub(crate) use load::{KeptDecoder, load_on_cpu, load_on_gpu};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 pub use weightpack_dct::hct::ReadOptions;
-pub use write::{Loss, compress};
+pub use write::{TensorLoss, compress};
 
 use crate::place::{Node, Place};
 use crate::store::Store;

@@ -24,7 +24,7 @@ use crate::{Checkpoint, Device, Dtype, Error, ErrorKind, Options, Report, Result
 /// What encoding did to one tensor.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Loss {
+pub struct TensorLoss {
     /// The tensor's name.
     pub tensor: String,
     /// The square root of the sum of its squares.
@@ -35,7 +35,7 @@ pub struct Loss {
     pub cosine: f64,
 }
 
-impl Loss {
+impl TensorLoss {
     /// The relative error of several tensors, taken together.
     pub fn overall(losses: &[Self]) -> f64 {
         let sum = |part: fn(&Self) -> f64| losses.iter().map(|loss| part(loss).powi(2)).sum::<f64>();
@@ -54,7 +54,7 @@ pub fn compress(
     output: impl AsRef<Path>,
     retention: f32,
     options: &Options,
-) -> Result<(Report, Vec<Loss>)> {
+) -> Result<(Report, Vec<TensorLoss>)> {
     if !(retention > 0.0 && retention <= 1.0) {
         let cause = format!("retention {retention} is not above 0 and at most 1");
         return Err(Error::new(ErrorKind::BadArgument, cause));
@@ -86,11 +86,11 @@ struct Encoding {
     writing: WriteOptions,
     gpu: Option<cuda::Gpu>,
     pool: ThreadPool,
-    losses: Mutex<Vec<Loss>>,
+    losses: Mutex<Vec<TensorLoss>>,
 }
 
 enum Outcome {
-    Encoded(Encoded, Loss),
+    Encoded(Encoded, TensorLoss),
     Unsuited,
     /// The reason why HCT cannot hold it.
     Refused(Error),
@@ -113,7 +113,7 @@ impl Encoding {
                 let norm = values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
                 Ok(Outcome::Encoded(
                     encoded,
-                    Loss { tensor: tensor.name().into(), norm, relative_error, cosine },
+                    TensorLoss { tensor: tensor.name().into(), norm, relative_error, cosine },
                 ))
             }
             Err(error @ dct::Error::Data(_)) => Ok(Outcome::Refused(blame(error))),

@@ -52,7 +52,7 @@ pub fn apply<'a>(
 }
 
 pub(super) fn run(mut requests: Vec<Request<'_, &mut [u8]>>, base: Base, options: &Options) -> Result<Stats> {
-    let started = Instant::now();
+    let (started, stores) = (Instant::now(), Request::stores(&requests));
     for Request { store, start, target } in &requests {
         for need in base::needs(store, *start..start + target.len() as u64) {
             let held = need
@@ -81,6 +81,7 @@ pub(super) fn run(mut requests: Vec<Request<'_, &mut [u8]>>, base: Base, options
         }
         Ok(())
     })?;
+    stores.into_iter().try_for_each(Store::check_unchanged)?;
     Ok(Stats { elapsed: started.elapsed(), ..*lock(&total) })
 }
 

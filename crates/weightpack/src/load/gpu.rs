@@ -16,6 +16,7 @@ use crate::base::Base;
 use crate::error::InFile;
 use crate::frames::GpuFrames;
 use crate::options::Pace;
+use crate::store::Store;
 use crate::workers::{self, lock};
 use crate::{Options, Result, Stats, Tensor};
 
@@ -139,7 +140,7 @@ impl GpuLoader {
         after: Option<&Event>,
         options: &Options,
     ) -> Result<Stats> {
-        let started = Instant::now();
+        let (started, stores) = (Instant::now(), Request::stores(&requests));
         let prepared = gpu_base::prepare(self, &mut requests, base, after, options)?;
         let total =
             Mutex::new(crate::hct::load_on_gpu(self.gpu(), &self.hct, &mut requests, after, options)?);
@@ -163,6 +164,7 @@ impl GpuLoader {
                 })?
             },
         )?;
+        stores.into_iter().try_for_each(Store::check_unchanged)?;
         Ok(Stats { elapsed: started.elapsed(), ..*lock(&total) })
     }
 }

@@ -81,6 +81,11 @@ impl<'a, T: Target> Request<'a, T> {
         };
         pairs.into_iter().map(request).collect()
     }
+
+    /// The stores that the requests read, without repeats in a row.
+    pub(super) fn stores(requests: &[Self]) -> Vec<&'a Store<'a>> {
+        requests.chunk_by(|a, b| std::ptr::eq(a.store, b.store)).map(|run| run[0].store).collect()
+    }
 }
 
 /// A chunk, or a piece of a plain file, and the targets of its bytes.

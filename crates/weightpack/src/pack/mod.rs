@@ -15,6 +15,7 @@ pub(crate) use gpu::GpuPart;
 use worker::{Job, Worker};
 
 use crate::error::InFile;
+use crate::format::Index;
 use crate::safetensors::Header;
 use crate::store::Store;
 use crate::{Error, ErrorKind, Options, Report, Result, Source, containers, workers};
@@ -60,6 +61,7 @@ pub(crate) fn pack_store<'a>(
     options: &Options,
 ) -> Result<Report> {
     treatment::check_options(options).in_file(&store.name)?;
+    Index::check_source_len(store.len()).in_file(&store.name)?;
     let mut warnings = Vec::new();
     let regions = match containers::regions(store) {
         Err(error) if error.is_about_content() => {
@@ -109,6 +111,8 @@ pub(crate) fn pack_store<'a>(
         let warning = Error::new(ErrorKind::BadArgument, cause).in_tensor(&regions[first].name);
         warnings.push(warning.in_file(&store.name).to_string());
     }
+    // Differences from a base that was written to meanwhile would fit neither its old content nor its new.
+    options.base.iter().flat_map(|base| base.stores()).try_for_each(Store::check_unchanged)?;
     let report = archive.finish().in_file(sink_name)?;
     let unmet = match options {
         Options { base: Some(_), .. } if report.bytes_from_base == 0 => {

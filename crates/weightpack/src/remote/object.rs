@@ -9,6 +9,7 @@ use object_store::path::Path as Key;
 use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
 
 use super::Root;
+use crate::version::Version;
 use crate::{Error, ErrorKind, Result, Source};
 
 /// Opening fetches this much, which usually holds the header.
@@ -55,6 +56,13 @@ impl Object {
             meta => meta?,
         };
         Ok(Self { root, meta, start })
+    }
+
+    /// A weak entity tag does not promise the same bytes.
+    pub(crate) fn into_source(self) -> (Box<dyn Source>, Version) {
+        let tag = self.meta.e_tag.as_ref().filter(|tag| !tag.starts_with("W/"));
+        let version = tag.map(|tag| Version::Remote(format!("{} {tag}", self.meta.size)));
+        (Box::new(self), version.unwrap_or_default())
     }
 
     fn fetch(&self, offset: u64, mut buffer: &mut [u8]) -> Result<()> {

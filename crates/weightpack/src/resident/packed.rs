@@ -35,6 +35,7 @@ impl Packed {
     }
 
     /// Holds bytes as they are, to show what compression gains.
+    #[doc(hidden)]
     pub fn uncoded(bytes: &[u8], options: &Options) -> Result<Self> {
         Self::build(bytes.chunks(RUN_LEN), threads(options, bytes.len()), |data| {
             Ok(Run {
@@ -75,6 +76,7 @@ impl Packed {
     }
 
     /// The tensors as a [`Bundle`] takes them. It fails if they are too large for one.
+    #[doc(hidden)]
     pub fn for_bundle<'a>(tensors: impl IntoIterator<Item = &'a Self> + Clone) -> Result<Vec<&'a [Run]>> {
         let len: usize = tensors.clone().into_iter().map(Self::stored_len).sum();
         if len > Bundle::MAX_PAYLOADS {

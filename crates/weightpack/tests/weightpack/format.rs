@@ -9,10 +9,7 @@ use weightpack_testkit::reference::{self, reseal};
 use crate::support::*;
 
 fn decode(archive: &[u8]) -> Option<Vec<u8>> {
-    reference::archive(archive, |codec, payload, len| match codec {
-        2 => weightpack_zstd::decompress(payload, len).ok(),
-        _ => lz4_flex::block::decompress(payload, len).ok(),
-    })
+    reference::archive(archive, standard_chunk)
 }
 
 fn field(archive: &[u8], at: usize) -> usize {

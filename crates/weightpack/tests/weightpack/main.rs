@@ -3,6 +3,7 @@
 mod checkpoints;
 mod containers;
 mod damage;
+mod faults;
 mod files;
 mod format;
 mod frames;

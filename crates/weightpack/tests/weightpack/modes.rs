@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Cursor;
 
-use weightpack::{Checkpoint, Codec, Device, ErrorKind, GpuLoader, Isa, Options, Report, Result, Tensor};
+use weightpack::{Checkpoint, Codec, Device, ErrorKind, GpuLoader, Isa, Options, Report, Tensor};
 use weightpack_testkit::gpu::on_gpu;
 use weightpack_testkit::matrices::{DTYPES, add_specials, encode, tuned, weights};
 use weightpack_testkit::reference;
@@ -46,15 +46,7 @@ fn archives() -> [(Vec<u8>, Vec<u8>, Options); 3] {
 
 fn by_reference(archive: &[u8]) -> Vec<u8> {
     let base = oracle(&matrices("model.", 0.0, true));
-    let standard = |_, payload: &[u8], len| weightpack_zstd::decompress(payload, len).ok();
-    reference::archive_over(archive, standard, |name| Some(&base.get(name)?.2)).unwrap()
-}
-
-fn load(gpu: Option<&GpuLoader>, tensors: &[Tensor], options: &Options) -> Result<Vec<Vec<u8>>> {
-    Ok(match gpu {
-        Some(gpu) => gpu.load(tensors, options)?.0.iter().map(|buffer| buffer.to_vec().unwrap()).collect(),
-        None => weightpack::load(tensors, options)?.0.iter().map(|buffer| buffer.to_vec()).collect(),
-    })
+    reference::archive_over(archive, standard_chunk, |name| Some(&base.get(name)?.2)).unwrap()
 }
 
 fn every_mode_loads_whole_and_in_rows(gpu: Option<&GpuLoader>) {
@@ -71,7 +63,7 @@ fn every_mode_loads_whole_and_in_rows(gpu: Option<&GpuLoader>) {
                 wanted.push(&expected[tensor.name()].2[rows.start * row_len..rows.end * row_len]);
             }
         }
-        assert!(load(gpu, &parts, &options).unwrap() == wanted);
+        assert!(load_with(gpu, &parts, &options).unwrap() == wanted);
     }
 }
 
@@ -188,7 +180,7 @@ fn a_base_that_cannot_be_read_in_parts_says_why() {
     ] {
         let words = ["base/model.safetensors: ", "cannot serve as a base", cause];
         assert_says(weightpack::pack("m", &third, Cursor::new(Vec::new()), &over(&base)), &words);
-        assert_says(load(None, archive.tensors(), &over(&base)), &words);
+        assert_says(load_with(None, archive.tensors(), &over(&base)), &words);
     }
 }
 
@@ -248,14 +240,14 @@ fn a_loaded_base_becomes_its_fine_tune(gpu: Option<&GpuLoader>) {
             result
         }
     };
-    let mut held = load(None, open(base).tensors(), &options).unwrap();
+    let mut held = load_with(None, open(base).tensors(), &options).unwrap();
     let mut wrong = held.clone();
     wrong[9][1_300_000] ^= 1;
     let before = wrong.clone();
     assert_says(apply(&mut wrong), &["\"layer.twin\" differs"]);
     assert!(wrong == before);
     assert!(apply(&mut held).unwrap().bytes_in < source.len() as u64 / 2);
-    assert!(held == load(None, open(source).tensors(), &options).unwrap());
+    assert!(held == load_with(None, open(source).tensors(), &options).unwrap());
 }
 
 #[test]

@@ -87,6 +87,22 @@ pub fn load_bytes(gpu: Option<&GpuLoader>, tensors: &[Tensor]) -> Result<Vec<Vec
     })
 }
 
+/// Loads on the GPU if there is a loader.
+pub fn load_with(gpu: Option<&GpuLoader>, tensors: &[Tensor], options: &Options) -> Result<Vec<Vec<u8>>> {
+    Ok(match gpu {
+        Some(gpu) => gpu.load(tensors, options)?.0.iter().map(|buffer| buffer.to_vec().unwrap()).collect(),
+        None => weightpack::load(tensors, options)?.0.iter().map(|buffer| buffer.to_vec()).collect(),
+    })
+}
+
+/// Decodes the Zstandard and LZ4 chunks for the reference decoder.
+pub fn standard_chunk(codec: usize, payload: &[u8], len: usize) -> Option<Vec<u8>> {
+    match codec {
+        2 => weightpack_zstd::decompress(payload, len).ok(),
+        _ => lz4_flex::block::decompress(payload, len).ok(),
+    }
+}
+
 pub fn load_all(gpu: Option<&GpuLoader>, checkpoint: &Checkpoint) -> Result<Tensors> {
     let describe = |(tensor, bytes): (&Tensor, _)| {
         (tensor.name().to_owned(), (tensor.dtype().to_string(), tensor.shape().to_vec(), bytes))
