@@ -1,16 +1,8 @@
 // Widens int8 values to f16 or bf16, multiplying each row by its scale.
-#include "warp.cuh"
+#include "half.cuh"
 
 constexpr u32 THREADS = 256;
 constexpr u32 DEPTH = 16;
-
-#ifdef __CUDACC__
-INLINE u16 round_to_f16(float value) {
-    u16 bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
-}
-#endif
 
 INLINE u16 round_to_bf16(float value) {
     const u32 bits = __float_as_uint(value);
@@ -32,6 +24,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (u32 i = 0; i < DEPTH; i++) {
         const u64 at = start + i * THREADS;
-        if (at < end) out[at] = is_bf16 ? round_to_bf16(products[i]) : round_to_f16(products[i]);
+        if (at < end) out[at] = is_bf16 ? round_to_bf16(products[i]) : to_half(products[i]);
     }
 }

@@ -116,16 +116,6 @@ INLINE void undo_lossy(const Task& task, const short* lists, u32 span) {
     });
 }
 
-// The sum over this lane and those below.
-INLINE u32 running_sum(u32 count) {
-#pragma unroll
-    for (u32 by = 1; by < LANES; by *= 2) {
-        const u32 below = __shfl_up_sync(ALL_LANES, count, by);
-        count += lane_id() >= by ? below : 0;
-    }
-    return count;
-}
-
 // The base is what the target holds.
 template <class Value>
 INLINE void undo_difference(const Task& task, const u8* input, const short* lists, u32 span) {

@@ -1,20 +1,5 @@
 // The steps of HCT's decoding on either side of the inverse DCT. The layout of a piece is in src/hct/piece.rs.
-#include "warp.cuh"
-
-// The tests' host build has its own.
-#ifndef HALF_CONVERSIONS
-INLINE float from_half(u16 half) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
-    return value;
-}
-
-INLINE u16 to_half(float value) {
-    u16 half;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
-    return half;
-}
-#endif
+#include "half.cuh"
 
 namespace hct {
 
@@ -38,11 +23,7 @@ extern "C" __global__ void __launch_bounds__(hct::THREADS)
     __shared__ u32 words[THREADS], word_ranks[THREADS], warp_counts[THREADS / LANES], bounds[2];
     if (threadIdx.x < 2) bounds[threadIdx.x] = ranks[blockIdx.x + threadIdx.x] * value_bytes;
     const u32 word = words[threadIdx.x] = bitmap[blockIdx.x * THREADS + threadIdx.x];
-    u32 through = __popc(word);
-    for (u32 by = 1; by < LANES; by *= 2) {
-        const u32 before = __shfl_up_sync(ALL_LANES, through, by);
-        if (lane_id() >= by) through += before;
-    }
+    const u32 through = running_sum(__popc(word));
     if (lane_id() == LANES - 1) warp_counts[threadIdx.x / LANES] = through;
     __syncthreads();
 

@@ -124,7 +124,7 @@ struct BlockEncoder {
             symbols_of(row)[i] = fits ? symbol : model.commonest;
             misfits |= !fits << i;
         }
-        const u32 through = warp_sum_through(__popc(misfits)), total = __shfl_sync(ALL_LANES, through, LANES - 1);
+        const u32 through = running_sum(__popc(misfits)), total = __shfl_sync(ALL_LANES, through, LANES - 1);
         if (total > patches_start) return false;
         patches_start -= total;
         uint2* place = scratch.patches + patches_start + through - __popc(misfits);
@@ -271,7 +271,7 @@ INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* 
     const u32 long_frequencies = __ballot_sync(ALL_LANES, model.frequencies[lane] >= 128);
     const u32 directory = 14 + LANES + __popc(long_frequencies), streams = (directory + 4 * blocks + 1) / 2 * 2;
     const u32 stream_len = (2 * words + (2 + WIDTH) * patches + 1) / 2 * 2;
-    const u32 stream_end = streams + warp_sum_through(stream_len), end = __shfl_sync(ALL_LANES, stream_end, LANES - 1);
+    const u32 stream_end = streams + running_sum(stream_len), end = __shfl_sync(ALL_LANES, stream_end, LANES - 1);
     const u32 front_len = (end + 31) / 32 * 32;
     if (totals.overflowed || front_len >= fixed) return;
     u8* front = out + fixed - front_len;

@@ -23,15 +23,6 @@ struct Model {
     u32 commonest;
 };
 
-INLINE u32 warp_sum_through(u32 value) {
-#pragma unroll
-    for (u32 by = 1; by < LANES; by *= 2) {
-        const u32 before = __shfl_up_sync(ALL_LANES, value, by);
-        if (lane_id() >= by) value += before;
-    }
-    return value;
-}
-
 template <class T, class Join>
 INLINE T warp_join(T value, Join join) {
 #pragma unroll
@@ -109,7 +100,7 @@ INLINE void take_census(const uint4* source, u32 len, Census& census) {
         return key < 128 ? census.keys[256 + key] + census.keys[384 + key] : key / 256 == 2 ? census.keys[256 + (key % 256 ^ 128)] : 0;
     };
     const u32 odd = count(2 * thread + 1);
-    u32 through = warp_sum_through(count(2 * thread) + odd);
+    u32 through = running_sum(count(2 * thread) + odd);
     if (lane_id() == LANES - 1) census.warp_totals[warp] = through;
     __syncthreads();
     through += warp_sum(lane_id() < warp ? census.warp_totals[lane_id()] : 0);
@@ -135,7 +126,7 @@ INLINE void lay_out(u32 frequency, u32 (&buckets)[LANES], Model& model) {
         fallen = stock < BUCKET ? donor : LANES;
         if (stock < BUCKET) ample &= ~(1u << donor);
     }
-    const u32 first = warp_sum_through(frequency) - frequency;
+    const u32 first = running_sum(frequency) - frequency;
     u32 alias_rank = __shfl_sync(ALL_LANES, own, alias);
 #pragma unroll 8
     for (u32 other = 0; other < LANES; other++) {

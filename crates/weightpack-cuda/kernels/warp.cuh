@@ -1,4 +1,4 @@
-// Types and constants that all kernels share.
+// Types, constants and warp-wide steps that all kernels share.
 #pragma once
 
 using u8 = unsigned char;
@@ -20,6 +20,16 @@ INLINE u32 lane_id() { return threadIdx.x % LANES; }
 
 // The low `count` bits, for a count under 32.
 INLINE constexpr u32 ones(u32 count) { return (1u << count) - 1; }
+
+// The sum over this lane and those below it.
+INLINE u32 running_sum(u32 value) {
+#pragma unroll
+    for (u32 by = 1; by < LANES; by *= 2) {
+        const u32 lower = __shfl_up_sync(ALL_LANES, value, by);
+        if (lane_id() >= by) value += lower;
+    }
+    return value;
+}
 
 // Copies with the whole warp, in the widest unit that the two addresses' alignments have in common.
 template <class Unit>

@@ -29,16 +29,6 @@ INLINE T from_lane(T value, u32 lane) {
     return __shfl_sync(ALL_LANES, value, lane);
 }
 
-// The sum over this lane and those below it.
-INLINE u32 running_sum(u32 value) {
-#pragma unroll
-    for (u32 by = 1; by < LANES; by *= 2) {
-        const u32 lower = __shfl_up_sync(ALL_LANES, value, by);
-        if (lane_id() >= by) value += lower;
-    }
-    return value;
-}
-
 INLINE u32 warp_sum(u32 value) { return from_lane(running_sum(value), LANES - 1); }
 
 INLINE u32 warp_max(u32 value) {

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "half.h"
 #include "simt.h"
 
 // Copies a launch's arguments, and returns the call to make in each thread.

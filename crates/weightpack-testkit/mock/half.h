@@ -1,7 +1,7 @@
-// What HCT's kernels need beyond simt.h.
+// The host's form of the PTX in half.cuh.
 #pragma once
 
-#define HALF_CONVERSIONS
+#include "simt.h"
 
 // For finite values, which is all that a checked stream holds.
 inline float from_half(unsigned short half) {
