@@ -28,7 +28,7 @@ fn run() -> Result<(), Box<dyn Error>> {
     let on_device = gpu.allocate(values.len())?;
     blob::decode_on_gpu(&codec, &packed[..], on_device.slice(..), &stream)?;
 
-    let (_, by_cpu) = blob::decode(&packed)?;
+    let (_, by_cpu) = blob::decode(&packed, values.len())?;
     for (way, decoded) in
         [("to host memory", on_host), ("to device memory", on_device.to_vec()?), ("by the CPU", by_cpu)]
     {

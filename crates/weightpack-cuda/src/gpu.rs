@@ -97,6 +97,7 @@ impl Gpu {
     }
 
     /// Keeps the context current on this thread during `work`, which makes the calls within it cheaper.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         self.with(|_| Ok(work()))
     }

@@ -4,6 +4,13 @@
 //! missing. All work happens in the device's primary context, the one that PyTorch and the CUDA runtime
 //! use. Each call makes it current for its own duration only, so any thread may call and drop anything.
 //!
+//! | Module | Does |
+//! |---|---|
+//! | [`standard`] | Zstandard and LZ4, in batches or as a stream |
+//! | [`blob`] | CodecLLM's layer blobs |
+//! | [`dct`] | The 2-D DCT and its inverse |
+//! | [`hct`] | Batches of HCT tensors |
+//!
 //! ```no_run
 //! let gpu = weightpack_cuda::Gpu::open(0)?;
 //! let buffer = gpu.upload(&[1, 2, 3])?;
@@ -15,6 +22,7 @@ pub mod blob;
 pub mod dct;
 mod driver;
 mod error;
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
 pub mod filter;
 mod gpu;
 pub mod hct;
@@ -22,6 +30,7 @@ mod memory;
 mod module;
 mod nvrtc;
 mod pinned;
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
 pub mod rans;
 pub mod standard;
 mod stream;

@@ -55,7 +55,7 @@ fn check_type<T: Float>(gpu: &Gpu, [count, rows, cols]: [usize; 3], options: Opt
     let (bytes, mut output): (&[u8], _) = (bytemuck::cast_slice(&input), input.clone());
 
     let (from, to) = (gpu.upload(bytes).unwrap(), gpu.upload(&vec![0xff; bytes.len()]).unwrap());
-    dct.forward(&stream, from.slice(..), to.slice(..)).unwrap();
+    dct.forward(from.slice(..), to.slice(..), &stream).unwrap();
     to.slice(..).read(bytemuck::cast_slice_mut(&mut output)).unwrap();
     let mut expected = widen(&input);
     reference.forward(&mut expected).unwrap();
@@ -65,13 +65,13 @@ fn check_type<T: Float>(gpu: &Gpu, [count, rows, cols]: [usize; 3], options: Opt
     let buffer = gpu.allocate(size_of::<T>() + bytes.len()).unwrap();
     let place = buffer.slice(size_of::<T>()..);
     place.write(bytes).unwrap();
-    dct.inverse(&stream, place, place).unwrap();
+    dct.inverse(place, place, &stream).unwrap();
     place.read(bytemuck::cast_slice_mut(&mut output)).unwrap();
     let mut expected = widen(&input);
     reference.inverse(&mut expected).unwrap();
     assert_close(&output, &expected, &format!("the inverse of {what}"));
 
-    dct.inverse(&stream, to.slice(..), to.slice(..)).unwrap();
+    dct.inverse(to.slice(..), to.slice(..), &stream).unwrap();
     to.slice(..).read(bytemuck::cast_slice_mut(&mut output)).unwrap();
     assert_close(&output, &widen(&input), &format!("the round trip of {what}"));
     assert!(dct.scratch_len() <= bytes.len() || count * rows.min(cols) < 6, "{what} takes too much scratch");
@@ -240,7 +240,7 @@ fn streams_take_turns_with_the_scratch() {
         let buffers = inputs.each_ref().map(|input| gpu.upload(bytemuck::cast_slice(input)).unwrap());
         let streams = [gpu.new_stream().unwrap(), gpu.new_stream().unwrap()];
         for (stream, buffer) in streams.iter().zip(&buffers) {
-            dct.forward(stream, buffer.slice(..), buffer.slice(..)).unwrap();
+            dct.forward(buffer.slice(..), buffer.slice(..), stream).unwrap();
         }
         // The later stream has waited for the earlier one, so both are done.
         streams[1].synchronize().unwrap();
@@ -267,7 +267,7 @@ fn bad_arguments_are_errors() {
         ));
 
         let (dct, buffer) = (Dct::<f32>::new(&gpu, 4, 4).unwrap(), gpu.allocate(256).unwrap());
-        let run = |from, to| dct.forward(&gpu.default_stream(), buffer.slice(from), buffer.slice(to));
+        let run = |from, to| dct.forward(buffer.slice(from), buffer.slice(to), &gpu.default_stream());
         for (from, to, cause) in [
             (0..64, 128..256, "output has 128"),
             (0..60, 0..60, "whole number"),

@@ -66,7 +66,7 @@ fn a_batch_gives_the_cpus_values_in_every_type_and_place() {
             .for_each(|(got, stream)| assert_matches_cpu(got, stream, &ReadOptions::new()));
         assert_eq!((&tensors[2].shape[..], &tensors[4].shape[..]), (&[101][..], &[21, 211][..]));
         let (bytes_in, bytes_out) = (streams.concat().len() as u64, 4 * values.concat().len() as u64);
-        assert_eq!((stats.tensors, stats.input_bytes, stats.output_bytes), (8, bytes_in, bytes_out));
+        assert_eq!((stats.tensors, stats.bytes_in, stats.bytes_out), (8, bytes_in, bytes_out));
         assert_eq!((stats.scratch_bytes, stats.ratio()), (0, bytes_out as f64 / bytes_in as f64));
         assert!(stats.to_string().starts_with("8 tensors, 0.0"), "{stats}");
 

@@ -7,8 +7,7 @@
 //! ```
 
 use crate::Error;
-use crate::error::error;
-use crate::hct::{self, Content, ReadOptions, Spectrum, WriteOptions};
+use crate::hct::{self, ReadOptions, Spectrum, WriteOptions};
 
 /// How far a measured cosine may be from the expected one.
 pub const TOLERANCE: f64 = 1e-4;
@@ -82,9 +81,7 @@ pub fn run<E: From<Error>>(
         let input: Vec<f32> = (0..side * side).map(value).collect();
         let stream = hct::encode(&input, &shape, &WriteOptions::new(retention).zstd(false))?.bytes;
         let tensor = hct::parse(&stream, &ReadOptions::new())?;
-        let Content::Spectrum(spectrum) = tensor.content() else {
-            return Err(error!(Corrupt, "{name} was encoded without coefficients").into());
-        };
+        let spectrum = tensor.spectrum().expect("V3 holds coefficients");
         let output = decode(spectrum)?;
 
         let (input_length, output_length) = (dot(&input, &input).sqrt(), dot(&output, &output).sqrt());

@@ -20,4 +20,4 @@ mod parallel;
 mod transform;
 
 pub use error::{Error, ErrorKind};
-pub use transform::{Dct, Real};
+pub use transform::{Dct, MAX_SIDE, Real};

@@ -154,7 +154,7 @@ fn outcomes(py: Python<'_>, results: Result<Vec<ItemResult>>) -> Outcomes<'_> {
         Err(error) => {
             use ItemError::*;
             let kind = match error {
-                NeedsDictionary { .. } | OutputTooSmall { .. } | ScratchLimit { .. } => {
+                MissingDictionary { .. } | OutputTooLarge { .. } | ScratchLimit { .. } => {
                     ErrorKind::BadArgument
                 }
                 _ => ErrorKind::Corrupt,

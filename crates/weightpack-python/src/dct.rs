@@ -93,6 +93,6 @@ fn for_gpu<T: Real + Pod>(ordinal: usize, rows: usize, cols: usize, choices: Cho
             stream.wait(&before.stream()?.record()?)?;
         }
         let (from, to) = (from.on_gpu(before)?, to.on_gpu(queue)?);
-        Ok(if inverse { plan.inverse(&stream, from, to) } else { plan.forward(&stream, from, to) }?)
+        Ok(if inverse { plan.inverse(from, to, &stream) } else { plan.forward(from, to, &stream) }?)
     }))
 }

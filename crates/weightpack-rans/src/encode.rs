@@ -1,5 +1,7 @@
 //! Encoding a chunk: choosing between its forms and writing the payload.
 
+use std::fmt;
+
 use crate::Isa;
 use crate::coder::{EncodeTable, Writer, prefetch};
 use crate::layout::{ALIGNMENT, CODED, CONSTANT, GROUP, LANES, ROW, STORED};
@@ -13,6 +15,12 @@ pub struct Encoder {
     rival: Vec<u8>,
     /// A sample of the chunk, and later one of its byte planes.
     scratch: Vec<u8>,
+}
+
+impl fmt::Debug for Encoder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Encoder").field("isa", &self.parts.isa).finish_non_exhaustive()
+    }
 }
 
 /// What a filter knows of the values that it made.
@@ -71,6 +79,7 @@ impl Encoder {
 
     /// Guesses from a sample how long [`Encoder::encode`]'s payload would be, for values of 1, 2 or 4 bytes. For a
     /// chunk of the usual size it is seldom a thousandth too high.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn estimate(&mut self, data: &[u8], width: usize) -> Option<usize> {
         let values =
             Some(width).filter(|width| matches!(width, 1 | 2 | 4)).map(|width| data.len() / width)?;

@@ -21,7 +21,8 @@ pub(crate) const STORED: u8 = 0;
 pub(crate) const CONSTANT: u8 = 1;
 pub(crate) const CODED: u8 = 2;
 
-/// A parsed payload. All ranges in it lie within the payload.
+/// A payload that has been parsed and validated, and is ready to decode.
+// All ranges in it lie within the payload.
 #[derive(Debug)]
 pub struct Chunk<'a> {
     pub(crate) payload: &'a [u8],
@@ -137,6 +138,7 @@ impl<'a> Chunk<'a> {
     }
 
     /// The bytes that the parts' ranges refer to.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn payload(&self) -> &'a [u8] {
         self.payload
     }
@@ -147,6 +149,7 @@ impl<'a> Chunk<'a> {
     }
 
     /// One part, or one for each byte plane. Byte planes hold one-byte values.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn parts(&self) -> &[Part] {
         &self.parts
     }

@@ -20,7 +20,9 @@
 mod coder;
 mod decode;
 mod encode;
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
 pub mod filter;
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
 pub mod layout;
 mod model;
 mod rows;
@@ -28,6 +30,7 @@ mod table;
 
 pub use coder::Isa;
 pub use encode::Encoder;
+#[doc(inline)]
 pub use layout::Chunk;
 
 /// Why a payload does not decode.
@@ -47,5 +50,6 @@ pub enum Error {
 
 impl Error {
     /// A block's symbols do not use up its stream exactly, or leave a state out of place.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub const BAD_STREAM: Self = Self::Corrupt("a block's stream does not match its symbols");
 }

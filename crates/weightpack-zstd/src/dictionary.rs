@@ -39,6 +39,7 @@ impl Dictionary {
     }
 
     /// The tables and offsets of a trained dictionary.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn header(&self) -> Option<&DictionaryHeader> {
         self.0.trained.as_ref().map(|(header, _)| header)
     }

@@ -152,7 +152,7 @@ impl<'a> Job<'a> {
         }
         let mut compress =
             CompressOptions::new(level).threads(arguments.threads).checksum(!arguments.no_check);
-        let mut decompress = DecompressOptions::new().verify_checksum(!arguments.no_check);
+        let mut decompress = DecompressOptions::new().verify_checksums(!arguments.no_check);
         if let Some(log) = arguments.long {
             compress = compress.long_matches(true).window_log(log.min(*weightpack_zstd::WINDOW_LOGS.end()));
             decompress = decompress.max_window(weightpack_zstd::DEFAULT_MAX_WINDOW.max(1 << log));

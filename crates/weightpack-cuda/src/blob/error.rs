@@ -38,6 +38,14 @@ pub enum Error {
         /// The header's decoded size.
         stated: usize,
     },
+    /// The layer has more values than the caller allows.
+    #[error("the layer blob's decoded size is {stated}, over the limit of {limit}")]
+    OutputTooLarge {
+        /// The header's decoded size.
+        stated: usize,
+        /// The caller's limit.
+        limit: usize,
+    },
     /// The layer or its payload has 4 GiB or more, which a header cannot state.
     #[error("a layer blob holds less than 4 GiB")]
     TooLarge,

@@ -26,15 +26,15 @@ pub fn encode_on_gpu<'a>(
     codec: &Codec,
     values: impl Into<Input<'a>>,
     rows: u32,
-    columns: u32,
+    cols: u32,
     stream: &Stream,
 ) -> Result<Vec<u8>, Error> {
     let values = values.into();
-    check_shape(rows, columns, values.len())?;
+    check_shape(rows, cols, values.len())?;
     let mut blob = vec![0; SHORT_LEN + compress_bound(values.len())];
     let len = codec.compress(&mut [Item::new(values, &mut blob[SHORT_LEN..])], stream)?[0]
         .map_err(Error::GpuPayload)?;
-    blob[..SHORT_LEN].copy_from_slice(&short_header(rows, columns, len)?);
+    blob[..SHORT_LEN].copy_from_slice(&short_header(rows, cols, len)?);
     blob.truncate(SHORT_LEN + len);
     Ok(blob)
 }
@@ -84,16 +84,9 @@ pub fn decode_scaled_on_gpu<'a>(
         while first < count {
             let end = if count - first <= TILE { count } else { first + (count - first) / 2 };
             let grid = Grid { blocks: (end - first).div_ceil(TILE) as u32, threads: THREADS, shared: 0 };
-            let (columns, is_bf16) = (header.columns.into(), (float == Float::Bf16).into());
-            let arguments = [
-                values.address(),
-                first as u64,
-                end as u64,
-                columns,
-                room.address(),
-                is_bf16,
-                output.address(),
-            ];
+            let (cols, is_bf16) = (header.cols.into(), (float == Float::Bf16).into());
+            let arguments =
+                [values.address(), first as u64, end as u64, cols, room.address(), is_bf16, output.address()];
             // SAFETY: there is a scale for each row, and the aligned output has two bytes for each value.
             unsafe { kernel.launch(stream, grid, arguments) }?;
             first = end;
@@ -130,7 +123,7 @@ fn decode_payload(
     let item = Item::new(blob.slice(header.header_len..blob.len()), values);
     match codec.decompress(Format::Zstd, &mut [item], stream)?[0] {
         Ok(len) => header.check_content(len as u64),
-        Err(ItemError::OutputTooSmall { len }) => Err(Error::LongContent { stated: len }),
+        Err(ItemError::OutputTooLarge { limit: len }) => Err(Error::LongContent { stated: len }),
         Err(other) => Err(Error::GpuPayload(other)),
     }
 }

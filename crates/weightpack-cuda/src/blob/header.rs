@@ -17,7 +17,7 @@ pub struct Header {
     /// The number of rows, each of which has its own scale.
     pub rows: u32,
     /// The number of values in a row.
-    pub columns: u32,
+    pub cols: u32,
     /// The bytes before the payload: 21 or 48.
     pub header_len: usize,
     /// The bytes of the Zstandard frame.
@@ -53,15 +53,15 @@ impl Header {
             _ => {}
         }
         let first = if header_len == SHORT_LEN { 1 } else { 2 };
-        let [rows, columns, decoded_len, payload_len] = [0, 1, 2, 3].map(|index| word(first + index));
-        agree("decoded size", decoded_len, "rows times columns", u64::from(rows) * u64::from(columns))?;
+        let [rows, cols, decoded_len, payload_len] = [0, 1, 2, 3].map(|index| word(first + index));
+        agree("decoded size", decoded_len, "rows times columns", u64::from(rows) * u64::from(cols))?;
         agree(
             "payload size",
             payload_len,
             "the payload's length",
             blob_len.saturating_sub(header_len as u64),
         )?;
-        let header = Self { rows, columns, header_len, payload_len: payload_len as usize };
+        let header = Self { rows, cols, header_len, payload_len: payload_len as usize };
         if let Ok(Frame::Data(frame)) = Frame::parse(&start[header_len..])
             && let Some(len) = frame.content_size
         {
@@ -72,10 +72,11 @@ impl Header {
 
     /// The number of values, which is the decoded size in bytes.
     pub fn values(&self) -> usize {
-        self.rows as usize * self.columns as usize
+        self.rows as usize * self.cols as usize
     }
 
     /// Checks the decoded size against the length of the payload's content.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn check_content(&self, len: u64) -> Result<(), Error> {
         agree("decoded size", self.values() as u32, "the length of the payload's content", len)
     }
@@ -90,13 +91,13 @@ fn agree(field: &'static str, stated: u32, measure: &'static str, actual: u64) -
 }
 
 /// Checks that a layer fits a header, and has `len` values.
-pub(super) fn check_shape(rows: u32, columns: u32, len: usize) -> Result<(), Error> {
-    let needed = rows.checked_mul(columns).ok_or(Error::TooLarge)? as usize;
+pub(super) fn check_shape(rows: u32, cols: u32, len: usize) -> Result<(), Error> {
+    let needed = rows.checked_mul(cols).ok_or(Error::TooLarge)? as usize;
     if len == needed { Ok(()) } else { Err(Error::WrongLength { what: "values", needed, given: len }) }
 }
 
 /// The short header of a layer whose shape has been checked.
-pub(super) fn short_header(rows: u32, columns: u32, payload_len: usize) -> Result<Vec<u8>, Error> {
-    let words = [rows, columns, rows * columns, payload_len.try_into().map_err(|_| Error::TooLarge)?];
+pub(super) fn short_header(rows: u32, cols: u32, payload_len: usize) -> Result<Vec<u8>, Error> {
+    let words = [rows, cols, rows * cols, payload_len.try_into().map_err(|_| Error::TooLarge)?];
     Ok([&MAGIC[..], words.map(u32::to_le_bytes).as_flattened(), &[INT8]].concat())
 }

@@ -6,8 +6,8 @@
 //! use weightpack_cuda::blob;
 //!
 //! let packed = blob::encode(&[1, 2, 3, 4, 5, 6], 2, 3, 3)?;
-//! let (header, values) = blob::decode(&packed)?;
-//! assert_eq!((header.rows, header.columns, values), (2, 3, vec![1, 2, 3, 4, 5, 6]));
+//! let (header, values) = blob::decode(&packed, 1 << 30)?;
+//! assert_eq!((header.rows, header.cols, values), (2, 3, vec![1, 2, 3, 4, 5, 6]));
 //! # Ok::<(), blob::Error>(())
 //! ```
 
@@ -20,15 +20,18 @@ pub use gpu::{Float, decode_on_gpu, decode_scaled_on_gpu, encode_on_gpu};
 pub use header::{Header, is_blob};
 
 /// Makes a blob with the short header, on the CPU, at a Zstandard level.
-pub fn encode(values: &[u8], rows: u32, columns: u32, level: i32) -> Result<Vec<u8>, Error> {
-    header::check_shape(rows, columns, values.len())?;
+pub fn encode(values: &[u8], rows: u32, cols: u32, level: i32) -> Result<Vec<u8>, Error> {
+    header::check_shape(rows, cols, values.len())?;
     let payload = weightpack_zstd::compress(values, level);
-    Ok([header::short_header(rows, columns, payload.len())?, payload].concat())
+    Ok([header::short_header(rows, cols, payload.len())?, payload].concat())
 }
 
-/// Decodes a blob on the CPU.
-pub fn decode(blob: &[u8]) -> Result<(Header, Vec<u8>), Error> {
+/// Decodes a blob on the CPU, unless it has over `max_size` values.
+pub fn decode(blob: &[u8], max_size: usize) -> Result<(Header, Vec<u8>), Error> {
     let header = Header::parse(blob, blob.len() as u64)?;
+    if header.values() > max_size {
+        return Err(Error::OutputTooLarge { stated: header.values(), limit: max_size });
+    }
     let values = weightpack_zstd::decompress(&blob[header.header_len..], header.values()).map_err(
         |error| match error {
             weightpack_zstd::Error::OutputTooLarge { .. } => Error::LongContent { stated: header.values() },

@@ -5,8 +5,8 @@
 //!
 //! let gpu = Gpu::open(0)?;
 //! let dct = Dct::<f32>::new(&gpu, 576, 576)?;
-//! let matrix = gpu.upload(bytemuck::cast_slice(&vec![1.0f32; 576 * 576]))?;
-//! dct.forward(&gpu.default_stream(), matrix.slice(..), matrix.slice(..))?;
+//! let matrix = gpu.upload(&1.0f32.to_le_bytes().repeat(576 * 576))?;
+//! dct.forward(matrix.slice(..), matrix.slice(..), &gpu.default_stream())?;
 //! # Ok::<(), weightpack_cuda::dct::Error>(())
 //! ```
 
@@ -23,8 +23,7 @@ mod tile;
 use std::fmt;
 use std::marker::PhantomData;
 
-use bytemuck::Pod;
-use weightpack_dct::Real;
+pub use weightpack_dct::Real;
 
 pub use crate::nvrtc::{CacheStats, cache_stats};
 use crate::{DeviceSlice, Gpu, Stream};
@@ -96,7 +95,7 @@ pub struct Dct<T> {
     values: PhantomData<T>,
 }
 
-impl<T: Real + Pod> Dct<T> {
+impl<T: Real> Dct<T> {
     /// Plans for matrices of `rows` by `cols`.
     ///
     /// # Errors
@@ -116,12 +115,12 @@ impl<T: Real + Pod> Dct<T> {
     ///
     /// # Errors
     /// If they differ in length, overlap in part, are misaligned, or are not a whole number of matrices.
-    pub fn forward(&self, stream: &Stream, from: DeviceSlice<'_>, to: DeviceSlice<'_>) -> Result<()> {
+    pub fn forward(&self, from: DeviceSlice<'_>, to: DeviceSlice<'_>, stream: &Stream) -> Result<()> {
         self.plan.run(stream, from, to, Direction::Forward, &self.scratch)
     }
 
     /// As [`Dct::forward`], for the inverse.
-    pub fn inverse(&self, stream: &Stream, from: DeviceSlice<'_>, to: DeviceSlice<'_>) -> Result<()> {
+    pub fn inverse(&self, from: DeviceSlice<'_>, to: DeviceSlice<'_>, stream: &Stream) -> Result<()> {
         self.plan.run(stream, from, to, Direction::Inverse, &self.scratch)
     }
 

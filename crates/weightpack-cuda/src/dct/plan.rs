@@ -1,5 +1,7 @@
 //! Chooses a kernel for each side of a matrix, and checks what the kernels are given.
 
+use weightpack_dct::MAX_SIDE;
+
 use super::direct::Direct;
 use super::error::{Result, require};
 use super::fft::{self, Fft};
@@ -12,7 +14,7 @@ use super::{Method, Options};
 use crate::{DeviceSlice, Gpu, Stream};
 
 /// Keeps the kernels' indices along a line within 32 bits.
-const MAX_SIDE: usize = 1 << 29;
+const _: () = assert!(MAX_SIDE <= 1 << 29);
 /// The most lines in a launch.
 const MAX_LINES: usize = 1 << 30;
 

@@ -141,8 +141,8 @@ impl<'a, Data: Send> Batch<'a, Data> {
         if let Content::Plain(_) = tensor.content() {
             state.stats.bytes_decoded_on_cpu += len as u64;
         }
-        state.stats.input_bytes += self.inputs[index].bytes.len() as u64;
-        state.stats.output_bytes += len as u64;
+        state.stats.bytes_in += self.inputs[index].bytes.len() as u64;
+        state.stats.bytes_out += len as u64;
         let next = self.needs_scratch(&tensor).then(|| {
             state.scratch_taken = !state.set_aside.is_empty();
             state.set_aside.pop_front()

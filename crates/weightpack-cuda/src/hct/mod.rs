@@ -11,7 +11,7 @@
 //! let mut decoder = Decoder::new(&Gpu::open(0)?, 0)?;
 //! let (tensors, stats) = decoder.decode(&[Input::new(&file)], Dtype::Bf16)?;
 //! println!("{:?}: {stats}", tensors[0].shape);
-//! # Ok::<(), weightpack_cuda::dct::Error>(())
+//! # Ok::<(), weightpack_cuda::hct::Error>(())
 //! ```
 
 mod batch;
@@ -23,11 +23,12 @@ use std::fmt;
 use std::time::Instant;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use weightpack_dct::hct::{self, Encoded, Spectrum};
-pub use weightpack_dct::hct::{Dtype, ReadOptions, WriteOptions};
+use weightpack_dct::hct;
+pub use weightpack_dct::hct::{Dtype, Encoded, ReadOptions, Spectrum, WriteOptions};
 
+pub use crate::dct::Error;
 use crate::dct::error::{Result, require};
-use crate::dct::{Dct, Error, Options};
+use crate::dct::{Dct, Options};
 use crate::{DeviceBuffer, DeviceSlice, Gpu};
 use batch::Output;
 use engine::{Engine, Target};
@@ -63,6 +64,7 @@ impl fmt::Debug for Input<'_> {
 
 /// A decoded tensor.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Decoded<Data> {
     /// Its shape.
     pub shape: Vec<usize>,
@@ -180,7 +182,7 @@ impl Decoder {
         let finished = engine.finish();
         let (tensors, stats) = queued?;
         finished?;
-        Ok((tensors, Stats { scratch_bytes: engine.scratch_len() as u64, time: start.elapsed(), ..stats }))
+        Ok((tensors, Stats { scratch_bytes: engine.scratch_len() as u64, elapsed: start.elapsed(), ..stats }))
     }
 }
 

@@ -10,33 +10,33 @@ pub struct Stats {
     /// The tensors decoded.
     pub tensors: usize,
     /// The bytes of the inputs.
-    pub input_bytes: u64,
+    pub bytes_in: u64,
     /// The bytes of the outputs.
-    pub output_bytes: u64,
+    pub bytes_out: u64,
     /// The share of those that came from HCTN, which has no DCT. The CPU decompresses it.
     pub bytes_decoded_on_cpu: u64,
     /// The device scratch that the decoder has needed so far, and keeps.
     pub scratch_bytes: u64,
     /// The time from the call to the end of the GPU's work.
-    pub time: Duration,
+    pub elapsed: Duration,
 }
 
 impl Stats {
     /// Output bytes for each input byte.
     pub fn ratio(&self) -> f64 {
-        self.output_bytes as f64 / self.input_bytes.max(1) as f64
+        self.bytes_out as f64 / self.bytes_in.max(1) as f64
     }
 
     /// Output bytes a second.
     pub fn rate(&self) -> f64 {
-        self.output_bytes as f64 / self.time.as_secs_f64().max(1e-9)
+        self.bytes_out as f64 / self.elapsed.as_secs_f64().max(1e-9)
     }
 }
 
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [input, output] = [self.input_bytes, self.output_bytes].map(|bytes| bytes as f64 / 1e6);
-        let (ratio, time, rate) = (self.ratio(), self.time.as_secs_f64() * 1e3, self.rate() / 1e9);
+        let [input, output] = [self.bytes_in, self.bytes_out].map(|bytes| bytes as f64 / 1e6);
+        let (ratio, time, rate) = (self.ratio(), self.elapsed.as_secs_f64() * 1e3, self.rate() / 1e9);
         write!(f, "{} tensor{}, ", self.tensors, if self.tensors == 1 { "" } else { "s" })?;
         write!(f, "{input:.2} MB to {output:.2} MB ({ratio:.2}x) in {time:.2} ms, {rate:.1} GB/s")?;
         if self.bytes_decoded_on_cpu > 0 {

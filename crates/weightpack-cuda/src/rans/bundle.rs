@@ -8,8 +8,10 @@ use super::{Decoder, Launch};
 use crate::filter::Filters;
 use crate::{DeviceBuffer, DeviceSlice, PinnedBuffer, Result, Stream};
 
-/// Where a [`Bundle`] keeps its compressed bytes.
+/// Where tensors that stay compressed keep their bytes.
+// `weightpack::resident` exports this, so it is within the promise of compatibility.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Home {
     /// In the GPU's memory.
     Gpu,

@@ -148,7 +148,7 @@ fn encode_wave(
         delivery.push(&header.to_le_bytes()[..BlockHeader::LEN]);
         let end = start + usize::from(delivery.header_len) + len as usize;
         if end > item.output.len() {
-            results[*index] = Err(ItemError::OutputTooSmall { len: item.output.len() });
+            results[*index] = Err(ItemError::OutputTooLarge { limit: item.output.len() });
             continue;
         }
         results[*index] = Ok(end);

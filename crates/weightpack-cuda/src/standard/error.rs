@@ -19,21 +19,23 @@ pub enum ItemError {
     #[error("the {0} is damaged: its checksum does not match")]
     ChecksumMismatch(Format),
     /// The frame names a dictionary that the codec was not given. LZ4 dictionaries are not supported.
-    #[error("the frame needs dictionary {id}, which was not given")]
-    NeedsDictionary {
+    #[error("the frame needs dictionary {needed}, which was not given")]
+    MissingDictionary {
         /// The ID in the frame.
-        id: u32,
+        needed: u32,
     },
     /// The result does not fit the item's output.
-    #[error("the result is larger than its output of {len} bytes")]
-    OutputTooSmall {
+    #[error("the result is larger than its output of {limit} bytes")]
+    OutputTooLarge {
         /// The length of the output.
-        len: usize,
+        limit: usize,
     },
     /// A frame that is decoded in parts needs too much of its content kept.
-    #[error("the frame's window is over the limit of {limit} bytes")]
+    #[error("the frame needs a window of {window} bytes, over the limit of {limit}")]
     WindowTooLarge {
-        /// The limit.
+        /// The window that the frame needs, in bytes.
+        window: u64,
+        /// The limit in force, in bytes.
         limit: u64,
     },
     /// A part of the item that must be on the device in one piece does not fit the scratch limit.

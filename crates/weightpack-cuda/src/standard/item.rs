@@ -29,6 +29,7 @@ impl fmt::Display for Format {
 
 /// Bytes to read.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Input<'a> {
     /// In host memory. Page-locked memory is copied faster.
     Host(&'a [u8]),
@@ -38,6 +39,7 @@ pub enum Input<'a> {
 
 /// Room to write to.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Output<'a> {
     /// In host memory.
     Host(&'a mut [u8]),

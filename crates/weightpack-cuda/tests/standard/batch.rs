@@ -58,7 +58,7 @@ fn host_and_device_items_mix_and_a_bad_one_fails_alone() {
                 .collect();
             let mut expected: Vec<_> = contents.iter().cloned().map(Ok).collect();
             (cases[2].0, expected[2]) = (&inputs[2][..99], Err(ItemError::Truncated(format)));
-            (cases[7].1, expected[7]) = (5999, Err(ItemError::OutputTooSmall { len: 5999 }));
+            (cases[7].1, expected[7]) = (5999, Err(ItemError::OutputTooLarge { limit: 5999 }));
             (cases[9].0, expected[9]) = (&[], Err(ItemError::Truncated(format)));
             assert!(run_mixed(&codec, Some(format), &cases) == expected, "{format}");
             assert!(run_mixed(&codec, Some(format), &[]).is_empty());

@@ -36,10 +36,9 @@ fn both_headers_and_both_encoders_decode_every_way() {
                     || packed == assemble(&[300, 256, 76_800, payload.len() as u32], &[0], payload)
             );
             assert!(zstd::decode_all(payload).unwrap() == values);
-            let (header, decoded) = blob::decode(&packed).unwrap();
+            let (header, decoded) = blob::decode(&packed, values.len()).unwrap();
             assert!(
-                (header.rows, header.columns, header.header_len) == (300, 256, header_len)
-                    && decoded == values
+                (header.rows, header.cols, header.header_len) == (300, 256, header_len) && decoded == values
             );
             assert_eq!(Header::parse(&packed[..Header::MAX_START_LEN], packed.len() as u64), Ok(header));
 
@@ -105,7 +104,7 @@ fn sizes_that_disagree_are_refused_by_name() {
         ];
         for (packed, message) in cases {
             let errors = [
-                blob::decode(&packed).unwrap_err(),
+                blob::decode(&packed, 999).unwrap_err(),
                 blob::decode_on_gpu(&codec, &packed[..], out.slice(..), &stream).unwrap_err(),
             ];
             assert!(
@@ -123,5 +122,20 @@ fn sizes_that_disagree_are_refused_by_name() {
         assert_eq!(scale(&[1.0; 6], out.slice(1..)), Some(Error::Misaligned));
         assert_eq!(blob::encode(&[0; 5], 2, 3, 1).err(), wrong("values", 6, 5));
         assert_eq!(blob::encode(&[], 1 << 16, 1 << 16, 1), Err(Error::TooLarge));
+    });
+}
+
+#[test]
+fn a_small_blob_of_a_huge_layer_is_refused_by_its_header() {
+    on_gpu(|| {
+        let (codec, blocks) = (codec(), [2, 0, 0x10, 7].repeat((1 << 15) - 2));
+        let payload = [&[0x28, 0xb5, 0x2f, 0xfd, 0, 0x38], &blocks[..], &[3, 0, 0x10, 7]].concat();
+        let (stated, limit) = ((1 << 32) - (1 << 17), 1 << 30);
+        let packed = assemble(&[(1 << 15) - 1, 1 << 17, stated as u32, payload.len() as u32], &[0], &payload);
+        assert_eq!(blob::decode(&packed, limit), Err(Error::OutputTooLarge { stated, limit }));
+        assert_eq!(
+            blob::decode_on_gpu(&codec, &packed[..], &mut [0; 9][..], &codec.gpu().default_stream()),
+            Err(Error::WrongLength { what: "bytes of output", needed: stated, given: 9 })
+        );
     });
 }

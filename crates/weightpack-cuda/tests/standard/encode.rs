@@ -71,7 +71,7 @@ fn a_short_output_fails_alone() {
         let frame = encode_all(&codec, &[(&content, 80_000)]).remove(0).unwrap();
         let results =
             encode_all(&codec, &[(&content, frame.len() - 1), (&content, 0), (&content, frame.len())]);
-        let short = |len| Err(ItemError::OutputTooSmall { len });
+        let short = |len| Err(ItemError::OutputTooLarge { limit: len });
         assert!(results == [short(frame.len() - 1), short(0), Ok(frame)]);
     });
 }

@@ -89,8 +89,24 @@ fn a_frame_may_be_larger_than_the_gpu_but_its_window_may_not() {
         let (codec, content) = (codec(), echoes(12));
         let mut frame = narrow_frame(&content, false);
         assert!(in_parts(&codec, Format::Zstd, &frame, 1 << 20) == Ok(content));
-        frame[5] = 22 << 3;
-        let limit = 1 << 31;
-        assert_eq!(in_parts(&codec, Format::Zstd, &frame, 1 << 20), Err(ItemError::WindowTooLarge { limit }));
+        frame[5] = 18 << 3;
+        let too_large = ItemError::WindowTooLarge { window: 1 << 28, limit: 1 << 27 };
+        assert_eq!(in_parts(&codec, Format::Zstd, &frame, 1 << 20), Err(too_large));
+    });
+}
+
+#[test]
+fn the_window_limit_can_be_moved_up_to_2_gib() {
+    on_gpu(|| {
+        let (codec, stream) = (codec(), codec().gpu().default_stream());
+        let first_part = |log: u8, limit| {
+            let mut decoder = StreamDecoder::new(&codec, Format::Zstd, 99).unwrap().max_window(limit);
+            decoder.push(&[0x28, 0xb5, 0x2f, 0xfd, 0, (log - 10) << 3, 8, 0, 0, 7], &stream).unwrap();
+            decoder.decode(&stream).unwrap().map(|part| part.unwrap().to_vec().unwrap())
+        };
+        let too_large = |window, limit| Err(ItemError::WindowTooLarge { window, limit });
+        assert_eq!([first_part(12, 4096), first_part(31, u64::MAX)], [Ok(vec![7]), Ok(vec![7])]);
+        assert_eq!(first_part(12, 4095), too_large(4096, 4095));
+        assert_eq!(first_part(32, u64::MAX), too_large(1 << 32, 1 << 31));
     });
 }

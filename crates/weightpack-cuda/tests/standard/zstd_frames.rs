@@ -147,7 +147,7 @@ fn dictionaries_are_used_and_asked_for() {
             assert_decodes(&codec().dictionary(&Dictionary::new(dictionary).unwrap()).unwrap(), Zstd, &pairs);
 
             let expected = match zstd::zstd_safe::get_dict_id_from_dict(dictionary) {
-                Some(id) => ItemError::NeedsDictionary { id: id.get() },
+                Some(id) => ItemError::MissingDictionary { needed: id.get() },
                 None => ItemError::Corrupt(Zstd, "a match starts before the content, or needs a dictionary"),
             };
             assert_eq!(decode(&codec(), Zstd, &pairs[0].0, 900), Err(expected));
@@ -166,7 +166,7 @@ fn zeros_with_no_declared_size_are_measured_and_decoded() {
         stream.fill(out.slice(..), 1).unwrap();
         let mut items = [Item::new(&frame[..], out.slice(..)), Item::new(&frame[..], out.slice(..0))];
         let results = codec.decompress(Zstd, &mut items, &stream).unwrap();
-        assert_eq!(results, [Ok(len), Err(ItemError::OutputTooSmall { len: 0 })]);
+        assert_eq!(results, [Ok(len), Err(ItemError::OutputTooLarge { limit: 0 })]);
         assert!(out.to_vec().unwrap().chunks(1 << 16).all(|chunk| chunk == [0; 1 << 16]));
     });
 }

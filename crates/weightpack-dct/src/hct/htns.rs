@@ -7,6 +7,7 @@ use super::spectrum::Storage;
 use super::{Content, Layout, Precision, ReadOptions, Spectrum, Tensor, shape, wrapper};
 use crate::error::{Result, ensure, error, zeroed};
 use crate::parallel;
+use crate::transform::check_sides;
 
 const HEADER_LEN: usize = 96;
 const ENTRY_LEN: usize = 24;
@@ -21,6 +22,7 @@ struct Header {
     fragments: usize,
     shape: Vec<usize>,
     len: usize,
+    rows: usize,
 }
 
 struct Fragment<'a> {
@@ -33,7 +35,7 @@ struct Fragment<'a> {
 pub(super) fn parse(file: &[u8], options: &ReadOptions) -> Result<Tensor<'static>> {
     let mut reader = Reader::new(file, "HTNS file");
     let header = Header::parse(reader.take(HEADER_LEN)?, options)?;
-    let Header { len, fragments: total, .. } = header;
+    let Header { len, rows, fragments: total, .. } = header;
     let mut fragments = index(&header, reader)?;
     fragments.truncate(options.fragments.unwrap_or(total));
 
@@ -60,8 +62,6 @@ pub(super) fn parse(file: &[u8], options: &ReadOptions) -> Result<Tensor<'static
         }
     });
 
-    // Unlike V3, the first dimension gives the rows.
-    let rows = if header.shape.len() < 2 { 1 } else { header.shape[0] };
     Ok(Tensor {
         shape: header.shape,
         layout: Layout::Htns,
@@ -92,7 +92,10 @@ impl Header {
         let shape = shape::of_header(sides, rank, options)?;
         let len = shape::count(&shape, options.max_values)?;
         ensure!(len > 0, WrongShape, "the stored shape {shape:?} is empty");
-        Ok(Self { checksums: flags & FRAGMENT_CHECKSUMS != 0, fragments, shape, len })
+        // Unlike V3, the first dimension gives the rows.
+        let rows = if shape.len() < 2 { 1 } else { shape[0] };
+        check_sides(rows, len / rows)?;
+        Ok(Self { checksums: flags & FRAGMENT_CHECKSUMS != 0, fragments, shape, len, rows })
     }
 }
 

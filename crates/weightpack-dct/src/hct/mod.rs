@@ -35,14 +35,14 @@ mod v3_header;
 mod wrapper;
 mod write;
 
-pub use checks::Checks;
 pub use detect::is_hct;
 pub use model::{Entry, V3_DTYPE, entries};
-pub use plain::{Dtype, Plain};
-pub use shape::matrix_shape;
+pub use plain::Dtype;
 pub use spectrum::{Precision, Spectrum};
-pub use tensor::{Content, Layout, Tensor};
-pub use write::{Encoded, WriteOptions, encode, encode_coefficients, encode_with};
+pub use tensor::{Layout, Tensor};
+pub use write::{Encoded, WriteOptions, encode};
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
+pub use {checks::Checks, plain::Plain, shape::matrix_shape, tensor::Content, write::encode_with};
 
 use crate::error::{Result, ensure, error};
 use detect::Container;
@@ -100,12 +100,14 @@ pub fn parse<'a>(bytes: &'a [u8], options: &ReadOptions) -> Result<Tensor<'a>> {
 /// As [`parse`], but leaves the checks that read every value to be made while the values are copied.
 ///
 /// It gives none for anything but a bare V3-A or V2 stream of sound structure. [`parse`] reads or refuses the rest.
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
 pub fn parse_unchecked<'a>(bytes: &'a [u8], options: &ReadOptions) -> Option<(Tensor<'a>, Checks<'a>)> {
     let is_bare = matches!(Container::of(bytes), Container::Envelope);
     (is_bare && options.fragments != Some(0)).then(|| v3::parse_unchecked(bytes, options))?
 }
 
 /// As [`parse`], with memory from [`Tensor::into_buffer`] to decode a Zstandard frame into.
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
 pub fn parse_with_buffer<'a>(bytes: &'a [u8], options: &ReadOptions, buffer: Vec<u8>) -> Result<Tensor<'a>> {
     ensure!(options.fragments != Some(0), InvalidArgument, "at least one fragment must be read");
     match Container::of(bytes) {

@@ -19,6 +19,7 @@ const MAX_HEADER_LEN: usize = 100_000_000;
 
 /// A tensor of a model file.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Entry {
     /// Its name.
     pub name: String,

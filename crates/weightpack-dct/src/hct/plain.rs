@@ -9,8 +9,9 @@ use crate::error::{Result, zeroed};
 /// Weights that share one scale in a 4-bit tensor.
 pub(super) const I4_GROUP: usize = 32;
 
-/// The type of a [`Plain`] tensor's values.
+/// The type of a decoded tensor's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Dtype {
     /// IEEE binary32.
     F32,

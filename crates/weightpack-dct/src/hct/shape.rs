@@ -2,15 +2,17 @@
 
 use super::ReadOptions;
 use crate::error::{Result, ensure, error};
+use crate::transform::check_sides;
 
 /// The matrix that V3 makes of a tensor: the last dimension gives the columns, and the others the rows.
 ///
 /// # Errors
-/// If the tensor is empty, or has more values than V3's 32-bit counts can hold.
+/// If the tensor is empty, has more values than V3's 32-bit counts can hold, or makes too long a side.
 pub fn matrix_shape(shape: &[usize]) -> Result<(usize, usize)> {
     let len = count(shape, u32::MAX as usize)?;
     ensure!(len > 0, WrongShape, "shape {shape:?} is empty, and V3 cannot hold an empty tensor");
     let cols = shape.last().copied().unwrap_or(1);
+    check_sides(len / cols, cols)?;
     Ok((len / cols, cols))
 }
 

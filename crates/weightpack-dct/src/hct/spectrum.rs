@@ -13,6 +13,7 @@ use crate::{Dct, parallel};
 
 /// The type of the stored coefficients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Precision {
     /// IEEE binary16: V3-A and V3-B.
     F16,
@@ -140,6 +141,7 @@ impl<'a> Spectrum<'a> {
     ///
     /// # Panics
     /// If `bytes` is zero.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn counts(&self, bytes: usize) -> Vec<u32> {
         self.bitmap().chunks(bytes).map(|part| bitmap::count(part) as u32).collect()
     }
@@ -153,6 +155,7 @@ impl<'a> Spectrum<'a> {
     ///
     /// The whole list takes `kept() * precision().bytes()` bytes. It can be copied in pieces, as through a
     /// staging buffer.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn copy_values(&self, mut offset: usize, mut output: &mut [u8]) {
         for run in self.values() {
             let skipped = offset.min(run.len());
@@ -179,6 +182,8 @@ impl<'a> Spectrum<'a> {
     }
 
     pub(super) fn decode_into(&self, output: &mut [f32]) -> Result<()> {
+        // This comes first, since it can refuse before any of the output is touched.
+        let dct = Dct::new(self.rows, self.cols)?;
         let mut rank = 0;
         let pieces = output.chunks_mut(parallel::GRAIN).zip(self.bitmap().chunks(parallel::GRAIN / 8));
         let pieces = pieces.map(|(output, bitmap)| {
@@ -187,7 +192,7 @@ impl<'a> Spectrum<'a> {
             (output, bitmap, first..rank)
         });
         parallel::map(pieces, |(output, bitmap, ranks)| scatter(&self.widen(ranks), bitmap, output));
-        Dct::new(self.rows, self.cols)?.inverse(output)
+        dct.inverse(output)
     }
 
     /// Part of the list of values, as f32.

@@ -51,7 +51,8 @@ pub enum Content<'a> {
     Plain(Plain),
 }
 
-/// A tensor whose file has passed every check, but for any [`Checks`](super::Checks) that came with it.
+/// A tensor whose file has passed every check.
+// One from `parse_unchecked` has yet to pass the `Checks` that came with it.
 #[derive(Clone, Debug)]
 pub struct Tensor<'a> {
     pub(super) shape: Vec<usize>,
@@ -82,7 +83,13 @@ impl<'a> Tensor<'a> {
         self.fragments
     }
 
+    /// The kept coefficients. HCTN has none.
+    pub fn spectrum(&self) -> Option<&Spectrum<'a>> {
+        if let Content::Spectrum(spectrum) = &self.content { Some(spectrum) } else { None }
+    }
+
     /// The coefficients or the values.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn content(&self) -> &Content<'a> {
         &self.content
     }
@@ -126,6 +133,7 @@ impl<'a> Tensor<'a> {
     }
 
     /// The memory that its Zstandard frame was decoded into, for [`parse_with_buffer`](super::parse_with_buffer).
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn into_buffer(self) -> Option<Vec<u8>> {
         match self.content {
             Content::Spectrum(spectrum) if self.zstd => Some(spectrum.into_bytes().into_owned()),

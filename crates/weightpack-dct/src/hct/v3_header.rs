@@ -4,6 +4,7 @@ use super::bytes::{self, Reader};
 use super::envelope::{Head, RECORD_LEN};
 use super::{Layout, Precision, ReadOptions, shape};
 use crate::error::{Result, ensure, error};
+use crate::transform::check_sides;
 
 pub(super) const F16_MAGIC: &[u8; 4] = b"3TCH";
 const F32_MAGIC: &[u8; 4] = b"2TCH";
@@ -17,6 +18,11 @@ pub(super) const DETAIL_FIELDS: usize = 8;
 /// keep at least one value in 20; a list must keep one in 256 unless the tensor is small.
 const SPARSEST_LIST: usize = 256;
 const SMALL_TENSOR: usize = 1 << 20;
+
+/// Each V3-B fragment has a whole bitmap and may give every value again, so the shape alone does not bound what a
+/// Zstandard frame around them decodes to. With these limits it is 48 bytes for each value.
+const MAX_OWN_BITMAPS: usize = 256;
+const MAX_REPEATS: usize = 8;
 
 pub(super) struct Header {
     pub(super) layout: Layout,
@@ -98,6 +104,12 @@ impl Header {
         let len = shape::count(&shape, options.max_values)?;
         let (rows, cols) = shape::matrix_shape(&shape)?;
         own_bitmap_count(head.payload, head.first.len, len)?;
+        ensure!(
+            head.fragments <= MAX_OWN_BITMAPS,
+            TooLarge,
+            "this V3-B stream has {} fragments, over the limit of {MAX_OWN_BITMAPS}",
+            head.fragments
+        );
         Ok(Self {
             layout: Layout::V3B,
             precision: Precision::F16,
@@ -117,6 +129,7 @@ impl Header {
         let Counts { kept, first, .. } = counts;
         let len = shape::count(&[rows, cols], options.max_values)?;
         ensure!(len > 0, WrongShape, "the stored shape {rows} x {cols} is empty");
+        check_sides(rows, cols)?;
         ensure!(kept <= len, Corrupt, "the count says {kept} coefficients, but the shape has {len} values");
         ensure!(first <= kept, Corrupt, "the first fragment holds {first} values, but the count says {kept}");
         Ok(Self { layout, precision, shape: shape::of_matrix(rows, cols, options)?, rows, cols, counts })
@@ -126,11 +139,11 @@ impl Header {
         self.rows * self.cols
     }
 
-    /// The longest stream that can start with this header.
+    /// The longest wrapped stream that may start with this header.
     pub(super) fn max_stream_len(&self, head: &Head<'_>) -> usize {
         let later = head.fragments.saturating_sub(1);
         let (per_fragment, values) = match self.layout {
-            Layout::V3B => (4 + self.len().div_ceil(8) + 2 * self.len(), 0),
+            Layout::V3B => (4 + self.len().div_ceil(8), 2 * self.len() * later.min(MAX_REPEATS - 1)),
             _ => (DETAIL_FIELDS, (self.counts.kept - self.counts.first) * self.precision.bytes()),
         };
         let parts = [2 + RECORD_LEN, head.first.len, later.saturating_mul(RECORD_LEN + per_fragment), values];

@@ -95,15 +95,15 @@ pub fn encode_with<E: From<Error>>(
     let mut coefficients = zeroed(values.len())?;
     coefficients.copy_from_slice(values);
     transform(&mut coefficients, rows, cols)?;
-    Ok(encode_coefficients(&coefficients, shape, options)?)
+    Ok(encode_coefficients(&coefficients, rows, cols, options)?)
 }
 
-/// Encodes a tensor from the 2-D DCT of its [`matrix_shape`], computed elsewhere, such as on a GPU.
-///
-/// # Errors
-/// As [`encode`].
-pub fn encode_coefficients(coefficients: &[f32], shape: &[usize], options: &WriteOptions) -> Result<Encoded> {
-    let (rows, cols) = options.check(coefficients.len(), shape)?;
+fn encode_coefficients(
+    coefficients: &[f32],
+    rows: usize,
+    cols: usize,
+    options: &WriteOptions,
+) -> Result<Encoded> {
     let kept = share_of(coefficients.len(), options.retention);
     let selection = select(coefficients, kept)?;
     let stream = stream(&selection, rows, cols, options.fragments)?;

@@ -22,6 +22,26 @@ use columns::ColumnPass;
 use rows::RowPass;
 use sealed::{Direction, Plan, Sealed};
 
+/// The most values along one side of a matrix.
+pub const MAX_SIDE: usize = 1 << 29;
+
+/// A bound on the values that a side's tables and scratch take. Large factors need a convolution, which takes most.
+fn plan_len(side: usize) -> usize {
+    let mut large = side;
+    for prime in [2, 3, 5, 7, 11] {
+        while large.is_multiple_of(prime) {
+            large /= prime;
+        }
+    }
+    side.saturating_mul(12).saturating_add(large.saturating_mul(36))
+}
+
+pub(crate) fn check_sides(rows: usize, cols: usize) -> Result<()> {
+    let fits = rows.max(cols) <= MAX_SIDE;
+    ensure!(fits, TooLarge, "a {rows} x {cols} matrix has a side over the limit of {MAX_SIDE} values");
+    Ok(())
+}
+
 mod sealed {
     #[derive(Clone, Copy, PartialEq, Eq)]
     pub enum Direction {
@@ -32,7 +52,7 @@ mod sealed {
     pub type Plan<T> = Box<dyn Fn(&mut [T], Direction) + Send + Sync>;
 
     /// Planning behind a function that is not generic compiles the FFTs once, here, and not in every caller.
-    pub trait Sealed: Copy + Send + Sync + 'static {
+    pub trait Sealed: bytemuck::Pod + Send + Sync + 'static {
         fn plan(rows: usize, cols: usize) -> Plan<Self>;
     }
 }
@@ -93,13 +113,15 @@ impl<T: Real> Dct<T> {
     /// Plans for matrices of `rows` by `cols`.
     ///
     /// # Errors
-    /// If a side is zero, or the matrix could not fit in memory.
+    /// If a side is zero or over [`MAX_SIDE`], or the matrix and its plan could not fit in memory.
     pub fn new(rows: usize, cols: usize) -> Result<Self> {
         ensure!(rows > 0 && cols > 0, InvalidArgument, "a {rows} x {cols} matrix has no DCT: it is empty");
-        // The planners abort when memory runs out, so ask first whether one matrix can exist. The black box
-        // keeps the optimiser from dropping the question.
-        let fits = black_box(&mut Vec::<T>::new()).try_reserve_exact(rows.saturating_mul(cols)).is_ok();
-        ensure!(fits, TooLarge, "a {rows} x {cols} matrix does not fit in memory");
+        check_sides(rows, cols)?;
+        // The planners abort when memory runs out, so ask first whether there is enough. The black box keeps the
+        // optimiser from dropping the question.
+        let needed = rows.saturating_mul(cols).max(plan_len(rows).saturating_add(plan_len(cols)));
+        let fits = black_box(&mut Vec::<T>::new()).try_reserve_exact(needed).is_ok();
+        ensure!(fits, TooLarge, "a {rows} x {cols} matrix, or its plan, does not fit in memory");
         Ok(Self { rows, cols, plan: T::plan(rows, cols) })
     }
 

@@ -60,7 +60,7 @@ fn faults_are_named() {
     assert_refused(&build(2, 3, &[6], &good, false), Unsupported, "low-rank");
     assert_refused(&build(0, 3, &[6], &[[b"SV02", &good[0][4..]].concat()], false), Unsupported, "SV02");
     assert_refused(&build(0, 3, &[7], &good, false), WrongShape, "belongs to 6 values");
-    assert_refused(&build(0, 3, &[1 << 30], &good, false), WrongShape, "too large for the 64 bytes");
+    assert_refused(&build(0, 3, &[1 << 15, 1 << 15], &good, false), WrongShape, "too large for the 64 bytes");
     assert_refused(&build(0, 3, &[6], &[good[0].clone(), good[0].clone()], false), Corrupt, "two fragments");
     assert_refused(&build(0, 3, &[1], &fragments(&[f32::NAN], 1), false), Corrupt, "NaN");
     let file = build(0, 3, &[6], &good, false);

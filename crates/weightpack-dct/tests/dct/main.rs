@@ -4,6 +4,7 @@ mod conformance;
 mod damage;
 mod hctn;
 mod htns;
+mod limits;
 mod manifest;
 mod model;
 mod support;

@@ -65,8 +65,8 @@ fn members_of_a_batch_do_not_mix() {
 #[test]
 fn wrong_sizes_are_errors() {
     assert_error(Dct::<f32>::new(0, 4), ErrorKind::InvalidArgument, "empty");
-    assert_error(Dct::<f32>::new(usize::MAX, 2), ErrorKind::TooLarge, "memory");
-    assert_error(Dct::<f64>::new(1, usize::MAX / 32), ErrorKind::TooLarge, "memory");
+    assert_error(Dct::<f32>::new(usize::MAX, 2), ErrorKind::TooLarge, "limit of 536870912");
+    assert_error(Dct::<f64>::new(1 << 29, 1 << 29), ErrorKind::TooLarge, "memory");
     let dct = Dct::<f32>::new(2, 3).unwrap();
     assert_error(dct.forward(&mut [0.0; 7]), ErrorKind::WrongShape, "7 values");
     assert_eq!(dct.inverse(&mut []), Ok(()));

@@ -1,4 +1,5 @@
 use half::f16;
+use weightpack_dct::Error;
 use weightpack_dct::ErrorKind::*;
 use weightpack_dct::hct::{self, ReadOptions, WriteOptions};
 
@@ -13,7 +14,8 @@ fn the_largest_are_kept_and_the_lower_position_wins_a_tie() {
         order.sort_by(|&a, &b| input[b].abs().total_cmp(&input[a].abs()));
         for (retention, fragments) in [(0.01, 1), (0.3, 2), (0.9, 4), (1.0, 100)] {
             let options = WriteOptions::new(retention).fragments(fragments);
-            let encode = || hct::encode_coefficients(input, &[input.len()], &options).unwrap();
+            let encode =
+                || hct::encode_with(input, &[input.len()], &options, |_, _, _| Ok::<_, Error>(())).unwrap();
             let encoded = with_threads(3, encode);
             assert_eq!(encoded.kept, ((input.len() as f32 * retention) as usize).max(1));
             let mut expected = vec![0.0; input.len()];

@@ -32,9 +32,6 @@ enum Kind {
 }
 
 impl Isa {
-    /// The names of all instruction sets, whether this processor has them or not.
-    pub const NAMES: [&str; 3] = ["portable", "avx2", "avx512"];
-
     /// The instruction sets that this processor has, slowest first.
     pub fn available() -> impl Iterator<Item = Self> {
         [
@@ -59,7 +56,7 @@ impl Isa {
         Self::available().find(|isa| isa.name() == name)
     }
 
-    /// One of [`Isa::NAMES`].
+    /// Its name, such as `portable`, `avx2` or `avx512`.
     pub fn name(self) -> &'static str {
         match self.0 {
             Kind::Portable => "portable",

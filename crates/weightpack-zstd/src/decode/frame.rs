@@ -45,7 +45,7 @@ impl FrameDecoder {
             return Err(Error::OutputTooLarge { limit });
         }
         blocks.start_frame(options.dictionary.as_ref());
-        let hasher = (header.has_checksum && options.verify_checksum).then(|| XxHash64::with_seed(0));
+        let hasher = (header.has_checksum && options.verify_checksums).then(|| XxHash64::with_seed(0));
         Ok(Self { header, decoded: 0, earlier, limit, hasher })
     }
 

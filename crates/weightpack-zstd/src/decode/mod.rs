@@ -27,7 +27,7 @@ pub struct DecompressOptions {
     dictionary: Option<Dictionary>,
     max_window: Option<u64>,
     max_output: u64,
-    verify_checksum: bool,
+    verify_checksums: bool,
     portable: bool,
 }
 
@@ -37,7 +37,7 @@ impl Default for DecompressOptions {
             dictionary: None,
             max_window: None,
             max_output: u64::MAX,
-            verify_checksum: true,
+            verify_checksums: true,
             portable: false,
         }
     }
@@ -68,11 +68,12 @@ impl DecompressOptions {
     }
 
     /// Whether to verify the checksums of frames that have them.
-    pub fn verify_checksum(self, verify_checksum: bool) -> Self {
-        Self { verify_checksum, ..self }
+    pub fn verify_checksums(self, verify_checksums: bool) -> Self {
+        Self { verify_checksums, ..self }
     }
 
     /// Whether to keep to the target's baseline instructions even where the processor has more.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn portable(self, portable: bool) -> Self {
         Self { portable, ..self }
     }

@@ -107,6 +107,7 @@ impl CompressOptions {
 
     /// Whether to keep to the target's baseline instructions even where the processor has more. The output
     /// is the same.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn portable(self, portable: bool) -> Self {
         Self { portable, ..self }
     }

@@ -18,6 +18,7 @@ pub enum Frame {
 
 /// What a frame says of itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct FrameHeader {
     /// Bytes from the start of the magic number to the first block.
     pub header_len: usize,

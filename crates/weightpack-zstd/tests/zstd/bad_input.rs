@@ -176,7 +176,7 @@ fn other_faults_have_errors_of_their_own() {
     let mut wrong = frame.clone();
     *wrong.last_mut().unwrap() ^= 1;
     assert!(matches!(decompress(&wrong, 100), Err(Error::ChecksumMismatch { .. })));
-    assert_decodes(&wrong, &DecompressOptions::new().verify_checksum(false), b"content");
+    assert_decodes(&wrong, &DecompressOptions::new().verify_checksums(false), b"content");
     let mut reader = DecompressReader::new(&wrong[..]);
     for _ in 0..2 {
         assert!(matches!(our_error(reader.read_to_end(&mut Vec::new())), Error::ChecksumMismatch { .. }));

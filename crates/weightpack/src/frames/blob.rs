@@ -33,14 +33,14 @@ pub(super) fn wrong_len(header: &BlobHeader, len: u64) -> Error {
 }
 
 pub(super) fn listing(header: &BlobHeader) -> Header {
-    let (shape, range) = (vec![header.rows.into(), header.columns.into()], 0..header.values() as u64);
+    let (shape, range) = (vec![header.rows.into(), header.cols.into()], 0..header.values() as u64);
     let tensor = TensorEntry { name: NAME.into(), dtype: Dtype::I8, shape, range };
     Header { len: 0, tensors: vec![tensor], metadata: None }
 }
 
 /// What makes a safetensors file of the values.
 pub(super) fn safetensors_header(header: &BlobHeader) -> Vec<u8> {
-    let (rows, columns, len) = (header.rows, header.columns, header.values());
+    let (rows, columns, len) = (header.rows, header.cols, header.values());
     let json =
         format!(r#"{{"{NAME}":{{"dtype":"I8","shape":[{rows},{columns}],"data_offsets":[0,{len}]}}}}"#);
     let width = json.len().next_multiple_of(8);

@@ -45,7 +45,7 @@ impl<'a> GpuFrames<'a> {
         let (mut offset, mut len) = (frames.start(), 0);
         let mut decode = || -> Result<()> {
             on_read(offset as usize)?;
-            let mut decoder = StreamDecoder::new(codec, format, store.file_len - offset)?;
+            let mut decoder = StreamDecoder::new(codec, format, store.file_len - offset)?.max_window(1 << 31);
             let part_len = PART_LEN.min(store.file_len as usize);
             if part.as_mut().map_or(Ok(0), |part| part.bytes().map(|bytes| bytes.len()))? < part_len {
                 *part = Some(codec.gpu().allocate_pinned(part_len)?);
@@ -103,7 +103,7 @@ impl From<ItemError> for Error {
             ItemError::UnknownMagic(_) => ErrorKind::WrongFormat,
             ItemError::Truncated(_) => ErrorKind::Truncated,
             ItemError::WindowTooLarge { .. } | ItemError::ScratchLimit { .. } => ErrorKind::OverLimit,
-            ItemError::NeedsDictionary { .. } => ErrorKind::BadArgument,
+            ItemError::MissingDictionary { .. } => ErrorKind::BadArgument,
             _ => ErrorKind::Corrupt,
         };
         Self::new(kind, error)

@@ -117,7 +117,7 @@ struct Listing<'a> {
 
 impl Listing<'_> {
     fn add_entry(&mut self, entry: Entry, options: &ReadOptions) -> Result<()> {
-        let Entry { name, dtype, shape, range } = entry;
+        let Entry { name, dtype, shape, range, .. } = entry;
         let stored = range.start as u64..range.end as u64;
         if dtype == V3_DTYPE {
             let blame = |error| Error::from(error).in_tensor(&name);

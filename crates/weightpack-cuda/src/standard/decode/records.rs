@@ -124,7 +124,7 @@ impl Outcome {
             2 => corrupt("a match starts before the content, or needs a dictionary"),
             3 => corrupt("a Huffman stream does not match its number of literals"),
             4 => corrupt("the Huffman weights do not make a prefix code"),
-            5 => ItemError::OutputTooSmall { len: task.output_len as usize },
+            5 => ItemError::OutputTooLarge { limit: task.output_len as usize },
             6 => corrupt("the content is not the size that the frame declares"),
             7 => corrupt("a block decodes to too many bytes"),
             8 => corrupt("the sequences do not match their block"),
@@ -134,7 +134,7 @@ impl Outcome {
             12 => corrupt("a block is larger than its frame allows, or of no known type"),
             13 => corrupt("the frame header is invalid"),
             14 => corrupt("the input was written to while it was decoded"),
-            15 => ItemError::NeedsDictionary { id: self.len as u32 },
+            15 => ItemError::MissingDictionary { needed: self.len as u32 },
             16 => ItemError::Truncated(format),
             _ => ItemError::UnknownMagic(format),
         })

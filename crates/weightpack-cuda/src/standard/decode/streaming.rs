@@ -3,6 +3,9 @@
 //! The kernels take an output to be in one piece. So after each round, all content but the open frame's window is
 //! let go, and the carried state is rewritten as if the frame had started there.
 
+use weightpack_zstd::DEFAULT_MAX_WINDOW;
+use weightpack_zstd::format::MAX_BLOCK_SIZE;
+
 use super::Call;
 use super::checksum::Checksum;
 use super::frames::{Carries, Frames, SHORTEST_LONG_FRAME};
@@ -15,11 +18,8 @@ use crate::{DeviceBuffer, DeviceSlice, PinnedBuffer, Result, Stream};
 
 /// The most content of a round, unless one block has more or the scratch limit is low.
 const MOST_ROUND: usize = 32 << 20;
-const ZSTD_BLOCK: usize = 128 << 10;
 /// A frame that has lost its start stays too long for the GPU to hash.
 const LEAST_WINDOW: u64 = 2 * SHORTEST_LONG_FRAME as u64;
-/// What `zstd --long=31` needs.
-const MOST_WINDOW: u64 = 1 << 31;
 
 /// Decodes frames whose input arrives in parts, and hands out their content in parts, in device memory.
 ///
@@ -30,6 +30,7 @@ pub struct StreamDecoder {
     codec: Codec,
     format: Format,
     input_len: u64,
+    max_window: u64,
     pushed: u64,
     /// The input that has been decoded. A skippable frame can take it past `pushed`.
     consumed: u64,
@@ -58,6 +59,7 @@ impl StreamDecoder {
             codec: codec.clone(),
             format,
             input_len,
+            max_window: DEFAULT_MAX_WINDOW,
             pushed: 0,
             consumed: 0,
             input: Slide::new(gpu)?,
@@ -67,6 +69,13 @@ impl StreamDecoder {
             checksum: Checksum::new(format),
             end: (input_len == 0).then_some(Err(ItemError::Truncated(format))),
         })
+    }
+
+    /// Refuses a frame that needs over `bytes` of its content kept from one part to the next. The default is
+    /// 128 MiB. More than 2 GiB, which is what `zstd --long=31` needs, acts as 2 GiB.
+    #[must_use]
+    pub fn max_window(self, bytes: u64) -> Self {
+        Self { max_window: bytes.min(1 << 31), ..self }
     }
 
     /// Copies the next part of the input to the device, and waits for the stream.
@@ -82,7 +91,8 @@ impl StreamDecoder {
         self.codec.gpu().expect_same(stream.gpu())?;
         let wanted = &part[part.len().min(self.consumed.saturating_sub(self.pushed) as usize)..];
         let (held, left) = (self.input.live().len(), (self.input_len - self.pushed) as usize);
-        let room = self.input.with_room(wanted.len(), held + left.min(part.len() + ZSTD_BLOCK), stream)?;
+        let room =
+            self.input.with_room(wanted.len(), held + left.min(part.len() + MAX_BLOCK_SIZE), stream)?;
         let sent = send(stream, wanted, room.slice(held..));
         stream.synchronize().and(sent)?;
         self.input.grow(wanted.len());
@@ -151,10 +161,11 @@ impl StreamDecoder {
             return Ok(Err(ItemError::ChecksumMismatch(format)));
         }
 
-        let window = if head.is_open() { head.window(format).max(LEAST_WINDOW) } else { 0 };
-        if window > MOST_WINDOW {
-            return Ok(Err(ItemError::WindowTooLarge { limit: MOST_WINDOW }));
+        if head.is_open() && head.window(format) > self.max_window {
+            let (window, limit) = (head.window(format), self.max_window);
+            return Ok(Err(ItemError::WindowTooLarge { window, limit }));
         }
+        let window = if head.is_open() { head.window(format).max(LEAST_WINDOW) } else { 0 };
         head.keep(window);
         send(stream, &[head], self.carries[1].slice(..))?;
         self.carries.reverse();
