@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,30 @@ def unavailable(reason):
 def weights(*shape, dtype=torch.bfloat16, seed=0, device="cpu"):
     generator = torch.Generator().manual_seed(seed)
     return (torch.randn(shape, generator=generator) * 0.02).to(device, dtype)
+
+
+def free_memory():
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+@contextmanager
+def full_gpu():
+    """The driver has under 2 MiB left, and PyTorch's cache has room for a few small tensors."""
+    free_memory()
+    ballast = []
+    try:
+        # PyTorch takes 2 MiB at a time from the driver for the last size.
+        for size in 1 << 34, 1 << 30, 1 << 26, 1 << 20:
+            with suppress(torch.cuda.OutOfMemoryError):
+                while True:
+                    ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        ballast.pop()
+        yield
+    finally:
+        ballast.clear()
+        torch.cuda.empty_cache()
 
 
 def raw(array):

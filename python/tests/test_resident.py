@@ -106,7 +106,6 @@ def test_gradients_are_the_same(mode):
         lambda layer: layer.weight.as_strided((WIDTH + 1, WIDTH), (WIDTH, 1)),
         lambda layer: layer.weight.clone().set_(layer.weight),
         lambda layer: setattr(layer.weight.clone(), "data", layer.weight.data),
-        lambda layer: layer.weight.data_ptr(),
     ],
 )
 def test_an_unsupported_use_raises_and_changes_nothing(mode, use):

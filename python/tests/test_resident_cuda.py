@@ -7,17 +7,12 @@ import pytest
 import torch
 
 from resident_support import GPU_MODES, WIDTH, Stack, compressed_names, inputs, pair
-from support import assert_same, needs_gpu, weights
+from support import assert_same, free_memory, full_gpu, needs_gpu, weights
 from weightpack import compress_model
+from weightpack._resident.packing import Packer
 
 pytestmark = needs_gpu
 MIB = 1 << 20
-
-
-def free_memory():
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info()[0]
 
 
 @pytest.mark.parametrize("mode", GPU_MODES)
@@ -83,6 +78,29 @@ def test_a_shortage_says_what_is_needed_and_can_be_put_right(large):
     # Left in the cache, its segment would be split between later tensors and never given back.
     del ballast
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("mode", GPU_MODES)
+@torch.no_grad()
+def test_a_model_that_fills_the_gpu_is_compressed_by_the_cpu(large, mode, monkeypatch):
+    encode, refusals = Packer._encode_on_gpu, []
+
+    def watched(packer, values):
+        try:
+            return encode(packer, values)
+        except MemoryError as error:
+            refusals.append(str(error))
+            raise
+
+    monkeypatch.setattr(Packer, "_encode_on_gpu", watched)
+    # Each weight then gets a segment of its own, which can go back to the driver.
+    free_memory()
+    model, x, out = copy.deepcopy(large[0]).cuda(), *large[1:]
+    with full_gpu():
+        compress_model(model, mode)
+    assert refusals
+    assert len(compressed_names(model)) == 24
+    assert_same(model(x), out)
 
 
 @pytest.mark.parametrize("rows", [1, 4, 5])

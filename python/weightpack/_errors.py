@@ -123,7 +123,8 @@ def warn(message: str) -> None:
 
 def from_native(kind: str, message: str, file: str | None, tensor: str | None) -> Exception:
     """The compiled module raises what this returns."""
-    if kind == "OutOfMemory":
+    # The driver can also run out while it loads a kernel, makes a stream or pins memory.
+    if kind == "OutOfMemory" or (kind == "Gpu" and "failed with CUDA_ERROR_OUT_OF_MEMORY" in message):
         return MemoryError(message)
     if kind.startswith("Io."):
         cause = message.removeprefix(f"{file}: ").replace("use --force", "pass force=True")

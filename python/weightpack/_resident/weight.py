@@ -14,7 +14,7 @@ from torch._C import DispatchKey, _len_torch_dispatch_stack
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from .._errors import misuse
+from .refusals import ClosedStorage, refuse, refuse_memory
 from .stored import Stored, decode
 
 
@@ -27,10 +27,6 @@ class _Layout(NamedTuple):
 
 
 _SHARED = "made the memory of another tensor"
-
-
-def _refuse(use: str) -> NoReturn:
-    raise misuse(None, None, f"a compressed weight cannot be {use}; clone() gives an ordinary copy")
 
 
 class CompressedWeight(torch.Tensor):
@@ -47,10 +43,12 @@ class CompressedWeight(torch.Tensor):
     def __new__(
         cls: Any, ticket: torch.Tensor, layout: _Layout, shape: Any, stride: Any
     ) -> "CompressedWeight":
-        weight: CompressedWeight = torch.Tensor._make_wrapper_subclass(
-            cls, shape, stride, layout.offset, dtype=layout.dtype, device=ticket.device
-        )
         stored = Stored.of(ticket)
+        # Its storage has a null pointer. An empty one has nothing to read there.
+        size = None if stored is None else 0
+        weight: CompressedWeight = torch.Tensor._make_wrapper_subclass(
+            cls, shape, stride, layout.offset, dtype=layout.dtype, device=ticket.device, storage_size=size
+        )
         weight.stored, weight.ticket, weight._layout = stored, ticket, layout
         found = (layout.dtype, layout.offset, tuple(shape), tuple(stride))
         weight.is_whole = stored is not None and found == (stored.dtype, 0, stored.shape, stored.stride)
@@ -88,13 +86,24 @@ class CompressedWeight(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if not (isinstance(value, CompressedWeight) and value._identity() == self._identity()):
-            _refuse("replaced, moved or cast")
+            refuse("replaced, moved or cast")
 
-    def data_ptr(self) -> int:
-        _refuse("read through a pointer")
+    data_ptr = const_data_ptr = _typed_storage = numpy = __dlpack__ = refuse_memory
+
+    @property
+    def __cuda_array_interface__(self) -> NoReturn:
+        # This is how a tensor says that it lacks the interface.
+        raise AttributeError("a compressed weight cannot be reached through its memory")
+
+    def untyped_storage(self) -> Any:
+        storage = super().untyped_storage()
+        return storage if self.stored is None else ClosedStorage(storage, self._layout.stored_bytes)
+
+    def is_shared(self) -> bool:
+        return False
 
     def share_memory_(self) -> NoReturn:
-        _refuse("shared between processes")
+        refuse("shared between processes")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         """The bytes never change, so copies share them."""
@@ -129,7 +138,7 @@ class CompressedWeight(torch.Tensor):
 
         def wrap(view: torch.Tensor) -> CompressedWeight:
             if view.is_neg() or view.is_conj() or _end_of(view) > self._layout.stored_bytes:
-                _refuse(f"viewed through {func}")
+                refuse(f"viewed through {func}")
             layout = _Layout(self._layout.stored_bytes, view.dtype, int(view.storage_offset()))
             return CompressedWeight(self.ticket, layout, view.shape, view.stride())
 
@@ -145,9 +154,12 @@ class CompressedWeight(torch.Tensor):
         is_composite, written = _traits(func)
         for position, name in written:
             if any(_is_weight(leaf) for leaf in tree_leaves(args[position:][:1] or kwargs.get(name))):
-                _refuse(f"written to, as by {func}")
+                refuse(f"written to, as by {func}")
         if func.overloadpacket is torch.ops.aten.set_:
-            _refuse(_SHARED)
+            refuse(_SHARED)
+        if func.namespace == "c10d":
+            # These do not declare what they write, and may use it after they return.
+            refuse("sent between processes")
         if is_composite:
             # Only inference mode sends these here whole. Their parts must see views as they would have.
             with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, func.is_view):
@@ -203,7 +215,7 @@ def _is_weight(value: object) -> bool:
 def _can_take_data(tensor: torch.Tensor, data: torch.Tensor) -> Any:
     """PyTorch asks this for `tensor.data = data`, which would leave a plain tensor with a null pointer."""
     if _is_weight(data) and not _is_weight(tensor):
-        _refuse(_SHARED)
+        refuse(_SHARED)
     usual = torch.ops.aten._has_compatible_shallow_copy_type.default
     return usual._op_dk(DispatchKey.CompositeImplicitAutograd, tensor, data)
 
