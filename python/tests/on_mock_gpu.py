@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from weightpack import ArgumentError, FormatError, GpuError, safe_open, verify
+import cycles
+from weightpack import ArgumentError, FormatError, GpuError, WeightpackWarning, safe_open, verify
+from weightpack._native import GpuPacker
 from weightpack.batch import Codec, compress_bound
 from weightpack.dct import dct2
 from weightpack.numpy import load_file, save_file
@@ -67,7 +69,8 @@ def load(path, **targets):
 def round_trip(path):
     save_file({"a": WEIGHTS, "b": -WEIGHTS, "c": 2 * WEIGHTS}, path)
     targets = {"a": Array(0), "b": Array(1), "c": np.empty_like(WEIGHTS)}
-    assert load(path, **targets)[1:] == (3 * WEIGHTS.nbytes, 0)
+    stats = load(path, **targets)
+    assert (stats.bytes_out, stats.bytes_decoded_on_cpu) == (3 * WEIGHTS.nbytes, 0)
     assert save_file(targets, path).bytes_encoded_on_gpu == WEIGHTS.nbytes
     assert verify(path, device="cuda").files == 1
     for arrays in (targets, load_file(path)):
@@ -117,17 +120,50 @@ def errors(path):
         load(path, w=array)
 
 
-def leaks(path):
+def strided(path):
+    values = np.arange(600 * 600, dtype=np.float32).reshape(600, 600).T
+    np.save(path := f"{path}.npy", values)
+    with pytest.warns(WeightpackWarning, match="CPU decoded 1440000 of 1440000 bytes.*strided"):
+        load(path, tensor=(array := Array(0, values)))
+    assert array.tobytes() == values.tobytes()
+
+
+def free_memory():
+    free = c_size_t()
+    with context(0):
+        driver.cuMemGetInfo_v2(byref(free), byref(c_size_t()))
+    return free.value
+
+
+def full(path):
     save_file({"w": WEIGHTS}, path)
-    array, damaged, counts = Array(), bytearray(Path(path).read_bytes()), []
-    damaged[len(damaged) // 2] ^= 1
-    for _ in range(10):
-        load(path, w=array)
-        save_file({"w": array}, path)
-        with pytest.raises(FormatError, match='tensor "w"'):
-            load(damaged, w=array)
-        counts.append(driver.mock_live_objects())
-    assert len(set(counts[1:])) == 1
+    array, before = Array(), Path(path).read_bytes()
+    os.environ["MOCK_CUDA_MEMORY"] = str(array.nbytes)
+    assert free_memory() == 0
+    for call in (lambda: load(path, w=array)), (lambda: save_file({"other": array}, path)):
+        with pytest.raises(MemoryError, match=r"m\.wpk: .*out of GPU memory"):
+            call()
+    # The resident models' fallback to the CPU relies on this.
+    with pytest.raises(MemoryError):
+        GpuPacker(0).pack((array.address.value, array.nbytes, (0, array.stream.value)), 2)
+    assert (os.listdir(Path(path).parent), Path(path).read_bytes()) == (["m.wpk"], before)
+    del os.environ["MOCK_CUDA_MEMORY"]
+    load(path, w=array)
+    assert array.tobytes() == WEIGHTS.tobytes()
+
+
+def leaks(path):
+    array = Array()
+    save_file({"w": WEIGHTS}, path)
+    load(path, w=array)
+    assert save_file({"w": array}, path).bytes_encoded_on_gpu == array.nbytes
+
+    def on_gpu():
+        # These are allocations, pinned buffers, streams, events and modules.
+        return {"GPU bytes": (1 << 34) - free_memory(), "driver objects": driver.mock_live_objects()}
+
+    cycles.run(path, {"w": array}, lambda source: load(source, w=array), on_gpu)
+    assert array.tobytes() == WEIGHTS.tobytes()
 
 
 def fork(path):
@@ -147,13 +183,13 @@ def transforms(_):
     for kernels in ({}, {"direct": True}, {"fft_threshold": 8}):
         ctypes.memmove(source.address, values.ctypes.data, values.nbytes)
         target.queue_fill(1)
-        assert dct2(source, target, **kernels) is target
+        assert dct2(source, out=target, **kernels) is target
         found = np.frombuffer(ctypes.string_at(target.address, values.nbytes)).reshape(values.shape)
         np.testing.assert_allclose(found, dct2(values), atol=1e-12)
     source.queue_fill(0)
-    assert not np.frombuffer(dct2(source, target).tobytes()).any()
+    assert not np.frombuffer(dct2(source, out=target).tobytes()).any()
     with pytest.raises(ArgumentError, match=r"on cuda:1, and its output .* on cuda:0"):
-        dct2(source, Array(0, values))
+        dct2(source, out=Array(0, values))
 
 
 def batches(_):
@@ -173,7 +209,7 @@ def batches(_):
     assert (type(cut), type(cramped), str(cut)[:7]) == (FormatError, ArgumentError, "item 2:")
 
     room = bytearray(8)
-    assert (codec.decompress([b"\x30abc"], [room], "lz4-block"), room[:3]) == ([3], b"abc")
+    assert (codec.decompress([b"\x30abc"], [room], format="lz4-block"), room[:3]) == ([3], b"abc")
     for inputs, outputs, cause in [
         ([text], [], "1 inputs and 0 outputs"),
         ([text], [text], "output 0: it is read-only"),

@@ -1,5 +1,6 @@
 """Helpers for the tests. Tensors are compared as bytes, never as numbers."""
 
+import gc
 import json
 import os
 import subprocess
@@ -30,6 +31,7 @@ def weights(*shape, dtype=torch.bfloat16, seed=0, device="cpu"):
 
 
 def free_memory():
+    gc.collect()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info()[0]
@@ -92,3 +94,10 @@ def run_python(program, *arguments, **environment):
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_case(function, *arguments, **environment):
+    """Calls a function of these tests, named with its module, in a new process."""
+    module = function.partition(".")[0]
+    program = f"import sys; sys.path.insert(0, sys.argv[1]); import {module}; {function}(*sys.argv[2:])"
+    return run_python(program, HERE, *arguments, **environment)

@@ -36,22 +36,22 @@ def test_in_place_and_with_any_strides(device):
     wanted = dct(tensor.T.contiguous())
     assert_same(dct(tensor.T), wanted)
     for same in (tensor.T.contiguous(), tensor.T):
-        assert dct(same, same) is same
+        assert dct(same, out=same) is same
         assert_same(same, wanted)
 
 
 def test_refusals(device):
     flat = torch.zeros(12, device=device)
-    for arguments, cause in [
-        ([flat.half()], "F16"),
-        ([flat[0]], "axes"),
-        ([flat[:0]], "0|zero"),
-        ([flat, flat.double()], "its output F64"),
-        ([flat[:8], flat[4:]], "overlap"),
-        ([[1.0]], "list"),
+    for x, out, cause in [
+        (flat.half(), None, "F16"),
+        (flat[0], None, "axes"),
+        (flat[:0], None, "0|zero"),
+        (flat, flat.double(), "its output F64"),
+        (flat[:8], flat[4:], "overlap"),
+        ([1.0], None, "list"),
     ]:
         with pytest.raises(ArgumentError, match=cause):
-            dct(*arguments)
+            dct(x, out=out)
 
 
 def test_a_forked_child_has_threads_of_its_own():

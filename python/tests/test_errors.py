@@ -67,6 +67,11 @@ def test_a_file_that_shrinks(either_path):
             file.get_tensor("w")
 
 
+def test_one_name_is_no_list_of_names(path, saved):
+    with pytest.raises(ArgumentError, match="list of names"):
+        safe_open(path, "pt").get_tensors("big")
+
+
 def test_a_closed_file(path, saved):
     with safe_open(path, "pt") as file:
         pass

@@ -1,5 +1,6 @@
 """`compress`, `decompress`, `verify`, and the command."""
 
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 
 import weightpack
 from support import damage, weights
-from weightpack import ArgumentError, FormatError, WeightpackWarning, compress, decompress, verify
+from weightpack import ArgumentError, FormatError, GpuError, WeightpackWarning, compress, decompress, verify
 from weightpack.torch import load_file, save_file
 
 
@@ -22,8 +23,15 @@ def plain(tmp_path):
 @pytest.mark.parametrize("codec", ["auto", "zstd", "lz4"])
 def test_round_trip(plain, path, tmp_path, codec, device):
     report = compress(plain, path, codec=codec, threads=2)
-    assert report[:3] == (1, plain.stat().st_size, path.stat().st_size)
-    assert verify(path, device=device)[:3] == report[:3]
+    for found in pickle.loads(pickle.dumps(report)), verify(path, device=device):
+        assert (found.files, found.bytes, found.stored_bytes) == (
+            1,
+            plain.stat().st_size,
+            path.stat().st_size,
+        )
+    assert report.loss is None
+    save_file(load_file(plain, threads=1), tmp_path / "saved", codec=codec, threads=1)
+    assert (tmp_path / "saved").read_bytes() == path.read_bytes()
     decompress(path, tmp_path / "back", device=device)
     assert (tmp_path / "back").read_bytes() == plain.read_bytes()
 
@@ -41,6 +49,10 @@ def test_refusals(plain, path):
         compress(plain, plain, force=True)
     with pytest.raises(ArgumentError, match="brotli"):
         compress(plain, path, codec="brotli")
+    with pytest.raises(ArgumentError, match="threads"):
+        verify(path, threads=-1)
+    with pytest.raises(GpuError):
+        verify(path, device=99)
     damage(path)
     with pytest.raises(FormatError, match='tensor "w"'):
         verify(path)

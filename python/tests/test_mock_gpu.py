@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support import HERE, ROOT, run_python
+from support import ROOT, run_case
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +23,15 @@ def mock():
     }
 
 
-@pytest.mark.parametrize(
-    "case", ["round_trip", "streams", "contexts", "errors", "leaks", "fork", "transforms", "batches"]
-)
+CASES = ["round_trip", "streams", "contexts", "errors", "strided", "full", "fork", "transforms", "batches"]
+
+
+@pytest.mark.parametrize("case", CASES)
 def test_on_the_mock(mock, case, tmp_path):
-    program = (
-        f"import sys; sys.path.insert(0, sys.argv[1]); import on_mock_gpu; on_mock_gpu.{case}(sys.argv[2])"
-    )
-    run_python(program, HERE, tmp_path / "m.wpk", **mock)
+    run_case(f"on_mock_gpu.{case}", tmp_path / "m.wpk", **mock)
+
+
+def test_a_thousand_cycles_leak_nothing(mock, tmp_path):
+    # The sanitizer would otherwise hold back 256 MiB of freed memory.
+    options = {"ASAN_OPTIONS": f"{mock['ASAN_OPTIONS']}:quarantine_size_mb=0"}
+    print(run_case("on_mock_gpu.leaks", tmp_path / "m.wpk", **mock | options))

@@ -69,13 +69,16 @@ def test_a_fine_tune_loads_over_its_base(tmp_path, device):
 def test_a_lossy_archive_says_so(tmp_path, device):
     path, weights = tmp_path / "lossy.wpk", model()
     report = save_file(weights, path, bits=5)
+    assert (report.loss.bits, report.loss.weights) == (5, 2 * 700 * 512)
     assert report.stored_bytes / report.bytes == pytest.approx(5 / 16, rel=0.01)
     with weightpack.safe_open(path, "pt", device) as file:
         assert "relative error" in file.metadata()["weightpack.lossy"]
         rounded = file.get_tensors()
     assert same(rounded, load_file(path))
     exact, found = (torch.cat([part[name].cpu().double() for name in weights]) for part in (weights, rounded))
-    assert ((found - exact).norm() / exact.norm()).item() == pytest.approx(report.relative_error, rel=1e-3)
+    assert ((found - exact).norm() / exact.norm()).item() == pytest.approx(
+        report.loss.relative_error, rel=1e-3
+    )
 
 
 def test_the_command_line_has_every_mode(tmp_path):

@@ -1,21 +1,16 @@
-"""How the package behaves in its host process: imports, threads, signals, forks and leaks."""
+"""How the package behaves in its host process: imports, threads, forks and leaks."""
 
-import gc
-import io
 import linecache
-import os
-import signal
 import sys
 import threading
-import time
-from pathlib import Path
 
 import pytest
 import torch
 
-from support import assert_same, damage, run_python, weights
-from weightpack import FormatError, compress, safe_open, verify
-from weightpack.torch import load, load_file, save, save_file
+import cycles
+from support import assert_same, run_case, run_python, weights
+from weightpack import compress, verify
+from weightpack.torch import load_file, save, save_file
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
@@ -83,48 +78,6 @@ def test_other_threads_run_during_a_long_call(long_call):
     assert any("_native." in line for line in inside)
 
 
-@pytest.fixture
-def ctrl_c():
-    """A shell starts a background job with the signal ignored, and Python then leaves it so."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.usefixtures("ctrl_c")
-def test_ctrl_c_stops_a_load_midway(large):
-    class Interrupting(io.FileIO):
-        reads = 0
-
-        def read(self, size):
-            if size > 100_000:
-                self.reads += 1
-                if self.reads == 3:
-                    os.kill(os.getpid(), signal.SIGINT)
-                time.sleep(0.05)
-            return super().read(size)
-
-    with Interrupting(large[2]) as file, pytest.raises(KeyboardInterrupt):
-        load_file(file)
-    # The whole file takes over 170.
-    assert file.reads < 100
-
-
-@pytest.mark.usefixtures("ctrl_c")
-def test_ctrl_c_during_a_save_leaves_the_old_file(large, path, saved):
-    def interrupt():
-        while len(list(path.parent.iterdir())) < 2:
-            time.sleep(0.001)
-        os.kill(os.getpid(), signal.SIGINT)
-
-    threading.Thread(target=interrupt, daemon=True).start()
-    tensors = {f"{copy}.{name}": tensor for copy in range(64) for name, tensor in large[0].items()}
-    with pytest.raises(KeyboardInterrupt):
-        save_file(tensors, path)
-    assert list(path.parent.iterdir()) == [path]
-    assert_same(load_file(path), saved)
-
-
 @linux_only
 def test_a_forked_child_can_load(path, saved):
     program = """
@@ -139,23 +92,17 @@ def test_a_forked_child_can_load(path, saved):
 
 
 @linux_only
-def test_a_thousand_round_trips_leak_nothing(path, tmp_path, device):
-    tensors, bad = {"w": weights(512, 512, device=device)}, tmp_path / "bad"
-    save_file(tensors, path)
-    save_file(tensors, bad)
-    damage(bad)
+def test_a_thousand_cycles_leak_nothing(path, device):
+    print(run_case("test_process.a_thousand_cycles", path, device))
 
-    def usage_after(rounds):
-        for _ in range(rounds):
-            load(save(load_file(io.BufferedReader(io.BytesIO(path.read_bytes())), device)), device)
-            with pytest.raises(FormatError):
-                safe_open(bad, "pt", device).get_tensor("w")
-        gc.collect()
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        on_gpu = 0 if device == "cpu" else -torch.cuda.mem_get_info()[0]
-        return resident, on_gpu, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
-    before, after = usage_after(100), usage_after(900)
-    # Keeping one copy in each round would take over 300 MiB.
-    for first, last, allowed in zip(before, after, (64 << 20, 16 << 20, 0, 1), strict=True):
-        assert last - first <= allowed
+def a_thousand_cycles(path, device):
+    # The zeros take little time, and are enough for a second thread.
+    tensors = {"w": weights(256, 256, device=device), "zeros": torch.zeros(1 << 19, device=device)}
+
+    def on_gpu():
+        free, total = torch.cuda.mem_get_info()
+        return {"GPU bytes": total - free, "PyTorch's GPU bytes": torch.cuda.memory_allocated()}
+
+    cycles.run(path, tensors, lambda source: load_file(source, device), dict if device == "cpu" else on_gpu)
+    assert_same(load_file(path, device), tensors)

@@ -187,8 +187,9 @@ def test_bad_arguments():
         compress_model(Stack(1).to("meta"), "cpu")
     with pytest.raises(GpuError, match="cuda:99"):
         compress_model(Stack(1), device="cuda:99")
-    with pytest.warns(WeightpackWarning, match="no weight"):
+    with pytest.warns(WeightpackWarning, match="no weight") as caught:
         compress_model(nn.Linear(4, 4), "cpu")
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(

@@ -16,17 +16,18 @@ from ._errors import (
     WeightpackWarning,
     WrongBaseError,
 )
-from ._files import Report, compress, decompress, verify
-from ._loading import Stats
+from ._files import compress, decompress, verify
 from ._native import VERSION as __version__
 from ._open import TensorSlice, safe_open
 from ._pretrained import from_pretrained
+from ._reports import Loss, Report, Stats
 from ._resident import compress_model
 
 __all__ = [
     "ArgumentError",
     "FormatError",
     "GpuError",
+    "Loss",
     "MissingTensorError",
     "Report",
     "SafetensorError",

@@ -14,11 +14,8 @@ from typing import Any
 import torch
 
 from ._frameworks.torch import DTYPES, Torch
-from ._loading import Loader, batches
+from ._loading import Loader, batches, by_name
 from ._native import Checkpoint, Tensor
-
-# The bytes loaded at once. About twice as much can be waiting to be taken.
-READ_AHEAD = 256 << 20
 
 
 def _natural_order(tensor: Tensor) -> list[tuple[int, int, str]]:
@@ -29,11 +26,11 @@ def _natural_order(tensor: Tensor) -> list[tuple[int, int, str]]:
 
 
 class _Supply:
-    """Hands out whole tensors, each in memory of its own."""
+    """Hands out whole tensors, each in memory of its own. Two batches can be waiting to be taken."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.loader = Loader(Torch())
-        self._batches = list(batches(sorted(tensors, key=_natural_order), READ_AHEAD))
+        self._batches = list(batches(sorted(tensors, key=_natural_order)))
         self._batch_of = {tensor.name: n for n, batch in enumerate(self._batches) for tensor in batch}
         self._waiting: dict[int, dict[str, torch.Tensor]] = {}
         self._turn = threading.Lock()
@@ -87,7 +84,7 @@ class _Deferred:
 @contextmanager
 def deferred_state_dict(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
     # Sorted, since transformers takes a model's dtype from the first weight if the configuration has none.
-    tensors = sorted(checkpoint.tensors(), key=lambda tensor: tensor.name)
+    tensors = by_name(checkpoint)
     supply = _Supply(tensors)
     try:
         yield {tensor.name: _Deferred(tensor, supply) for tensor in tensors}

@@ -2,9 +2,10 @@
 
 import errno
 import os
+import re
 import sys
+import traceback
 import warnings
-from types import FrameType
 from typing import Self
 
 
@@ -94,6 +95,8 @@ _ERRNOS = {
     "Io.NotADirectory": errno.ENOTDIR,
     "Io.ReadOnlyFilesystem": errno.EROFS,
     "Io.StorageFull": errno.ENOSPC,
+    "Io.QuotaExceeded": errno.EDQUOT,
+    "Io.InvalidFilename": errno.ENAMETOOLONG,
     "Io.FileTooLarge": errno.EFBIG,
     "Io.TimedOut": errno.ETIMEDOUT,
     "Io.ConnectionRefused": errno.ECONNREFUSED,
@@ -112,23 +115,27 @@ def misuse(file: str | None, tensor: str | None, cause: object) -> ArgumentError
     return ArgumentError._about(file, tensor, cause)
 
 
-def warn(message: str) -> None:
-    """Warns, and blames the nearest caller outside the package."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, WeightpackWarning, stacklevel=level)
+def warn(file: str | None, tensor: str | None, cause: object) -> None:
+    """Warns, and blames the code that called into the package."""
+    frames = enumerate(traceback.walk_stack(sys._getframe()), start=1)
+    package = os.path.dirname(__file__) + os.sep
+    level = 1 + max(
+        (n for n, (frame, _) in frames if frame.f_code.co_filename.startswith(package)), default=0
+    )
+    warnings.warn(describe(file, tensor, cause), WeightpackWarning, stacklevel=level)
 
 
 def from_native(kind: str, message: str, file: str | None, tensor: str | None) -> Exception:
     """The compiled module raises what this returns."""
     # The driver can also run out while it loads a kernel, makes a stream or pins memory.
-    if kind == "OutOfMemory" or (kind == "Gpu" and "failed with CUDA_ERROR_OUT_OF_MEMORY" in message):
+    is_full = kind == "Gpu" and "failed with CUDA_ERROR_OUT_OF_MEMORY" in message
+    if is_full or kind in ("OutOfMemory", "Io.OutOfMemory"):
         return MemoryError(message)
     if kind.startswith("Io."):
         cause = message.removeprefix(f"{file}: ").replace("use --force", "pass force=True")
-        code = _ERRNOS.get(kind, errno.EIO)
+        # Rust has no kind for many codes, such as that for too many open files.
+        given = re.search(r" \(os error (\d+)\)$", cause) if os.name == "posix" else None
+        code = int(given[1]) if given else _ERRNOS.get(kind, errno.EIO)
         return OSError(code, cause.replace(f" (os error {code})", ""), file)
     error = _CLASSES.get(kind, WeightpackError)(message)
     error.file, error.tensor = file, tensor

@@ -2,34 +2,32 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import _native
 from ._errors import BadIndexError, GpuError, describe, misuse, warn
 from ._frameworks import memory_of
 from ._frameworks.base import Framework, Layout, Memory, NoGpu, Region, Unsuitable
 from ._indexing import narrow
-from ._native import Tensor
+from ._native import Checkpoint, Tensor
+from ._reports import Stats
 
 # Less than this on the CPU slows no load, and is not worth a warning.
 _NOTICEABLE = 1 << 20
+# The bytes loaded at once on the way to somewhere else, and so about the memory that this needs.
+BATCH = 256 << 20
 
 
-class Stats(NamedTuple):
-    """The bytes read from files, the bytes of tensors made from them, and the share of those that was meant
-    for a GPU and decoded on the CPU."""
-
-    bytes_in: int = 0
-    bytes_out: int = 0
-    bytes_decoded_on_cpu: int = 0
+def by_name(checkpoint: Checkpoint) -> list[Tensor]:
+    return sorted(checkpoint.tensors(), key=lambda tensor: tensor.name)
 
 
-def batches(tensors: Iterable[Tensor], size: int) -> Iterator[list[Tensor]]:
-    """Runs of at most `size` bytes, or of one tensor."""
+def batches(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Runs of at most `BATCH` bytes, or of one tensor."""
     batch: list[Tensor] = []
     total = 0
     for tensor in tensors:
-        if batch and total + tensor.nbytes > size:
+        if batch and total + tensor.nbytes > BATCH:
             yield batch
             batch, total = [], 0
         batch.append(tensor)
@@ -43,7 +41,7 @@ class Loader:
 
     def __init__(self, framework: Framework) -> None:
         self.framework = framework
-        self.stats = Stats()
+        self.stats = Stats(bytes_in=0, bytes_out=0, bytes_decoded_on_cpu=0)
         self._counting = threading.Lock()
 
     def device(self, device: Any, file: str, tensor: str | None = None) -> Any:
@@ -95,15 +93,22 @@ class Loader:
         try:
             return self.framework.layout(tensor.dtype, tensor.shape)
         except Unsuitable as cause:
-            warn(describe(tensor.file, tensor.name, f"{cause}, so it is given as a vector of its bytes"))
+            warn(tensor.file, tensor.name, f"{cause}, so it is given as a vector of its bytes")
             return self.framework.layout("U8", [tensor.nbytes])
 
     def _fill(self, tensors: Sequence[Tensor], regions: Sequence[Region], hold_base: bool = False) -> None:
-        done = Stats(*_native.load(tensors, regions, hold_base))
+        read, made, on_cpu = _native.load(tensors, regions, hold_base)
         with self._counting:
-            self.stats = Stats(*(total + more for total, more in zip(self.stats, done, strict=True)))
-        if done.bytes_decoded_on_cpu > max(_NOTICEABLE, done.bytes_out // 2):
-            warn(describe(tensors[0].file, None, "the CPU decoded chunks whose codec the GPU loader lacks"))
+            self.stats = Stats(
+                bytes_in=self.stats.bytes_in + read,
+                bytes_out=self.stats.bytes_out + made,
+                bytes_decoded_on_cpu=self.stats.bytes_decoded_on_cpu + on_cpu,
+            )
+        if on_cpu > max(_NOTICEABLE, made // 2):
+            cause = (
+                f"the CPU decoded {on_cpu} of {made} bytes, since the GPU takes no strided tensors or HCTN"
+            )
+            warn(tensors[0].file, None, cause)
 
 
 def _target(tensor: Tensor, array: Any) -> Memory:

@@ -6,16 +6,17 @@ from typing import Any, Self
 from ._errors import misuse
 from ._frameworks import framework_named
 from ._frameworks.base import Unsuitable
-from ._loading import Loader, Stats
+from ._loading import Loader
 from ._native import Checkpoint, Tensor
+from ._reports import Stats
 from ._sources import Source, name_of, open_checkpoint
 
 
 class TensorSlice:
-    """A tensor in a file. Indexing it reads only the rows that the index touches."""
+    """A tensor in a file, from `get_slice`. Indexing it reads only the rows that the index touches."""
 
-    def __init__(self, tensor: Tensor, loader: Loader, device: Any) -> None:
-        self._tensor, self._loader, self._device = tensor, loader, device
+    def __init__(self, _tensor: Tensor, _loader: Loader, _device: Any) -> None:
+        self._tensor, self._loader, self._device = _tensor, _loader, _device
 
     def get_shape(self) -> list[int]:
         """The shape that the file records."""
@@ -38,7 +39,8 @@ class safe_open:
     `filename` is a file, a shard index, a model's folder, a URL, a binary file object, or bytes.
     `framework` is `"pt"`, `"numpy"`, `"cupy"` or `"jax"`. `device` is a device, or a function from a tensor's
     name to one; the default is the CPU, or for CuPy and JAX their own default. `base` is the model that an
-    archive of differences needs. `backend` has no effect, since nothing is ever mapped.
+    archive of differences needs. `threads` is the most that a load uses; the default follows the number of
+    cores. `backend` has no effect, since nothing is ever mapped.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class safe_open:
         device: Any = None,
         *,
         base: Source | None = None,
+        threads: int = 0,
         backend: str = "pread",
     ) -> None:
         self._name, self._device = name_of(filename), device
@@ -57,7 +60,7 @@ class safe_open:
             self._loader = Loader(framework_named(framework))
         except Unsuitable as cause:
             raise misuse(self._name, None, cause) from None
-        self._checkpoint: Checkpoint | None = open_checkpoint(filename, base)
+        self._checkpoint: Checkpoint | None = open_checkpoint(filename, base, threads)
         if not callable(device):
             self._device = self._loader.device(device, self._name)
 
@@ -96,6 +99,8 @@ class safe_open:
     def get_tensors(self, names: Iterable[str] | None = None) -> dict[str, Any]:
         """Loads all tensors, or those named, in one pass. That is faster than one at a time."""
         checkpoint = self._open()
+        if isinstance(names, str):
+            raise misuse(self._name, names, "a list of names is needed; get_tensor takes one")
         tensors = checkpoint.tensors() if names is None else [checkpoint.tensor(name) for name in names]
         by_device: dict[Any, list[Tensor]] = {}
         for tensor in tensors:
@@ -118,14 +123,15 @@ class safe_open:
         A target is an array of PyTorch, NumPy or CuPy, or has DLPack or the CUDA array interface. All are
         checked before any is written. If the file then proves damaged, they hold nothing of use.
         """
-        checkpoint = self._open()
-        self._loader.load_into((checkpoint.tensor(name), array) for name, array in targets.items())
+        self._loader.load_into(self._pairs(targets))
 
     def apply(self, targets: Mapping[str, Any]) -> None:
         """As `load_into`, for targets that hold the base model's weights. Only the differences are read."""
+        self._loader.load_into(self._pairs(targets), hold_base=True)
+
+    def _pairs(self, targets: Mapping[str, Any]) -> list[tuple[Tensor, Any]]:
         checkpoint = self._open()
-        pairs = ((checkpoint.tensor(name), array) for name, array in targets.items())
-        self._loader.load_into(pairs, hold_base=True)
+        return [(checkpoint.tensor(name), array) for name, array in targets.items()]
 
     def _open(self) -> Checkpoint:
         if (checkpoint := self._checkpoint) is None:

@@ -20,7 +20,8 @@ _MODEL_OPTIONS = ("dtype", "torch_dtype", "quantization_config")
 
 
 def from_pretrained(
-    path_or_hub_id: Path,
+    source: Path,
+    /,
     *,
     model_class: Any = None,
     base: Source | None = None,
@@ -38,7 +39,7 @@ def from_pretrained(
 
     from ._hub import find_weights
 
-    name = os.fsdecode(path_or_hub_id)
+    name = os.fsdecode(source)
     if resident is None:
         load: Callable[..., Any] = _load
     else:

@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 
 from . import _native
 from ._errors import misuse
-from ._files import Report, report_from
+from ._files import CodecName
 from ._frameworks import memory_of
 from ._frameworks.base import Memory, Region, Unsuitable
+from ._reports import Report, report_from
 from ._sources import Path, Source, is_url, name_of, open_base
 
 Metadata: TypeAlias = Mapping[str, str] | None
@@ -49,16 +50,24 @@ def save_file(
     arrays: Mapping[str, Any],
     path: Path,
     metadata: Metadata,
-    best: bool = False,
-    base: Source | None = None,
-    bits: float | None = None,
+    codec: CodecName,
+    best: bool,
+    base: Source | None,
+    bits: float | None,
+    threads: int,
 ) -> Report:
     name = os.fsdecode(path)
     if is_url(name):
         raise misuse(name_of(name), None, "only a local file can be written")
     memories = _memories(name, arrays)
     is_plain = name.endswith(".safetensors")
-    if is_plain and (best or base is not None or bits is not None):
-        raise misuse(name, None, "best, base and bits need a packed file, and this name is a plain one's")
-    modes = best, open_base(base), bits
-    return report_from(_native.save_file(name, _entries(memories), _checked(name, metadata), is_plain, modes))
+    if is_plain and (codec != "auto" or best or base is not None or bits is not None):
+        raise misuse(
+            name, None, "codec, best, base and bits need a packed file, and this name is a plain one's"
+        )
+    options = _native.Options(
+        codec=codec, best=best, base=open_base(base), bits=bits, force=True, threads=threads
+    )
+    return report_from(
+        _native.save_file(name, _entries(memories), _checked(name, metadata), is_plain, options)
+    )

@@ -7,7 +7,7 @@ import threading
 from typing import IO, Any, TypeAlias
 
 from ._errors import misuse
-from ._native import Checkpoint
+from ._native import Checkpoint, Options
 
 Path: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = bytes | bytearray | memoryview
@@ -28,12 +28,14 @@ def is_url(path: Path) -> bool:
 
 
 def open_base(base: Source | None) -> Checkpoint | None:
-    return None if base is None else open_checkpoint(base)
+    return None if base is None else _open(base)
 
 
-def open_checkpoint(source: Source, base: Source | None = None) -> Checkpoint:
-    if base is not None:
-        return open_checkpoint(source).over(open_checkpoint(base))
+def open_checkpoint(source: Source, base: Source | None = None, threads: int = 0) -> Checkpoint:
+    return _open(source).with_options(Options(base=open_base(base), threads=threads))
+
+
+def _open(source: Source) -> Checkpoint:
     name = name_of(source)
     if isinstance(source, str | os.PathLike):
         return Checkpoint.open(os.fsdecode(source))

@@ -15,7 +15,7 @@ _Format: TypeAlias = Literal["zstd", "lz4", "lz4-block"]
 _Outcomes: TypeAlias = list[int | WeightpackError]
 
 
-def compress_bound(size: int) -> int:
+def compress_bound(size: int, /) -> int:
     """The size of output that is always enough for compressing this many bytes."""
     return _native.compress_bound(size)
 
@@ -26,6 +26,8 @@ class Codec:
     Each input and output is a buffer such as `bytes` or `bytearray`, or an array on the host or on that GPU,
     taken as its bytes. A call runs on the arrays' stream and waits for it. For each item it returns a size in
     bytes, or the exception that says why there is none: one bad item does not spoil the others.
+
+    `dictionary` is for decoding Zstandard. `scratch_limit` caps the GPU memory that one call uses.
     """
 
     def __init__(
@@ -36,7 +38,6 @@ class Codec:
         dictionary: Data | None = None,
         scratch_limit: int | None = None,
     ) -> None:
-        """`dictionary` is for decoding Zstandard. `scratch_limit` caps the GPU memory that one call uses."""
         try:
             ordinal = cuda_ordinal(device if type(device) is int else str(device))
         except Unsuitable:
@@ -46,13 +47,13 @@ class Codec:
         dictionary = None if dictionary is None else bytes(dictionary)
         self._codec = _native.BatchCodec(ordinal, verify_checksums, dictionary, scratch_limit)
 
-    def decompressed_sizes(self, inputs: Iterable[Any], format: _Format = "zstd") -> _Outcomes:
+    def decompressed_sizes(self, inputs: Iterable[Any], *, format: _Format = "zstd") -> _Outcomes:
         """The size that each input decodes to, whether it declares one or not."""
         sources = _memories(inputs, writable=False)
         return self._codec.decompressed_sizes(_regions(sources), format)
 
     def decompress(
-        self, inputs: Iterable[Any], outputs: Iterable[Any], format: _Format = "zstd"
+        self, inputs: Iterable[Any], outputs: Iterable[Any], *, format: _Format = "zstd"
     ) -> _Outcomes:
         """Decodes each input to the start of its output."""
         sources, targets = _memories(inputs, writable=False), _memories(outputs, writable=True)

@@ -2,6 +2,9 @@
 
 An array of float32 or float64 is transformed where it is, on the CPU or on its GPU, and its leading axes are
 a batch. For PyTorch and CuPy the work is queued on the current stream. Gradients do not flow through it.
+
+Three options choose a GPU's kernels: `fft_threshold` is the length from which a side takes the FFT, `direct`
+forces the direct method for all sides, and `specialise` compiles kernels for the size if NVRTC is there.
 """
 
 from functools import lru_cache
@@ -19,30 +22,27 @@ _plan = lru_cache(maxsize=32)(DctPlan)
 
 
 class _Kernels(TypedDict, total=False):
-    """How a GPU chooses its kernels: the FFT for sides from this length on, the direct method for all sides,
-    or kernels compiled for the size where NVRTC is installed."""
-
     fft_threshold: int
     direct: bool
     specialise: bool
 
 
-def dct(x: _Array, out: _Array | None = None, **kernels: Unpack[_Kernels]) -> _Array:
+def dct(x: _Array, *, out: _Array | None = None, **kernels: Unpack[_Kernels]) -> _Array:
     """Transforms the last axis, into a new array or into `out`, which may be `x`."""
     return _transform(x, out, 1, False, **kernels)
 
 
-def idct(x: _Array, out: _Array | None = None, **kernels: Unpack[_Kernels]) -> _Array:
+def idct(x: _Array, *, out: _Array | None = None, **kernels: Unpack[_Kernels]) -> _Array:
     """Undoes `dct`."""
     return _transform(x, out, 1, True, **kernels)
 
 
-def dct2(x: _Array, out: _Array | None = None, **kernels: Unpack[_Kernels]) -> _Array:
+def dct2(x: _Array, *, out: _Array | None = None, **kernels: Unpack[_Kernels]) -> _Array:
     """Transforms the last two axes, into a new array or into `out`, which may be `x`."""
     return _transform(x, out, 2, False, **kernels)
 
 
-def idct2(x: _Array, out: _Array | None = None, **kernels: Unpack[_Kernels]) -> _Array:
+def idct2(x: _Array, *, out: _Array | None = None, **kernels: Unpack[_Kernels]) -> _Array:
     """Undoes `dct2`."""
     return _transform(x, out, 2, True, **kernels)
 

@@ -6,18 +6,19 @@ from typing import Any
 from numpy.typing import NDArray
 
 from . import _saving
-from ._files import Report
+from ._files import CodecName
 from ._open import safe_open
+from ._reports import Report
 from ._sources import Data, Path, Source
 
 __all__ = ["load", "load_file", "save", "save_file"]
 
 
 def load_file(
-    filename: Source, *, base: Source | None = None, backend: str = "pread"
+    filename: Source, *, base: Source | None = None, threads: int = 0, backend: str = "pread"
 ) -> dict[str, NDArray[Any]]:
     """Loads all tensors of a packed or plain checkpoint. The arguments are those of `safe_open`."""
-    with safe_open(filename, "numpy", base=base, backend=backend) as file:
+    with safe_open(filename, "numpy", base=base, threads=threads, backend=backend) as file:
         return file.get_tensors()
 
 
@@ -31,13 +32,15 @@ def save_file(
     filename: Path,
     metadata: Mapping[str, str] | None = None,
     *,
+    codec: CodecName = "auto",
     best: bool = False,
     base: Source | None = None,
     bits: float | None = None,
+    threads: int = 0,
 ) -> Report:
     """Writes a packed file, or a plain one if the name ends in `.safetensors`. An existing file is replaced
     only once the new one is complete. The options are those of `weightpack.compress`."""
-    return _saving.save_file(tensor_dict, filename, metadata, best, base, bits)
+    return _saving.save_file(tensor_dict, filename, metadata, codec, best, base, bits, threads)
 
 
 def save(tensor_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> bytes:

@@ -8,8 +8,9 @@ import torch
 from . import _saving
 from ._aliases import aliases
 from ._errors import WeightpackError
-from ._files import Report
+from ._files import CodecName
 from ._open import safe_open
+from ._reports import Report
 from ._sources import Data, Path, Source, name_of
 
 __all__ = ["apply_file", "load", "load_file", "load_into", "load_model", "save", "save_file", "save_model"]
@@ -23,10 +24,15 @@ class _MismatchError(WeightpackError, RuntimeError):
 
 
 def load_file(
-    filename: Source, device: _Placement = "cpu", *, base: Source | None = None, backend: str = "pread"
+    filename: Source,
+    device: _Placement = "cpu",
+    *,
+    base: Source | None = None,
+    threads: int = 0,
+    backend: str = "pread",
 ) -> dict[str, torch.Tensor]:
     """Loads all tensors of a packed or plain checkpoint. The arguments are those of `safe_open`."""
-    with safe_open(filename, "pt", device, base=base, backend=backend) as file:
+    with safe_open(filename, "pt", device, base=base, threads=threads, backend=backend) as file:
         return file.get_tensors()
 
 
@@ -35,23 +41,25 @@ def load(data: Data, device: _Placement = "cpu") -> dict[str, torch.Tensor]:
     return load_file(data, device)
 
 
-def load_into(tensors: Mapping[str, torch.Tensor], filename: Source, *, base: Source | None = None) -> None:
+def load_into(
+    tensors: Mapping[str, torch.Tensor], filename: Source, *, base: Source | None = None, threads: int = 0
+) -> None:
     """Loads the named tensors into existing ones, such as a model's `state_dict()`, with no second copy.
 
     Dtypes and shapes must be the file's. A name that the file lacks is an error, unless its tensor is part
     of one that is loaded.
     """
-    with safe_open(filename, "pt", base=base) as file:
+    with safe_open(filename, "pt", base=base, threads=threads) as file:
         file.load_into(_untied(tensors, file))
 
 
-def apply_file(tensors: Mapping[str, torch.Tensor], filename: Source) -> None:
+def apply_file(tensors: Mapping[str, torch.Tensor], filename: Source, *, threads: int = 0) -> None:
     """Turns a base model's tensors into a fine-tune's, in place, reading only the differences.
 
     It is `load_into` for tensors that hold the base. They go by the fine-tune's names. On each device, a
     wrong base is refused before anything is written.
     """
-    with safe_open(filename, "pt") as file:
+    with safe_open(filename, "pt", threads=threads) as file:
         file.apply(_untied(tensors, file))
 
 
@@ -68,6 +76,7 @@ def load_model(
     device: _Placement = "cpu",
     *,
     base: Source | None = None,
+    threads: int = 0,
     backend: str = "pread",
 ) -> tuple[list[str], list[str]]:
     """Loads a checkpoint on `device` and passes it to `model.load_state_dict`.
@@ -75,7 +84,7 @@ def load_model(
     Returns the names that the file lacks and those that the model lacks; with `strict`, any is an error. Of
     tied tensors, the file needs only one.
     """
-    stored = load_file(filename, device, base=base, backend=backend)
+    stored = load_file(filename, device, base=base, threads=threads, backend=backend)
     lacking, unexpected = model.load_state_dict(stored, strict=False)
     state = model.state_dict()
     tied = aliases(state, prefer=stored)
@@ -102,14 +111,16 @@ def save_file(
     filename: Path,
     metadata: Mapping[str, str] | None = None,
     *,
+    codec: CodecName = "auto",
     best: bool = False,
     base: Source | None = None,
     bits: float | None = None,
+    threads: int = 0,
 ) -> Report:
     """Writes a packed file, or a plain one if the name ends in `.safetensors`. An existing file is replaced
     only once the new one is complete. Tensors may be on any device, share memory, and have any strides.
     The options are those of `weightpack.compress`."""
-    return _saving.save_file(tensors, filename, metadata, best, base, bits)
+    return _saving.save_file(tensors, filename, metadata, codec, best, base, bits, threads)
 
 
 def save(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> bytes:

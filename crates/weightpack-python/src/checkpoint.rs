@@ -15,15 +15,15 @@ use crate::sources::{Buffer, Reader};
 #[pyclass(frozen, module = "weightpack._native")]
 pub(crate) struct Checkpoint {
     pub(crate) inner: Arc<weightpack::Checkpoint>,
-    base: Option<Arc<weightpack::Checkpoint>>,
-    is_local: bool,
+    options: Arc<Options>,
+    pub(crate) is_local: bool,
 }
 
 /// A tensor in a file, or some of its rows. It keeps the file open.
 #[pyclass(frozen, module = "weightpack._native")]
 pub(crate) struct Tensor {
     pub(crate) inner: weightpack::Tensor,
-    base: Option<Arc<weightpack::Checkpoint>>,
+    options: Arc<Options>,
     /// Whether reading it runs no Python code and waits for no server.
     pub(crate) is_local: bool,
 }
@@ -36,11 +36,11 @@ impl Checkpoint {
         is_local: bool,
     ) -> PyResult<Self> {
         let inner = abandonable(py, || weightpack::Checkpoint::from_source(name, source))?.into();
-        Ok(Self { inner, base: None, is_local })
+        Ok(Self { inner, options: Arc::default(), is_local })
     }
 
     fn handle(&self, tensor: &weightpack::Tensor) -> Tensor {
-        Tensor { inner: tensor.clone(), base: self.base.clone(), is_local: self.is_local }
+        Tensor { inner: tensor.clone(), options: self.options.clone(), is_local: self.is_local }
     }
 }
 
@@ -51,7 +51,7 @@ impl Checkpoint {
         abandonable(py, move || {
             Ok(Self {
                 inner: weightpack::Checkpoint::open(&path)?.into(),
-                base: None,
+                options: Arc::default(),
                 is_local: path.exists(),
             })
         })
@@ -73,12 +73,12 @@ impl Checkpoint {
         Self::from_source(file.py(), name, crate::sources::duplicate(file)?, true)
     }
 
-    /// The same checkpoint, whose tensors load over this base.
-    fn over(&self, base: &Self) -> Self {
+    /// The same checkpoint, whose tensors load with these options.
+    fn with_options(&self, options: &crate::options::Options) -> Self {
         Self {
             inner: self.inner.clone(),
-            base: Some(base.inner.clone()),
-            is_local: self.is_local && base.is_local,
+            options: options.to_library().into(),
+            is_local: self.is_local && options.is_local,
         }
     }
 
@@ -102,11 +102,7 @@ impl Checkpoint {
 impl Tensor {
     /// The options for loading tensors of one checkpoint.
     pub(crate) fn options(tensors: &[Py<Self>]) -> Options {
-        tensors
-            .first()
-            .and_then(|tensor| tensor.get().base.clone())
-            .into_iter()
-            .fold(Options::new(), Options::base)
+        tensors.first().map_or_else(Options::new, |tensor| Options::clone(&tensor.get().options))
     }
 }
 
@@ -137,15 +133,10 @@ impl Tensor {
         self.inner.file().as_os_str()
     }
 
-    #[getter]
-    fn base(&self) -> Option<&str> {
-        self.inner.base()
-    }
-
     fn rows(&self, py: Python<'_>, start: u64, stop: u64) -> PyResult<Self> {
         Ok(Self {
             inner: self.inner.rows(start..stop).or_raise(py)?,
-            base: self.base.clone(),
+            options: self.options.clone(),
             is_local: self.is_local,
         })
     }

@@ -12,6 +12,7 @@ mod errors;
 mod files;
 mod gpus;
 mod memory;
+mod options;
 mod resident;
 mod sources;
 mod transfer;
@@ -30,6 +31,8 @@ mod _native {
     use crate::dlpack::{Exported, read_dlpack};
     #[pymodule_export]
     use crate::files::{compress, decompress, verify};
+    #[pymodule_export]
+    use crate::options::Options;
     #[pymodule_export]
     use crate::resident::{Bundle, GpuPacker, Kernels, Packed, Prefetcher};
     #[pymodule_export]

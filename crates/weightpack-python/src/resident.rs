@@ -58,11 +58,6 @@ impl Packed {
         })
         .or_raise(py)
     }
-
-    #[getter]
-    fn stored_len(&self) -> usize {
-        self.0.stored_len()
-    }
 }
 
 fn runs(tensors: &[Py<Packed>]) -> Result<Vec<&[rans::Run]>> {

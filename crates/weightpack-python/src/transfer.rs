@@ -11,7 +11,7 @@ use weightpack::{Contents, Dtype, Error, Options, Output, Result, TensorData};
 use crate::calls::cancellable;
 use crate::checkpoint::Tensor;
 use crate::errors::{OrRaise, about_tensor, misuse};
-use crate::files::{Fields, Modes, fields};
+use crate::files::Report;
 use crate::gpus;
 use crate::memory::{Region, Targets};
 
@@ -132,9 +132,9 @@ pub(crate) fn save_file(
     entries: Vec<Entry>,
     metadata: Metadata,
     plain: bool,
-    modes: Modes,
-) -> PyResult<Fields> {
-    cancellable(py, modes.options().force(true), |options| {
+    options: &crate::options::Options,
+) -> PyResult<Report> {
+    cancellable(py, options.to_library(), |options| {
         let contents = contents(&path, &entries, &metadata)?;
         let output = Output::create_with(&path, options)?;
         let report = if plain {
@@ -143,6 +143,6 @@ pub(crate) fn save_file(
             contents.write_packed(output.file(), options)
         }?;
         output.commit()?;
-        Ok(fields(report))
+        Ok(report.into())
     })
 }

@@ -10,6 +10,24 @@ Queue: TypeAlias = tuple[int, int]
 # so whoever passes one on must hold the array that owns the memory until the call returns.
 Region: TypeAlias = tuple[int, int, Queue | None]
 
+# A file's dtypes, by the names that the libraries share. NumPy has the second set only through ml_dtypes,
+# whose F4 and F6 take a byte for each value, and so cannot hold a file's bytes.
+USUAL_DTYPES = {
+    "BOOL": "bool",
+    "C64": "complex64",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+ML_DTYPES = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+
 
 class Layout(NamedTuple):
     """An array's dtype and shape, in its library's terms."""

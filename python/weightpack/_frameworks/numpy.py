@@ -6,36 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from .base import Framework, Layout, Memory, Region, Unsuitable
+from .base import ML_DTYPES, USUAL_DTYPES, Framework, Layout, Memory, Region, Unsuitable
 
-_BUILT_IN = {
-    "BOOL": "bool",
-    "C64": "complex64",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
-# Its F4 and F6 take a byte for each value, so they cannot hold a file's bytes.
-_FROM_ML_DTYPES = {
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-}
-_NAMES = {theirs: ours for ours, theirs in (_BUILT_IN | _FROM_ML_DTYPES).items()}
+_NAMES = {theirs: ours for ours, theirs in (USUAL_DTYPES | ML_DTYPES).items()}
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
-    if name in _BUILT_IN:
-        return np.dtype(_BUILT_IN[name])
-    if name not in _FROM_ML_DTYPES:
+    if name in USUAL_DTYPES:
+        return np.dtype(USUAL_DTYPES[name])
+    if name not in ML_DTYPES:
         raise Unsuitable(f"NumPy has no packed {name}")
     try:
         import ml_dtypes
 
-        found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _FROM_ML_DTYPES[name]))
+        found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, ML_DTYPES[name]))
     except (ImportError, AttributeError):
         raise Unsuitable(f"NumPy has no {name} without a recent ml_dtypes package") from None
     return found

@@ -7,22 +7,9 @@ from typing import Any
 import torch
 
 from .._indexing import axes_of
-from .base import Framework, Layout, Memory, NoGpu, Queue, Region, Unsuitable
+from .base import ML_DTYPES, USUAL_DTYPES, Framework, Layout, Memory, NoGpu, Queue, Region, Unsuitable
 
-_ATTRIBUTES = {
-    "BOOL": "bool",
-    "F4": "float4_e2m1fn_x2",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
+_ATTRIBUTES = USUAL_DTYPES | ML_DTYPES | {"F4": "float4_e2m1fn_x2"}
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, attribute) for name, attribute in _ATTRIBUTES.items() if hasattr(torch, attribute)
 }

@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from .._deferred import _Deferred, _Supply
 from .._errors import misuse
 from .._frameworks.torch import DTYPES
+from .._loading import by_name
 from .._native import Checkpoint, Packed, Tensor
 from .packing import Packer, is_worthwhile, succeed
 from .placing import place
@@ -67,7 +68,7 @@ def load_resident(name: str, settings: Settings, checkpoint: Checkpoint, build: 
         missing.add(id(weight))
         return None
 
-    tensors = sorted(checkpoint.tensors(), key=lambda tensor: tensor.name)
+    tensors = by_name(checkpoint)
     with register_module_parameter_registration_hook(on_arrival):  # type: ignore[arg-type]
         loaded = build(state_dict={tensor.name: _Arriving(tensor, supply, packer) for tensor in tensors})
     model = loaded[0] if isinstance(loaded, tuple) else loaded

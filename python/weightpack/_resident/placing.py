@@ -26,7 +26,7 @@ def place(model: Module, settings: Settings) -> None:
     found = (weight.stored for weight in model.parameters() if isinstance(weight, CompressedWeight))
     weights = [stored for stored in dict.fromkeys(found) if stored and not stored.is_placed]
     if not weights:
-        warn("the model has no weight that is large enough and not yet compressed")
+        warn(None, None, "the model has no weight that is large enough and not yet compressed")
         _move_the_rest(model, settings.device)
         return
     limit = settings.group_size or usual_group_size(weights)
@@ -130,7 +130,7 @@ def _settle(model: Module, plan: Sequence[tuple[Group, Home]], limit: int, setti
                 if isinstance(module, Linear):
                     module.is_fused = True
     if settings.fused and not any(stored.scratch_len for group, _ in kept for stored in group):
-        warn("the fused kernel can take none of the weights, so they are decoded first")
+        warn(None, None, "the fused kernel can take none of the weights, so they are decoded first")
 
 
 def _is_bf16_matrix(stored: Stored) -> bool:

@@ -9,11 +9,8 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from .._frameworks.torch import Torch
 from .._hub import find_weights
-from .._loading import Loader, batches
+from .._loading import Loader, batches, by_name
 from .._sources import open_checkpoint
-
-# The bytes loaded at once, and so the memory that loading needs beside the model's.
-BATCH = 256 << 20
 
 
 class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
@@ -35,8 +32,7 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
         for source in sources:
             path = self._find(source.model_or_path, source.revision, getattr(source, "subfolder", None))
             # By name, since some models rely on a module's weights being adjacent.
-            tensors = sorted(open_checkpoint(path).tensors(), key=lambda tensor: tensor.name)
-            for batch in batches(tensors, BATCH):
+            for batch in batches(by_name(open_checkpoint(path))):
                 names = [source.prefix + tensor.name for tensor in batch]
                 yield from zip(names, loader.load(batch, device), strict=True)
 

@@ -63,7 +63,20 @@ def read_metadata(folder: Path) -> Metadata:
     return metadata
 
 
-def local_folder(path: str | os.PathLike[str]) -> Path:
-    if is_url(path):
-        raise misuse(name_of(path), None, "a folder that every rank can reach is needed, and not a URL")
-    return Path(path)
+class InFolder:
+    """What PyTorch asks alike of a reader and a writer."""
+
+    path: Path
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if is_url(path):
+            raise misuse(name_of(path), None, "a folder that every rank can reach is needed, and not a URL")
+        self.path = Path(path)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            InFolder.__init__(self, checkpoint_id)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return not is_url(checkpoint_id)

@@ -1,7 +1,6 @@
 """Loading a rank's share, however the checkpoint was divided."""
 
 import io
-import os
 from functools import cache
 from typing import Any
 
@@ -15,27 +14,13 @@ from .._errors import misuse
 from .._frameworks.torch import Torch
 from .._loading import Loader, batches
 from .._native import Checkpoint, Tensor
-from .._sources import is_url
 from . import _folder
 
-# The bytes loaded at once, and so the most that resharding needs beside the state itself.
-BATCH = 256 << 20
 
-
-class Reader(StorageReader):
+class Reader(_folder.InFolder, StorageReader):
     """The `storage_reader` for `load`. Like PyTorch's own, it unpickles the metadata, so trust the folder."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = _folder.local_folder(path)
-        self._metadata = Metadata({})
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        if checkpoint_id:
-            self.path = _folder.local_folder(checkpoint_id)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return not is_url(checkpoint_id)
+    _metadata: Metadata
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return _folder.read_metadata(self.path)
@@ -66,7 +51,7 @@ class Reader(StorageReader):
                 items[stored.rows(item.storage_offsets[0], item.storage_offsets[0] + item.lengths[0])] = item
             else:
                 items[stored] = item
-        for batch in batches(items, BATCH):
+        for batch in batches(items):
             self._read_batch({rows: items[rows] for rows in batch}, planner, loader)
         done: Future[None] = Future()
         done.set_result(None)

@@ -1,7 +1,6 @@
 """Saving a rank's share."""
 
 import io
-import os
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from .._errors import misuse
-from .._sources import is_url
 from ..torch import save_file
 from . import _folder
 
@@ -31,22 +29,11 @@ def _name(item: WriteItem) -> str:
     return f"{item.index.fqn}{list(item.index.offset or ())}"
 
 
-class Writer(StorageWriter):
+class Writer(_folder.InFolder, StorageWriter):
     """The `storage_writer` for `save` and `async_save`. Every rank must be able to reach the folder.
 
     A checkpoint that is there already stays whole until the new one is complete, and is then removed.
     """
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = _folder.local_folder(path)
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        if checkpoint_id:
-            self.path = _folder.local_folder(checkpoint_id)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return not is_url(checkpoint_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):

@@ -1,0 +1,60 @@
+//! The library's options, by their own names.
+
+use pyo3::prelude::*;
+use weightpack::{Codec, Result};
+
+use crate::checkpoint::Checkpoint;
+use crate::errors::{OrRaise, misuse};
+
+#[pyclass(frozen, module = "weightpack._native")]
+pub(crate) struct Options {
+    inner: weightpack::Options,
+    /// Whether reading the base, if there is one, runs no Python code and waits for no server.
+    pub(crate) is_local: bool,
+}
+
+impl Options {
+    pub(crate) fn to_library(&self) -> weightpack::Options {
+        self.inner.clone()
+    }
+}
+
+#[pymethods]
+impl Options {
+    #[new]
+    #[pyo3(signature = (*, threads = 0, force = false, codec = "auto", best = false, base = None, bits = None, device = "cpu"))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords")]
+    fn new(
+        py: Python<'_>,
+        threads: i64,
+        force: bool,
+        codec: &str,
+        best: bool,
+        base: Option<&Checkpoint>,
+        bits: Option<f64>,
+        device: &str,
+    ) -> PyResult<Self> {
+        let make = || {
+            let threads = threads.try_into().map_err(|_| misuse("threads cannot be negative"))?;
+            let mut inner = weightpack::Options::new().threads(threads).force(force).best(best);
+            inner = inner.codec(codec_named(codec)?).device(device.parse()?);
+            if let Some(base) = base {
+                inner = inner.base(base.inner.clone());
+            }
+            if let Some(bits) = bits {
+                inner = inner.bits(bits);
+            }
+            Ok(Self { inner, is_local: base.is_none_or(|base| base.is_local) })
+        };
+        make().or_raise(py)
+    }
+}
+
+fn codec_named(name: &str) -> Result<Codec> {
+    match name {
+        "auto" => Ok(Codec::Auto),
+        "zstd" => Ok(Codec::Zstd),
+        "lz4" => Ok(Codec::Lz4),
+        _ => Err(misuse(format_args!("\"{name}\" is not auto, zstd or lz4"))),
+    }
+}
