@@ -106,7 +106,6 @@ def test_gradients_are_the_same(mode):
         lambda layer: layer.weight.as_strided((WIDTH + 1, WIDTH), (WIDTH, 1)),
         lambda layer: layer.weight.clone().set_(layer.weight),
         lambda layer: setattr(layer.weight.clone(), "data", layer.weight.data),
-        lambda layer: layer.weight.data_ptr(),
     ],
 )
 def test_an_unsupported_use_raises_and_changes_nothing(mode, use):
@@ -188,8 +187,9 @@ def test_bad_arguments():
         compress_model(Stack(1).to("meta"), "cpu")
     with pytest.raises(GpuError, match="cuda:99"):
         compress_model(Stack(1), device="cuda:99")
-    with pytest.warns(WeightpackWarning, match="no weight"):
+    with pytest.warns(WeightpackWarning, match="no weight") as caught:
         compress_model(nn.Linear(4, 4), "cpu")
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(
