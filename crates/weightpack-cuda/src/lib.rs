@@ -42,3 +42,11 @@ pub use pinned::PinnedBuffer;
 pub use stream::{Event, Stream};
 
 type Result<T> = std::result::Result<T, Error>;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/gpu-codecs.md")]
+mod gpu_codecs_guide {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/hct.md")]
+mod hct_guide {}

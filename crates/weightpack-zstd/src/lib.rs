@@ -35,3 +35,7 @@ pub use encode::{
 };
 pub use error::Error;
 pub use io::{CompressReader, CompressWriter, DecompressReader, DecompressWriter};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/zstd.md")]
+mod zstd_guide {}
