@@ -114,7 +114,8 @@ def compare(program: Path, size: str, kind: str) -> bool:
     accurate = True
     with tempfile.TemporaryDirectory() as folder:
         host.tofile(f"{folder}/{size}.{kind}.input")
-        command = [str(program), "--files", folder, kind, *(word for name in OURS for word in (name, size))]
+        command = [str(program), "dct", "--files", folder, kind]
+        command += [word for name in OURS for word in (name, size)]
         lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
         for index, (direction, reference) in enumerate(
             zip(DIRECTIONS, [scipy.fft.dctn, scipy.fft.idctn], strict=True)
@@ -142,21 +143,17 @@ def compare(program: Path, size: str, kind: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--programs", type=Path, help="a folder of the built examples; by default cargo builds them"
-    )
+    parser.add_argument("--program", type=Path, help="weightpack-bench; by default cargo builds it")
     parser.add_argument("--type", choices=["f32", "f64"], default="f32")
-    parser.add_argument("--batches", default=BATCHES, help="the arguments of time_gpu_hct")
+    parser.add_argument("--batches", default=BATCHES, help="the arguments of weightpack-bench hct")
     parser.add_argument("sizes", nargs="*", default=SIZES, metavar="ROWSxCOLS")
     args = parser.parse_args()
-    if not args.programs:
-        subprocess.run(
-            ["cargo", "build", "--release", "-p", "weightpack-cuda", "--examples"], cwd=ROOT, check=True
-        )
-    programs = (args.programs or ROOT / "target/release/examples").resolve()
+    if not args.program:
+        subprocess.run(["cargo", "build", "--release", "-p", "weightpack-bench"], cwd=ROOT, check=True)
+    program = (args.program or ROOT / "target/release/weightpack-bench").resolve()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}: ms (error), and speed over the best")
-    accurate = [compare(programs / "time_gpu_dct", size, args.type) for size in args.sizes]
-    subprocess.run([str(programs / "time_gpu_hct"), *args.batches.split()], check=True)
+    accurate = [compare(program, size, args.type) for size in args.sizes]
+    subprocess.run([str(program), "hct", *args.batches.split()], check=True)
     if not all(accurate):
         sys.exit("an error is over its bound")
 

@@ -84,7 +84,7 @@ fn encode_on_cpu(data: &[u8], width: usize) -> Result<Vec<Vec<u8>>> {
 }
 
 /// Rows of 512 weights, each scaled to fill the range of int8.
-fn to_int8(bf16: &[u8]) -> Vec<u8> {
+pub fn to_int8(bf16: &[u8]) -> Vec<u8> {
     let values: Vec<_> = bf16.as_chunks().0.iter().map(|&[a, b]| f32::from_le_bytes([0, 0, a, b])).collect();
     let quantise = |row: &[f32]| {
         let scale = 127.0 / row.iter().fold(f32::MIN_POSITIVE, |most, value| most.max(value.abs()));

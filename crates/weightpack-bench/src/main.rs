@@ -1,6 +1,9 @@
 //! Benchmarks of the kernels, the codec and the loader. `benchmarks/run` fetches what they need and runs them.
 
+mod codecs;
 mod cpu;
+mod dct;
+mod hct;
 mod kernels;
 mod loader;
 mod modes;
@@ -24,6 +27,9 @@ const USAGE: &str = "usage: weightpack-bench kernels SAMPLE.bf16 [LIBNVCOMP]
        weightpack-bench loader SAMPLE.bf16 FOLDER [THREADS...]
        weightpack-bench standard SAMPLE.bf16 FOLDER
        weightpack-bench modes SAMPLE.bf16 FOLDER
+       weightpack-bench codecs SAMPLE.bf16 FOLDER_OF_PYTHON_FILES LIBNVCOMP|- [PART_OF_A_NAME...]
+       weightpack-bench dct [--files FOLDER] [f32|f64] [auto|specialised|fft|direct|sums] [COUNTx]ROWSxCOLS...
+       weightpack-bench hct [bare|zstd] [f32|bf16] [into|new|host] [THREADS] COUNTxROWSxCOLS...
        weightpack-bench cpu|remote SAMPLE.bf16";
 
 fn median(mut measure: impl FnMut() -> Result<Duration>, runs: usize) -> Result<Duration> {
@@ -74,6 +80,11 @@ fn run(arguments: &[&str]) -> Result<()> {
         }
         ["standard", sample, folder] => standard::run(&read(sample)?, Path::new(folder)),
         ["modes", sample, folder] => modes::run(&read(sample)?, Path::new(folder)),
+        ["codecs", sample, folder, nvcomp, ref names @ ..] => {
+            codecs::run(read(sample)?, Path::new(folder), (nvcomp != "-").then_some(nvcomp), names)
+        }
+        ["dct", ref arguments @ ..] if !arguments.is_empty() => dct::run(arguments),
+        ["hct", ref arguments @ ..] if !arguments.is_empty() => hct::run(arguments),
         ["cpu", sample] => cpu::run(&read(sample)?),
         ["remote", sample] => remote::run(&read(sample)?),
         _ => Err(USAGE.into()),

@@ -1,32 +1,64 @@
-//! nvCOMP 6.0's batched ANS interface, loaded at run time.
+//! nvCOMP 6.0's batched C interface, loaded at run time.
 #![allow(unsafe_code)]
 
+use std::ffi::c_int;
+
 use libloading::Library;
-use weightpack::cuda::{DeviceBuffer, DeviceSlice, Gpu};
+use weightpack::cuda::{DeviceBuffer, DeviceSlice, Stream};
 
 use crate::Result;
 use crate::kernels::{Figures, time};
 
-/// Both option structures are 64 bytes, and are passed by value.
+/// Every option structure is 64 bytes, and is passed by value. Zeros are the defaults.
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Options([u32; 16]);
 
-type TempSize = unsafe extern "C" fn(usize, usize, Options, *mut usize, usize, usize) -> i32;
-type Bound = unsafe extern "C" fn(usize, Options, *mut usize) -> i32;
+type TempSize = unsafe extern "C" fn(usize, usize, Options, *mut usize, usize, usize) -> c_int;
+type Bound = unsafe extern "C" fn(usize, Options, *mut usize) -> c_int;
 type Compress =
-    unsafe extern "C" fn(u64, u64, usize, usize, u64, usize, u64, u64, Options, u64, usize) -> i32;
+    unsafe extern "C" fn(u64, u64, usize, usize, u64, usize, u64, u64, Options, u64, usize) -> c_int;
 type Decompress =
-    unsafe extern "C" fn(u64, u64, u64, u64, usize, u64, usize, u64, Options, u64, usize) -> i32;
+    unsafe extern "C" fn(u64, u64, u64, u64, usize, u64, usize, u64, Options, u64, usize) -> c_int;
+
+/// One of nvCOMP's codecs: its name in the library's symbols, and its options.
+#[derive(Clone, Copy)]
+pub struct Algorithm(&'static str, Options);
+
+impl Algorithm {
+    pub const ZSTD: Self = Self("Zstd", Options([0; 16]));
+    pub const LZ4: Self = Self("LZ4", Options([0; 16]));
+
+    fn ans(width: usize) -> Self {
+        let mut options = Options([0; 16]);
+        if width == 2 {
+            // The 16-bit float mode, with two states to a lane.
+            options.0[1..3].copy_from_slice(&[10, 2 << 8]);
+        }
+        Self("ANS", options)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Compress,
+    Decompress,
+}
 
 pub struct Nvcomp(Library);
 
-fn ok(status: i32) -> Result<()> {
-    if status == 0 { Ok(()) } else { Err(format!("nvCOMP failed with status {status}").into()) }
+/// A batch whose arrays and scratch are on the device, so that running it is one call.
+pub struct Batch<'a> {
+    call: Box<dyn Fn() -> c_int + 'a>,
+    stream: &'a Stream,
+    /// The inputs' addresses and lengths, the outputs', the lengths written, the statuses and the scratch.
+    buffers: [DeviceBuffer; 7],
+    /// The scratch that the library asked for.
+    pub scratch_len: usize,
 }
 
-fn table(gpu: &Gpu, count: usize, entry: impl Fn(u64) -> u64) -> Result<DeviceBuffer> {
-    Ok(gpu.upload(&(0..count as u64).flat_map(|index| entry(index).to_le_bytes()).collect::<Vec<_>>())?)
+fn check(status: c_int) -> Result<()> {
+    if status == 0 { Ok(()) } else { Err(format!("nvCOMP failed with status {status}").into()) }
 }
 
 impl Nvcomp {
@@ -35,7 +67,76 @@ impl Nvcomp {
         Ok(Self(unsafe { Library::new(path) }?))
     }
 
-    /// Encodes `source` in chunks and decodes it into `out`, in the mode for values of this width.
+    /// # Safety
+    ///
+    /// `T` must be the function's type, and the function must not outlive `self`.
+    unsafe fn find<T: Copy>(&self, Algorithm(codec, _): Algorithm, way: Way, name: &str) -> Result<T> {
+        // SAFETY: the caller's duty.
+        Ok(*unsafe { self.0.get::<T>(&*format!("nvcompBatched{codec}{way:?}{name}")) }?)
+    }
+
+    /// The most that a chunk of this length compresses to.
+    pub fn bound(&self, algorithm: Algorithm, chunk: usize) -> Result<usize> {
+        let mut bound = 0;
+        // SAFETY: the signature is the header's, and the pointer is to a local.
+        check(unsafe {
+            let ask: Bound = self.find(algorithm, Way::Compress, "GetMaxOutputChunkSize")?;
+            ask(chunk, algorithm.1, &mut bound)
+        })?;
+        Ok(bound)
+    }
+
+    /// Each pair is an input and its output. The uncompressed sides have one length, and an output to compress into
+    /// has the room of [`Nvcomp::bound`].
+    pub fn batch<'a>(
+        &'a self,
+        algorithm: Algorithm,
+        way: Way,
+        pairs: &[[DeviceSlice<'a>; 2]],
+        stream: &'a Stream,
+    ) -> Result<Batch<'a>> {
+        let (gpu, handle, options) = (stream.gpu(), stream.handle(), algorithm.1);
+        let (count, chunk) = (pairs.len(), pairs[0][usize::from(way == Way::Decompress)].len());
+        let mut scratch_len = 0;
+        // SAFETY: the signature is the header's, and the pointer is to a local.
+        check(unsafe {
+            let ask: TempSize = self.find(algorithm, way, "GetTempSize")?;
+            ask(count, chunk, options, &mut scratch_len, count * chunk, handle)
+        })?;
+        let array = |side: usize, field: fn(DeviceSlice<'a>) -> u64| {
+            gpu.upload(&Vec::from_iter(pairs.iter().flat_map(|pair| field(pair[side]).to_le_bytes())))
+        };
+        let (len, temp_len) = (|slice: DeviceSlice<'_>| slice.len() as u64, scratch_len.max(16));
+        let buffers = [
+            array(0, DeviceSlice::address)?,
+            array(0, len)?,
+            array(1, DeviceSlice::address)?,
+            array(1, len)?,
+            gpu.allocate(8 * count)?,
+            gpu.allocate(4 * count)?,
+            gpu.allocate(temp_len)?,
+        ];
+        let [ins, in_lens, outs, out_lens, written, status, temp] =
+            buffers.each_ref().map(DeviceBuffer::address);
+        // SAFETY: the signatures are the header's, and the batch owns or borrows the library and all that the
+        // arrays name.
+        let call: Box<dyn Fn() -> c_int> = unsafe {
+            if way == Way::Compress {
+                let run: Compress = self.find(algorithm, way, "Async")?;
+                Box::new(move || {
+                    run(ins, in_lens, chunk, count, temp, temp_len, outs, written, options, status, handle)
+                })
+            } else {
+                let run: Decompress = self.find(algorithm, way, "Async")?;
+                Box::new(move || {
+                    run(ins, in_lens, out_lens, written, count, temp, temp_len, outs, options, status, handle)
+                })
+            }
+        };
+        Ok(Batch { call, stream, buffers, scratch_len })
+    }
+
+    /// Encodes `source` in chunks with ANS and decodes it into `out`, in the mode for values of this width.
     pub fn round_trip(
         &self,
         source: DeviceSlice<'_>,
@@ -43,54 +144,37 @@ impl Nvcomp {
         chunk: usize,
         width: usize,
     ) -> Result<Figures> {
-        let mut options = Options([0; 16]);
-        if width == 2 {
-            // The 16-bit float mode, with two states to a lane.
-            options.0[1..3].copy_from_slice(&[10, 2 << 8]);
-        }
-        let (gpu, len, count) = (source.gpu(), source.len(), source.len() / chunk);
-        let (mut bound, mut temp_lens) = (0, [0; 2]);
-        // SAFETY: the signatures are those of nvcomp/ans.h, and the pointers are to locals.
-        let (compress, decompress) = unsafe {
-            ok(self.0.get::<Bound>("nvcompBatchedANSCompressGetMaxOutputChunkSize")?(
-                chunk, options, &mut bound,
-            ))?;
-            for (temp_len, way) in temp_lens.iter_mut().zip(["Compress", "Decompress"]) {
-                let temp_size = self.0.get::<TempSize>(&*format!("nvcompBatchedANS{way}GetTempSize"))?;
-                ok(temp_size(count, chunk, options, temp_len, len, 0))?;
-            }
-            let compress = *self.0.get::<Compress>("nvcompBatchedANSCompressAsync")?;
-            (compress, *self.0.get::<Decompress>("nvcompBatchedANSDecompressAsync")?)
-        };
-        let (stride, temp_len) = (bound.next_multiple_of(256), temp_lens[0].max(temp_lens[1]).max(16));
+        let (gpu, ans, count) = (source.gpu(), Algorithm::ans(width), source.len() / chunk);
+        let (stream, stride) = (gpu.default_stream(), self.bound(ans, chunk)?.next_multiple_of(256));
         let packed = gpu.allocate(stride * count)?;
-        let pointers = |start: u64, stride: usize| table(gpu, count, |index| start + index * stride as u64);
-        let buffers = [
-            pointers(source.address(), chunk)?,
-            pointers(packed.address(), stride)?,
-            pointers(out.address(), chunk)?,
-            table(gpu, count, |_| chunk as u64)?,
-            gpu.allocate(8 * count)?,
-            gpu.allocate(8 * count)?,
-            gpu.allocate(4 * count)?,
-            gpu.allocate(temp_len)?,
-        ];
-        let [sources, frames, outs, lens, sizes, written, status, temp] =
-            buffers.each_ref().map(DeviceBuffer::address);
-        let encode = time(gpu, || {
-            // SAFETY: each table has an entry for every chunk, and each buffer the size that the library asked for.
-            ok(unsafe {
-                compress(sources, lens, chunk, count, temp, temp_len, frames, sizes, options, status, 0)
-            })
-        })?;
-        let decode = time(gpu, || {
-            // SAFETY: likewise.
-            ok(unsafe {
-                decompress(frames, sizes, lens, written, count, temp, temp_len, outs, options, status, 0)
-            })
-        })?;
-        let stored =
-            buffers[4].to_vec()?.as_chunks().0.iter().map(|&size| u64::from_le_bytes(size) as usize).sum();
-        Ok(Figures { stored, encode, decode })
+        let frame = |index: usize, len: usize| packed.slice(index * stride..).slice(..len);
+
+        let pairs =
+            (0..count).map(|index| [source.slice(index * chunk..).slice(..chunk), frame(index, stride)]);
+        let encoding = self.batch(ans, Way::Compress, &Vec::from_iter(pairs), &stream)?;
+        let (encode, lens) = (time(gpu, || encoding.queue())?, encoding.lens()?);
+
+        let pairs =
+            (0..count).map(|index| [frame(index, lens[index]), out.slice(index * chunk..).slice(..chunk)]);
+        let decoding = self.batch(ans, Way::Decompress, &Vec::from_iter(pairs), &stream)?;
+        Ok(Figures { stored: lens.iter().sum(), encode, decode: time(gpu, || decoding.queue())? })
+    }
+}
+
+impl Batch<'_> {
+    fn queue(&self) -> Result<()> {
+        check((self.call)())
+    }
+
+    /// Runs the batch, and waits.
+    pub fn run(&self) -> Result<()> {
+        self.queue()?;
+        Ok(self.stream.synchronize()?)
+    }
+
+    /// The length of each output of the last run.
+    pub fn lens(&self) -> Result<Vec<usize>> {
+        let written = self.buffers[4].to_vec()?;
+        Ok(written.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes) as usize).collect())
     }
 }

@@ -4,14 +4,13 @@
 //! `auto`, `specialised`, `fft`, `direct` or `sums`, which is `Shared` where that fits. With `--files FOLDER`, each
 //! size reads `SIZE.TYPE.input` there, and leaves `SIZE.TYPE.KERNELS.forward` and `.inverse` to be checked.
 
-use std::error::Error;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::Instant;
 
-use weightpack_cuda::dct::{self, Dct, Options};
-use weightpack_cuda::{Gpu, Stream};
+use weightpack::cuda::dct::{self, Dct, Options};
+use weightpack::cuda::{Gpu, Stream};
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+use crate::Result;
 
 /// The median milliseconds of a call, over rounds of calls queued back to back.
 fn time(stream: &Stream, call: impl Fn() -> std::result::Result<(), dct::Error>) -> Result<f64> {
@@ -26,9 +25,9 @@ fn time(stream: &Stream, call: impl Fn() -> std::result::Result<(), dct::Error>)
     Ok(times[2])
 }
 
-fn measure<T>(gpu: &Gpu, size: &str, kernels: &str, files: Option<&PathBuf>) -> Result<()>
+fn measure<T>(gpu: &Gpu, size: &str, kernels: &str, files: Option<&Path>) -> Result<()>
 where
-    T: weightpack_dct::Real + bytemuck::Pod + From<i16>,
+    T: dct::Real + bytemuck::Pod + From<i16>,
 {
     let sides = size.split('x').map(str::parse).collect::<std::result::Result<Vec<usize>, _>>()?;
     let [.., rows, cols] = sides[..] else { return Err(format!("{size} is not a size").into()) };
@@ -58,7 +57,7 @@ where
     }
     print!("{size} {name} {kernels}");
     for (direction, call) in [("forward", Dct::forward as fn(_, _, _, _) -> _), ("inverse", Dct::inverse)] {
-        print!(" {direction} {:.4}", time(&stream, || call(&dct, &stream, from.slice(..), to.slice(..)))?);
+        print!(" {direction} {:.4}", time(&stream, || call(&dct, from.slice(..), to.slice(..), &stream))?);
         if let Some(folder) = files {
             std::fs::write(folder.join(format!("{size}.{name}.{kernels}.{direction}")), to.to_vec()?)?;
         }
@@ -67,19 +66,19 @@ where
     Ok(())
 }
 
-fn main() -> Result<()> {
+pub fn run(arguments: &[&str]) -> Result<()> {
     let gpu = Gpu::open(0)?;
     // These keep the shipped kernels loaded from one size to the next.
     let _kernels = (Dct::<f32>::new(&gpu, 37, 64)?, Dct::<f64>::new(&gpu, 37, 64)?);
-    let (mut double, mut kernels, mut files) = (false, "auto".to_owned(), None);
-    let mut arguments = std::env::args().skip(1);
+    let (mut double, mut kernels, mut files) = (false, "auto", None);
+    let mut arguments = arguments.iter().copied();
     while let Some(argument) = arguments.next() {
-        match argument.as_str() {
-            "--files" => files = arguments.next().map(PathBuf::from),
+        match argument {
+            "--files" => files = arguments.next().map(Path::new),
             "f32" | "f64" => double = argument == "f64",
             "auto" | "specialised" | "fft" | "direct" | "sums" => kernels = argument,
-            size if double => measure::<f64>(&gpu, size, &kernels, files.as_ref())?,
-            size => measure::<f32>(&gpu, size, &kernels, files.as_ref())?,
+            size if double => measure::<f64>(&gpu, size, kernels, files)?,
+            size => measure::<f32>(&gpu, size, kernels, files)?,
         }
     }
     println!("{:?}", dct::cache_stats());

@@ -1,4 +1,4 @@
-//! The three kinds of content.
+//! The content to compress.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,24 +7,9 @@ use crate::Result;
 
 const MIB: usize = 1 << 20;
 
-fn whole_mib(mut bytes: Vec<u8>, what: &str) -> Result<Vec<u8>> {
+pub fn whole_mib(mut bytes: Vec<u8>, what: &str) -> Result<Vec<u8>> {
     bytes.truncate(bytes.len() / MIB * MIB);
     if bytes.is_empty() { Err(format!("there is less than 1 MiB of {what}").into()) } else { Ok(bytes) }
-}
-
-pub fn bf16(path: &Path) -> Result<Vec<u8>> {
-    whole_mib(fs::read(path)?, "bf16 weights")
-}
-
-/// The weights in rows of 512, each scaled so that its largest is 127.
-pub fn int8(bf16: &[u8]) -> Result<Vec<u8>> {
-    let values: Vec<_> =
-        bf16.as_chunks().0.iter().map(|&[low, high]| f32::from_le_bytes([0, 0, low, high])).collect();
-    let rows = values.chunks(512).flat_map(|row| {
-        let largest = row.iter().fold(0f32, |largest, value| largest.max(value.abs()));
-        row.iter().map(move |value| (value / largest * 127.0).round_ties_even() as i8 as u8)
-    });
-    whole_mib(rows.collect(), "int8 weights")
 }
 
 /// The first 16 MiB of the Python files under a folder, in the order of their paths.

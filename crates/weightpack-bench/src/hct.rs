@@ -4,13 +4,11 @@
 //! `f32` or `bf16`; `into`, `new` or `host`, for the caller's device memory, new device memory or host memory; or
 //! a number of threads. Each tensor has its own copy of the bytes. The median of five runs is printed.
 
-use std::error::Error;
+use weightpack::cuda::Gpu;
+use weightpack::cuda::hct::{self, Decoder, Dtype, Input, ReadOptions, WriteOptions};
+use weightpack_testkit::samples::Rng;
 
-use twox_hash::XxHash3_128;
-use weightpack_cuda::Gpu;
-use weightpack_cuda::hct::{self, Decoder, Dtype, Input, ReadOptions, WriteOptions};
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+use crate::Result;
 
 #[derive(Debug)]
 struct Settings {
@@ -20,10 +18,14 @@ struct Settings {
     threads: usize,
 }
 
-/// A sum of eight uniform values, with about the spread of a model's weights.
-fn weight(position: usize) -> f32 {
-    let parts: [i16; 8] = bytemuck::cast(XxHash3_128::oneshot(&position.to_le_bytes()));
-    parts.into_iter().map(f32::from).sum::<f32>() * 4e-7
+/// Values that are each a sum of eight uniform ones, with about the spread of a model's weights.
+fn weights(count: usize) -> Vec<f32> {
+    let mut rng = Rng(1);
+    let mut weight = |_| {
+        let parts: [i16; 8] = bytemuck::cast([rng.bits(), rng.bits()]);
+        parts.into_iter().map(f32::from).sum::<f32>() * 4e-7
+    };
+    (0..count).map(&mut weight).collect()
 }
 
 fn floats(bytes: &[u8], dtype: Dtype) -> impl Iterator<Item = f64> {
@@ -36,7 +38,7 @@ fn floats(bytes: &[u8], dtype: Dtype) -> impl Iterator<Item = f64> {
 fn measure(gpu: &Gpu, batch: &str, settings: &Settings) -> Result<()> {
     let sides = batch.split('x').map(str::parse).collect::<std::result::Result<Vec<usize>, _>>()?;
     let [count @ (1..), rows, cols] = sides[..] else { return Err(format!("{batch} is not a batch").into()) };
-    let (dtype, values) = (settings.dtype, Vec::from_iter((0..rows * cols).map(weight)));
+    let (dtype, values) = (settings.dtype, weights(rows * cols));
     let stream = hct::encode(gpu, &values, &[rows, cols], &WriteOptions::new(0.7).zstd(settings.zstd))?.bytes;
     let streams = vec![stream; count];
     let inputs = Vec::from_iter(streams.iter().map(|stream| Input::new(stream)));
@@ -67,8 +69,8 @@ fn measure(gpu: &Gpu, batch: &str, settings: &Settings) -> Result<()> {
     let expected = weightpack_dct::hct::parse(&streams[0], &ReadOptions::new())?.decode()?;
     let change: f64 = floats(&last, dtype).zip(&expected).map(|(a, &b)| (a - f64::from(b)).powi(2)).sum();
     let error = (change / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>()).sqrt();
-    let first = runs.remove(0).time;
-    runs.sort_by_key(|stats| stats.time);
+    let first = runs.remove(0).elapsed;
+    runs.sort_by_key(|stats| stats.elapsed);
     let Settings { zstd, target, threads, .. } = settings;
     let (wrapping, scratch) = (if *zstd { "zstd" } else { "bare" }, runs[2].scratch_bytes);
     print!("{batch} {wrapping} {} {target} threads {threads}: {}; ", dtype.name(), runs[2]);
@@ -80,15 +82,15 @@ fn measure(gpu: &Gpu, batch: &str, settings: &Settings) -> Result<()> {
     }
 }
 
-fn main() -> Result<()> {
+pub fn run(arguments: &[&str]) -> Result<()> {
     let gpu = Gpu::open(0)?;
     let mut settings = Settings { zstd: false, dtype: Dtype::F32, target: "into".into(), threads: 0 };
-    for argument in std::env::args().skip(1) {
-        match argument.as_str() {
+    for &argument in arguments {
+        match argument {
             "bare" | "zstd" => settings.zstd = argument == "zstd",
             "f32" => settings.dtype = Dtype::F32,
             "bf16" => settings.dtype = Dtype::Bf16,
-            "into" | "new" | "host" => settings.target = argument,
+            "into" | "new" | "host" => settings.target = argument.into(),
             batch if batch.contains('x') => measure(&gpu, batch, &settings)?,
             threads => settings.threads = threads.parse()?,
         }

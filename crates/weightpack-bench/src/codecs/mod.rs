@@ -2,18 +2,19 @@
 
 mod cases;
 mod inputs;
-mod nvcomp;
 
+use std::io::Write;
 use std::path::Path;
 
 use cases::{Bench, Figures, seconds};
-use weightpack_cuda::Gpu;
-use weightpack_cuda::standard::{Codec, Format};
+use lz4_flex::frame::{BlockMode, BlockSize, FrameEncoder, FrameInfo};
+use weightpack::cuda::Gpu;
+use weightpack::cuda::standard::{Codec, Format};
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+use crate::Result;
+use crate::kernels::to_int8;
+use crate::nvcomp::Nvcomp;
 
-const USAGE: &str =
-    "usage: gpu-standard-bench LIBNVCOMP_SO|- SAMPLE.bf16 FOLDER_OF_PYTHON_FILES [PART_OF_A_NAME...]";
 const MIB: usize = 1 << 20;
 const BATCH: usize = 1 << 30;
 
@@ -36,7 +37,6 @@ fn repeated(sample: &[u8], len: usize) -> Vec<u8> {
 /// One libzstd frame. Its window is shorter than the sample, so the repeats do not match each other.
 fn long_frame(content: &[u8], level: i32, checksum: bool) -> Result<Vec<u8>> {
     let mut compressor = zstd::bulk::Compressor::new(level)?;
-    compressor.multithread(std::thread::available_parallelism()?.get() as u32)?;
     compressor.include_checksum(checksum)?;
     Ok(compressor.compress(content)?)
 }
@@ -57,10 +57,7 @@ fn batches(
         }
     }
     if let Some(name) = wanted(format!("LZ4 64 KiB blocks, {kind}")).filter(|_| kind != "int8") {
-        let blocks = sample
-            .chunks(64 << 10)
-            .map(|chunk| lz4::block::compress(chunk, None, false))
-            .collect::<std::io::Result<Vec<_>>>()?;
+        let blocks = Vec::from_iter(sample.chunks(64 << 10).map(lz4_flex::block::compress));
         report(&name, BATCH, bench.decode(Format::Lz4Block, &blocks, sample, BATCH)?);
     }
     if let Some(name) = wanted(format!("encode 64 KiB frames, {kind}")) {
@@ -81,19 +78,15 @@ fn single(bench: &Bench, name: &str, content: &[u8], level: i32, checksum: bool)
     Ok(())
 }
 
-fn run() -> Result<()> {
-    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-    let [library, sample, folder, filters @ ..] = &arguments[..] else { return Err(USAGE.into()) };
-    let gpu = Gpu::open(0)?;
-    let nvcomp = if library == "-" { None } else { Some(nvcomp::Nvcomp::open(library)?) };
+/// Runs the cases whose names have one of `parts` in them, or all if there are none.
+pub fn run(sample: Vec<u8>, folder: &Path, nvcomp: Option<&str>, parts: &[&str]) -> Result<()> {
+    let (gpu, nvcomp) = (Gpu::open(0)?, nvcomp.map(Nvcomp::open).transpose()?);
     let bench = Bench { codec: Codec::new(&gpu), nvcomp, stream: gpu.new_stream()? };
-    let wanted = |name: String| {
-        (filters.is_empty() || filters.iter().any(|part| name.contains(&*part.to_string_lossy())))
-            .then_some(name)
-    };
+    let wanted =
+        |name: String| (parts.is_empty() || parts.iter().any(|part| name.contains(part))).then_some(name);
 
-    let bf16 = inputs::bf16(Path::new(sample))?;
-    let (int8, text) = (inputs::int8(&bf16)?, inputs::text(Path::new(folder))?);
+    let bf16 = inputs::whole_mib(sample, "bf16 weights")?;
+    let (int8, text) = (inputs::whole_mib(to_int8(&bf16), "int8 weights")?, inputs::text(folder)?);
     println!(
         "{}, libzstd {}; GB/s of content, size, MiB of scratch",
         gpu.info().name,
@@ -117,21 +110,11 @@ fn run() -> Result<()> {
     }
     if let Some(name) = wanted("one 64 MiB linked LZ4 frame, text".into()) {
         let content = repeated(&text, 64 * MIB);
-        let mut encoder = lz4::EncoderBuilder::new()
-            .block_mode(lz4::BlockMode::Linked)
-            .checksum(lz4::ContentChecksum::NoChecksum)
-            .build(Vec::new())?;
-        std::io::Write::write_all(&mut encoder, &content)?;
-        let (frame, finished) = encoder.finish();
-        finished?;
+        let info = FrameInfo::new().block_mode(BlockMode::Linked).block_size(BlockSize::Max64KB);
+        let mut encoder = FrameEncoder::with_frame_info(info, Vec::new());
+        encoder.write_all(&content)?;
+        let frame = encoder.finish()?;
         report(&name, content.len(), bench.decode(Format::Lz4Frame, &[frame], &content, content.len())?);
     }
     Ok(())
-}
-
-fn main() {
-    if let Err(error) = run() {
-        eprintln!("error: {error}");
-        std::process::exit(1);
-    }
 }

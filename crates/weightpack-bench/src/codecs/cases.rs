@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use weightpack_cuda::standard::{Codec, Format, Item, compress_bound};
-use weightpack_cuda::{DeviceBuffer, DeviceSlice, Stream};
+use weightpack::cuda::standard::{Codec, Format, Item, compress_bound};
+use weightpack::cuda::{DeviceBuffer, DeviceSlice, Stream};
 
 use crate::Result;
-use crate::nvcomp::Nvcomp;
+use crate::nvcomp::{Algorithm, Nvcomp, Way};
 
 const RUNS: usize = 7;
 const PATIENCE_SECONDS: f64 = 0.25;
@@ -121,9 +121,9 @@ impl Bench {
         else {
             return Ok((ours, None));
         };
-        let batch =
-            nvcomp.batch(if format == Format::Zstd { "Zstd" } else { "LZ4" }, false, &pairs, &self.stream)?;
-        let theirs = Figures { seconds: seconds(|| batch.run())?, scratch: batch.scratch.len(), stored };
+        let algorithm = if format == Format::Zstd { Algorithm::ZSTD } else { Algorithm::LZ4 };
+        let batch = nvcomp.batch(algorithm, Way::Decompress, &pairs, &self.stream)?;
+        let theirs = Figures { seconds: seconds(|| batch.run())?, scratch: batch.scratch_len, stored };
         self.check(output.slice(..), content)?;
         Ok((ours, Some(theirs)))
     }
@@ -142,7 +142,7 @@ impl Bench {
 
     /// Encodes `content`, repeated to `len` bytes, in chunks. libzstd checks the frames of its first and last copy.
     pub fn encode(&self, content: &[u8], chunk: usize, len: usize) -> Result<(Figures, Option<Figures>)> {
-        let bound = self.nvcomp.as_ref().map_or(Ok(0), |nvcomp| nvcomp.zstd_bound(chunk))?;
+        let bound = self.nvcomp.as_ref().map_or(Ok(0), |nvcomp| nvcomp.bound(Algorithm::ZSTD, chunk))?;
         let (stride, count) = (bound.max(compress_bound(chunk)).next_multiple_of(256), len / chunk);
         let (input, output) = (self.tiled(content, len)?, self.codec.gpu().allocate(count * stride)?);
         let pair = |index: usize| {
@@ -164,11 +164,8 @@ impl Bench {
         let (time, scratch, lens) = self.ours(None, &pairs)?;
         let ours = Figures { seconds: time, scratch, stored: check(lens)? };
         let Some(nvcomp) = &self.nvcomp else { return Ok((ours, None)) };
-        let batch = nvcomp.batch("Zstd", true, &pairs, &self.stream)?;
+        let batch = nvcomp.batch(Algorithm::ZSTD, Way::Compress, &pairs, &self.stream)?;
         let time = seconds(|| batch.run())?;
-        Ok((
-            ours,
-            Some(Figures { seconds: time, scratch: batch.scratch.len(), stored: check(batch.lens()?)? }),
-        ))
+        Ok((ours, Some(Figures { seconds: time, scratch: batch.scratch_len, stored: check(batch.lens()?)? })))
     }
 }
