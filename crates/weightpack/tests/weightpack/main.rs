@@ -7,6 +7,7 @@ mod faults;
 mod files;
 mod format;
 mod frames;
+mod frozen;
 mod loading;
 mod modes;
 #[cfg(feature = "async")]
