@@ -55,7 +55,7 @@ def usage():
     }
 
 
-def run(path, tensors, load, more_usage=dict):
+def run(path, tensors, load, more_usage=dict, count=1000):
     """`load` takes a source. `more_usage` gives further counts."""
     path, good = Path(path), save(tensors)
     damaged = path.with_name("damaged")
@@ -76,19 +76,19 @@ def run(path, tensors, load, more_usage=dict):
             (OSError, save_to_a_full_disk),
         ]
     )
-    seen = {}
-    for cycle in range(1, 1001):
+    seen = []
+    for cycle in range(1, count + 1):
         save_file(tensors, path)
         if cycle % 4 == 0:
             kind, fail = next(failures)
             with pytest.raises(kind):
                 fail()
         load(path)
-        if cycle % 200 == 0:
-            seen[cycle] = more_usage() | usage()
+        if cycle % (count // 5) == 0:
+            seen.append(more_usage() | usage())
     assert sorted(path.parent.iterdir()) == [damaged, path]
     assert path.read_bytes() == good
-    for name in seen[200]:
-        print(f"{name} after each 200 cycles:", *(counts[name] for counts in seen.values()))
-    for name, first in seen[200].items():
-        assert seen[1000][name] - first <= ALLOWED.get(name, 0), name
+    for name in seen[0]:
+        print(f"{name} after each {count // 5} cycles:", *(counts[name] for counts in seen))
+    for name, first in seen[0].items():
+        assert seen[-1][name] - first <= ALLOWED.get(name, 0), name

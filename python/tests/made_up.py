@@ -1,7 +1,6 @@
 """Small files and models for the manual's examples, each made to suit its name."""
 
 import functools
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -42,17 +41,18 @@ def make(path, has_base=False):
     is_tuned = "tune" in path.name
     path.parent.mkdir(parents=True, exist_ok=True)
     match path.suffix:
-        case ".wpk" | ".zst":
+        case ".wpk":
             with tempfile.TemporaryDirectory() as scratch:
                 make(inner := Path(scratch, path.stem))
-                if path.suffix == ".zst":
-                    subprocess.run([sys.executable, "-m", "weightpack", "zstd", "-q", inner], check=True)
-                    shutil.move(f"{inner}.zst", path)
-                elif is_tuned and has_base:
-                    make(base := Path(scratch, "base"))
-                    compress(inner, path, base=base)
-                else:
-                    compress(inner, path)
+                base = Path(scratch, "base") if is_tuned and has_base else None
+                if base:
+                    make(base)
+                compress(inner, path, base=base)
+        case ".zst" | ".hct":
+            command = ["zstd"] if path.suffix == ".zst" else ["compress", "--codec", "hct"]
+            with tempfile.TemporaryDirectory() as scratch:
+                make(inner := Path(scratch, path.stem).with_suffix(Path(path.stem).suffix or ".safetensors"))
+                subprocess.run([sys.executable, "-m", "weightpack", *command, "-qo", path, inner], check=True)
         case ".safetensors":
             save_model(_model(is_tuned), path)
         case ".pt" | ".pth" | ".ckpt":

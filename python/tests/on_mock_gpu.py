@@ -162,7 +162,8 @@ def leaks(path):
         # These are allocations, pinned buffers, streams, events and modules.
         return {"GPU bytes": (1 << 34) - free_memory(), "driver objects": driver.mock_live_objects()}
 
-    cycles.run(path, {"w": array}, lambda source: load(source, w=array), on_gpu)
+    # The mock is slow, and its counts are exact, so a tenth of the cycles shows a leak.
+    cycles.run(path, {"w": array}, lambda source: load(source, w=array), on_gpu, count=100)
     assert array.tobytes() == WEIGHTS.tobytes()
 
 
@@ -199,7 +200,7 @@ def batches(_):
     frames = [bytearray(compress_bound(size)) for size in (len(text), WEIGHTS.nbytes, 0)]
     sizes = codec.compress([text, source, b""], frames)
     frames = [frame[:size] for frame, size in zip(frames, sizes, strict=True)]
-    assert codec.decompressed_sizes(frames) == [len(text), WEIGHTS.nbytes, 0]
+    assert codec.decompressed_lens(frames) == [len(text), WEIGHTS.nbytes, 0]
 
     outputs = [np.zeros(len(text), np.uint8), target, bytearray(len(text)), bytearray(9)]
     target.queue_fill(1)

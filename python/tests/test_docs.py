@@ -3,6 +3,7 @@
 - When a block fails for want of a file that it names, that file is made up, and the block starts again.
 - Python may use `weightpack` and a small `model` without making them.
 - A made-up folder stands for a model at `hf://`, and the CPU for a GPU that is not there.
+- An option in brackets is given, unless its value is a placeholder in capitals.
 - Commands that build, install, test or measure the project itself are left out.
 """
 
@@ -25,13 +26,14 @@ from support import ROOT
 FENCE = re.compile(r"^( *)```(python|py|sh|bash|shell|console)\b.*\n((?s:.*?))^\1```", re.MULTILINE)
 ABOUT_THE_PROJECT = re.compile(
     r"(\w+=\S* +)*(cargo|git|maturin|pip|pytest|rustup|sudo|uv|python3? -m (pip|venv)|cd weightpack)( |$)"
-    r"|(\w+=\S* +)*(python3? |\./)?(benchmarks|crates|fuzz|python|scripts|target)/"
+    r"|(\w+=\S* +)*(python3? |cd |\./)?(benchmarks|crates|fuzz|python|scripts|target)/"
 )
 CANNOT_RUN = {r"\b(https?|s3)://": "it needs a network", r"\bvllm\b": "it starts vLLM"}
 ONLY_ON_A_GPU = re.compile(r"weightpack\.batch|cupy|fused=|gpu_budget=|\.cuda\b")
 
 
 def commands(language, text):
+    text = re.sub(r"\[(-[^]]*)]", lambda option: "" if re.search(" [A-Z]", option[1]) else option[1], text)
     lines = text.replace("\\\n", " ").splitlines()
     if language == "console":
         lines = [line[2:] for line in lines if line.startswith("$ ")]

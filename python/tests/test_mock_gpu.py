@@ -31,7 +31,7 @@ def test_on_the_mock(mock, case, tmp_path):
     run_case(f"on_mock_gpu.{case}", tmp_path / "m.wpk", **mock)
 
 
-def test_a_thousand_cycles_leak_nothing(mock, tmp_path):
+def test_cycles_leak_nothing(mock, tmp_path):
     # The sanitizer would otherwise hold back 256 MiB of freed memory.
     options = {"ASAN_OPTIONS": f"{mock['ASAN_OPTIONS']}:quarantine_size_mb=0"}
     print(run_case("on_mock_gpu.leaks", tmp_path / "m.wpk", **mock | options))

@@ -47,10 +47,10 @@ class Codec:
         dictionary = None if dictionary is None else bytes(dictionary)
         self._codec = _native.BatchCodec(ordinal, verify_checksums, dictionary, scratch_limit)
 
-    def decompressed_sizes(self, inputs: Iterable[Any], *, format: _Format = "zstd") -> _Outcomes:
+    def decompressed_lens(self, inputs: Iterable[Any], *, format: _Format = "zstd") -> _Outcomes:
         """The size that each input decodes to, whether it declares one or not."""
         sources = _memories(inputs, writable=False)
-        return self._codec.decompressed_sizes(_regions(sources), format)
+        return self._codec.decompressed_lens(_regions(sources), format)
 
     def decompress(
         self, inputs: Iterable[Any], outputs: Iterable[Any], *, format: _Format = "zstd"

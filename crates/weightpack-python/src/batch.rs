@@ -54,7 +54,7 @@ impl BatchCodec {
         py.detach(make).or_raise(py)
     }
 
-    fn decompressed_sizes<'py>(&self, py: Python<'py>, inputs: Vec<Region>, format: &str) -> Outcomes<'py> {
+    fn decompressed_lens<'py>(&self, py: Python<'py>, inputs: Vec<Region>, format: &str) -> Outcomes<'py> {
         let work = || {
             let all = inputs.iter().map(input).collect::<Result<Vec<_>>>()?;
             Ok(self.0.decompressed_lens(format_named(format)?, &all, &self.stream(&inputs)?)?)
