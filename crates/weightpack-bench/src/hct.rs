@@ -74,7 +74,10 @@ fn measure(gpu: &Gpu, batch: &str, settings: &Settings) -> Result<()> {
     let Settings { zstd, target, threads, .. } = settings;
     let (wrapping, scratch) = (if *zstd { "zstd" } else { "bare" }, runs[2].scratch_bytes);
     print!("{batch} {wrapping} {} {target} threads {threads}: {}; ", dtype.name(), runs[2]);
-    println!("first run {first:.0?}, scratch {scratch}, error {error:.1e}");
+    println!(
+        "first run {first:.0?}, scratch {scratch}, {} unwrapped on the GPU, error {error:.1e}",
+        runs[2].unwrapped_on_gpu
+    );
     if error < if dtype == Dtype::F32 { 1e-6 } else { 4e-3 } {
         Ok(())
     } else {

@@ -1,11 +1,7 @@
 // The steps of HCT's decoding on either side of the inverse DCT. The layout of a piece is in src/hct/piece.rs.
-#include "half.cuh"
+#include "hct_marks.cuh"
 
 namespace hct {
-
-constexpr u32 THREADS = 256;
-// A thread reads one word of the bitmap.
-constexpr u32 BLOCK = 32 * THREADS;
 
 INLINE u16 to_bfloat(float value) {
     const u32 bits = __float_as_uint(value);
@@ -20,26 +16,21 @@ extern "C" __global__ void __launch_bounds__(hct::THREADS)
     hct_expand(const u32* ranks, const u32* bitmap, const uint4* values, u32 value_bytes, float* output, u32 len) {
     using namespace hct;
     DYNAMIC_SHARED(staged);
-    __shared__ u32 words[THREADS], word_ranks[THREADS], warp_counts[THREADS / LANES], bounds[2];
+    __shared__ Marks marks;
+    __shared__ u32 bounds[2];
     if (threadIdx.x < 2) bounds[threadIdx.x] = ranks[blockIdx.x + threadIdx.x] * value_bytes;
-    const u32 word = words[threadIdx.x] = bitmap[blockIdx.x * THREADS + threadIdx.x];
-    const u32 through = running_sum(__popc(word));
-    if (lane_id() == LANES - 1) warp_counts[threadIdx.x / LANES] = through;
-    __syncthreads();
+    marks.set(bitmap[blockIdx.x * THREADS + threadIdx.x]);
 
     const u32 first = bounds[0] / 16, units = (bounds[1] + 15) / 16 - first;
 #pragma unroll 4
     for (u32 i = threadIdx.x; i < units; i += THREADS) staged[i] = __ldg(values + first + i);
-    u32 rank = bounds[0] % 16 / value_bytes + through - __popc(word);
-    for (u32 warp = 0; warp < threadIdx.x / LANES; warp++) rank += warp_counts[warp];
-    word_ranks[threadIdx.x] = rank;
     __syncthreads();
 
-    const u32 start = blockIdx.x * BLOCK, count = min(BLOCK, len - start);
+    const u32 start = blockIdx.x * BLOCK, count = min(BLOCK, len - start), skipped = bounds[0] % 16 / value_bytes;
     for (u32 i = threadIdx.x; i < count; i += THREADS) {
-        const u32 bits = words[i / 32], at = word_ranks[i / 32] + __popc(bits & ones(lane_id()));
+        const u32 at = skipped + marks.rank(i);
         float value = 0;
-        if (bits >> lane_id() & 1) {
+        if (marks.has(i)) {
             value = value_bytes == 2 ? from_half(reinterpret_cast<const u16*>(staged)[at])
                                      : reinterpret_cast<const float*>(staged)[at];
         }

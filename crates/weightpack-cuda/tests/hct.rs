@@ -140,6 +140,94 @@ fn checks_made_while_copying_refuse_what_the_cpu_refuses() {
     });
 }
 
+/// With a skippable frame after it. The CPU takes this one, and its length makes the GPU take the rest of its batch.
+fn padded(frame: &[u8]) -> Vec<u8> {
+    [frame, b"\x50\x2a\x4d\x18\0\0\x10\0", &vec![0; 1 << 20]].concat()
+}
+
+#[test]
+fn the_gpu_unwraps_the_usual_streams_and_leaves_the_others() {
+    on_gpu(|| {
+        let (gpu, usual) = (Gpu::open(0).unwrap(), WriteOptions::new(0.7));
+        let mut streams = vec![
+            stream(&[256, 512], usual),
+            padded(&stream(&[5, 6], usual)),
+            stream(&[99, 175], usual.fragments(9)),
+            stream(&[2, 65, 128], WriteOptions::new(1.0).fragments(1)),
+            stream(&[300, 250], WriteOptions::new(0.1).fragments(2)),
+            stream(&[128, 128], usual.fragments(200)),
+            weightpack_zstd::compress(&wide_stream(128, 128), 1),
+        ];
+        streams.extend(mixed_batch());
+        let inputs = Vec::from_iter(streams.iter().map(|stream| Input::new(stream)));
+        let (tensors, stats) = Decoder::new(&gpu, 3).unwrap().decode(&inputs, Dtype::F32).unwrap();
+        for (tensor, stream) in tensors.iter().zip(&streams) {
+            assert_matches_cpu(&floats(&tensor.data.to_vec().unwrap()), stream, &ReadOptions::new());
+        }
+        let usual_ones =
+            4 + mixed_batch().iter().filter(|frame| frame.len() >= 16 << 10 && frame[0] == 0x28).count();
+        assert_eq!((stats.tensors, stats.unwrapped_on_gpu), (15, usual_ones));
+        assert_eq!((stats.bytes_in, &tensors[3].shape[..]), (streams.concat().len() as u64, &[130, 128][..]));
+
+        // Outputs of one shape that lie end to end.
+        let streams = [0.7, 0.6, 0.8].map(|retention| stream(&[99, 175], WriteOptions::new(retention)));
+        let (len, all) = (4 * 99 * 175, gpu.allocate(3 * 4 * 99 * 175 + 120).unwrap());
+        let mut outputs = Vec::from_iter([2, 0, 1].map(|place| all.slice(place * len..).slice(..len)));
+        outputs.push(all.slice(3 * len..));
+        let inputs = [&streams.each_ref().map(|stream| Input::new(stream))[..], &inputs[1..2]].concat();
+        let stats = Decoder::new(&gpu, 4).unwrap().decode_into(&inputs, Dtype::F32, &outputs).unwrap();
+        assert_eq!(stats.unwrapped_on_gpu, 3);
+        for (output, stream) in outputs.iter().zip(&streams) {
+            assert_matches_cpu(&floats(&output.to_vec().unwrap()), stream, &ReadOptions::new());
+        }
+    });
+}
+
+#[test]
+fn checks_made_on_the_gpu_refuse_what_the_cpu_refuses() {
+    on_gpu(|| {
+        let gpu = Gpu::open(0).unwrap();
+        let bare = stream(&[99, 175], WriteOptions::new(0.7).fragments(3).zstd(false));
+        let len_at =
+            |payload: usize| u32::from_le_bytes(*bare[payload - 4..].first_chunk().unwrap()) as usize;
+        let second = 18 + len_at(18) + 16;
+        let (third, bitmap_end) = (second + len_at(second) + 16, 42 + (99usize * 175).div_ceil(8));
+        let wrapped = |edit: &dyn Fn(&mut Vec<u8>), is_sealed: bool| {
+            let mut stream = bare.clone();
+            edit(&mut stream);
+            for payload in [18, second, third].into_iter().filter(|_| is_sealed) {
+                let checksum = XxHash3_64::oneshot(&stream[payload..][..len_at(payload)]);
+                stream[payload - 12..][..8].copy_from_slice(&checksum.to_le_bytes());
+            }
+            weightpack_zstd::compress(&stream, 1)
+        };
+        let move_a_mark_to_the_padding = |stream: &mut Vec<u8>| {
+            let marked = stream[42..].iter_mut().find(|byte| **byte != 0).unwrap();
+            *marked &= *marked - 1;
+            stream[bitmap_end - 1] |= 0x80;
+        };
+        let sound = wrapped(&|_| (), true);
+        let mut cases = Vec::from_iter(
+            [100, second - 17, second - 12, second - 4, third + 1500, bare.len() - 1]
+                .map(|at| wrapped(&|stream| stream[at] ^= 1, false)),
+        );
+        cases.extend([100, second, third + 2, third + 4].map(|at| wrapped(&|stream| stream[at] ^= 1, true)));
+        cases.extend([bitmap_end + 1, bare.len() - 1].map(|at| wrapped(&|stream| stream[at] = 0x7c, true)));
+        cases.extend([wrapped(&move_a_mark_to_the_padding, true), wrapped(&|stream| stream.push(0), true)]);
+        cases.extend([wrapped(&|stream| _ = stream.pop(), false), sound[..sound.len() - 1].to_vec()]);
+
+        let mut decoder = Decoder::new(&gpu, 2).unwrap();
+        let padded = padded(&stream(&[5, 6], WriteOptions::new(0.7)));
+        let (_, stats) = decoder.decode(&[Input::new(&sound), Input::new(&padded)], Dtype::F32).unwrap();
+        assert_eq!(stats.unwrapped_on_gpu, 1);
+        for (number, case) in cases.iter().enumerate() {
+            let expected = cpu::parse(case, &ReadOptions::new()).unwrap_err();
+            let error = decoder.decode(&[Input::new(case), Input::new(&padded)], Dtype::F32).unwrap_err();
+            assert_eq!(error, Error::InBatch { index: 0, cause: Box::new(expected.into()) }, "case {number}");
+        }
+    });
+}
+
 #[test]
 fn the_first_fragments_decode_only_when_asked() {
     on_gpu(|| {

@@ -19,13 +19,19 @@ use crate::dct::error::Result;
 pub(super) type Fill<'a> = &'a dyn Fn(Target<'_>) -> Result<()>;
 
 /// Finds room for the tensor of this number and of so many bytes, and has it filled.
-type Place<'a, Data> = &'a (dyn Fn(usize, usize, Fill<'_>) -> Result<Data> + Sync);
+pub(super) type Place<'a, Data> = &'a (dyn Fn(usize, usize, Fill<'_>) -> Result<Data> + Sync);
 
 /// What a batch's tensors become.
 #[derive(Clone, Copy)]
 pub(super) struct Output {
     pub(super) dtype: Dtype,
     pub(super) on_host: bool,
+}
+
+impl Output {
+    pub(super) fn is_in_place(self) -> bool {
+        !self.on_host && self.dtype == Dtype::F32
+    }
 }
 
 struct Batch<'a, Data> {
@@ -39,41 +45,46 @@ struct Batch<'a, Data> {
 }
 
 struct State<'a, Data> {
-    /// One for each tensor that has been started.
+    /// One for each tensor. Those from `next` on are unstarted, unless they were done before the batch began.
     results: Vec<Option<Result<Decoded<Data>>>>,
+    next: usize,
     failed: bool,
     stats: Stats,
     scratch_taken: bool,
     set_aside: VecDeque<(usize, Tensor<'a>)>,
 }
 
-/// Queues the whole batch, or fails with the first tensor that does.
+/// Queues all of the batch that is not `done`, or fails with the first tensor that does.
 pub(super) fn run<Data: Send>(
     pool: &ThreadPool,
     engine: &Engine,
     inputs: &[Input<'_>],
     output: Output,
     place: Place<'_, Data>,
+    done: Vec<Option<Decoded<Data>>>,
 ) -> Result<(Vec<Decoded<Data>>, Stats)> {
-    let (stats, set_aside) = Default::default();
-    let state =
-        Mutex::new(State { results: Vec::new(), failed: false, stats, scratch_taken: false, set_aside });
+    let (mut stats, set_aside): (Stats, _) = Default::default();
+    for (tensor, input) in
+        done.iter().zip(inputs).filter_map(|(tensor, input)| tensor.as_ref().zip(Some(input)))
+    {
+        stats.count(input, tensor.shape.iter().product::<usize>() * output.dtype.bytes());
+    }
+    stats.unwrapped_on_gpu = stats.tensors;
+    let results = done.into_iter().map(|tensor| tensor.map(Ok)).collect();
+    let state = Mutex::new(State { results, next: 0, failed: false, stats, scratch_taken: false, set_aside });
     let share = inputs.iter().map(|input| input.bytes.len()).sum::<usize>() / pool.current_num_threads();
     let batch = Batch { engine, inputs, output, share, place, state };
     // Unlike a spawned job, a broadcast cannot be stolen by a thread that is in the middle of a tensor.
     pool.in_place_scope(|scope| scope.spawn_broadcast(|scope, _| batch.work(scope)));
     let mut state = lock(&batch.state);
-    let tensors = state.results.drain(..).map(|result| result.expect("a tensor that was started has ended"));
+    let tensors =
+        state.results.drain(..).map(|result| result.expect("all the tensors before a failure have ended"));
     Ok((tensors.collect::<Result<_>>()?, state.stats))
 }
 
 impl<'a, Data: Send> Batch<'a, Data> {
     fn needs_scratch(&self, tensor: &Tensor<'_>) -> bool {
-        matches!(tensor.content(), Content::Spectrum(_)) && !self.is_in_place()
-    }
-
-    fn is_in_place(&self) -> bool {
-        !self.output.on_host && self.output.dtype == Dtype::F32
+        matches!(tensor.content(), Content::Spectrum(_)) && !self.output.is_in_place()
     }
 
     fn work<'s>(&'s self, scope: &Scope<'s>) {
@@ -90,12 +101,13 @@ impl<'a, Data: Send> Batch<'a, Data> {
     /// Parses the next tensor. Gives none if the batch has ended or failed, or if the tensor was set aside.
     fn start_next(&self) -> Option<(usize, Tensor<'a>, Option<Checks<'a>>)> {
         let mut state = lock(&self.state);
-        let index = state.results.len();
-        let input = self.inputs.get(index).filter(|_| !state.failed)?;
-        state.results.push(None);
+        let index =
+            (state.next..self.inputs.len()).find(|&index| !state.failed && state.results[index].is_none())?;
+        let input = &self.inputs[index];
+        state.next = index + 1;
         drop(state);
 
-        if self.is_in_place()
+        if self.output.is_in_place()
             && input.bytes.len() <= self.share
             && let Some((tensor, checks)) = hct::parse_unchecked(input.bytes, &input.options)
         {
@@ -137,12 +149,10 @@ impl<'a, Data: Send> Batch<'a, Data> {
         self.end(index, (self.place)(index, len, &fill).map(|data| Decoded { shape, data }));
 
         let mut state = lock(&self.state);
-        state.stats.tensors += 1;
+        state.stats.count(&self.inputs[index], len);
         if let Content::Plain(_) = tensor.content() {
             state.stats.bytes_decoded_on_cpu += len as u64;
         }
-        state.stats.bytes_in += self.inputs[index].bytes.len() as u64;
-        state.stats.bytes_out += len as u64;
         let next = self.needs_scratch(&tensor).then(|| {
             state.scratch_taken = !state.set_aside.is_empty();
             state.set_aside.pop_front()

@@ -18,7 +18,7 @@ use crate::{DeviceSlice, Event, Gpu, PinnedBuffer, Stream};
 
 static PTX: &str = include_str!("../../kernels/ptx/hct_decode.ptx");
 
-const THREADS: u32 = 256;
+pub(super) const THREADS: u32 = 256;
 /// A thread sends so many pieces, and then waits for them. Ordering the streams with events instead takes a
 /// quarter of the threads' time, or more, once sixteen of them contend in the driver.
 const RUN: usize = 4;
@@ -114,6 +114,28 @@ impl Engine {
             before.bytes()?;
         }
         plan.run(last.stream(), output, output, Direction::Inverse, &self.dct_scratch)
+    }
+
+    /// Copies bytes to the start of `to`, from a thread of the pool, and waits for that.
+    pub(super) fn upload(&self, bytes: &[u8], to: DeviceSlice<'_>) -> Result<()> {
+        bytes.par_chunks(SLOT).enumerate().try_for_each(|(index, part)| {
+            self.with_slot(|slot| {
+                slot.bytes()?[..part.len()].copy_from_slice(part);
+                slot.send(0, to.slice(index * SLOT..).slice(..part.len()))?;
+                Ok(slot.bytes().map(drop)?)
+            })
+        })
+    }
+
+    /// Queues the inverse DCT of coefficients that are in place, from any thread. Small ones gain from several streams.
+    pub(super) fn invert_in_place(
+        &self,
+        turn: usize,
+        (rows, cols): (usize, usize),
+        values: DeviceSlice<'_>,
+    ) -> Result<()> {
+        let stream = &self.lanes[turn % self.lanes.len().min(4)].stream;
+        self.plan(rows, cols)?.run(stream, values, values, Direction::Inverse, &self.dct_scratch)
     }
 
     /// Waits for all that is queued.

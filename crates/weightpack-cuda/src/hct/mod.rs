@@ -1,7 +1,8 @@
 //! HCT on a GPU.
 //!
 //! Threads check the streams and pass their bitmaps and values, as stored, through pinned memory. The GPU expands
-//! them and runs the inverse DCT, while the threads go on to the next tensors.
+//! them and runs the inverse DCT, while the threads go on to the next tensors. Where it can, the GPU also unwraps
+//! and checks the streams that are in Zstandard frames.
 //!
 //! ```no_run
 //! use weightpack_cuda::Gpu;
@@ -18,6 +19,7 @@ mod batch;
 mod engine;
 mod piece;
 mod stats;
+mod unwrap;
 
 use std::fmt;
 use std::time::Instant;
@@ -78,6 +80,7 @@ pub struct Decoded<Data> {
 pub struct Decoder {
     pool: ThreadPool,
     engine: Engine,
+    stations: Vec<unwrap::Station>,
 }
 
 impl Decoder {
@@ -97,7 +100,7 @@ impl Decoder {
         let pool = ThreadPoolBuilder::new().num_threads(threads).build();
         let pool = pool
             .map_err(|error| Error::InvalidArgument(format!("{threads} threads did not start: {error}")))?;
-        Ok(Self { pool, engine })
+        Ok(Self { pool, engine, stations: Vec::new() })
     }
 
     /// Decodes each tensor into new GPU memory, as F32, F16 or BF16.
@@ -161,9 +164,10 @@ impl Decoder {
         Ok(values)
     }
 
-    /// Frees the host memory that zstd frames were decoded into: up to a whole stream for each thread.
+    /// Frees the memory that Zstandard frames were decoded into: on the host, up to a whole stream for each thread.
     pub fn trim(&mut self) {
         engine::lock(&self.engine.spare_buffers).clear();
+        self.stations.iter_mut().for_each(unwrap::Station::release_scratch);
     }
 
     fn run<Data: Send>(
@@ -176,13 +180,18 @@ impl Decoder {
         // A forked child has lost the pool's threads, so it must fail here.
         self.engine.gpu.with(|_| Ok(()))?;
         let (start, engine) = (Instant::now(), &self.engine);
-        let queued = batch::run(&self.pool, engine, inputs, output, &|index, len, fill| {
-            place(engine, index, len, fill)
-        });
+        let place: batch::Place<'_, _> = &|index, len, fill| place(engine, index, len, fill);
+        let done = match output.is_in_place() {
+            true => unwrap::run(&mut self.stations, &self.pool, engine, inputs, place),
+            false => Ok(inputs.iter().map(|_| None).collect()),
+        };
+        let queued = done.and_then(|done| batch::run(&self.pool, engine, inputs, output, place, done));
         let finished = engine.finish();
         let (tensors, stats) = queued?;
         finished?;
-        Ok((tensors, Stats { scratch_bytes: engine.scratch_len() as u64, elapsed: start.elapsed(), ..stats }))
+        let scratch_len =
+            engine.scratch_len() + self.stations.iter().map(unwrap::Station::scratch_len).sum::<usize>();
+        Ok((tensors, Stats { scratch_bytes: scratch_len as u64, elapsed: start.elapsed(), ..stats }))
     }
 }
 

@@ -9,6 +9,8 @@ use std::time::Duration;
 pub struct Stats {
     /// The tensors decoded.
     pub tensors: usize,
+    /// Those whose Zstandard frame the GPU decoded. The CPU unwraps any others.
+    pub unwrapped_on_gpu: usize,
     /// The bytes of the inputs.
     pub bytes_in: u64,
     /// The bytes of the outputs.
@@ -22,6 +24,12 @@ pub struct Stats {
 }
 
 impl Stats {
+    pub(super) fn count(&mut self, input: &super::Input<'_>, len: usize) {
+        self.tensors += 1;
+        self.bytes_in += input.bytes.len() as u64;
+        self.bytes_out += len as u64;
+    }
+
     /// Output bytes for each input byte.
     pub fn ratio(&self) -> f64 {
         self.bytes_out as f64 / self.bytes_in.max(1) as f64

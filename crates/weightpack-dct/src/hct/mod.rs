@@ -25,6 +25,7 @@ mod envelope;
 mod hctn;
 mod htns;
 mod model;
+mod outline;
 mod plain;
 mod select;
 mod shape;
@@ -42,7 +43,14 @@ pub use spectrum::{Precision, Spectrum};
 pub use tensor::{Layout, Tensor};
 pub use write::{Encoded, WriteOptions, encode};
 #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
-pub use {checks::Checks, plain::Plain, shape::matrix_shape, tensor::Content, write::encode_with};
+pub use {
+    checks::Checks,
+    outline::{Outline, outline},
+    plain::Plain,
+    shape::matrix_shape,
+    tensor::Content,
+    write::encode_with,
+};
 
 use crate::error::{Result, ensure, error};
 use detect::Container;

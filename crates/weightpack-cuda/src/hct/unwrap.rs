@@ -1,0 +1,296 @@
+//! Decodes streams in Zstandard frames with no help from the CPU, which would spend most of its time unwrapping.
+//!
+//! The pool's threads copy each frame to the start of its own tensor's output. Two other threads take them in
+//! groups. Each unwraps a group into its scratch, where one launch checks it and another expands it, and queues the
+//! inverse DCTs. Only the usual form of stream goes this way. One that fails any check is left to the CPU's parser,
+//! which reads it or says what is wrong.
+#![allow(unsafe_code)]
+
+use std::iter::Peekable;
+use std::panic::resume_unwind;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, mpsc};
+
+use bytemuck::{Pod, Zeroable};
+use rayon::ThreadPool;
+use twox_hash::xxhash3_64::{RawHasher, SecretBuffer};
+use weightpack_dct::hct::{self, Outline};
+
+use super::batch::Place;
+use super::engine::{Engine, THREADS, Target, lock};
+use super::piece::{BLOCK, SLOT};
+use super::{Decoded, Input};
+use crate::dct::Error;
+use crate::dct::error::Result;
+use crate::dct::kernels::shipped;
+use crate::module::{Grid, Kernel};
+use crate::standard::{Codec, Format, Item, receive_vec, send};
+use crate::{DeviceBuffer, DeviceSlice, Gpu, Stream};
+
+static PTX: &str = include_str!("../../kernels/ptx/hct_stream.ptx");
+
+/// The CPU is done sooner with a shorter frame, and with a batch in which no thread would have this much to unwrap.
+const SHORTEST_FRAME: usize = 16 << 10;
+const SHORTEST_SHARE: usize = 1 << 20;
+/// XXH3 has other forms for payloads of up to this length.
+const SHORT_PAYLOAD: usize = 240;
+const MOST_FRAGMENTS: usize = 64;
+/// A group's streams may take this much, or 3/8 of its first output. The unwrapping may take a third of that again.
+const LEAST_ROOM: usize = 16 << 20;
+/// A group's launches are short and wait for each other, so a second group fills the gaps.
+const STATIONS: usize = 2;
+const CHECKERS: u32 = 512;
+const SECRET_ROOM: usize = 256;
+/// Kernels read whole words on both sides of a stream.
+const MARGIN: usize = 16;
+
+/// A stream in the scratch, as the kernels see it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Job {
+    /// Its values are aligned to two bytes.
+    stream: u64,
+    /// Room for the number of marks before each block of positions.
+    ranks: u64,
+    output: u64,
+    positions: u32,
+    /// As in the outline.
+    kept: u32,
+    first: u32,
+    later: u32,
+    fragments: u32,
+    /// The number of its first block among all those of the group.
+    first_block: u32,
+    /// The kernels' verdicts.
+    is_misshapen: u32,
+    is_infinite: u32,
+}
+
+/// A tensor whose frame is on the GPU.
+struct Arrival<Data> {
+    index: usize,
+    outline: Outline,
+    frame_len: usize,
+    /// The output's address. It is valid as long as `data` lives.
+    output: u64,
+    data: Data,
+}
+
+impl<Data> Arrival<Data> {
+    fn positions(&self) -> usize {
+        self.outline.rows * self.outline.cols
+    }
+
+    fn output<'a>(&self, gpu: &'a Gpu) -> Result<DeviceSlice<'a>> {
+        // SAFETY: `data` owns the memory or the call has borrowed it, and the slice is used only while `data` lives.
+        Ok(unsafe { gpu.borrow_memory(self.output, 4 * self.positions()) }?)
+    }
+
+    fn ranks_len(&self) -> usize {
+        (4 * self.positions().div_ceil(BLOCK)).next_multiple_of(MARGIN)
+    }
+
+    /// What it takes in the scratch, apart from its job.
+    fn room(&self) -> usize {
+        self.ranks_len() + self.outline.len.next_multiple_of(MARGIN) + 2 * MARGIN
+    }
+}
+
+/// What takes one group at a time. A decoder keeps them from its first such batch on.
+pub(super) struct Station {
+    codec: Codec,
+    check: Kernel,
+    expand: Kernel,
+    stream: Stream,
+    scratch: Option<DeviceBuffer>,
+}
+
+type Arrivals<Data> = Mutex<Peekable<mpsc::IntoIter<Arrival<Data>>>>;
+
+fn may_suit(input: &Input<'_>) -> bool {
+    input.bytes.len() >= SHORTEST_FRAME && input.bytes.starts_with(&weightpack_zstd::format::MAGIC)
+}
+
+/// Queues the decoding, to f32 on the device, of those inputs that suit. The result has a place for each input.
+pub(super) fn run<Data: Send>(
+    stations: &mut Vec<Station>,
+    pool: &ThreadPool,
+    engine: &Engine,
+    inputs: &[Input<'_>],
+    place: Place<'_, Data>,
+) -> Result<Vec<Option<Decoded<Data>>>> {
+    let done = Vec::from_iter(inputs.iter().map(|_| None));
+    let lens = || inputs.iter().filter(|input| may_suit(input)).map(|input| input.bytes.len());
+    let (total, threads) = (lens().sum::<usize>(), pool.current_num_threads());
+    if lens().fold(total / threads, usize::max) < SHORTEST_SHARE {
+        return Ok(done);
+    }
+    while stations.len() < STATIONS {
+        stations.push(Station::new(&engine.gpu)?);
+    }
+    // Long frames arrive one after another, and not all at the end, if most threads only help with others' pieces.
+    let leaders =
+        (2 * threads / (total / lens().count()).div_ceil(SLOT)).min(threads.saturating_sub(STATIONS)).max(1);
+    let (next, (sender, arrivals)) = (&AtomicUsize::new(0), mpsc::channel());
+    let (arrivals, done) = (Mutex::new(arrivals.into_iter().peekable()), Mutex::new(done));
+    pool.in_place_scope(|scope| {
+        scope.spawn_broadcast(move |_, thread| {
+            while thread.index() < leaders
+                && let index = next.fetch_add(1, Relaxed)
+                && let Some(input) = inputs.get(index)
+            {
+                upload(engine, index, input, place).into_iter().for_each(|arrival| _ = sender.send(arrival));
+            }
+        });
+        std::thread::scope(|scope| {
+            let [first, second] = &mut stations[..] else { unreachable!("there are two") };
+            // If the system has no more threads, this one does the work.
+            let other =
+                std::thread::Builder::new().spawn_scoped(scope, || second.serve(engine, &arrivals, &done));
+            let own = first.serve(engine, &arrivals, &done);
+            own.and(other.map_or(Ok(()), |other| other.join().unwrap_or_else(|panic| resume_unwind(panic))))
+        })
+    })?;
+    Ok(std::mem::take(&mut lock(&done)))
+}
+
+/// Copies a frame that suits into its tensor's output. Whatever goes wrong will go wrong again on the usual way.
+fn upload<Data>(
+    engine: &Engine,
+    index: usize,
+    input: &Input<'_>,
+    place: Place<'_, Data>,
+) -> Option<Arrival<Data>> {
+    let (frame, outline) =
+        (input.bytes, may_suit(input).then(|| hct::outline(input.bytes, &input.options))??);
+    let len = 4 * outline.rows * outline.cols;
+    // Memory is taken only for a frame that is long enough to bear out its header.
+    let is_borne_out = (outline.len / 4..=len).contains(&frame.len());
+    if !is_borne_out || outline.shortest <= SHORT_PAYLOAD || outline.fragments > MOST_FRAGMENTS {
+        return None;
+    }
+    u32::try_from(outline.len.max(len / 4)).ok()?;
+    let output = std::cell::Cell::new(0);
+    let data = place(index, len, &|target| {
+        let Target::Device(target) = target else { unreachable!("the batch is for the device") };
+        output.set(target.address());
+        engine.upload(frame, target)
+    });
+    Some(Arrival { data: data.ok()?, index, outline, frame_len: frame.len(), output: output.get() })
+}
+
+/// Queues the inverse DCTs. Tensors of one shape that lie end to end share their launches.
+fn invert<Data>(engine: &Engine, group: &[Arrival<Data>]) -> Result<()> {
+    let sides = |arrival: &Arrival<Data>| (arrival.outline.rows, arrival.outline.cols);
+    let runs = group.chunk_by(|a, b| sides(a) == sides(b) && a.output + 4 * a.positions() as u64 == b.output);
+    runs.into_iter().try_for_each(|run| {
+        // SAFETY: as for each output.
+        let values = unsafe { engine.gpu.borrow_memory(run[0].output, 4 * run[0].positions() * run.len()) }?;
+        let queued = engine.invert_in_place(run[0].index, sides(&run[0]), values);
+        queued.map_err(|cause| Error::InBatch { index: run[0].index, cause: cause.into() })
+    })
+}
+
+impl Station {
+    fn new(gpu: &Gpu) -> Result<Self> {
+        let (check, expand) =
+            (shipped(gpu, "hct_check_streams", PTX)?, shipped(gpu, "hct_expand_streams", PTX)?);
+        Ok(Self { codec: Codec::new(gpu), check, expand, stream: gpu.new_stream()?, scratch: None })
+    }
+
+    pub(super) fn scratch_len(&self) -> usize {
+        self.codec.scratch_len() + self.scratch.as_ref().map_or(0, DeviceBuffer::len)
+    }
+
+    pub(super) fn release_scratch(&mut self) {
+        self.codec.release_scratch();
+        self.scratch = None;
+    }
+
+    fn serve<Data>(
+        &mut self,
+        engine: &Engine,
+        arrivals: &Arrivals<Data>,
+        done: &Mutex<Vec<Option<Decoded<Data>>>>,
+    ) -> Result<()> {
+        loop {
+            let mut arrivals = lock(arrivals);
+            let Some(first) = arrivals.next() else { return Ok(()) };
+            let room = LEAST_ROOM.max(first.positions() * 3 / 2);
+            let (mut used, mut group) = (first.room(), vec![first]);
+            while used < room
+                && let Some(arrival) = arrivals.next_if(|arrival| used + arrival.room() <= room)
+            {
+                used += arrival.room();
+                group.push(arrival);
+            }
+            drop(arrivals);
+
+            group.sort_by_key(|arrival| arrival.output);
+            let verdicts = self.expand(&group, room / 3);
+            // Even after an error, nothing may write to the outputs once they are dropped.
+            self.stream.synchronize()?;
+            let mut verdicts = match verdicts {
+                Err(Error::Gpu(crate::Error::OutOfMemory { .. })) => continue,
+                verdicts => verdicts?.into_iter(),
+            };
+            group.retain(|_| verdicts.next() == Some(true));
+            let queued = invert(engine, &group);
+            for Arrival { index, outline, data, .. } in group {
+                lock(done)[index] = Some(Decoded { shape: outline.shape, data });
+            }
+            queued?;
+        }
+    }
+
+    /// Turns each frame into its tensor's coefficients, and says which were sound.
+    fn expand<Data>(&mut self, group: &[Arrival<Data>], limit: usize) -> Result<Vec<bool>> {
+        let (gpu, stream) = (self.codec.gpu(), &self.stream);
+        let head_len = SECRET_ROOM + (group.len() * size_of::<Job>()).next_multiple_of(MARGIN);
+        let len = head_len + group.iter().map(Arrival::room).sum::<usize>();
+        // An outgrown buffer is freed before its successor is made.
+        let scratch = match self.scratch.take().filter(|scratch| scratch.len() >= len) {
+            Some(scratch) => scratch,
+            None => gpu.allocate(len + len / 16)?,
+        };
+        let scratch = self.scratch.insert(scratch).slice(..);
+
+        let (mut jobs, mut items, mut at, mut blocks) = (Vec::new(), Vec::new(), head_len, 0);
+        for arrival in group {
+            let Outline { kept, first, later, fragments, len, .. } = arrival.outline;
+            let positions = arrival.positions();
+            let start = at + arrival.ranks_len() + MARGIN + positions.div_ceil(8) % 2;
+            let [positions, kept, first, later, fragments] =
+                [positions, kept, first, later.max(1), fragments].map(|count| count as u32);
+            let [stream, ranks] = [start, at].map(|offset| scratch.address() + offset as u64);
+            let counts = Job { positions, kept, first, later, fragments, ..Job::zeroed() };
+            jobs.push(Job { stream, ranks, output: arrival.output, first_block: blocks, ..counts });
+            items.push(Item::new(
+                arrival.output(gpu)?.slice(..arrival.frame_len),
+                scratch.slice(start..start + len),
+            ));
+            (at, blocks) = (at + arrival.room(), blocks + positions.div_ceil(BLOCK as u32));
+        }
+        let lens = self.codec.clone().scratch_limit(limit).decompress(Format::Zstd, &mut items, stream)?;
+        for ((job, arrival), len) in jobs.iter_mut().zip(group).zip(lens) {
+            job.is_misshapen = u32::from(len != Ok(arrival.outline.len));
+        }
+
+        let mut head = RawHasher::new(SecretBuffer::default()).into_secret().to_vec();
+        head.resize(SECRET_ROOM, 0);
+        head.extend(bytemuck::cast_slice(&jobs));
+        send(stream, &head, scratch)?;
+        let (table, count) = (scratch.slice(SECRET_ROOM..), jobs.len() as u32);
+        let shares = 1 + jobs.iter().map(|job| job.fragments).max().unwrap_or(0);
+        // SAFETY: each job has its stream, margins and ranks in the scratch, and an output of its positions.
+        unsafe {
+            let checking = Grid { blocks: count * shares, threads: CHECKERS, shared: 0 };
+            self.check.launch(stream, checking, [table.address(), shares.into(), scratch.address()])?;
+            let expanding = Grid { blocks, threads: THREADS, shared: 0 };
+            self.expand.launch(stream, expanding, [table.address(), count.into()])?;
+        }
+        let jobs: Vec<Job> = receive_vec(stream, table, jobs.len())?;
+        Ok(jobs.iter().map(|job| job.is_misshapen | job.is_infinite == 0).collect())
+    }
+}
