@@ -22,7 +22,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 SIZES = ["576x576", "1024x1024", "4096x4096", "4096x14336", "8192x8192"]
-BATCHES = "32x4096x4096 512x576x576 zstd 32x4096x4096 bare bf16 32x4096x4096 f32 host 8x4096x4096"
+BATCHES = "32x4096x4096 512x576x576 zstd 32x4096x4096 512x576x576 bare bf16 32x4096x4096 f32 host 8x4096x4096"
 DIRECTIONS = ["forward", "inverse"]
 OURS = ["auto", "specialised"]
 Transform = Callable[[torch.Tensor], Any]

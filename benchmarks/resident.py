@@ -128,7 +128,6 @@ def on_gpu(setup: Setup, raw: Any, tokens: int) -> None:
     models = {"raw": raw}
     variants: dict[str, dict[str, Any]] = {
         "gpu": {},
-        "gpu, whole layers": {"group_size": size_of(raw.model.layers[0])},
         "gpu, fused": {"fused": True},
     }
     for name, options in variants.items():
@@ -213,7 +212,7 @@ def main() -> None:
         raw = llama(setup, arguments.layers, arguments.width)
         on_gpu(setup, raw, arguments.tokens)
         under_a_cap(setup, raw, arguments.tokens)
-        from_host(setup, llama(setup, arguments.host_layers, arguments.width), min(4, arguments.tokens))
+        from_host(setup, llama(setup, arguments.host_layers, arguments.width), min(2, arguments.tokens))
 
 
 if __name__ == "__main__":

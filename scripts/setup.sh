@@ -22,3 +22,17 @@ python_packages() {
     [[ -x $cache/venv/bin/pip ]] || python3 -m venv "$cache/venv"
     "$cache/venv/bin/pip" install -q --no-compile "$@"
 }
+
+# pack_real_models COMMAND FOLDER: fetches the models whose resident outputs are compared with their raw ones.
+pack_real_models() {
+    mkdir -p "$2"
+    for model in HuggingFaceTB/SmolLM2-135M-Instruct google-t5/t5-small timm/resnet18.a1_in1k; do
+        local raw=$cache/raw/${model#*/}
+        [[ ! -d $2/${model#*/} ]] || continue
+        python -c 'import sys, huggingface_hub as hub
+hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=["*config.json", "model.safetensors"])' \
+            "$model" "$raw"
+        rm -rf "$raw/.cache"
+        "$1" compress --quiet "$raw" -o "$2/${model#*/}"
+    done
+}
