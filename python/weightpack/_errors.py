@@ -97,6 +97,7 @@ _ERRNOS = {
     "Io.StorageFull": errno.ENOSPC,
     "Io.QuotaExceeded": errno.EDQUOT,
     "Io.InvalidFilename": errno.ENAMETOOLONG,
+    "Io.ResourceBusy": errno.EBUSY,
     "Io.FileTooLarge": errno.EFBIG,
     "Io.TimedOut": errno.ETIMEDOUT,
     "Io.ConnectionRefused": errno.ECONNREFUSED,
@@ -127,9 +128,7 @@ def warn(file: str | None, tensor: str | None, cause: object) -> None:
 
 def from_native(kind: str, message: str, file: str | None, tensor: str | None) -> Exception:
     """The compiled module raises what this returns."""
-    # The driver can also run out while it loads a kernel, makes a stream or pins memory.
-    is_full = kind == "Gpu" and "failed with CUDA_ERROR_OUT_OF_MEMORY" in message
-    if is_full or kind in ("OutOfMemory", "Io.OutOfMemory"):
+    if kind in ("OutOfMemory", "Io.OutOfMemory"):
         return MemoryError(message)
     if kind.startswith("Io."):
         cause = message.removeprefix(f"{file}: ").replace("use --force", "pass force=True")

@@ -27,8 +27,8 @@ def compress(
     `best` takes longer for a smaller archive. `base` is a model to store differences from. `bits`, from
     3 to 8, is **lossy**: large matrices are rounded to that many bits for each weight.
 
-    The output appears only when complete, and replaces nothing without `force`. The default of `threads`
-    follows the number of cores.
+    The output appears only when complete, and replaces nothing without `force`. A folder that was
+    interrupted resumes from its finished files. The default of `threads` follows the number of cores.
     """
     options = Options(codec=codec, best=best, base=open_base(base), bits=bits, force=force, threads=threads)
     return report_from(_native.compress(os.fsdecode(source), os.fsdecode(output), options))

@@ -28,10 +28,12 @@ class Report:
 
     Of `bytes`, it gives the share that was meant for a GPU and decoded on the CPU, the share that a GPU
     encoded, and the share packed as a difference from a base. `loss` is `None` unless the archive is lossy.
+    `files_resumed` counts the files that an earlier, stopped call had finished.
     """
 
     __module__ = "weightpack"
     files: int
+    files_resumed: int
     bytes: int
     stored_bytes: int
     bytes_decoded_on_cpu: int

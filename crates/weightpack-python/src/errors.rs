@@ -30,6 +30,5 @@ pub(crate) fn misuse(cause: impl std::fmt::Display) -> Error {
 
 /// For errors that do not come from the library's own checks, and so name no tensor yet.
 pub(crate) fn about_tensor(error: impl Into<Error>, name: &str) -> Error {
-    let error = error.into();
-    Error::new(error.kind(), format_args!("tensor \"{name}\": {error}"))
+    error.into().in_tensor(name)
 }

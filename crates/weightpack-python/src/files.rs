@@ -11,6 +11,7 @@ use crate::options::Options;
 #[derive(IntoPyObject)]
 pub(crate) struct Report {
     files: usize,
+    files_resumed: usize,
     bytes: u64,
     stored_bytes: u64,
     bytes_decoded_on_cpu: u64,
@@ -40,6 +41,7 @@ impl From<weightpack::Report> for Report {
         };
         Self {
             files: report.files,
+            files_resumed: report.files_resumed,
             bytes: report.bytes,
             stored_bytes: report.stored_bytes,
             bytes_decoded_on_cpu: report.bytes_decoded_on_cpu,

@@ -74,7 +74,8 @@ impl Error {
         self
     }
 
-    pub(crate) fn in_tensor(mut self, tensor: &str) -> Self {
+    /// Names the tensor, unless one is named already.
+    pub fn in_tensor(mut self, tensor: &str) -> Self {
         self.0.tensor.get_or_insert_with(|| tensor.to_owned());
         self
     }
@@ -155,7 +156,8 @@ impl From<weightpack_cuda::Error> for Error {
         use weightpack_cuda::Error::*;
         let kind = match error {
             NoDriver(_) | OldDriver(_) | NoDevice { .. } | OldDevice { .. } | Forked => ErrorKind::NoGpu,
-            OutOfMemory { .. } => ErrorKind::OutOfMemory,
+            // The driver can also run out while it loads a kernel, makes a stream or pins memory.
+            OutOfMemory { .. } | Call { code: 2, .. } => ErrorKind::OutOfMemory,
             WrongDevice(_) => ErrorKind::BadArgument,
             _ => ErrorKind::Gpu,
         };

@@ -13,7 +13,7 @@ use weightpack_testkit::samples::Rng;
 use crate::support::*;
 
 fn path_of(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-1").join(name)
+    Path::new("tests/format-1").join(name)
 }
 
 struct Frozen {
