@@ -13,6 +13,9 @@ def main() -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
     model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 2))
     weight = torch.arange(24.0).view(4, 6)
+    torch.save(model.state_dict(), FOLDER / "checked.pt")
+    # With its checksum, a changed pickle would be refused before it is parsed.
+    torch.serialization.set_crc32_options(False)
     torch.save(model, FOLDER / "module.pt")
     torch.save({"model": model.state_dict(), "views": [weight.T, weight[1:, ::2]]}, FOLDER / "nested.pt")
     torch.onnx.export(model, (torch.ones(1, 4),), FOLDER / "model.onnx", dynamo=False)

@@ -1,21 +1,19 @@
-//! An HCT tensor of any variant, with its checksums mended from what the errors say of them.
+//! An HCT tensor of any variant, or a model file, with its checksums mended. The checks that are made while values
+//! are copied must refuse what the parser refuses.
 #![no_main]
 
-use weightpack_dct::hct::{ReadOptions, parse};
-
-/// The bytes of the stored and of the computed checksum in a message.
-fn checksums(message: &str) -> Option<[[u8; 8]; 2]> {
-    let after =
-        |word| Some(u64::from_str_radix(message.split_once(word)?.1.get(..16)?, 16).ok()?.to_le_bytes());
-    Some([after("stored ")?, after("computed ")?])
-}
+use weightpack_dct::hct;
+use weightpack_fuzz::hct::Case;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (mut input, options) = (input.to_vec(), ReadOptions::new().max_values(1 << 14));
-    for _ in 0..8 {
-        let Err(error) = parse(&input, &options).and_then(|tensor| tensor.decode()) else { return };
-        let Some([stored, computed]) = checksums(&error.to_string()) else { return };
-        let Some(at) = input.windows(8).position(|window| window == stored) else { return };
-        input[at..at + 8].copy_from_slice(&computed);
+    let Some(Case { file, options, .. }) = Case::new(input, 1 << 14) else { return };
+    let (_, parsed) = (hct::is_hct(&file), hct::parse(&file, &options));
+    if let Some((tensor, checks)) = hct::parse_unchecked(&file, &options) {
+        assert_eq!(checks.finish(tensor.spectrum().unwrap()).is_ok(), parsed.is_ok());
+    }
+    let entries = hct::entries(&file, file.len()).ok().flatten().unwrap_or_default();
+    let listed = entries.iter().map(|entry| entry.parse(&file[entry.range.clone()], &options));
+    for tensor in listed.chain([parsed]).flatten() {
+        assert_eq!(tensor.decode().unwrap().len(), tensor.shape().iter().product::<usize>());
     }
 });

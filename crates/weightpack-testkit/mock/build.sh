@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Builds the mock driver, with the kernels as host code under sanitizers, into the folder $1. A driver that lacks a
 # newer symbol goes into $1/old. A kernel file named FAMILY_*.cu also gets the intrinsics in FAMILY.h, if that exists.
+#
+# With `fuzz` as $2, the kernels also count their branches for libFuzzer, and the fuzz target supplies the run-time.
 set -euo pipefail
 mock=$(cd "$(dirname "$0")" && pwd)
 kernels=$mock/../../weightpack-cuda/kernels
@@ -9,6 +11,15 @@ cd "$1"
 exec 9>lock
 flock 9
 
+# The fibres' stacks are unknown to AddressSanitizer, so it checks the heap and shared memory alone.
+if [ "${2:-}" = fuzz ]; then
+    cxx=clang++ runtime=()
+    checks=(-O1 -mllvm -asan-stack=0 -fsanitize-trap=undefined -fsanitize-coverage=inline-8bit-counters,pc-table)
+else
+    cxx=g++ runtime=(-fsanitize=address,undefined)
+    checks=(--param asan-stack=0 -fno-sanitize-recover=all)
+fi
+
 objects=()
 # Compiles the source $2 to $1.o with the flags that follow, unless nothing that it includes has changed.
 compile() {
@@ -16,9 +27,9 @@ compile() {
     shift
     set -- -std=c++17 -O2 -g1 -fPIC -fno-strict-aliasing -fno-semantic-interposition -I"$mock" "$@"
     objects+=("$name.o")
-    stamp=$({ echo "$@"; g++ -E "$@"; } | cksum)
+    stamp=$({ echo "$@"; $cxx -E "$@"; } | cksum)
     [ "$(cat "$name.stamp" 2>/dev/null)" != "$stamp" ] || return 0
-    g++ -c "$@" -o "$name.o"
+    $cxx -c "$@" -o "$name.o"
     echo "$stamp" >"$name.stamp"
 }
 
@@ -37,9 +48,8 @@ for source in "$kernels"/*.cu; do
         echo "#include \"$source\""
         sed -n 's/^\.visible \.entry \(.*\)($/KERNEL(\1)/p' "$kernels/ptx/$name.ptx"
     } >"$name.cpp"
-    # The fibres' stacks are unknown to AddressSanitizer, so it checks the heap and shared memory alone.
-    compile "$name" "$name.cpp" -fsanitize=address,alignment,bounds,shift-exponent -fno-sanitize-recover=all --param asan-stack=0
+    compile "$name" "$name.cpp" -fsanitize=address,alignment,bounds,shift-exponent "${checks[@]}"
 done
-g++ -shared -fsanitize=address,undefined "${objects[@]}" -o libcuda.so.1
-g++ -shared old/driver.o simt.o -o old/libcuda.so.1
+$cxx -shared "${runtime[@]}" "${objects[@]}" -o libcuda.so.1
+$cxx -shared old/driver.o simt.o -o old/libcuda.so.1
 echo "$everything" >stamp
