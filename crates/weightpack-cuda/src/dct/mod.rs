@@ -37,8 +37,8 @@ use scratch::Scratch;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Options {
-    fft_threshold: Option<usize>,
-    direct: bool,
+    pub(crate) fft_threshold: Option<usize>,
+    pub(crate) direct: bool,
     specialise: bool,
 }
 

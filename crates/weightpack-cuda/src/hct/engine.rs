@@ -138,6 +138,11 @@ impl Engine {
         self.plan(rows, cols)?.run(stream, values, values, Direction::Inverse, &self.dct_scratch)
     }
 
+    /// Whether one transform may span several allocations. A forced direct method may copy, which cannot.
+    pub(super) fn spans_allocations(&self) -> bool {
+        !self.options.direct && self.options.fft_threshold.is_none()
+    }
+
     /// Waits for all that is queued.
     pub(super) fn finish(&self) -> Result<()> {
         let mut outcome = Ok(());

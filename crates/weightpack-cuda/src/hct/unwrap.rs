@@ -183,7 +183,9 @@ fn upload<Data>(
 /// Queues the inverse DCTs. Tensors of one shape that lie end to end share their launches.
 fn invert<Data>(engine: &Engine, group: &[Arrival<Data>]) -> Result<()> {
     let sides = |arrival: &Arrival<Data>| (arrival.outline.rows, arrival.outline.cols);
-    let runs = group.chunk_by(|a, b| sides(a) == sides(b) && a.output + 4 * a.positions() as u64 == b.output);
+    let runs = group.chunk_by(|a, b| {
+        engine.spans_allocations() && sides(a) == sides(b) && a.output + 4 * a.positions() as u64 == b.output
+    });
     runs.into_iter().try_for_each(|run| {
         // SAFETY: as for each output.
         let values = unsafe { engine.gpu.borrow_memory(run[0].output, 4 * run[0].positions() * run.len()) }?;
