@@ -23,6 +23,18 @@ python_packages() {
     "$cache/venv/bin/pip" install -q --no-compile "$@"
 }
 
+# wheel_around LIBRARY FOLDER: makes a wheel in FOLDER of a module that is built already. It needs maturin and wheel.
+# Maturin's own build has other features than the workspace's, and would compile half of it again.
+wheel_around() {
+    rm -rf "$2"
+    mkdir -p "$2/content"
+    cp -r python/weightpack "$2/content"
+    find "$2" -name __pycache__ -prune -exec rm -r {} +
+    strip -o "$2/content/weightpack/_native.abi3.so" "$1"
+    maturin pep517 write-dist-info --quiet --metadata-directory "$2/content" >/dev/null
+    python -m wheel pack -d "$2" "$2/content" >/dev/null
+}
+
 # pack_real_models COMMAND FOLDER: fetches the models whose resident outputs are compared with their raw ones.
 pack_real_models() {
     mkdir -p "$2"

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# Lints all Python, installs the package as a user would, and runs its tests. Arguments go to pytest.
+# Lints all Python, installs the package from a wheel, and runs its tests. Arguments go to pytest.
 # What it needs goes into .cache/. WEIGHTPACK_TEST_VLLM=1 also installs vLLM there, about 10 GB, and tests with it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
+source scripts/setup.sh
+export PIP_ROOT_USER_ACTION=ignore
 
-packages=(accelerate gguf jax maturin ml_dtypes mypy numpy onnx peft pytest pytest-timeout ruff safetensors scipy torch transformers)
+packages=(accelerate gguf jax maturin ml_dtypes mypy numpy onnx peft pytest pytest-timeout ruff safetensors scipy torch transformers wheel)
 main=$PWD/.cache/python
 if [ "$(cat "$main/packages" 2>/dev/null)" != "${packages[*]}" ]; then
     rm -rf "$main"
@@ -25,8 +26,8 @@ ruff check .
 ruff format --check .
 mypy
 
-rm -rf .cache/wheel
-pip wheel -q --no-build-isolation --no-deps -C maturin.build-args='--profile dev' -w .cache/wheel .
+cargo build --quiet --locked --workspace --all-features --all-targets
+wheel_around "${CARGO_TARGET_DIR:-target}/debug/libweightpack_native.so" .cache/wheel
 pip install -q --force-reinstall .cache/wheel/*.whl
 
 if [ "${WEIGHTPACK_TEST_VLLM:-}" = 1 ]; then

@@ -1,4 +1,6 @@
-//! Permissions, and the shell's completions.
+//! Permissions, the shell's completions, and the promise that flags stay.
+
+use std::collections::BTreeSet;
 
 use crate::support::*;
 
@@ -27,4 +29,28 @@ fn bash_completes_commands_and_flags() {
     for shell in ["zsh", "fish", "powershell", "elvish"] {
         assert!(folder.ok(&format!("weightpack completions {shell}")).contains("retention"));
     }
+}
+
+#[test]
+fn the_commands_and_flags_are_the_listed_ones() {
+    let folder = Folder::new();
+    let help = folder.ok("weightpack --help");
+    let commands =
+        help.lines().skip_while(|&line| line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let mut found = BTreeSet::new();
+    for command in commands.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()) {
+        if matches!(command, "" | "help") {
+            continue;
+        }
+        // A flag's line has its spellings and its value, and after two spaces perhaps its help.
+        let help = folder.ok(&format!("weightpack {command} --help"));
+        let lines = help.lines().map(str::trim).filter_map(|line| line.split("  ").next());
+        let flags = lines.filter(|line| line.starts_with(['-', '<', '[']) && !line.contains(':'));
+        let choices = help.lines().filter_map(|line| line.trim().strip_prefix("- ")?.split(':').next());
+        found.extend(flags.chain(choices).map(|flag| format!("{command} {flag}")));
+    }
+    let listed =
+        BTreeSet::from_iter(include_str!("../../../../api/command-line.txt").lines().map(str::to_owned));
+    let lines = |from: &BTreeSet<String>, less| Vec::from_iter(from.difference(less).cloned()).join("\n");
+    assert!(found == listed, "gone:\n{}\nnot listed:\n{}", lines(&listed, &found), lines(&found, &listed));
 }
