@@ -3,6 +3,7 @@
 // The host has made sure that each stream has the length that its counts imply. No byte of a stream moves an access,
 // apart from the bitmap's, and a stream is expanded only if that has exactly as many marks as there are values.
 #include "hct_marks.cuh"
+#include "xxh3.cuh"
 
 namespace hct {
 
@@ -21,14 +22,8 @@ struct Job {
     INLINE const u8* value(u32 rank, u32 fragment) const { return bitmap() + bitmap_len() + 2 * u64(rank) + 24 * fragment; }
 };
 
-constexpr u32 CHECKERS = 512;
-
-// It touches the aligned words on both sides, so a stream needs 8 spare bytes at each end.
-INLINE u64 read_u64(const u8* at) {
-    const u64* word = reinterpret_cast<const u64*>(u64(at) / 8 * 8);
-    const u32 skew = u64(at) % 8 * 8;
-    return __ldg(word) >> skew | __ldg(word + 1) << 1 << (63 - skew);
-}
+constexpr u32 CHECKERS = xxh3::THREADS;
+using xxh3::read_u64;
 
 // A word of the bitmap, less what lies past its last byte.
 INLINE u32 bitmap_word(const Job& job, u32 number) {
@@ -38,73 +33,13 @@ INLINE u32 bitmap_word(const Job& job, u32 number) {
     return len - at < 4 ? word & ones(8 * (len - at)) : word;
 }
 
-// What stripes add to one of XXH3's eight accumulators: a product for itself, and a sum for its neighbour.
-struct Sums {
-    u64 own = 0, other = 0;
-
-    INLINE void add(u64 word, u64 key) {
-        own += u64(u32(word ^ key)) * u32((word ^ key) >> 32);
-        other += word;
-    }
-
-    INLINE u64 total() const { return own + __shfl_xor_sync(ALL_LANES, other, 1); }
-};
-
-INLINE u64 fold_product(u64 a, u64 b) { return a * b ^ __umul64hi(a, b); }
-
-// XXH3-64 of more than 240 bytes, in thread 0. Within each KiB the accumulators only add, so eight threads sum each
-// KiB on their own. What remains in a chain is one scramble for each.
-INLINE u64 long_hash(const u8* bytes, u32 len, const u8* secret) {
-    constexpr u32 TEAMS = CHECKERS / 8;
-    __shared__ u64 keys[24], sums[2][TEAMS][8];
-    const u32 member = threadIdx.x % 8, team = threadIdx.x / 8, whole = (len - 1) / 1024;
-    if (threadIdx.x < 24) keys[threadIdx.x] = read_u64(secret + 8 * threadIdx.x);
-    __syncthreads();
-
-    const u64 starts[] = {0xc2b2ae3d, 0x9e3779b185ebca87, 0xc2b2ae3d27d4eb4f, 0x165667b19e3779f9,
-                          0x85ebca77c2b2ae63, 0x85ebca77, 0x27d4eb2f165667c5, 0x9e3779b1};
-    u64 accumulator = 0;
-#pragma unroll
-    for (u32 i = 0; i < 8; i++) accumulator = member == i ? starts[i] : accumulator;
-    const u64 scramble_key = keys[16 + member];
-    for (u32 done = 0, turn = 0; done < whole; done += TEAMS, turn ^= 1) {
-        Sums sum;
-        if (done + team < whole) {
-            const u8* at = bytes + u64(done + team) * 1024 + 8 * member;
-#pragma unroll
-            for (u32 stripe = 0; stripe < 16; stripe++) sum.add(read_u64(at + 64 * stripe), keys[stripe + member]);
-        }
-        sums[turn][team][member] = sum.total();
-        __syncthreads();
-        if (team > 0) continue;
-#pragma unroll 8
-        for (u32 i = 0; i < min(TEAMS, whole - done); i++) {
-            accumulator += sums[turn][i][member];
-            accumulator = (accumulator ^ accumulator >> 47 ^ scramble_key) * 0x9e3779b1u;
-        }
-    }
-    if (threadIdx.x >= LANES) return 0;
-
-    Sums sum;
-    for (u32 stripe = 0; stripe < (len - 1) % 1024 / 64; stripe++) {
-        sum.add(read_u64(bytes + u64(whole) * 1024 + 64 * stripe + 8 * member), keys[stripe + member]);
-    }
-    sum.add(read_u64(bytes + len - 64 + 8 * member), read_u64(secret + 121 + 8 * member));
-    accumulator = (accumulator + sum.total()) ^ read_u64(secret + 11 + 8 * member);
-    u64 hash = fold_product(accumulator, __shfl_xor_sync(ALL_LANES, accumulator, 1));
-    hash += __shfl_xor_sync(ALL_LANES, hash, 2);
-    hash += __shfl_xor_sync(ALL_LANES, hash, 4) + len * starts[1];
-    hash = (hash ^ hash >> 37) * 0x165667919e3779f9;
-    return hash ^ hash >> 32;
-}
-
 // The host has read the first fragment's record and fields.
-INLINE void check_fragment(Job& job, u32 number, const u8* secret) {
+INLINE void check_fragment(Job& job, u32 number) {
     const u32 start = number == 0 ? 0 : job.first + (number - 1) * job.later;
     const u32 count = number == 0 ? job.first : min(job.later, job.kept - start);
     const u8* payload = number == 0 ? job.stream + 18 : job.value(start, number) - 8;
     const u32 len = u32(job.value(start + count, number) - payload);
-    const u64 hash = long_hash(payload, len, secret), fields = number | job.fragments << 16 | u64(count) << 32;
+    const u64 hash = xxh3::long_hash(payload, len), fields = number | job.fragments << 16 | u64(count) << 32;
     if (threadIdx.x > 0) return;
     const bool has_fields = number == 0 || read_u64(payload) == fields;
     if (hash != read_u64(payload - 12) || u32(read_u64(payload - 4)) != len || !has_fields) job.is_misshapen = 1;
@@ -135,13 +70,13 @@ INLINE void rank_blocks(Job& job) {
 }  // namespace hct
 
 // Each stream has `shares` blocks of threads: one for its bitmap, and one for each fragment.
-extern "C" __global__ void __launch_bounds__(hct::CHECKERS) hct_check_streams(hct::Job* jobs, u32 shares, const u8* secret) {
+extern "C" __global__ void __launch_bounds__(hct::CHECKERS) hct_check_streams(hct::Job* jobs, u32 shares) {
     hct::Job& job = jobs[blockIdx.x / shares];
     const u32 share = blockIdx.x % shares;
     if (share == 0) {
         hct::rank_blocks(job);
     } else if (share <= job.fragments) {
-        hct::check_fragment(job, share - 1, secret);
+        hct::check_fragment(job, share - 1);
     }
 }
 

@@ -4,6 +4,7 @@
 // out of bounds: table indices are masked, the word stream is fetched only up to its end, and every patch is
 // clipped to the task's output.
 #include "rans_stream.cuh"
+#include "xxh3.cuh"
 
 INLINE u32 wide_step(u32& state, const uint2* buckets) {
     const uint2 bucket = __ldg(buckets + state % 256);
@@ -157,4 +158,17 @@ extern "C" __global__ void __launch_bounds__(WARPS* LANES, 4)
     if (__all_sync(ALL_LANES, __ldg(reinterpret_cast<const u32*>(&task) + lane_id() % (sizeof(Task) / 4)) == 0)) return;
     if (task.kind != CODED) return copy_or_fill(input, task, origin);
     if (!decode(input, tables + task.table, task, origin, warp)) failed[task.item] = 1;
+}
+
+// Mirrors `Check` in src/rans/plan.rs.
+struct Check {
+    u32 offset, len;
+    u64 checksum;
+};
+
+// Each block of threads takes one checksum, and sets `mismatch` if it is wrong.
+extern "C" __global__ void __launch_bounds__(xxh3::THREADS) rans_check(const u8* input, const Check* checks, u8* mismatch) {
+    const Check check = checks[blockIdx.x];
+    const u64 hash = xxh3::long_hash(input + check.offset, check.len);
+    if (threadIdx.x == 0 && hash != check.checksum) *mismatch = 1;
 }

@@ -172,7 +172,7 @@ fn file_json(file: &FileInfo) -> Value {
     };
     json!({
         "path": file.path.to_string_lossy(),
-        "format": "hct",
+        "format": "HCT",
         "bytes": decoded_bytes(file),
         "stored_bytes": file.stored_bytes,
         "tensors": file.tensors.iter().map(tensor).collect::<Value>(),

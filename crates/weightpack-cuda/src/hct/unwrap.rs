@@ -14,7 +14,6 @@ use std::sync::{Mutex, mpsc};
 
 use bytemuck::{Pod, Zeroable};
 use rayon::ThreadPool;
-use twox_hash::xxhash3_64::{RawHasher, SecretBuffer};
 use weightpack_dct::hct::{self, Outline};
 
 use super::batch::Place;
@@ -41,7 +40,6 @@ const LEAST_ROOM: usize = 16 << 20;
 /// A group's launches are short and wait for each other, so a second group fills the gaps.
 const STATIONS: usize = 2;
 const CHECKERS: u32 = 512;
-const SECRET_ROOM: usize = 256;
 /// Kernels read whole words on both sides of a stream.
 const MARGIN: usize = 16;
 
@@ -249,7 +247,7 @@ impl Station {
     /// Turns each frame into its tensor's coefficients, and says which were sound.
     fn expand<Data>(&mut self, group: &[Arrival<Data>], limit: usize) -> Result<Vec<bool>> {
         let (gpu, stream) = (self.codec.gpu(), &self.stream);
-        let head_len = SECRET_ROOM + (group.len() * size_of::<Job>()).next_multiple_of(MARGIN);
+        let head_len = (group.len() * size_of::<Job>()).next_multiple_of(MARGIN);
         let len = head_len + group.iter().map(Arrival::room).sum::<usize>();
         // An outgrown buffer is freed before its successor is made.
         let scratch = match self.scratch.take().filter(|scratch| scratch.len() >= len) {
@@ -279,20 +277,17 @@ impl Station {
             job.is_misshapen = u32::from(len != Ok(arrival.outline.len));
         }
 
-        let mut head = RawHasher::new(SecretBuffer::default()).into_secret().to_vec();
-        head.resize(SECRET_ROOM, 0);
-        head.extend(bytemuck::cast_slice(&jobs));
-        send(stream, &head, scratch)?;
-        let (table, count) = (scratch.slice(SECRET_ROOM..), jobs.len() as u32);
+        send(stream, &jobs, scratch)?;
+        let (table, count) = (scratch.address(), jobs.len() as u32);
         let shares = 1 + jobs.iter().map(|job| job.fragments).max().unwrap_or(0);
         // SAFETY: each job has its stream, margins and ranks in the scratch, and an output of its positions.
         unsafe {
             let checking = Grid { blocks: count * shares, threads: CHECKERS, shared: 0 };
-            self.check.launch(stream, checking, [table.address(), shares.into(), scratch.address()])?;
+            self.check.launch(stream, checking, [table, shares.into()])?;
             let expanding = Grid { blocks, threads: THREADS, shared: 0 };
-            self.expand.launch(stream, expanding, [table.address(), count.into()])?;
+            self.expand.launch(stream, expanding, [table, count.into()])?;
         }
-        let jobs: Vec<Job> = receive_vec(stream, table, jobs.len())?;
+        let jobs: Vec<Job> = receive_vec(stream, scratch, jobs.len())?;
         Ok(jobs.iter().map(|job| job.is_misshapen | job.is_infinite == 0).collect())
     }
 }

@@ -3,7 +3,7 @@
 use weightpack_rans::Chunk;
 
 use super::Launch;
-use super::plan::Plan;
+use super::plan::{Check, Plan};
 use crate::{DeviceSlice, Gpu, Result};
 
 /// Chunks in one input buffer, and the device memory that their bytes belong in. Targets may have any
@@ -12,17 +12,19 @@ use crate::{DeviceSlice, Gpu, Result};
 pub struct Batch<'a> {
     pub(super) gpu: &'a Gpu,
     pub(super) plan: Plan,
+    pub(super) checks: Vec<Check>,
 }
 
 impl<'a> Batch<'a> {
     /// An empty batch.
     pub fn new(gpu: &'a Gpu) -> Self {
-        Self { gpu, plan: Plan::default() }
+        Self { gpu, plan: Plan::default(), checks: Vec::new() }
     }
 
     /// Empties the batch and keeps its memory.
     pub fn clear(&mut self) {
         self.plan.clear();
+        self.checks.clear();
     }
 
     /// Adds a plain copy of the input's bytes from `offset` on.
@@ -52,6 +54,17 @@ impl<'a> Batch<'a> {
         targets.clone().try_for_each(|(_, to)| self.gpu.expect_same(to.gpu))?;
         self.plan.add_chunk(chunk, offset, targets.map(|(start, to)| (start, to.address(), to.len())));
         Ok(())
+    }
+
+    /// Has a [`Slot`](super::Slot) take the XXH3-64 of a range of the input on the GPU.
+    ///
+    /// # Panics
+    ///
+    /// If the range has 240 bytes or fewer, for which the hash is another, or the input passes 4 GiB.
+    pub fn add_check(&mut self, offset: usize, len: usize, checksum: u64) {
+        assert!(len > 240, "the range is too short");
+        self.claim_input(offset, len);
+        self.checks.push(Check { offset: offset as u32, len: len as u32, checksum });
     }
 
     pub(crate) fn claim_input(&mut self, offset: usize, len: usize) {

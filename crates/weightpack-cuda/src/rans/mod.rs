@@ -30,11 +30,14 @@ use crate::{DeviceBuffer, Gpu, PinnedBuffer, Result, Stream};
 
 /// Warps in a block, as in the kernel's source.
 const WARPS: u32 = 4;
+/// The threads that take one checksum.
+const HASHERS: u32 = 512;
 
 /// The decode kernel, loaded on one GPU.
 #[derive(Clone, Debug)]
 pub struct Decoder {
     kernel: Kernel,
+    check: Kernel,
     /// Loaded for the first bundle that needs them.
     filters: Arc<OnceLock<Result<Filters>>>,
 }
@@ -55,7 +58,11 @@ impl Decoder {
     /// Loads the kernel.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let module = Module::load(gpu, include_str!("../../kernels/ptx/rans_decode.ptx"))?;
-        Ok(Self { kernel: module.kernel(c"rans_decode")?, filters: Arc::default() })
+        Ok(Self {
+            kernel: module.kernel(c"rans_decode")?,
+            check: module.kernel(c"rans_check")?,
+            filters: Arc::default(),
+        })
     }
 
     fn filters(&self) -> Result<Filters> {
@@ -83,9 +90,10 @@ impl Decoder {
     ///
     /// # Panics
     ///
-    /// If the batch refers to more input than there is.
+    /// If the batch refers to more input than there is, or has checks.
     pub fn upload<'a>(&self, input: &[u8], batch: Batch<'a>) -> Result<Resident<'a>> {
         self.gpu().expect_same(batch.gpu)?;
+        assert!(batch.checks.is_empty(), "only a slot takes checksums");
         let input = self.gpu().upload(&input[..batch.plan.input_len])?;
         let plan = self.gpu().upload(&batch.plan.bytes().concat())?;
         let failed = self.gpu().upload(&vec![0; batch.plan.chunks])?;
@@ -113,7 +121,8 @@ fn failures(flags: &[u8]) -> Vec<usize> {
 #[derive(Debug)]
 pub struct Slot {
     decoder: Decoder,
-    /// The input, then its plan, and at the very end a flag for each chunk, which the kernel sets in place.
+    /// The input, then its plan, and at the very end a flag for the checksums and one for each chunk, which the
+    /// kernels set in place.
     host: PinnedBuffer,
     device: DeviceBuffer,
     /// A plan that did not fit after its input.
@@ -143,6 +152,16 @@ impl Slot {
         Ok(failures)
     }
 
+    /// Waits for the last batch, and says whether it passed all its [checks](Batch::add_check).
+    pub fn has_right_checksums(&mut self) -> Result<bool> {
+        let flag = self.flags_start();
+        Ok(self.host.bytes()?[flag] == 0)
+    }
+
+    fn flags_start(&self) -> usize {
+        self.device.len() - Self::MAX_CHUNKS - 1
+    }
+
     /// Where the next batch's input goes. Call [`Slot::finish`] first.
     pub fn input(&mut self) -> Result<&mut [u8]> {
         Ok(&mut self.host.bytes()?[..self.device.len() - Self::RESERVED])
@@ -165,10 +184,12 @@ impl Slot {
             batch.plan.input_len <= self.input()?.len() && batch.plan.chunks <= Self::MAX_CHUNKS,
             "the batch is too large"
         );
-        let flags_start = self.device.len() - Self::MAX_CHUNKS;
+        let flags_start = self.flags_start();
+        self.host.bytes()?[flags_start] = 0;
         let mut end = batch.plan.input_len.next_multiple_of(32);
-        let plan = batch.plan.bytes();
-        let plan_address = if end + plan[0].len() + plan[1].len() <= flags_start {
+        let [tables, tasks] = batch.plan.bytes();
+        let plan = [tables, tasks, bytemuck::cast_slice(&batch.checks)];
+        let plan_address = if end + plan.iter().map(|bytes| bytes.len()).sum::<usize>() <= flags_start {
             let address = self.device.address() + end as u64;
             for bytes in plan {
                 self.host.bytes()?[end..][..bytes.len()].copy_from_slice(bytes);
@@ -179,11 +200,15 @@ impl Slot {
             self.long_plan.insert(self.decoder.gpu().upload(&plan.concat())?).address()
         };
         self.host.send(0, self.device.slice(..end))?;
-        let failed = self.host.lend_to_kernels()? + flags_start as u64;
+        let (input, flags) = (self.device.address(), self.host.lend_to_kernels()? + flags_start as u64);
+        let checks = plan_address + (tables.len() + tasks.len()) as u64;
+        let checking = Grid { blocks: batch.checks.len() as u32, threads: HASHERS, shared: 0 };
         self.chunks = batch.plan.chunks;
-        // SAFETY: the slot owns all three, and waits for its stream before it changes or frees them.
+        // SAFETY: the slot owns all three, and waits for its stream before it changes or frees them. The reserve
+        // follows the input, so the word after each checked range can be read.
         unsafe {
-            self.decoder.launch(self.stream(), &batch.launch(self.device.address(), plan_address, failed))
+            self.decoder.launch(self.stream(), &batch.launch(input, plan_address, flags + 1))?;
+            self.decoder.check.launch(self.stream(), checking, [input, checks, flags])
         }
     }
 }

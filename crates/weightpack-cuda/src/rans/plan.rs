@@ -47,6 +47,15 @@ pub(super) struct Task {
     patches: u32,
 }
 
+/// A range of the input, and the XXH3-64 that it must have.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub(super) struct Check {
+    pub(super) offset: u32,
+    pub(super) len: u32,
+    pub(super) checksum: u64,
+}
+
 /// The bytes `range` of one part, and the address of the first.
 struct Target {
     range: Range<usize>,

@@ -8,10 +8,13 @@ use weightpack_rans::filter::Filtered;
 use super::gpu::{MOST_THREADS, SLOT_LEN};
 use super::plan::{Batch, FILTER_SCRATCH, Item, payload};
 use crate::error::InFile;
-use crate::format::ChunkCodec;
+use crate::format::{ChunkCodec, Entry};
 use crate::store::Store;
 use crate::workers::lock;
-use crate::{GpuLoader, Result, base};
+use crate::{Error, ErrorKind, GpuLoader, Result, base};
+
+/// The readers' cores limit a load, so the GPU takes the checksum of a payload of at least this length.
+const SHORTEST_SENT_UNCHECKED: usize = 16 << 10;
 
 /// What a loader keeps from one load to the next.
 #[derive(Debug)]
@@ -27,16 +30,31 @@ struct Flight<'a> {
     store: &'a Store<'a>,
     /// For each coded chunk, the first byte of the source that is wanted of it.
     positions: Vec<u64>,
+    /// The chunks that the GPU checks: each one's entry, its place in the slot, and its position as above.
+    unchecked: Vec<(Entry, usize, u64)>,
 }
 
 impl Flight<'_> {
     fn land(&mut self) -> Result<()> {
+        self.confirm_checksums().in_file(&self.store.name)?;
         let failed =
             self.buffers.slot.finish().in_file(&self.store.name)?.first().map(|&chunk| self.positions[chunk]);
         self.positions.clear();
         failed.map_or(Ok(()), |position| {
             Err(self.store.blame(weightpack_rans::Error::BAD_STREAM.into(), position))
         })
+    }
+
+    /// The GPU says only that some checksum is wrong. The slot still has the bytes to find which.
+    fn confirm_checksums(&mut self) -> Result<()> {
+        let (slot, unchecked) = (&mut self.buffers.slot, self.unchecked.drain(..));
+        if unchecked.len() == 0 || slot.has_right_checksums()? {
+            return Ok(());
+        }
+        for (entry, at, position) in unchecked {
+            entry.check(&slot.input()?[at..]).map_err(|error| self.store.blame(error, position))?;
+        }
+        Err(Error::new(ErrorKind::Gpu, "a chunk was damaged on its way to the GPU"))
     }
 }
 
@@ -75,7 +93,7 @@ impl<'a> Worker<'a> {
                 None => Buffers { slot: self.loader.decoder.slot(self.slot_len)?, scratch: None },
             };
             self.after.map_or(Ok(()), |event| buffers.slot.stream().wait(event))?;
-            self.flights.push(Flight { buffers, store, positions: Vec::new() });
+            self.flights.push(Flight { buffers, store, positions: Vec::new(), unchecked: Vec::new() });
         }
         Ok(())
     }
@@ -101,7 +119,7 @@ impl<'a> Worker<'a> {
         read: &mut usize,
     ) -> Result<()> {
         let (store, gpu) = (batch.store, self.loader.gpu());
-        let Flight { buffers: Buffers { slot, scratch }, positions, .. } =
+        let Flight { buffers: Buffers { slot, scratch }, positions, unchecked, .. } =
             self.flights.last_mut().expect("one has boarded");
         if scratch.is_none() && items.iter().any(|item| item.entry.codec == ChunkCodec::Filtered) {
             *scratch = Some(gpu.allocate(FILTER_SCRATCH)?);
@@ -111,8 +129,19 @@ impl<'a> Worker<'a> {
         let (staging, mut standard) = (slot.input()?, Vec::new());
         while let Some((item, rest)) = items.split_first() {
             *read = batch.read_more(staging, *read..item.end)?;
-            let added = payload(store, item, staging)
-                .and_then(|payload| tasks.add(store, item, payload, scratch.as_ref()));
+            let Item { entry, at, .. } = *item;
+            let is_plain = matches!(entry.codec, ChunkCodec::Rans | ChunkCodec::Stored);
+            let added = if is_plain && store.index.is_some() && entry.padded_len() >= SHORTEST_SENT_UNCHECKED
+            {
+                tasks.inner.add_check(at, entry.padded_len(), entry.checksum);
+                unchecked.push((entry, at, item.position()));
+                // Parsing is safe on any bytes. If it fails, a wrong checksum is the better explanation.
+                let added = tasks.add(store, item, &staging[at..][..entry.payload_len as usize], None);
+                added.or_else(|error| payload(store, item, staging).and(Err(error)))
+            } else {
+                payload(store, item, staging)
+                    .and_then(|payload| tasks.add(store, item, payload, scratch.as_ref()))
+            };
             let Some(chunks) = added.map_err(|error| store.blame(error, item.position()))? else { break };
             positions.extend(std::iter::repeat_n(item.position(), chunks));
             standard.extend(matches!(item.entry.codec, ChunkCodec::Zstd | ChunkCodec::Lz4).then_some(item));

@@ -4,7 +4,7 @@ use std::fs;
 
 use weightpack::{Checkpoint, Device, ErrorKind, GpuLoader, Options};
 use weightpack_testkit::gpu::on_gpu;
-use weightpack_testkit::samples::{BF16, NOISE, safetensors};
+use weightpack_testkit::samples::{BF16, NOISE, Rng, safetensors};
 
 use crate::support::*;
 
@@ -54,6 +54,37 @@ fn no_damaged_archive_loads_on_the_cpu() {
 #[test]
 fn no_damaged_archive_loads_on_the_gpu() {
     on_gpu(|| no_load_succeeds(Some(&GpuLoader::new(0).unwrap()), &CODECS[..1]));
+}
+
+/// The GPU takes these chunks' checksums itself. Their lengths end at every place in the hash's blocks of 1 KiB.
+#[test]
+fn the_gpu_finds_a_flip_anywhere_in_a_long_chunk() {
+    on_gpu(|| {
+        let (gpu, mut rng) = (GpuLoader::new(0).unwrap(), Rng(1));
+        let long = [("U8", NOISE.values(140_000, 1)), ("BF16", BF16.values(20_000, 1))];
+        for (dtype, bytes) in (0..33).map(|step| ("U8", NOISE.values(16_384 + 32 * step, 1))).chain(long) {
+            let count = bytes.len() as u64 / if dtype == "U8" { 1 } else { 2 };
+            let source = safetensors(&[("w", dtype, &[count], &bytes)]);
+            let archive = pack(&source);
+            assert!(load_all(Some(&gpu), &open(archive.clone())).unwrap() == oracle(&source));
+            let stored = open(archive.clone()).tensors()[0].codecs()[0].stored_bytes as usize;
+            let end = u64::from_le_bytes(*archive[16..].first_chunk().unwrap()) as usize;
+            for at in [
+                end - stored,
+                end - stored + 1,
+                end - 1 - rng.below(stored),
+                end - 1 - rng.below(1024),
+                end - 1,
+            ] {
+                let mut damaged = archive.clone();
+                damaged[at] ^= 1 << rng.below(8);
+                assert_says(
+                    load_all(Some(&gpu), &open(damaged)),
+                    &["model.wpk: tensor \"w\"", "fails its checksum"],
+                );
+            }
+        }
+    });
 }
 
 #[test]
