@@ -104,7 +104,7 @@ pub(crate) fn pack_store<'a>(
         |archive, worker| archive.append(worker).in_file(sink_name),
     )?;
     if let Some(&first) = archive.unrounded.first() {
-        let cause = format_args!(
+        let cause = format!(
             "it has values too extreme to round, so some or all of it stays exact, above the rate ({} such in all)",
             archive.unrounded.len()
         );
