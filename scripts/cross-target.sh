@@ -3,6 +3,7 @@
 #
 #     scripts/cross-target.sh x86_64-unknown-linux-musl build --release
 #     scripts/cross-target.sh aarch64-unknown-linux-gnu test -p weightpack-zstd     # under QEMU
+#     scripts/cross-target.sh aarch64-apple-darwin clippy -p weightpack-cli         # macOS and Windows: types only
 #
 # The standard library comes from rustup if it can. If not, it is built once from conda-forge's rust-src and
 # kept in ~/.cache/weightpack. A missing C compiler or emulator is installed with apt-get.
@@ -83,8 +84,18 @@ aarch64-unknown-linux-gnu)
         export "CARGO_TARGET_${name^^}_RUNNER=qemu-aarch64 -L /usr/aarch64-linux-gnu"
     fi
     ;;
+*-apple-darwin | *-pc-windows-msvc)
+    if [[ ! $command =~ ^(check|clippy)$ ]]; then
+        echo "$0: linking for $target needs its SDK, so the command must be check or clippy" >&2
+        exit 2
+    fi
+    [[ -d $(rustc --print sysroot)/lib/rustlib/$target ]] || rustup target add "$target"
+    # ring's C needs the SDK too. A setting for its library takes the place of its build script.
+    ring=$(cargo pkgid ring | sed 's/.*@//; s/\./_/g')
+    set -- --config "target.$target.ring_core_${ring}_.rustc-link-lib=[]" "$@"
+    ;;
 *)
-    echo "$0: the target must be x86_64-unknown-linux-musl, aarch64-unknown-linux-gnu or $host" >&2
+    echo "$0: the target must be $host, x86_64-unknown-linux-musl, aarch64-unknown-linux-gnu, or macOS or MSVC" >&2
     exit 2
     ;;
 esac
