@@ -6,7 +6,8 @@ use weightpack_cuda::Gpu;
 use weightpack_cuda::dct::Error;
 use weightpack_cuda::hct::{self, Decoder, Dtype, Input, ReadOptions, WriteOptions};
 use weightpack_dct::{ErrorKind, conformance, hct as cpu};
-use weightpack_testkit::gpu::{on_gpu, on_mock};
+use weightpack_testkit::gpu::{is_real, on_gpu, on_mock};
+use weightpack_testkit::samples::Rng;
 
 fn noise(len: usize) -> Vec<f32> {
     (0..len).map(|i| XxHash3_64::oneshot(&(i + len).to_le_bytes()) as i32 as f32 / 2e9).collect()
@@ -224,6 +225,26 @@ fn checks_made_on_the_gpu_refuse_what_the_cpu_refuses() {
             let expected = cpu::parse(case, &ReadOptions::new()).unwrap_err();
             let error = decoder.decode(&[Input::new(case), Input::new(&padded)], Dtype::F32).unwrap_err();
             assert_eq!(error, Error::InBatch { index: 0, cause: Box::new(expected.into()) }, "case {number}");
+        }
+
+        let mut rng = Rng(1);
+        for _ in 0..if is_real() && std::env::var_os("WEIGHTPACK_TEST_SMALL").is_none() { 3000 } else { 10 } {
+            let near =
+                [0, bitmap_end - 20, second - 24, third - 24, rng.below(bare.len() - 44)][rng.below(5)];
+            let (at, byte) = (near + rng.below(44), 1 + rng.below(255) as u8);
+            let case = wrapped(&|stream| stream[at] ^= byte, rng.below(4) > 0);
+            let decoded = decoder.decode(&[Input::new(&case), Input::new(&padded)], Dtype::F32);
+            match cpu::parse(&case, &ReadOptions::new()) {
+                Ok(_) => assert_matches_cpu(
+                    &floats(&decoded.unwrap().0[0].data.to_vec().unwrap()),
+                    &case,
+                    &ReadOptions::new(),
+                ),
+                Err(error) => assert_eq!(
+                    decoded.unwrap_err(),
+                    Error::InBatch { index: 0, cause: Box::new(error.into()) }
+                ),
+            }
         }
     });
 }

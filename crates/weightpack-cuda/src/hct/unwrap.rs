@@ -127,9 +127,9 @@ pub(super) fn run<Data: Send>(
     while stations.len() < STATIONS {
         stations.push(Station::new(&engine.gpu)?);
     }
-    // Long frames arrive one after another, and not all at the end, if most threads only help with others' pieces.
-    let leaders =
-        (2 * threads / (total / lens().count()).div_ceil(SLOT)).min(threads.saturating_sub(STATIONS)).max(1);
+    // Long frames arrive one after another, and not all at the end, if half of the threads only help with pieces.
+    let are_long = total / lens().count() > 4 * SLOT;
+    let leaders = if are_long { threads / 2 } else { threads.saturating_sub(STATIONS) }.max(1);
     let (next, (sender, arrivals)) = (&AtomicUsize::new(0), mpsc::channel());
     let (arrivals, done) = (Mutex::new(arrivals.into_iter().peekable()), Mutex::new(done));
     pool.in_place_scope(|scope| {
