@@ -30,7 +30,8 @@ class Cost(NamedTuple):
 def cost(command: Sequence[object]) -> Cost:
     """A child's peak counts its parent's memory from before `exec`, so the parent is a new, small process."""
     program = (
-        "import os, sys; _, status, used = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0);"
+        "import os, sys;"
+        "_, status, used = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0);"
         "print(used.ru_utime + used.ru_stime, used.ru_maxrss / 1024); sys.exit(status != 0)"
     )
     start = time.perf_counter()
@@ -70,7 +71,11 @@ def round_trip(command: Sequence[object], source: Path, *flags: object) -> tuple
     packing = cost([program, "compress", source, "-o", packed, *common, *flags])
     base = flags if "--base" in flags else ()
     restoring = cost([program, "decompress", packed, "-o", restored, *common, *base])
-    pairs = [(file, restored / file.name) for file in source.iterdir()] if source.is_dir() else [(source, restored)]
+    pairs = (
+        [(file, restored / file.name) for file in source.iterdir()]
+        if source.is_dir()
+        else [(source, restored)]
+    )
     if "--bits" not in flags and not all(filecmp.cmp(*pair, shallow=False) for pair in pairs):
         raise RuntimeError(f"{source} did not come back as it was")
     remove(packed)
@@ -78,7 +83,9 @@ def round_trip(command: Sequence[object], source: Path, *flags: object) -> tuple
     return packing, restoring
 
 
-def grow(command: Sequence[object], source: Path, unit: str, usual: int, write: Callable[[int], None]) -> None:
+def grow(
+    command: Sequence[object], source: Path, unit: str, usual: int, write: Callable[[int], None]
+) -> None:
     costs = []
     for count in usual, 10 * usual:
         write(count)
@@ -101,7 +108,10 @@ def modes(command: Sequence[object], source: Path, sample: bytes) -> None:
     write_model(base, nearby.tobytes(), 64, (SIDE, SIDE))
     for flags in ["--best"], ["--bits", "4.5"], ["--base", str(base)]:
         packing, restoring = round_trip(command, source, *flags)
-        print(f"2 GiB with {flags[0]}: peaks of {packing.peak_mib:.0f} and {restoring.peak_mib:.0f} MiB", flush=True)
+        print(
+            f"2 GiB with {flags[0]}: peaks of {packing.peak_mib:.0f} and {restoring.peak_mib:.0f} MiB",
+            flush=True,
+        )
 
 
 def main() -> None:
