@@ -126,6 +126,15 @@ fn frames() -> Result {
         for_gpu(1, &lz4_flex::block::compress(content))?;
         lz4_frames(content)?.iter().try_for_each(|frames| for_gpu(2, frames))?;
     }
+    // Random changes seldom hit one bit of a header, though each changes how all that follows is read.
+    let lz4 = lz4_frames(&text[..600])?.into_iter().map(|frames| (2, frames));
+    for (kind, frames) in lz4.chain([(0, zstd::bulk::compress(&text[..600], 3)?)]) {
+        for bit in 32..64 {
+            let mut flipped = frames.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            save(&["gpu_frames"], &[&[kind, 0], &flipped[..]].concat())?;
+        }
+    }
     let trained = zstd::dict::from_samples(&Vec::from_iter(text.windows(150).step_by(9)), 500)?;
     for dictionary in [&trained[..], &text[..300]] {
         let frame = zstd::bulk::Compressor::with_dictionary(5, dictionary)?.compress(&text[200..900])?;
