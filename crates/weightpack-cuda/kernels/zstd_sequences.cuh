@@ -14,7 +14,8 @@ struct SequenceTables {
     u16 states[512 + 256 + 512];
     union {
         Distribution distributions[3];
-        u32 window[WINDOW_WORDS + 1];
+        // A field of no bits may start at the very top, and `bits_at` reads two words for it.
+        u32 window[WINDOW_WORDS + 2];
     };
 
     INLINE u16* of(u32 table) { return states + (table == LITERAL_LENGTHS ? 0 : table == OFFSETS ? 512 : 768); }

@@ -147,3 +147,19 @@ fn checksums_are_verified_unless_that_is_turned_off() {
         }
     });
 }
+
+/// Its tables each have one symbol, so their states take no bits, and its stream ends on a word's edge.
+#[test]
+fn states_of_no_bits_are_read_within_the_window() {
+    on_gpu(|| {
+        let hex = "28b52ffd0468f401009402ce2f644229b38683ff6c8e202d8239550f478ca10002000526c81508\
+                   f90a94015400000002000d801f0a54000801020000010015cef087403c000001010000bbad2781";
+        let byte = |at: usize| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+        let frame = Vec::from_iter((0..hex.len()).step_by(2).map(byte));
+        let expected = weightpack_zstd::decompress(&frame, 1000).ok();
+        // The input's alignment, which moves the edge, follows the output's length.
+        for room in 1000..1005 {
+            assert_eq!(decode(&codec(), Format::Zstd, &frame, room).ok(), expected);
+        }
+    });
+}
