@@ -17,7 +17,8 @@ if [ "${2:-}" = fuzz ]; then
     checks=(-O1 -mllvm -asan-stack=0 -fsanitize-trap=undefined -fsanitize-coverage=inline-8bit-counters,pc-table)
 else
     cxx=g++ runtime=(-fsanitize=address,undefined)
-    checks=(--param asan-stack=0 -fno-sanitize-recover=all)
+    # Without `bounds-strict`, an array that ends its struct is not checked.
+    checks=(--param asan-stack=0 -fsanitize=bounds-strict -fno-sanitize-recover=all)
 fi
 
 objects=()
