@@ -33,6 +33,8 @@ def exports(crate: Json, module: Json, path: str) -> Iterator[tuple[str, Json]]:
         item = crate["index"][str(member)]
         name = item["name"]
         if use := item["inner"].get("use"):
+            if str(use["id"]) not in crate["index"] and str(use["id"]) not in crate["paths"]:
+                raise SystemExit(f"{path} exports {use['source']}, which is hidden: hide the export too")
             item = crate["index"].get(str(use["id"]), item)
             if use["is_glob"] and "module" in item["inner"]:
                 yield from exports(crate, item, path)

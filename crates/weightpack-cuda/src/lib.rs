@@ -37,7 +37,7 @@ mod stream;
 
 pub use error::Error;
 pub use gpu::{DeviceInfo, Gpu, devices, driver_version};
-pub use memory::{DeviceBuffer, DeviceSlice};
+pub use memory::{DeviceBuffer, DeviceSlice, Home};
 pub use pinned::PinnedBuffer;
 pub use stream::{Event, Stream};
 

@@ -46,6 +46,16 @@ pub struct DeviceSlice<'a> {
     len: usize,
 }
 
+/// Where tensors that stay compressed keep their bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Home {
+    /// In the GPU's memory.
+    Gpu,
+    /// In pinned host memory, from which they cross the bus for each decoding.
+    Host,
+}
+
 impl Gpu {
     /// Allocates memory and leaves its contents undefined.
     pub fn allocate(&self, len: usize) -> Result<DeviceBuffer> {

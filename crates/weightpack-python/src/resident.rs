@@ -4,8 +4,9 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use weightpack::cuda::rans::{self, Decoder, Home, Multiplier, Product};
+use weightpack::cuda::rans::{self, Decoder, Multiplier, Product};
 use weightpack::cuda::{DeviceSlice, Gpu};
+use weightpack::resident::Home;
 use weightpack::{Options, Result, resident};
 
 use crate::calls::cancellable;

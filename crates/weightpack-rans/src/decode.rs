@@ -1,7 +1,7 @@
 //! Decoding a parsed chunk on the CPU.
 
+use crate::chunk::{self, Block, Chunk, Coded, GROUP, LANES, Part, ROW};
 use crate::coder::{DecodeTable, Reader, Upcoming, prefetch};
-use crate::layout::{self, Block, Chunk, Coded, GROUP, LANES, Part, ROW};
 use crate::rows::{MAX_RAW_ROWS, Packing, Row, Symbols};
 use crate::{Error, Isa};
 
@@ -141,7 +141,7 @@ impl<'a> PartDecoder<'a> {
             }
         }
         for (block, out) in blocks.iter().zip(out.chunks_exact_mut(groups * group_len)) {
-            for (position, value) in layout::patches(&self.payload[block.patches.clone()], width) {
+            for (position, value) in chunk::patches(&self.payload[block.patches.clone()], width) {
                 out[position * width..][..width].copy_from_slice(value);
             }
         }

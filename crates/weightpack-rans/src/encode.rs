@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::Isa;
+use crate::chunk::{ALIGNMENT, CODED, CONSTANT, GROUP, LANES, ROW, STORED};
 use crate::coder::{EncodeTable, Writer, prefetch};
-use crate::layout::{ALIGNMENT, CODED, CONSTANT, GROUP, LANES, ROW, STORED};
 use crate::model::{self, Census, Model};
 use crate::rows::{Packing, Row, Symbols};
 

@@ -17,21 +17,26 @@
 //! # Ok::<(), weightpack_rans::Error>(())
 //! ```
 
+mod chunk;
 mod coder;
 mod decode;
 mod encode;
 #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
 pub mod filter;
-#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
-pub mod layout;
 mod model;
 mod rows;
 mod table;
 
+#[doc(inline)]
+pub use chunk::Chunk;
 pub use coder::Isa;
 pub use encode::Encoder;
-#[doc(inline)]
-pub use layout::Chunk;
+
+/// The parts of a parsed chunk.
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
+pub mod layout {
+    pub use crate::chunk::*;
+}
 
 /// Why a payload does not decode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -2,7 +2,7 @@
 //!
 //! All arithmetic is on integers, so every machine makes the same choice.
 
-use crate::layout::{GROUP, LANES, Split};
+use crate::chunk::{GROUP, LANES, Split};
 use crate::table::{NARROW, Table, WIDE};
 
 /// Costs are in bits, with this many binary places.

@@ -4,7 +4,7 @@
 //! into the same column of the raw rows, so a row needs only shifts and masks that all its words share.
 //! The loops are plain Rust, and [`Isa::vectorise`](crate::Isa) compiles them for each instruction set.
 
-use crate::layout::{GROUP, LANES, ROW, Split};
+use crate::chunk::{GROUP, LANES, ROW, Split};
 
 /// The most raw rows in a group: a 32-bit value less the smallest symbol.
 pub(crate) const MAX_RAW_ROWS: usize = 27;

@@ -4,7 +4,7 @@
 //! A 32-symbol table therefore fits in vector registers, or in one register across a warp.
 
 use crate::Error;
-use crate::layout::Cursor;
+use crate::chunk::Cursor;
 
 /// Frequencies add up to `1 << PRECISION`.
 pub(crate) const PRECISION: u32 = 12;

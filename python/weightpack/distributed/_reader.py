@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from .._errors import misuse
+from .._errors import FormatError, misuse
 from .._frameworks.torch import Torch
 from .._loading import Loader, batches
 from .._native import Checkpoint, Tensor
@@ -21,13 +21,24 @@ class Reader(_folder.InFolder, StorageReader):
     """The `storage_reader` for `load`. Like PyTorch's own, it unpickles the metadata, so trust the folder."""
 
     _metadata: Metadata
+    _failure: Exception | None = None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return _folder.read_metadata(self.path)
+        self._failure = None
+        try:
+            return _folder.read_metadata(self.path)
+        except (OSError, FormatError) as error:
+            if "rank" not in kwargs:
+                raise
+            # This is PyTorch's second try, whose error some versions swallow. Its next call can raise it.
+            self._failure = error
+            return Metadata({})
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
+        if self._failure:
+            raise self._failure
         self._metadata = metadata
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:

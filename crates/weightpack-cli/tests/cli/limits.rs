@@ -92,6 +92,14 @@ fn frames_are_limited_in_their_window_and_their_declared_output() {
 }
 
 #[test]
+fn empty_lz4_frames_cost_no_more_than_their_bytes() {
+    let folder = Folder::new();
+    // A frame with blocks of 4 MiB, and a legacy one with blocks of 8 MiB.
+    folder.write("empty.lz4", &b"\x04\x22\x4d\x18\x60\x70\x73\0\0\0\0\x02\x21\x4c\x18".repeat(200_000));
+    assert_eq!(folder.json(&format!("{CAPS}; weightpack verify --json empty.lz4"))["bytes"], 0);
+}
+
+#[test]
 fn a_file_larger_than_the_memory_limit_packs() {
     let folder = Folder::new();
     folder.write_zero_model("big.safetensors", 2 << 30);

@@ -6,18 +6,7 @@ use super::image::{Image, Member, Run};
 use super::plan::Task;
 use super::{Decoder, Launch};
 use crate::filter::Filters;
-use crate::{DeviceBuffer, DeviceSlice, PinnedBuffer, Result, Stream};
-
-/// Where tensors that stay compressed keep their bytes.
-// `weightpack::resident` exports this, so it is within the promise of compatibility.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Home {
-    /// In the GPU's memory.
-    Gpu,
-    /// In pinned host memory, from which they cross the bus for each decoding.
-    Host,
-}
+use crate::{DeviceBuffer, DeviceSlice, Home, PinnedBuffer, Result, Stream};
 
 /// Tensors that one launch decodes side by side. It does not report damage, so check the payloads first.
 #[derive(Debug)]

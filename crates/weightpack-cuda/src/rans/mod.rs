@@ -18,7 +18,7 @@ mod prefetch;
 use std::sync::{Arc, OnceLock};
 
 pub use batch::Batch;
-pub use bundle::{Bundle, Home};
+pub use bundle::Bundle;
 pub use encoder::{EncodeSlot, Encoder, Payload, Witness};
 pub use image::{Form, Piece, Run};
 pub use multiply::{Multiplier, Product};

@@ -5,7 +5,7 @@
 use std::arch::x86_64::*;
 
 use super::{Reader, SlotList, Writer};
-use crate::layout::{GROUP, LANES};
+use crate::chunk::{GROUP, LANES};
 use crate::rows::Symbols;
 use crate::table::{NARROW, SLOTS, Table};
 

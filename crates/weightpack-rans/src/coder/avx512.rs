@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 
 use super::avx2::{Avx2, cast};
 use super::{Reader, Writer};
-use crate::layout::{GROUP, LANES};
+use crate::chunk::{GROUP, LANES};
 use crate::rows::Symbols;
 use crate::table::{SLOTS, Table};
 

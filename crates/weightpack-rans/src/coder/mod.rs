@@ -12,7 +12,7 @@ mod portable;
 use std::fmt;
 
 use crate::Error;
-use crate::layout::{Block, GROUP, LANES};
+use crate::chunk::{Block, GROUP, LANES};
 use crate::rows::Symbols;
 #[cfg(target_arch = "x86_64")]
 use crate::table::NARROW;

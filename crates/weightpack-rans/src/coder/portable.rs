@@ -3,7 +3,7 @@
 use std::hint::select_unpredictable;
 
 use super::{Reader, SlotList, Writer};
-use crate::layout::LANES;
+use crate::chunk::LANES;
 use crate::rows::Symbols;
 use crate::table::{PRECISION, SLOTS, WIDE};
 

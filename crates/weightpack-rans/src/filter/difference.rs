@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::grid::{Grid, Number, narrow, ones, signed};
 use super::list::{self, BitWriter, peek};
 use super::scales::sum;
-use crate::layout::Cursor;
+use crate::chunk::Cursor;
 use crate::model::{residual_bias, widen};
 use crate::{Error, Isa};
 

@@ -1,8 +1,8 @@
 //! Writing the payloads of filtered chunks.
 
 use super::{DIFFERENCE, Difference, Grid, LOSSY, Lossy, OFFSETS, Offsets, RECORDS, Records};
+use crate::chunk::{ALIGNMENT, STORED};
 use crate::encode::Hint;
-use crate::layout::{ALIGNMENT, STORED};
 use crate::{Encoder, Isa};
 
 /// Encodes chunks through filters, reusing its buffers. The bytes do not depend on the instruction set. A payload

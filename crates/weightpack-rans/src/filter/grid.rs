@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::Error;
-use crate::layout::Cursor;
+use crate::chunk::Cursor;
 
 const COLUMNS: Range<usize> = 64..(1 << 16) + 1;
 

@@ -1,7 +1,7 @@
 //! Bit strings, and lists of small numbers in a Rice code.
 
 use crate::Error;
-use crate::layout::Cursor;
+use crate::chunk::Cursor;
 
 /// In place of a list's number of low bits, says that all its numbers are the same.
 const CONSTANT: u8 = 255;

@@ -3,7 +3,7 @@
 use super::grid::{Grid, Number, narrow, ones, signed};
 use super::list;
 use super::scales::{Scales, sum};
-use crate::layout::Cursor;
+use crate::chunk::Cursor;
 use crate::model::{residual_bias, widen};
 use crate::{Error, Isa};
 

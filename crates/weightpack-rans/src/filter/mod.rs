@@ -55,7 +55,7 @@ pub use lossy::{Lossy, squared_error};
 pub use offsets::Offsets;
 pub use records::Records;
 
-use crate::layout::{ALIGNMENT, Cursor};
+use crate::chunk::{ALIGNMENT, Cursor};
 use crate::{Chunk, Error, Isa};
 
 const OFFSETS: u8 = 0;

@@ -4,7 +4,7 @@
 use super::grid::{Grid, narrow, ones, signed};
 use super::list;
 use super::scales::Scales;
-use crate::layout::Cursor;
+use crate::chunk::Cursor;
 use crate::model::widen;
 use crate::{Error, Isa};
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::Error;
-use crate::layout::Cursor;
+use crate::chunk::Cursor;
 
 /// Records of one length, each with its scales in one place. All the scales come first, and then all the rest.
 #[derive(Clone, Debug)]

@@ -31,37 +31,47 @@ fn word(input: &mut impl Read) -> Result<u32> {
     Ok(u32::from_le_bytes(bytes(input, 4)?.try_into().expect("four were read")))
 }
 
+/// All the frames share one buffer, or a file of empty ones would spend megabytes on each.
+fn room(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
+    buffer.resize(len.max(buffer.len()), 0);
+    &mut buffer[..len]
+}
+
 pub(super) fn decode(input: &mut impl BufRead, take: &mut impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     // A legacy frame has no end: its blocks go on until something else starts.
-    let mut legacy_block = Vec::new();
+    let (mut is_legacy, mut buffer) = (false, Vec::new());
     while !input.fill_buf()?.is_empty() {
         match word(input)? {
             MAGIC => {
-                legacy_block.clear();
-                frame(input, take)?;
+                is_legacy = false;
+                frame(input, &mut buffer, take)?;
             }
-            LEGACY_MAGIC => legacy_block.resize(LEGACY_BLOCK, 0),
+            LEGACY_MAGIC => is_legacy = true,
             magic if is_skippable(magic) => {
+                is_legacy = false;
                 let len = word(input)?.into();
                 if io::copy(&mut input.take(len), &mut io::sink())? != len {
                     return Err(cut_short());
                 }
             }
             len => {
-                let is_block =
-                    !legacy_block.is_empty() && len as usize <= LEGACY_BLOCK + LEGACY_BLOCK / 255 + 16;
+                let is_block = is_legacy && len as usize <= LEGACY_BLOCK + LEGACY_BLOCK / 255 + 16;
                 check(is_block, "frame is followed by something else")?;
                 let block = bytes(input, len as usize)?;
-                let len =
-                    lz4_flex::block::decompress_into(&block, &mut legacy_block).map_err(Error::corrupt)?;
-                take(&legacy_block[..len])?;
+                let out = room(&mut buffer, LEGACY_BLOCK);
+                let len = lz4_flex::block::decompress_into(&block, out).map_err(Error::corrupt)?;
+                take(&out[..len])?;
             }
         }
     }
     Ok(())
 }
 
-fn frame(input: &mut impl Read, take: &mut impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+fn frame(
+    input: &mut impl Read,
+    buffer: &mut Vec<u8>,
+    take: &mut impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
     let mut descriptor = bytes(input, 2)?;
     let (flags, size_code) = (descriptor[0], descriptor[1]);
     let [independent, block_checksums, sized, content_checksum, dictionary] =
@@ -76,7 +86,7 @@ fn frame(input: &mut impl Read, take: &mut impl FnMut(&[u8]) -> Result<()>) -> R
         return Err(Error::new(ErrorKind::WrongFormat, "the LZ4 frame needs a dictionary"));
     }
 
-    let mut out = vec![0; 1 << (8 + 2 * (size_code >> 4))];
+    let out = room(buffer, 1 << (8 + 2 * (size_code >> 4)));
     let (mut history, mut hasher, mut total) = (Vec::new(), XxHash32::with_seed(0), 0u64);
     while let header @ 1.. = word(input)? {
         let len = (header & !STORED) as usize;
@@ -86,8 +96,8 @@ fn frame(input: &mut impl Read, take: &mut impl FnMut(&[u8]) -> Result<()>) -> R
         let content = if header & STORED != 0 {
             &block[..]
         } else {
-            let len = lz4_flex::block::decompress_into_with_dict(&block, &mut out, &history)
-                .map_err(Error::corrupt)?;
+            let len =
+                lz4_flex::block::decompress_into_with_dict(&block, out, &history).map_err(Error::corrupt)?;
             &out[..len]
         };
         take(content)?;

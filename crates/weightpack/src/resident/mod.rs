@@ -22,4 +22,4 @@ mod store;
 pub use gpu_packer::GpuPacker;
 pub use packed::Packed;
 pub use store::ResidentStore;
-pub use weightpack_cuda::rans::Home;
+pub use weightpack_cuda::Home;

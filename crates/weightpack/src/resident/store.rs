@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use weightpack_cuda::rans::{Bundle, Decoder, Home};
-use weightpack_cuda::{self as cuda, DeviceSlice, Gpu, Stream};
+use weightpack_cuda::rans::{Bundle, Decoder};
+use weightpack_cuda::{self as cuda, DeviceSlice, Gpu, Home, Stream};
 
 use super::packed::{Packed, check_target};
 use crate::{Error, ErrorKind, Options, Result, Tensor};

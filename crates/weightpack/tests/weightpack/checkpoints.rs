@@ -20,6 +20,8 @@ fn set() -> Option<&'static Path> {
     Some(SET.get_or_init(|| {
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("checkpoints");
         if !folder.exists() {
+            // The tests may run on another machine than built them.
+            std::fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
             let made = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
             assert!(
                 Command::new("python3").arg(script).arg(made.path()).status().unwrap().success(),

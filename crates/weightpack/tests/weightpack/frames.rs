@@ -51,6 +51,7 @@ fn joined_frames_of_every_kind_decode() {
         restore(&[SKIPPABLE, &linked, &legacy, &legacy, &with_empty_block, SKIPPABLE].concat()).unwrap()
             == content.repeat(4)
     );
+    assert_says(restore(&[&legacy, SKIPPABLE, &legacy[4..]].concat()), &["followed by something else"]);
     let zstd = weightpack_zstd::compress(&content, 3);
     assert!(restore(&[SKIPPABLE, &zstd, SKIPPABLE, &zstd].concat()).unwrap() == content.repeat(2));
 }
