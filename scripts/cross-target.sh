@@ -4,6 +4,7 @@
 #     scripts/cross-target.sh x86_64-unknown-linux-musl build --release
 #     scripts/cross-target.sh aarch64-unknown-linux-gnu test -p weightpack-zstd     # under QEMU
 #     scripts/cross-target.sh aarch64-apple-darwin clippy -p weightpack-cli         # macOS and Windows: types only
+#     scripts/cross-target.sh aarch64-unknown-linux-gnu set-up                      # runs nothing
 #
 # The standard library comes from rustup if it can. If not, it is built once from conda-forge's rust-src and
 # kept in ~/.cache/weightpack. A missing C compiler or emulator is installed with apt-get.
@@ -111,4 +112,5 @@ if [[ ! -d $(rustc --print sysroot)/lib/rustlib/$target ]]; then
         export RUSTFLAGS="${RUSTFLAGS:-} --sysroot=$sysroot" RUSTDOCFLAGS="${RUSTDOCFLAGS:-} --sysroot=$sysroot"
     fi
 fi
+[[ $command != set-up ]] || exit 0
 exec cargo "$command" --target "$target" "$@"

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Fails if weightpack-zstd's sizes or speeds have slipped beside libzstd, on x86-64 gnu or musl.
-# Any arguments go to cargo. The bands are in crates/weightpack-zstd/bench/src/guard.rs.
+# With --build-only it measures nothing. Any other arguments go to cargo.
+# The bands are in crates/weightpack-zstd/bench/src/guard.rs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -17,12 +18,16 @@ if [[ $(uname -sm) != "Linux x86_64" ]]; then
     exit 0
 fi
 
+builds_only=false
+[[ ${1:-} != --build-only ]] || { builds_only=true && shift; }
 manifest=crates/weightpack-zstd/bench/Cargo.toml
 bench=(--quiet --release --manifest-path "$manifest" "$@")
 # The benchmark is outside the workspace, so the workspace's checks do not reach it.
 cargo fmt --check --manifest-path "$manifest"
 scripts/cross-target.sh x86_64-unknown-linux-gnu clippy "${bench[@]}" -- -D warnings
 for target in x86_64-unknown-linux-{gnu,musl}; do
+    scripts/cross-target.sh "$target" build "${bench[@]}"
+    ! $builds_only || continue
     echo "Ratios to libzstd on $target"
     scripts/cross-target.sh "$target" run "${bench[@]}" -- guard
 done
