@@ -105,6 +105,7 @@ impl Split {
     }
 
     /// Repeats one value across a 32-bit word.
+    #[doc(hidden)]
     pub const fn spread(self, value: u32) -> u32 {
         value * (u32::MAX / (u32::MAX >> (32 - self.bits())))
     }

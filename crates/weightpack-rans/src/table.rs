@@ -35,6 +35,7 @@ pub struct Table {
 
 impl Table {
     /// The buckets, one for each symbol.
+    #[doc(hidden)]
     pub fn buckets(&self) -> &[Bucket] {
         &self.buckets
     }

@@ -200,6 +200,8 @@ impl Drop for PartialFolder {
         let below = WalkDir::new(&self.root).min_depth(1).contents_first(true).into_iter().flatten();
         below.for_each(|entry| _ = fs::remove_dir(entry.path()));
         let _ = fs::remove_file(self.root.join("lock"));
+        // NFS keeps a removed file in its folder for as long as it is open.
+        self.lock = None;
         let _ = fs::remove_dir(&self.root);
     }
 }
