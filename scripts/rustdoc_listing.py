@@ -69,7 +69,9 @@ class Listing:
             yield from self.item(path.removeprefix(self.prefix), item)
         for item in self.crate["index"].values():
             if item["crate_id"] == 0 and "impl" in item["inner"]:
-                yield from self.implementation(item["inner"]["impl"])
+                # Only a type with no public path, such as a hidden one, is named with its crate.
+                lines = self.implementation(item["inner"]["impl"])
+                yield from (line for line in lines if not line.startswith(self.prefix))
 
     def members(self, ids: list[int | None]) -> list[Json]:
         return [self.crate["index"][str(member)] for member in ids if member is not None]
