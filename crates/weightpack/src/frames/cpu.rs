@@ -10,7 +10,7 @@ use crate::store::Store;
 use crate::{Error, ErrorKind, Result};
 
 /// What `zstd --long=31` needs. A window takes memory only as content fills it.
-const MAX_WINDOW: u64 = 1 << 31;
+pub(super) const MAX_WINDOW: u64 = 1 << 31;
 
 impl Frames {
     /// Hands `take` the content in order, with offsets, and returns its length. `on_read` hears of the file's bytes.

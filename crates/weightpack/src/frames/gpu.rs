@@ -45,7 +45,8 @@ impl<'a> GpuFrames<'a> {
         let (mut offset, mut len) = (frames.start(), 0);
         let mut decode = || -> Result<()> {
             on_read(offset as usize)?;
-            let mut decoder = StreamDecoder::new(codec, format, store.file_len - offset)?.max_window(1 << 31);
+            let mut decoder = StreamDecoder::new(codec, format, store.file_len - offset)?
+                .max_window(super::cpu::MAX_WINDOW);
             let part_len = PART_LEN.min(store.file_len as usize);
             if part.as_mut().map_or(Ok(0), |part| part.bytes().map(|bytes| bytes.len()))? < part_len {
                 *part = Some(codec.gpu().allocate_pinned(part_len)?);

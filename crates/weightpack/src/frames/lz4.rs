@@ -6,6 +6,7 @@ use std::io::{self, BufRead, Read};
 use twox_hash::XxHash32;
 
 use super::is_skippable;
+use crate::load::room;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const MAGIC: u32 = 0x184d_2204;
@@ -31,14 +32,9 @@ fn word(input: &mut impl Read) -> Result<u32> {
     Ok(u32::from_le_bytes(bytes(input, 4)?.try_into().expect("four were read")))
 }
 
-/// All the frames share one buffer, or a file of empty ones would spend megabytes on each.
-fn room(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
-    buffer.resize(len.max(buffer.len()), 0);
-    &mut buffer[..len]
-}
-
 pub(super) fn decode(input: &mut impl BufRead, take: &mut impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     // A legacy frame has no end: its blocks go on until something else starts.
+    // All the frames share one buffer, or a file of empty ones would spend megabytes on each.
     let (mut is_legacy, mut buffer) = (false, Vec::new());
     while !input.fill_buf()?.is_empty() {
         match word(input)? {

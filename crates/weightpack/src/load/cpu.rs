@@ -130,7 +130,7 @@ struct Worker<'o> {
 }
 
 /// The first `len` bytes of a buffer, which grows if it must.
-fn room(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
+pub(crate) fn room(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
     buffer.resize(len.max(buffer.len()), 0);
     &mut buffer[..len]
 }

@@ -12,7 +12,7 @@ mod stats;
 mod views;
 
 pub use cpu::{apply, load, load_into};
-pub(crate) use cpu::{for_each_chunk, read};
+pub(crate) use cpu::{for_each_chunk, read, room};
 pub use gpu::GpuLoader;
 pub use host_buffer::HostBuffer;
 pub(crate) use plan::Request;
