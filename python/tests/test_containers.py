@@ -120,10 +120,15 @@ def test_what_cannot_be_loaded_says_why():
     assert_refused(saved(odd), conj="conjugated", wide="not supported", huge="repeat")
     big = rezipped(saved({"w": values}), lambda name, content: b"big" if "byteorder" in name else content)
     assert_refused(big, w="little-endian")
-    assert sorted(load(saved({"a.b": values, "a": {"b": values}}))) == ["a.b#1", "a.b#2"]
     assert_same(load(saved(values)), {"tensor": values})
     with pytest.raises(FormatError, match=r"before version 1\.6"):
         load(saved(values, _use_new_zipfile_serialization=False))
+
+
+def test_tensors_that_share_a_name_get_numbers_that_are_free():
+    x, y, z = torch.randn(3, 4)
+    assert_same(load(saved({"a.b": x, "a": {"b": y}})), {"a.b#1": x, "a.b#2": y})
+    assert_same(load(saved({"a.b": x, "a": {"b": y}, "a.b#1": z})), {"a.b#2": x, "a.b#3": y, "a.b#1": z})
 
 
 def test_a_pickle_is_never_run(tmp_path):

@@ -1,5 +1,6 @@
 //! What a parser finds, and how that becomes a checkpoint's tensors or a packer's regions.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -168,13 +169,18 @@ impl Listing {
 
     /// Numbers the tensors that share a name, so that none is taken for another, and sorts all by their bytes.
     pub(super) fn settle(&mut self) {
-        let mut counts = HashMap::<String, (usize, usize)>::new();
+        let mut counts = HashMap::<String, (usize, Cell<usize>)>::new();
         self.found.iter().for_each(|found| counts.entry(found.name.clone()).or_default().0 += 1);
         for found in &mut self.found {
-            if let Some((2.., seen)) = counts.get_mut(&found.name) {
-                *seen += 1;
-                found.name = format!("{}#{seen}", found.name);
-            }
+            let (2.., number) = &counts[&found.name] else { continue };
+            // The file may have a name with that number already.
+            found.name = loop {
+                number.set(number.get() + 1);
+                let numbered = format!("{}#{}", found.name, number.get());
+                if !counts.contains_key(&numbered) {
+                    break numbered;
+                }
+            };
         }
         self.found.sort_by_key(|found| (found.stored.start, Reverse(found.stored.end)));
     }
