@@ -6,7 +6,7 @@ use weightpack_cuda::Gpu;
 use weightpack_cuda::dct::Error;
 use weightpack_cuda::hct::{self, Decoder, Dtype, Input, ReadOptions, WriteOptions};
 use weightpack_dct::{ErrorKind, conformance, hct as cpu};
-use weightpack_testkit::gpu::{is_real, on_gpu, on_mock};
+use weightpack_testkit::gpu::{on_gpu, on_mock, scaled};
 use weightpack_testkit::samples::Rng;
 
 fn noise(len: usize) -> Vec<f32> {
@@ -228,7 +228,7 @@ fn checks_made_on_the_gpu_refuse_what_the_cpu_refuses() {
         }
 
         let mut rng = Rng(1);
-        for _ in 0..if is_real() && std::env::var_os("WEIGHTPACK_TEST_SMALL").is_none() { 3000 } else { 10 } {
+        for _ in 0..scaled(10, 3000) {
             let near =
                 [0, bitmap_end - 20, second - 24, third - 24, rng.below(bare.len() - 44)][rng.below(5)];
             let (at, byte) = (near + rng.below(44), 1 + rng.below(255) as u8);

@@ -14,6 +14,11 @@ pub fn is_real() -> bool {
     std::env::var("WEIGHTPACK_TEST_GPU").as_deref() == Ok("real")
 }
 
+/// The second number on a GPU. The first on the mock, or with `WEIGHTPACK_TEST_SMALL` set, as for a sanitizer.
+pub fn scaled(mock: usize, real: usize) -> usize {
+    if is_real() && std::env::var_os("WEIGHTPACK_TEST_SMALL").is_none() { real } else { mock }
+}
+
 fn run(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?} did not start: {error}"));
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();

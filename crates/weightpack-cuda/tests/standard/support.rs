@@ -2,7 +2,7 @@
 
 use weightpack_cuda::Gpu;
 use weightpack_cuda::standard::{Codec, Format, Item, ItemError};
-use weightpack_testkit::gpu::is_real;
+pub use weightpack_testkit::gpu::scaled;
 use weightpack_testkit::samples::{BF16, NOISE, Rng};
 
 const GUARD: u8 = 0xa5;
@@ -11,11 +11,6 @@ pub type Decoded = Result<Vec<u8>, ItemError>;
 
 pub fn codec() -> Codec {
     Codec::new(&Gpu::open(0).unwrap())
-}
-
-/// The second number on a GPU. The first on the mock, or with `WEIGHTPACK_TEST_SMALL` set, as for a sanitizer.
-pub fn scaled(mock: usize, real: usize) -> usize {
-    if is_real() && std::env::var_os("WEIGHTPACK_TEST_SMALL").is_none() { real } else { mock }
 }
 
 /// A number under `1 << most_log` whose logarithm is evenly spread.

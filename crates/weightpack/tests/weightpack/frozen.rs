@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use twox_hash::XxHash3_128;
 use weightpack::{Checkpoint, Device, ErrorKind, GpuLoader, Isa, Options, Result, Tensor};
-use weightpack_testkit::gpu::{is_real, on_gpu};
+use weightpack_testkit::gpu::{on_gpu, scaled};
 use weightpack_testkit::reference::{self, reseal};
 use weightpack_testkit::samples::Rng;
 
@@ -158,6 +158,6 @@ fn ten_thousand_flips_and_cuts_give_no_wrong_byte() {
 
 #[test]
 fn flips_and_cuts_give_no_wrong_byte_on_the_gpu() {
-    let cases = if is_real() && std::env::var_os("WEIGHTPACK_TEST_SMALL").is_none() { 10_000 } else { 40 };
+    let cases = scaled(40, 10_000);
     on_gpu(|| no_damage_gives_a_wrong_byte(Some(&GpuLoader::new(0).unwrap()), cases));
 }
