@@ -11,7 +11,11 @@ use crate::support::*;
 
 /// Starts the command, and waits until it has begun to write.
 fn start(folder: &Folder, line: &str, has_begun: impl Fn() -> bool) -> Child {
-    let mut child = folder.shell(&format!("exec weightpack {line}")).stderr(Stdio::piped()).spawn().unwrap();
+    start_shell(folder, &format!("exec weightpack {line}"), has_begun)
+}
+
+fn start_shell(folder: &Folder, line: &str, has_begun: impl Fn() -> bool) -> Child {
+    let mut child = folder.shell(line).stderr(Stdio::piped()).spawn().unwrap();
     while !has_begun() {
         assert!(child.try_wait().unwrap().is_none(), "{line} has ended");
         std::thread::sleep(Duration::from_millis(2));
@@ -144,6 +148,28 @@ fn a_folder_resumes_after_a_signal_and_has_one_writer() {
         assert_eq!(folder.names(), ["in", "in.wpk", "m.safetensors"]);
         folder.ok("weightpack decompress in.wpk -o out; diff -r in out");
     }
+}
+
+#[test]
+fn without_locks_each_writer_has_a_work_folder_of_its_own() {
+    let folder = Folder::new();
+    folder.write(
+        "in/no-locks.c",
+        b"#include <errno.h>\nint flock(int fd, int how) { errno = ENOLCK; return -1; }",
+    );
+    let build = folder.shell("gcc -shared -fPIC in/no-locks.c -o no-locks.so").output().unwrap();
+    if !cfg!(all(target_os = "linux", target_env = "gnu")) || !build.status.success() {
+        return skip("locks cannot be made to fail");
+    }
+    folder.write_zero_model("big/m.safetensors", 1 << 40);
+    let compress = "exec env LD_PRELOAD=$PWD/no-locks.so weightpack compress -o out";
+    let is_work = |name: &String| name.starts_with(".weightpack-partial");
+    let slow = start_shell(&folder, &format!("{compress} big"), || folder.names().iter().any(is_work));
+    let quick = folder.shell(&format!("{compress} in")).output().unwrap();
+    folder.ok(&format!("kill -INT {}", slow.id()));
+    assert_eq!((finish(slow).0, quick.status.code()), (Some(130), Some(0)));
+    assert_eq!(folder.names(), ["big", "in", "m.safetensors", "no-locks.so", "out"]);
+    folder.ok("diff -r in out");
 }
 
 #[test]
