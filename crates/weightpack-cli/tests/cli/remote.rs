@@ -2,7 +2,11 @@
 
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
+use weightpack_testkit::samples::{BF16, safetensors};
 use weightpack_testkit::web::{Reply, Server};
 
 use crate::support::*;
@@ -20,6 +24,7 @@ fn hub() -> (Server, Server) {
         ),
         "/api/models/o/gated/revision/main" => Reply::status(200).body(br#"{"sha": "c2", "siblings": [{"rfilename": "model.safetensors"}]}"#),
         "/api/models/o/sly/revision/main" => Reply::status(200).body(br#"{"sha": "c3", "siblings": [{"rfilename": "../up"}]}"#),
+        "/api/models/o/vast/revision/main" => Reply::status(200).body(&vec![b' '; 65 << 20]),
         "/o/n/resolve/c1/model.safetensors" => Reply::status(302).header("Location", &signed),
         "/o/n/resolve/c1/config.json" => request.serve(b"{}"),
         "/o/n/resolve/c1/sub/empty.py" => request.serve(b""),
@@ -64,6 +69,7 @@ fn a_hubs_refusals_are_explained_without_the_token() {
         ("hf://o/absent", "HF_TOKEN"),
         ("hf://o/gated", "401"),
         ("hf://o/sly", "outside"),
+        ("hf://o/vast", "over the limit"),
         ("hf://o", "owner/name"),
     ] {
         let message = fails(
@@ -74,6 +80,36 @@ fn a_hubs_refusals_are_explained_without_the_token() {
         assert!(!message.contains(TOKEN), "{message}");
     }
     assert_eq!(folder.names(), ["m.safetensors"]);
+}
+
+#[test]
+fn a_repository_resumes_only_while_its_entity_tags_stand() {
+    for (before, after, resumed) in [("\"1\"", "\"1\"", 1), ("\"1\"", "\"2\"", 0), ("W/\"1\"", "W/\"1\"", 0)]
+    {
+        let (folder, is_mended) = (Folder::new(), Arc::new(AtomicBool::new(false)));
+        let file = safetensors(&[("w", "BF16", &[600, 1000], &BF16.values(600_000, 1))]);
+        let (served, is_whole) = (file.clone(), is_mended.clone());
+        let hub = Server::start(move |request| {
+            match (&*request.path, is_whole.load(Relaxed)) {
+            ("/api/models/o/n/revision/main", _) => Reply::status(200).body(
+                br#"{"sha": "c", "siblings": [{"rfilename": "a.safetensors"}, {"rfilename": "b.safetensors"}]}"#,
+            ),
+            // The second file opens, and then fails.
+            ("/o/n/resolve/c/b.safetensors", false) if !request.headers["range"].starts_with("bytes=0-131071") => {
+                Reply::status(403)
+            }
+            (_, is_whole) => request.serve(&served).header("ETag", if is_whole { after } else { before }),
+        }
+        });
+        let compress = || with_hub(&folder, &hub, "weightpack compress hf://o/n --json");
+        fails(&mut compress(), 1, &["b.safetensors", "403"]);
+        is_mended.store(true, Relaxed);
+        let report: serde_json::Value = serde_json::from_str(&succeeds(&mut compress())).unwrap();
+        assert_eq!(report["files_resumed"], resumed, "{before} and then {after}");
+        folder.ok("weightpack decompress n.wpk");
+        assert!(folder.read("n/a.safetensors") == file && folder.read("n/b.safetensors") == file);
+        assert_eq!(folder.names(), ["m.safetensors", "n", "n.wpk"]);
+    }
 }
 
 struct Running(Child);

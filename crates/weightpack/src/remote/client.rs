@@ -5,6 +5,7 @@ use std::io;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use futures_util::{Stream, TryStreamExt};
 use object_store::aws::AmazonS3Builder;
 use object_store::client::{HttpClient, HttpConnector};
 use object_store::http::HttpBuilder;
@@ -115,6 +116,22 @@ impl Client {
         let answer = receiver.recv().map_err(|_| io::Error::other("the request was dropped"))?;
         answer.map_err(|error| describe(&error, &self.secrets))
     }
+}
+
+/// The pieces of an answer's body, or `None` as soon as they make more than `limit` bytes.
+pub(super) async fn receive<P: AsRef<[u8]>, E>(
+    mut body: impl Stream<Item = std::result::Result<P, E>> + Unpin,
+    limit: u64,
+) -> std::result::Result<Option<Vec<P>>, E> {
+    let (mut pieces, mut len) = (Vec::new(), 0);
+    while let Some(piece) = body.try_next().await? {
+        len += piece.as_ref().len() as u64;
+        if len > limit {
+            return Ok(None);
+        }
+        pieces.push(piece);
+    }
+    Ok(Some(pieces))
 }
 
 fn web_store(http: &reqwest::Client, base: Url) -> object_store::Result<Arc<dyn ObjectStore>> {

@@ -3,11 +3,14 @@
 use std::env;
 use std::path::PathBuf;
 
-use reqwest::Url;
+use reqwest::{Response, Url};
 use serde::Deserialize;
 
+use super::client::receive;
 use super::{Client, Listing, Root, bad_address};
 use crate::{Error, ErrorKind, Result};
+
+const MOST_LISTING: u64 = 64 << 20;
 
 #[derive(Deserialize)]
 struct Revision {
@@ -55,8 +58,10 @@ pub(super) fn open(address: &str) -> Result<(Root, String)> {
     let json = client.run(async move {
         let mut pauses = [200, 1000, 3000].into_iter();
         loop {
-            let answer =
-                async { http.get(listing.clone()).send().await?.error_for_status()?.bytes().await }.await;
+            let answer = match http.get(listing.clone()).send().await.and_then(Response::error_for_status) {
+                Ok(answer) => receive(answer.bytes_stream(), MOST_LISTING).await,
+                Err(error) => Err(error),
+            };
             let may_pass = |error: &reqwest::Error| {
                 error.status().is_none_or(|code| code.is_server_error() || code == 429)
             };
@@ -70,7 +75,11 @@ pub(super) fn open(address: &str) -> Result<(Root, String)> {
         ErrorKind::Io(std::io::ErrorKind::Other) => error,
         _ => error.and("check the name and revision, and set HF_TOKEN if the model is private or gated"),
     })?;
-    let Revision { sha, siblings } = serde_json::from_slice(&json).map_err(|error| {
+    let json = json.ok_or_else(|| {
+        let cause = format_args!("the hub's list of files is over the limit of {MOST_LISTING} bytes");
+        Error::new(ErrorKind::OverLimit, cause)
+    })?;
+    let Revision { sha, siblings } = serde_json::from_slice(&json.concat()).map_err(|error| {
         Error::new(ErrorKind::WrongFormat, format_args!("the hub's list of files is malformed: {error}"))
     })?;
     client.rebase(url(&[owner, name, "resolve", &sha])?)?;

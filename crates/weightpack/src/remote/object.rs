@@ -4,11 +4,11 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use futures_util::TryStreamExt;
 use object_store::path::Path as Key;
 use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
 
 use super::Root;
+use super::client::receive;
 use crate::version::Version;
 use crate::{Error, ErrorKind, Result, Source};
 
@@ -27,17 +27,26 @@ pub(crate) struct Object {
 /// Hands `take` the bytes of as much of the range as exists.
 fn get(root: &Root, key: &Key, range: Range<u64>, mut take: impl FnMut(&[u8])) -> Result<ObjectMeta> {
     let (store, key) = (root.client.store.clone(), key.clone());
-    let (meta, pieces) = root.client.run(async move {
+    let (meta, wanted, pieces) = root.client.run(async move {
         let mut attempts = 1..ATTEMPTS;
         loop {
             let answer = store.get_opts(&key, GetOptions::new().with_range(Some(range.clone()))).await?;
-            let meta = answer.meta.clone();
-            let pieces = answer.into_stream().try_collect::<Vec<_>>().await;
+            let (meta, wanted) = (answer.meta.clone(), answer.range.end - answer.range.start);
+            let pieces = receive(answer.into_stream(), wanted).await;
             if pieces.is_ok() || attempts.next().is_none() {
-                return pieces.map(|pieces| (meta, pieces));
+                return pieces.map(|pieces| (meta, wanted, pieces));
             }
         }
     })?;
+    let Some(pieces) = pieces else {
+        return Err(io::Error::other(format!("the server sent more than the range of {wanted} bytes")).into());
+    };
+    let received: u64 = pieces.iter().map(|piece| piece.len() as u64).sum();
+    if received < wanted {
+        return Err(
+            io::Error::other(format!("the server sent {received} bytes of a range of {wanted}")).into()
+        );
+    }
     pieces.iter().for_each(|piece| take(piece));
     Ok(meta)
 }
@@ -66,9 +75,7 @@ impl Object {
     }
 
     fn fetch(&self, offset: u64, mut buffer: &mut [u8]) -> Result<()> {
-        let (wanted, mut received) = (buffer.len(), 0);
-        let meta = get(&self.root, &self.meta.location, offset..offset + wanted as u64, |piece| {
-            received += piece.len();
+        let meta = get(&self.root, &self.meta.location, offset..offset + buffer.len() as u64, |piece| {
             if let Some(room) = buffer.split_off_mut(..piece.len()) {
                 room.copy_from_slice(piece);
             }
@@ -81,10 +88,8 @@ impl Object {
         if !is_same || meta.size != self.meta.size {
             return Err(io::Error::other("it changed while being read").into());
         }
-        if received != wanted {
-            return Err(
-                io::Error::other(format!("the server sent {received} bytes of a range of {wanted}")).into()
-            );
+        if !buffer.is_empty() {
+            return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
         }
         Ok(())
     }

@@ -77,6 +77,9 @@ fn a_server_that_cannot_be_trusted_is_reported() {
         "/shifted" => {
             Reply::status(206).header("Content-Range", &format!("bytes 1-10/{}", old.len())).body(&old[1..11])
         }
+        // Reading this to its end would find a broken connection, and try again.
+        "/overrun" => request.serve(&old).body(&old).cut_short(),
+        "/underrun" => request.serve(&old).body(&old[..1000]),
         "/empty" => request.serve(b""),
         _ => Reply::status(404),
     });
@@ -84,6 +87,8 @@ fn a_server_that_cannot_be_trusted_is_reported() {
         ("/whole", "ignores range requests"),
         ("/changing", "changed while being read"),
         ("/shifted", "1..11"),
+        ("/overrun", "more than the range of 131072 bytes"),
+        ("/underrun", "1000 bytes of a range of 131072"),
         ("/empty", "it is empty"),
         ("/absent", "no such file"),
     ] {
