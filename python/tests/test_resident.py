@@ -166,12 +166,15 @@ def test_compiled_code_is_not_tied_to_one_model(mode):
 
 @every_mode
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", ["jit", "fx"])
 @torch.no_grad()
-def test_a_trace_holds_no_buffer(mode):
+def test_a_trace_holds_no_buffer(mode, tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
     theirs, ours = pair(Stack(), mode)
     x = inputs(mode, 2, WIDTH)
-    for traced in torch.jit.trace(ours, x), make_fx(lambda x: ours(x))(x):
-        assert_same(traced(2 * x), theirs(2 * x))
+    traced = torch.jit.trace(ours, x) if tracer == "jit" else make_fx(lambda x: ours(x))(x)
+    assert_same(traced(2 * x), theirs(2 * x))
 
 
 def test_bad_arguments():
