@@ -1,6 +1,7 @@
 //! Signals, full and read-only disks, sources that change, closed pipes, and hostile names.
 
 use std::fs::{self, File};
+use std::io::{Seek, SeekFrom, Write};
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
@@ -107,12 +108,19 @@ fn an_interrupt_keeps_the_earlier_file() {
 
 #[test]
 fn a_source_that_changes_or_shrinks_makes_no_output() {
-    let folder = Folder::new();
+    let (folder, noise) = (Folder::new(), BF16.values(2 << 20, 1));
+    // The output exists before the source is opened. Only the noise in it shows that reading has begun.
+    let is_reading = || {
+        let mut outputs = folder.names().into_iter().filter(|name| name.ends_with(".partial"));
+        outputs.any(|name| fs::metadata(folder.path(&name)).is_ok_and(|found| found.len() > 1 << 16))
+    };
     for line in ["compress", "zstd --rm -1"] {
         for (len, cause) in [(1000, "while being read"), (2 << 30, "changed while being read")] {
             folder.write_zero_model("big", 1 << 30);
-            let child = start(&folder, &format!("{line} big -o out"), || has_partial_file(&folder));
-            File::options().write(true).open(folder.path("big")).unwrap().set_len(len).unwrap();
+            let mut source = File::options().write(true).open(folder.path("big")).unwrap();
+            source.seek(SeekFrom::Start(4096)).and_then(|_| source.write_all(&noise)).unwrap();
+            let child = start(&folder, &format!("{line} big -o out"), is_reading);
+            source.set_len(len).unwrap();
             let (status, message) = finish(child);
             assert!(
                 status == Some(1) && message.contains("big: ") && message.contains(cause),
