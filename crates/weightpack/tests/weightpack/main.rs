@@ -5,6 +5,7 @@ mod containers;
 mod damage;
 mod faults;
 mod files;
+mod first_release;
 mod format;
 mod frames;
 mod frozen;
