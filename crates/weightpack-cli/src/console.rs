@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 use signal_hook::consts::{SIGINT, SIGTERM};
 pub use weightpack::printable;
-use weightpack::{Options, Progress, Result};
+use weightpack::{Error, ErrorKind, Options, Progress, Result};
 
 use crate::arguments::Common;
 
@@ -43,6 +43,18 @@ fn printable_json(json: &Value) -> String {
 
 pub fn warn(warning: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "weightpack: warning: {warning}");
+}
+
+/// Prints an error, and returns the exit status for it.
+pub fn complain(error: &Error) -> u8 {
+    // The statuses are those of a program that the signal has killed.
+    let status = match error.kind() {
+        ErrorKind::Io(io::ErrorKind::BrokenPipe) => return 141,
+        ErrorKind::Cancelled => 130,
+        _ => 1,
+    };
+    let _ = writeln!(io::stderr(), "weightpack: {error}");
+    status
 }
 
 pub struct Console<'a>(pub &'a Common);

@@ -11,13 +11,14 @@ use std::io::Write;
 
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
-use console::Console;
-use weightpack::{ErrorKind, Result};
+use console::complain;
+use weightpack::Result;
 
 /// Runs a command line, whose first word is the program's name, and returns the exit status. From then on, the
 /// process's interrupt and termination signals are the command's.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
-    let arguments = match Arguments::try_parse_from(commands::zstd::respell(args.into_iter().collect())) {
+    let arguments = match Arguments::try_parse_from(arguments::respell_zstd_flags(args.into_iter().collect()))
+    {
         Ok(arguments) => arguments,
         Err(refusal) => {
             let _ = refusal.print();
@@ -27,30 +28,18 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     dispatch(arguments.command).unwrap_or_else(|error| complain(&error))
 }
 
-/// Prints an error, and returns the exit status for it.
-fn complain(error: &weightpack::Error) -> u8 {
-    // The statuses are those of a program that the signal has killed.
-    let status = match error.kind() {
-        ErrorKind::Io(std::io::ErrorKind::BrokenPipe) => return 141,
-        ErrorKind::Cancelled => 130,
-        _ => 1,
-    };
-    let _ = writeln!(std::io::stderr(), "weightpack: {error}");
-    status
-}
-
 fn dispatch(command: Command) -> Result<u8> {
     match command {
         Command::Compress(arguments) if commands::hct::is_wanted(&arguments)? => {
             commands::hct::compress(&arguments)?
         }
-        Command::Decompress(arguments) if arguments.hct.applies(&arguments.source)? => {
+        Command::Decompress(arguments) if commands::hct::applies(&arguments.hct, &arguments.source)? => {
             commands::hct::decompress(&arguments)?
         }
-        Command::Verify(arguments) if arguments.hct.applies(&arguments.source)? => {
+        Command::Verify(arguments) if commands::hct::applies(&arguments.hct, &arguments.source)? => {
             commands::hct::verify(&arguments)?
         }
-        Command::Info(arguments) if arguments.hct.applies(&arguments.source)? => {
+        Command::Info(arguments) if commands::hct::applies(&arguments.hct, &arguments.source)? => {
             commands::hct::info(&arguments)?
         }
         Command::Compress(arguments) => commands::files::compress(&arguments)?,

@@ -1,4 +1,4 @@
-//! The flags that choose how small an archive is, and what it rests on.
+//! The flags that choose how small an archive is, and which base model it is coded against.
 
 use std::path::PathBuf;
 
@@ -40,8 +40,11 @@ impl Modes {
     }
 
     pub fn apply(&self, options: Options) -> Result<Options> {
-        let options = self.base.apply(options.best(self.best))?;
-        Ok(self.bits.into_iter().fold(options, Options::bits))
+        let mut options = self.base.apply(options.best(self.best))?;
+        if let Some(bits) = self.bits {
+            options = options.bits(bits);
+        }
+        Ok(options)
     }
 }
 

@@ -10,9 +10,8 @@ use weightpack::{
 };
 
 use super::files::{base_name, cpu_share, is_address};
-use crate::Console;
 use crate::arguments::{Bench, Common};
-use crate::console::{printable, warn};
+use crate::console::{Console, printable, warn};
 use crate::units::{bytes_per_second, percent, rate, size};
 
 /// Loads after the first. Their median is reported.

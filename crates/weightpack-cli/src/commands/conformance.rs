@@ -2,30 +2,19 @@
 
 use std::io::Write;
 
-use clap::Args;
 use serde_json::{Value, json};
 use weightpack::cuda::Gpu;
 use weightpack::cuda::hct::Decoder;
 use weightpack::{Device, Error, Result};
 use weightpack_dct::conformance::{self, Outcome};
 
-use crate::Console;
-use crate::arguments::Common;
+use crate::arguments::Conformance;
+use crate::console::Console;
 
 const FAILED: u8 = 1;
 const NO_GPU: u8 = 2;
 
-#[derive(Args)]
-#[command(after_help = "The exit status is 0 if all pass, 1 if any fails, and 2 if the GPU did not start.")]
-pub struct Arguments {
-    /// Where to decode: cpu, cuda or cuda:N
-    #[arg(long, default_value = "cuda")]
-    device: Device,
-    #[command(flatten)]
-    common: Common,
-}
-
-pub fn run(Arguments { device, common }: &Arguments) -> Result<u8> {
+pub fn run(Conformance { device, common }: &Conformance) -> Result<u8> {
     let (outcomes, place) = if let Device::Cuda(ordinal) = *device {
         let start = || -> Result<_> {
             let gpu = Gpu::open(ordinal)?;

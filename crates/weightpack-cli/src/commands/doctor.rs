@@ -8,8 +8,8 @@ use weightpack::{
     Checkpoint, Contents, Dtype, Error, ErrorKind, GpuLoader, Isa, Options, Result, TensorData,
 };
 
-use crate::Console;
 use crate::arguments::Common;
+use crate::console::Console;
 use crate::units::size;
 
 /// Packs a small tensor and loads it on the GPU.

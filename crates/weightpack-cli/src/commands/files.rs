@@ -6,9 +6,8 @@ use std::time::Duration;
 use serde_json::json;
 use weightpack::{EXTENSION, Error, ErrorKind, Report, Result};
 
-use crate::Console;
 use crate::arguments::{Compress, Decompress, Verify};
-use crate::console::{printable, warn};
+use crate::console::{Console, printable, warn};
 use crate::modes::loss_json;
 use crate::units::{percent, rate, size};
 

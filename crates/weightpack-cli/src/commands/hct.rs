@@ -2,43 +2,23 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::Args;
 use serde_json::{Value, json};
-use weightpack::hct::{self, FileInfo, ReadOptions, TensorInfo, TensorLoss};
+use weightpack::hct::{self, FileInfo, TensorInfo, TensorLoss};
 use weightpack::{Device, Error, ErrorKind, Result};
 
 use super::files::{base_name, needs_output, summarise, with_extension_added};
-use crate::Console;
-use crate::arguments::{Codec, Compress, Decompress, Info, Verify};
-use crate::console::{printable, warn};
+use crate::arguments::{Codec, Compress, Decompress, HctReading, Info, Verify};
+use crate::console::{Console, printable, warn};
 use crate::units::{percent, size};
 
 const USUAL_RETENTION: f32 = 0.7;
 /// The most tensors to list unless all are asked for.
 const SHORT_LIST: usize = 40;
 
-#[derive(Args)]
-pub struct Reading {
-    /// The shape of an HCT tensor whose file stores none
-    #[arg(long, value_name = "R,C", value_delimiter = ',')]
-    shape: Option<Vec<usize>>,
-    /// Decode only the first N fragments of each HCT tensor
-    #[arg(long, value_name = "N")]
-    fragments: Option<usize>,
-}
-
-impl Reading {
-    /// Whether the source is to be read as HCT. A `.zst` file is only unwrapped, unless a flag asks for more.
-    pub fn applies(&self, source: &Path) -> Result<bool> {
-        let is_archive =
-            source.extension().is_some_and(|found| found == "zst" || found == weightpack::EXTENSION);
-        Ok(self.shape.is_some() || self.fragments.is_some() || !is_archive && hct::recognise(source)?)
-    }
-
-    fn options(&self) -> ReadOptions {
-        let options = self.shape.iter().fold(ReadOptions::new(), |options, shape| options.shape(shape));
-        self.fragments.into_iter().fold(options, ReadOptions::first_fragments)
-    }
+/// Whether the source is to be read as HCT. A `.zst` file is only unwrapped, unless a flag asks for more.
+pub fn applies(flags: &HctReading, source: &Path) -> Result<bool> {
+    let is_archive = source.extension().is_some_and(|found| found == "zst" || found == weightpack::EXTENSION);
+    Ok(flags.shape.is_some() || flags.fragments.is_some() || !is_archive && hct::recognise(source)?)
 }
 
 /// Whether to write HCT. Its flags are refused with any other codec.

@@ -4,9 +4,8 @@ use serde_json::{Value, json};
 use weightpack::{CodecUse, FileInfo, Result, Tensor};
 
 use super::picture::{self, Group};
-use crate::Console;
 use crate::arguments::Info;
-use crate::console::printable;
+use crate::console::{Console, printable};
 use crate::modes::loss_json;
 use crate::units::{percent, size};
 

@@ -10,7 +10,7 @@ use crate::units::{percent, size};
 
 const BAR_LEN: usize = 40;
 /// The smaller groups beyond these are drawn as one.
-const MOST_GROUPS: usize = 12;
+const MAX_GROUPS: usize = 12;
 const MARKS: [char; 7] = ['█', '▒', '░', '▓', '#', '+', '='];
 
 /// Tensors whose names differ only in their numbers.
@@ -60,7 +60,7 @@ pub fn groups(files: &[FileInfo]) -> Vec<Group> {
 
 /// A bar for each group, or `None` if nothing is stored.
 pub fn draw(groups: &[Group]) -> Option<String> {
-    let (large, small) = groups.split_at(groups.len().min(MOST_GROUPS));
+    let (large, small) = groups.split_at(groups.len().min(MAX_GROUPS));
     let mut rest = Group { name: "the rest".into(), ..Group::default() };
     small.iter().for_each(|group| rest.absorb(group));
     let drawn = || large.iter().chain((rest.tensors > 0).then_some(&rest));

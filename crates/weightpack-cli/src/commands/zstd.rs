@@ -1,110 +1,16 @@
 //! `zstd`: the common flags of zstd(1), with its names, defaults and exit statuses.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
-use clap::{ArgAction, Args};
 use weightpack::{Error, ErrorKind, Output, Result};
 use weightpack_zstd::{CompressOptions, CompressReader, DecompressOptions, DecompressReader, Dictionary};
 
 use super::files::with_extension_added;
-use crate::console::{interrupted, printable, warn};
+use crate::arguments::Zstd;
+use crate::console::{complain, interrupted, printable, warn};
 use crate::units::{percent, size};
-
-#[derive(Args)]
-#[command(args_override_self = true)]
-pub struct Arguments {
-    /// The files; none, or -, is standard input
-    #[arg(value_name = "FILE")]
-    files: Vec<PathBuf>,
-    /// Decompress
-    #[arg(short, long, alias = "uncompress", overrides_with = "compress")]
-    decompress: bool,
-    /// Compress, which is the default
-    #[arg(short = 'z', long)]
-    compress: bool,
-    /// Check compressed files, and write nothing
-    #[arg(short, long)]
-    test: bool,
-    /// The level, also written -1 to -12; higher ones act as 12
-    #[arg(long, value_name = "N", default_value_t = 3, overrides_with = "fast")]
-    level: u16,
-    /// A fast level, from 1 to 7
-    #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "1")]
-    fast: Option<u16>,
-    /// Look for repeats in a window of 2^LOG bytes; when decompressing, accept such a window
-    #[arg(long, value_name = "LOG", num_args = 0..=1, require_equals = true, default_missing_value = "27")]
-    #[arg(value_parser = clap::value_parser!(u32).range(10..=31))]
-    long: Option<u32>,
-    /// Write to standard output
-    #[arg(short = 'c', long, overrides_with = "output")]
-    stdout: bool,
-    /// Write to this file
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
-    /// Use this dictionary
-    #[arg(short = 'D', value_name = "DICT")]
-    dictionary: Option<PathBuf>,
-    /// Compress on N threads; 0 is one for each core
-    #[arg(short = 'T', long, value_name = "N", default_value_t = 1)]
-    threads: usize,
-    /// Replace existing files, and use a terminal for compressed data
-    #[arg(short, long)]
-    force: bool,
-    /// Keep each source, which is the default
-    #[arg(short, long, overrides_with = "rm")]
-    keep: bool,
-    /// Remove each source once its own output file is complete
-    #[arg(long)]
-    rm: bool,
-    /// Write no checksum, or do not check it
-    #[arg(long, overrides_with = "check")]
-    no_check: bool,
-    #[arg(long, hide = true)]
-    check: bool,
-    #[arg(long, hide = true)]
-    ultra: bool,
-    /// Print no summaries or warnings
-    #[arg(short, long, action = ArgAction::Count)]
-    quiet: u8,
-}
-
-/// Rewrites levels such as `-19` and `-9kT0`, which the parser has no form for, as `--level=19` and the like.
-pub fn respell(words: Vec<OsString>) -> Vec<OsString> {
-    if words.get(1).is_none_or(|command| command != "zstd") {
-        return words;
-    }
-    let (mut spelled, mut words) = (Vec::new(), words.into_iter());
-    while let Some(word) = words.next() {
-        if word == "--" {
-            spelled.extend([word].into_iter().chain(words.by_ref()));
-            break;
-        }
-        let Some(mut flags) = word
-            .to_str()
-            .and_then(|word| word.strip_prefix('-'))
-            .filter(|rest| rest.starts_with(char::is_alphanumeric))
-        else {
-            spelled.push(word);
-            continue;
-        };
-        while let Some(first) = flags.chars().next() {
-            let digits_from =
-                |start: usize| start + flags[start..].bytes().take_while(u8::is_ascii_digit).count();
-            let (prefix, len) = match first {
-                '0'..='9' => ("--level=", digits_from(0)),
-                'T' => ("-", digits_from(1)),
-                'o' | 'D' => ("-", flags.len()),
-                _ => ("-", first.len_utf8()),
-            };
-            spelled.push(format!("{prefix}{}", &flags[..len]).into());
-            flags = &flags[len..];
-        }
-    }
-    spelled
-}
 
 fn refuse(file: &Path, cause: &str) -> Error {
     Error::new(ErrorKind::BadArgument, cause).in_file(file)
@@ -121,13 +27,13 @@ fn about(file: &Path) -> impl Fn(io::Error) -> Error {
 }
 
 struct Job<'a> {
-    arguments: &'a Arguments,
+    arguments: &'a Zstd,
     compress: CompressOptions,
     decompress: DecompressOptions,
 }
 
 /// A file that fails does not stop the others, and makes the status 1.
-pub fn run(arguments: &Arguments) -> Result<u8> {
+pub fn run(arguments: &Zstd) -> Result<u8> {
     let job = Job::new(arguments)?;
     let files = if arguments.files.is_empty() { vec!["-".into()] } else { arguments.files.clone() };
     if let Some(output) = arguments.output.as_ref().filter(|_| !arguments.test) {
@@ -135,7 +41,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     }
     let mut status = 0;
     for file in files {
-        status = status.max(job.one(file).map_or_else(|error| crate::complain(&error), |()| 0));
+        status = status.max(job.one(file).map_or_else(|error| complain(&error), |()| 0));
         if status > 1 {
             break;
         }
@@ -144,7 +50,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
 }
 
 impl<'a> Job<'a> {
-    fn new(arguments: &'a Arguments) -> Result<Self> {
+    fn new(arguments: &'a Zstd) -> Result<Self> {
         let level = arguments.fast.map_or(i32::from(arguments.level), |fast| -i32::from(fast.max(1)));
         let effective = weightpack_zstd::effective_level(level);
         if effective != level && level != 0 && arguments.quiet == 0 && !arguments.decompress {

@@ -32,6 +32,21 @@ fn bash_completes_commands_and_flags() {
 }
 
 #[test]
+fn help_puts_the_everyday_commands_and_flags_first() {
+    let folder = Folder::new();
+    let cases: [(&str, &[&str]); 3] = [
+        ("", &["compress", "decompress", "verify", "info", "doctor", "zstd", "conformance"]),
+        ("compress", &["--output", "--force", "--quiet", "--best", "--bits", "--codec", "--retention"]),
+        ("decompress", &["--output", "--force", "--base", "--quiet", "--shape"]),
+    ];
+    for (command, order) in cases {
+        let help = folder.ok(&format!("weightpack {command} --help"));
+        let places = order.iter().map(|word| help.find(&format!(" {word}")).unwrap());
+        assert!(places.is_sorted(), "{help}");
+    }
+}
+
+#[test]
 fn the_commands_and_flags_are_the_listed_ones() {
     let folder = Folder::new();
     let help = folder.ok("weightpack --help");

@@ -1,11 +1,15 @@
 //! The command line's grammar and help.
 
+mod zstd;
+
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use weightpack::hct::ReadOptions;
 use weightpack::{Device, Error, ErrorKind, Isa, Options, Result};
 
 use crate::modes::{Base, Modes};
+pub use zstd::{Zstd, respell_zstd_flags};
 
 const EXAMPLES: &str = "\
 A SRC is a file, a folder, hf://owner/name[@revision][/path], s3://bucket/key or https://host/file.
@@ -36,30 +40,30 @@ pub enum Command {
     Info(Info),
     /// Compress, load, compare every byte, and print size and speeds
     Bench(Bench),
-    /// Compress or decompress Zstandard files and pipes, with the flags of zstd(1)
-    Zstd(crate::commands::zstd::Arguments),
-    /// Run HCT's six conformance vectors
-    Conformance(crate::commands::conformance::Arguments),
     /// Show the CPU path, the driver, the GPUs, and what is missing
     Doctor(Common),
+    /// Compress or decompress Zstandard files and pipes, with the flags of zstd(1)
+    Zstd(Zstd),
     /// Print a script that completes these commands and flags in a shell
     Completions {
         /// The shell to write it for
         shell: clap_complete::Shell,
     },
+    /// Run HCT's six conformance vectors
+    Conformance(Conformance),
 }
 
 #[derive(Args, Default)]
 pub struct Common {
-    /// Use at most N threads [default: from the number of cores]
-    #[arg(long, value_name = "N")]
-    pub threads: Option<usize>,
-    /// Print the result as JSON
-    #[arg(long)]
-    pub json: bool,
     /// Print no progress or summary
     #[arg(short, long)]
     pub quiet: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Use at most N threads [default: from the number of cores]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<usize>,
 }
 
 impl Common {
@@ -113,22 +117,45 @@ pub struct Compress {
     /// Where to write [default: SRC.wpk]
     #[arg(short, long, value_name = "DST")]
     pub output: Option<PathBuf>,
-    /// How to compress
-    #[arg(long, value_enum, default_value = "auto")]
-    pub codec: Codec,
-    #[command(flatten)]
-    pub modes: Modes,
-    /// The share of the coefficients that --codec hct keeps [default: 0.7]
-    #[arg(long, value_name = "R")]
-    pub retention: Option<f32>,
-    /// Where --codec hct runs its DCT: cpu, cuda or cuda:N
-    #[arg(long, default_value = "cpu")]
-    pub device: Device,
     /// Replace existing output
     #[arg(short, long)]
     pub force: bool,
     #[command(flatten)]
     pub common: Common,
+    #[command(flatten, next_help_heading = "Smaller files")]
+    pub modes: Modes,
+    /// How to compress
+    #[arg(long, value_enum, default_value = "auto", help_heading = "Other codecs")]
+    pub codec: Codec,
+    /// The share of the coefficients that --codec hct keeps [default: 0.7]
+    #[arg(long, value_name = "R", help_heading = "Other codecs")]
+    pub retention: Option<f32>,
+    /// Where --codec hct runs its DCT: cpu, cuda or cuda:N
+    #[arg(long, default_value = "cpu", help_heading = "Other codecs")]
+    pub device: Device,
+}
+
+#[derive(Args)]
+pub struct HctReading {
+    /// The shape of an HCT tensor whose file stores none
+    #[arg(long, value_name = "R,C", value_delimiter = ',', help_heading = "HCT files")]
+    pub shape: Option<Vec<usize>>,
+    /// Decode only the first N fragments of each HCT tensor
+    #[arg(long, value_name = "N", help_heading = "HCT files")]
+    pub fragments: Option<usize>,
+}
+
+impl HctReading {
+    pub fn options(&self) -> ReadOptions {
+        let mut options = ReadOptions::new();
+        if let Some(shape) = &self.shape {
+            options = options.shape(shape);
+        }
+        if let Some(count) = self.fragments {
+            options = options.first_fragments(count);
+        }
+        options
+    }
 }
 
 #[derive(Args)]
@@ -139,16 +166,16 @@ pub struct Decompress {
     /// Where to write [default: SRC without its extension]
     #[arg(short, long, value_name = "DST")]
     pub output: Option<PathBuf>,
+    /// Replace existing output
+    #[arg(short, long)]
+    pub force: bool,
     #[command(flatten)]
     pub base: Base,
     /// Where to decode: cpu, cuda or cuda:N
     #[arg(long, default_value = "cpu")]
     pub device: Device,
-    /// Replace existing output
-    #[arg(short, long)]
-    pub force: bool,
     #[command(flatten)]
-    pub hct: crate::commands::hct::Reading,
+    pub hct: HctReading,
     #[command(flatten)]
     pub common: Common,
 }
@@ -164,7 +191,7 @@ pub struct Verify {
     #[arg(long, default_value = "cpu")]
     pub device: Device,
     #[command(flatten)]
-    pub hct: crate::commands::hct::Reading,
+    pub hct: HctReading,
     #[command(flatten)]
     pub common: Common,
 }
@@ -178,7 +205,7 @@ pub struct Info {
     #[arg(long)]
     pub all: bool,
     #[command(flatten)]
-    pub hct: crate::commands::hct::Reading,
+    pub hct: HctReading,
     #[command(flatten)]
     pub common: Common,
 }
@@ -199,6 +226,16 @@ pub struct Bench {
     pub best: bool,
     #[command(flatten)]
     pub base: Base,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+#[command(after_help = "The exit status is 0 if all pass, 1 if any fails, and 2 if the GPU did not start.")]
+pub struct Conformance {
+    /// Where to decode: cpu, cuda or cuda:N
+    #[arg(long, default_value = "cuda")]
+    pub device: Device,
     #[command(flatten)]
     pub common: Common,
 }
