@@ -8,7 +8,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-import weightpack._loading
+import weightpack._core.loading
 from support import assert_same, damage, unavailable
 from weightpack import ArgumentError, FormatError, compress, from_pretrained
 
@@ -87,7 +87,7 @@ def test_real_models(name, inputs, tmp_path, device):
 )
 @pytest.mark.parametrize("read_ahead", [1, 30_000, 1 << 28])
 def test_shards_ties_and_dtypes(llama, options, read_ahead, device, monkeypatch):
-    monkeypatch.setattr(weightpack._loading, "BATCH", read_ahead)
+    monkeypatch.setattr(weightpack._core.loading, "BATCH", read_ahead)
     raw, packed = llama
     assert len(list(packed.glob("*.wpk"))) > 1
     ours = from_pretrained(packed, device_map=device, **options)

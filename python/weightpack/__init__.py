@@ -5,7 +5,7 @@
 library and does not start CUDA.
 """
 
-from ._errors import (
+from ._core.errors import (
     ArgumentError,
     FormatError,
     GpuError,
@@ -16,11 +16,11 @@ from ._errors import (
     WeightpackWarning,
     WrongBaseError,
 )
-from ._files import compress, decompress, verify
+from ._core.files import compress, decompress, verify
+from ._core.open import TensorSlice, safe_open
+from ._core.reports import Loss, Report, Stats
+from ._integrations.transformers.pretrained import from_pretrained
 from ._native import VERSION as __version__
-from ._open import TensorSlice, safe_open
-from ._pretrained import from_pretrained
-from ._reports import Loss, Report, Stats
 from ._resident import compress_model
 
 __all__ = [

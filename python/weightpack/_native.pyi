@@ -5,7 +5,7 @@ from typing import Any, Self, TypeAlias, final
 
 from typing_extensions import Buffer
 
-from ._errors import WeightpackError
+from ._core.errors import WeightpackError
 
 _Outcomes: TypeAlias = list[int | WeightpackError]
 _Path: TypeAlias = str | PathLike[str]

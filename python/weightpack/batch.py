@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
 from . import _native
-from ._errors import WeightpackError, misuse
+from ._core.errors import WeightpackError, misuse
+from ._core.sources import Data
 from ._frameworks import memory_of
 from ._frameworks.base import Memory, Region, Unsuitable, cuda_ordinal
-from ._sources import Data
 
 __all__ = ["Codec", "compress_bound"]
 

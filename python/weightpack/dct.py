@@ -10,7 +10,7 @@ forces the direct method for all sides, and `specialise` compiles kernels for th
 from functools import lru_cache
 from typing import Any, TypedDict, TypeVar, Unpack
 
-from ._errors import misuse
+from ._core.errors import misuse
 from ._frameworks import framework_of, memory_of
 from ._frameworks.base import Memory, Unsuitable
 from ._native import DctPlan

@@ -5,11 +5,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from . import _saving
-from ._files import CodecName
-from ._open import safe_open
-from ._reports import Report
-from ._sources import Data, Path, Source
+from ._core import saving
+from ._core.files import CodecName
+from ._core.open import safe_open
+from ._core.reports import Report
+from ._core.sources import Data, Path, Source
 
 __all__ = ["load", "load_file", "save", "save_file"]
 
@@ -40,9 +40,9 @@ def save_file(
 ) -> Report:
     """Writes a packed file, or a plain one if the name ends in `.safetensors`. An existing file is replaced
     only once the new one is complete. The options are those of `weightpack.compress`."""
-    return _saving.save_file(tensor_dict, filename, metadata, codec, best, base, bits, threads)
+    return saving.save_file(tensor_dict, filename, metadata, codec, best, base, bits, threads)
 
 
 def save(tensor_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> bytes:
     """The bytes of a packed file."""
-    return _saving.save(tensor_dict, metadata)
+    return saving.save(tensor_dict, metadata)

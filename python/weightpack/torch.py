@@ -5,13 +5,13 @@ from typing import TypeAlias
 
 import torch
 
-from . import _saving
-from ._aliases import aliases
-from ._errors import WeightpackError
-from ._files import CodecName
-from ._open import safe_open
-from ._reports import Report
-from ._sources import Data, Path, Source, name_of
+from ._core import saving
+from ._core.errors import WeightpackError
+from ._core.files import CodecName
+from ._core.open import safe_open
+from ._core.reports import Report
+from ._core.sources import Data, Path, Source, name_of
+from ._frameworks.aliases import aliases
 
 __all__ = ["apply_file", "load", "load_file", "load_into", "load_model", "save", "save_file", "save_model"]
 
@@ -120,12 +120,12 @@ def save_file(
     """Writes a packed file, or a plain one if the name ends in `.safetensors`. An existing file is replaced
     only once the new one is complete. Tensors may be on any device, share memory, and have any strides.
     The options are those of `weightpack.compress`."""
-    return _saving.save_file(tensors, filename, metadata, codec, best, base, bits, threads)
+    return saving.save_file(tensors, filename, metadata, codec, best, base, bits, threads)
 
 
 def save(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> bytes:
     """The bytes of a packed file."""
-    return _saving.save(tensors, metadata)
+    return saving.save(tensors, metadata)
 
 
 def save_model(

@@ -1,4 +1,4 @@
-//! Turning the library's errors into the exceptions of `weightpack._errors`.
+//! Turning the library's errors into the exceptions of `weightpack._core.errors`.
 
 use pyo3::prelude::*;
 use weightpack::{Error, ErrorKind};
@@ -10,7 +10,7 @@ pub(crate) fn to_exception(py: Python<'_>, error: &Error) -> PyErr {
     };
     let arguments = (kind, error.to_string(), error.file().map(|file| file.as_os_str()), error.tensor());
     let made =
-        py.import("weightpack._errors").and_then(|errors| errors.call_method1("from_native", arguments));
+        py.import("weightpack._core.errors").and_then(|errors| errors.call_method1("from_native", arguments));
     made.map_or_else(|failure| failure, PyErr::from_value)
 }
 

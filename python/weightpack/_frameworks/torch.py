@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._indexing import axes_of
 from .base import ML_DTYPES, USUAL_DTYPES, Framework, Layout, Memory, NoGpu, Queue, Region, Unsuitable
+from .indexing import axes_of
 
 _ATTRIBUTES = USUAL_DTYPES | ML_DTYPES | {"F4": "float4_e2m1fn_x2"}
 DTYPES: dict[str, torch.dtype] = {

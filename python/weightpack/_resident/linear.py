@@ -5,7 +5,7 @@ from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 from torch.nn.functional import linear
 
-from .._errors import misuse
+from .._core.errors import misuse
 from .._native import Kernels
 from .stored import Stored, current_stream
 from .weight import CompressedWeight

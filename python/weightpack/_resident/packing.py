@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from .._errors import misuse
+from .._core.errors import misuse
 from .._frameworks.torch import NAMES
 from .._native import GpuPacker, Packed
 from .linear import Linear

@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch.nn import Module
 
-from .._errors import warn
+from .._core.errors import warn
 from .._native import Bundle, Kernels, Packed
 from .linear import Linear
 from .packing import holders_of, parameter_of, replace

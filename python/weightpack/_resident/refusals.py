@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .._errors import misuse
+from .._core.errors import misuse
 
 
 def refuse(use: str) -> NoReturn:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from .._errors import GpuError, misuse
+from .._core.errors import GpuError, misuse
 from .._frameworks.base import NoGpu, Unsuitable
 from .._frameworks.torch import Torch
 

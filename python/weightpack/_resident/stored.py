@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .._errors import misuse
+from .._core.errors import misuse
 from .._native import Bundle, Packed
 
 if TYPE_CHECKING:

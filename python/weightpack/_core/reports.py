@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ._errors import warn
+from .errors import warn
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 import os
 from typing import Literal, TypeAlias
 
-from . import _native
-from ._native import Options
-from ._reports import Report, report_from
-from ._sources import Path, Source, open_base
+from .. import _native
+from .._native import Options
+from .reports import Report, report_from
+from .sources import Path, Source, open_base
 
 CodecName: TypeAlias = Literal["auto", "zstd", "lz4"]
 

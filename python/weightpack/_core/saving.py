@@ -4,13 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from . import _native
-from ._errors import misuse
-from ._files import CodecName
-from ._frameworks import memory_of
-from ._frameworks.base import Memory, Region, Unsuitable
-from ._reports import Report, report_from
-from ._sources import Path, Source, is_url, name_of, open_base
+from .. import _native
+from .._frameworks import memory_of
+from .._frameworks.base import Memory, Region, Unsuitable
+from .errors import misuse
+from .files import CodecName
+from .reports import Report, report_from
+from .sources import Path, Source, is_url, name_of, open_base
 
 Metadata: TypeAlias = Mapping[str, str] | None
 

@@ -10,14 +10,14 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from .._errors import FormatError, misuse
-from .._frameworks.torch import Torch
-from .._loading import Loader, batches
-from .._native import Checkpoint, Tensor
-from . import _folder
+from ..._core.errors import FormatError, misuse
+from ..._core.loading import Loader, batches
+from ..._frameworks.torch import Torch
+from ..._native import Checkpoint, Tensor
+from . import folder
 
 
-class Reader(_folder.InFolder, StorageReader):
+class Reader(folder.InFolder, StorageReader):
     """The `storage_reader` for `load`. Like PyTorch's own, it unpickles the metadata, so trust the folder."""
 
     _metadata: Metadata
@@ -26,7 +26,7 @@ class Reader(_folder.InFolder, StorageReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         self._failure = None
         try:
-            return _folder.read_metadata(self.path)
+            return folder.read_metadata(self.path)
         except (OSError, FormatError) as error:
             if "rank" not in kwargs:
                 raise
@@ -80,7 +80,7 @@ class Reader(_folder.InFolder, StorageReader):
                     rows.file, rows.name, f"{list(item.lengths)} of it cannot fill {list(target.shape)}"
                 )
             dtype = entry.properties.dtype
-            as_bytes = _folder.is_stored_as_bytes(dtype)
+            as_bytes = folder.is_stored_as_bytes(dtype)
             if not as_bytes and (target.dtype, list(target.shape)) == (dtype, rows.shape):
                 pairs.append((rows, target))
                 continue

@@ -119,7 +119,7 @@ def misuse(file: str | None, tensor: str | None, cause: object) -> ArgumentError
 def warn(file: str | None, tensor: str | None, cause: object) -> None:
     """Warns, and blames the code that called into the package."""
     frames = enumerate(traceback.walk_stack(sys._getframe()), start=1)
-    package = os.path.dirname(__file__) + os.sep
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     level = 1 + max(
         (n for n, (frame, _) in frames if frame.f_code.co_filename.startswith(package)), default=0
     )

@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
-from .._errors import FormatError, misuse
-from .._frameworks.torch import NAMES
-from .._sources import is_url, name_of
+from ..._core.errors import FormatError, misuse
+from ..._core.sources import is_url, name_of
+from ..._frameworks.torch import NAMES
 
 # PyTorch's own name for it would make its reader fail obscurely on these folders.
 METADATA = "weightpack.metadata"

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from .._frameworks.torch import Torch
-from .._hub import find_weights
-from .._loading import Loader, batches, by_name
-from .._sources import open_checkpoint
+from ..._core.loading import Loader, batches, by_name
+from ..._core.sources import open_checkpoint
+from ..._frameworks.torch import Torch
+from ..hub import find_weights
 
 
 class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]

@@ -6,8 +6,8 @@ import re
 import threading
 from typing import IO, Any, TypeAlias
 
-from ._errors import misuse
-from ._native import Checkpoint, Options
+from .._native import Checkpoint, Options
+from .errors import misuse
 
 Path: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = bytes | bytearray | memoryview

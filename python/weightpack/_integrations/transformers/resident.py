@@ -8,14 +8,14 @@ import torch
 from torch.nn import Module, Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from .._deferred import _Deferred, _Supply
-from .._errors import misuse
-from .._frameworks.torch import DTYPES
-from .._loading import by_name
-from .._native import Checkpoint, Packed, Tensor
-from .packing import Packer, is_worthwhile, succeed
-from .placing import place
-from .settings import Settings
+from ..._core.errors import misuse
+from ..._core.loading import by_name
+from ..._frameworks.torch import DTYPES
+from ..._native import Checkpoint, Packed, Tensor
+from ..._resident.packing import Packer, is_worthwhile, succeed
+from ..._resident.placing import place
+from ..._resident.settings import Settings
+from .deferred import _Deferred, _Supply
 
 _OPTIONS = ("device", "gpu_budget", "group_size", "fused")
 # These put weights on devices, or change them, in ways of their own.

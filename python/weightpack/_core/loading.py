@@ -4,13 +4,13 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from . import _native
-from ._errors import BadIndexError, GpuError, describe, misuse, warn
-from ._frameworks import memory_of
-from ._frameworks.base import Framework, Layout, Memory, NoGpu, Region, Unsuitable
-from ._indexing import narrow
-from ._native import Checkpoint, Tensor
-from ._reports import Stats
+from .. import _native
+from .._frameworks import memory_of
+from .._frameworks.base import Framework, Layout, Memory, NoGpu, Region, Unsuitable
+from .._frameworks.indexing import narrow
+from .._native import Checkpoint, Tensor
+from .errors import BadIndexError, GpuError, describe, misuse, warn
+from .reports import Stats
 
 # Less than this on the CPU slows no load, and is not worth a warning.
 _NOTICEABLE = 1 << 20

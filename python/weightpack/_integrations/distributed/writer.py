@@ -9,9 +9,9 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from .._errors import misuse
-from ..torch import save_file
-from . import _folder
+from ..._core.errors import misuse
+from ...torch import save_file
+from . import folder
 
 
 def _as_stored(data: torch.Tensor | io.BytesIO) -> torch.Tensor:
@@ -19,7 +19,7 @@ def _as_stored(data: torch.Tensor | io.BytesIO) -> torch.Tensor:
         if not data.getbuffer():
             return torch.empty(0, dtype=torch.uint8, device="cpu")
         return torch.frombuffer(data.getbuffer(), dtype=torch.uint8)
-    if _folder.is_stored_as_bytes(data.dtype):
+    if folder.is_stored_as_bytes(data.dtype):
         return data.detach().resolve_conj().unsqueeze(-1).view(torch.uint8)
     return data
 
@@ -29,7 +29,7 @@ def _name(item: WriteItem) -> str:
     return f"{item.index.fqn}{list(item.index.offset or ())}"
 
 
-class Writer(_folder.InFolder, StorageWriter):
+class Writer(folder.InFolder, StorageWriter):
     """The `storage_writer` for `save` and `async_save`. Every rank must be able to reach the folder.
 
     A checkpoint that is there already stays whole until the new one is complete, and is then removed.
@@ -50,7 +50,7 @@ class Writer(_folder.InFolder, StorageWriter):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         # The name is not in the plan, since a planner that caches would hand back that of an earlier save.
-        file, tensors, results = _folder.new_archive_name(), {}, []
+        file, tensors, results = folder.new_archive_name(), {}, []
         for item in plan.items:
             tensor = tensors[_name(item)] = _as_stored(planner.resolve_data(item))
             results.append(WriteResult(item.index, tensor.nbytes, (file, _name(item))))
@@ -62,8 +62,8 @@ class Writer(_folder.InFolder, StorageWriter):
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         metadata.storage_data = {result.index: result.storage_data for rank in results for result in rank}
-        _folder.write_metadata(self.path, metadata)
+        folder.write_metadata(self.path, metadata)
         current = {file for file, _ in metadata.storage_data.values()}
         for path in self.path.iterdir():
-            if _folder.ARCHIVE.fullmatch(path.name) and path.name not in current:
+            if folder.ARCHIVE.fullmatch(path.name) and path.name not in current:
                 path.unlink(missing_ok=True)

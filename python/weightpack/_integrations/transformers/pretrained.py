@@ -9,10 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ._errors import misuse
-from ._native import Checkpoint
-from ._resident import Mode
-from ._sources import Path, Source, is_url, name_of, open_checkpoint
+from ..._core.errors import misuse
+from ..._core.sources import Path, Source, is_url, name_of, open_checkpoint
+from ..._native import Checkpoint
+from ..._resident import Mode
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 # A configuration would swallow these, though they are meant for the model.
@@ -37,13 +37,13 @@ def from_pretrained(
     """
     import transformers
 
-    from ._hub import find_weights
+    from ..hub import find_weights
 
     name = os.fsdecode(source)
     if resident is None:
         load: Callable[..., Any] = _load
     else:
-        from ._resident.loading import load_resident, take_settings
+        from .resident import load_resident, take_settings
 
         load = partial(load_resident, name, take_settings(name, resident, kwargs))
     if name.startswith("hf://"):
@@ -78,7 +78,7 @@ def from_pretrained(
 
 
 def _load(checkpoint: Checkpoint, build: Callable[..., Any]) -> Any:
-    from ._deferred import deferred_state_dict
+    from .deferred import deferred_state_dict
 
     with deferred_state_dict(checkpoint) as state_dict:
         return build(state_dict=state_dict)

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from ._frameworks.torch import DTYPES, Torch
-from ._loading import Loader, batches, by_name
-from ._native import Checkpoint, Tensor
+from ..._core.loading import Loader, batches, by_name
+from ..._frameworks.torch import DTYPES, Torch
+from ..._native import Checkpoint, Tensor
 
 
 def _natural_order(tensor: Tensor) -> list[tuple[int, int, str]]:

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from ._errors import misuse
-from ._frameworks import framework_named
-from ._frameworks.base import Unsuitable
-from ._loading import Loader
-from ._native import Checkpoint, Tensor
-from ._reports import Stats
-from ._sources import Source, name_of, open_checkpoint
+from .._frameworks import framework_named
+from .._frameworks.base import Unsuitable
+from .._native import Checkpoint, Tensor
+from .errors import misuse
+from .loading import Loader
+from .reports import Stats
+from .sources import Source, name_of, open_checkpoint
 
 
 class TensorSlice:

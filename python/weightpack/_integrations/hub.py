@@ -5,7 +5,7 @@ import json
 import os
 from typing import Any
 
-from ._errors import FormatError
+from .._core.errors import FormatError
 
 
 def _names(variant: str | None) -> tuple[str, str]:

@@ -1,0 +1,1 @@
+"""Opening, loading and saving checkpoints, for any array library."""

@@ -1,0 +1,1 @@
+"""Serving other libraries: transformers, vLLM and `torch.distributed.checkpoint`."""
