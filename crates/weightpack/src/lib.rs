@@ -19,48 +19,36 @@
 //! # Ok::<(), weightpack::Error>(())
 //! ```
 
-mod base;
+mod archive;
 mod checkpoint;
-mod containers;
+mod commands;
+mod dtype;
 mod error;
-mod files;
-mod format;
-mod frames;
-pub mod hct;
-mod inspect;
+mod formats;
+mod io;
 mod load;
-#[cfg(feature = "async")]
-pub mod nonblocking;
 mod options;
 mod pack;
-mod place;
-#[cfg(feature = "remote")]
-mod remote;
+mod progress;
+mod report;
 pub mod resident;
-mod safetensors;
-mod save;
-mod shards;
-mod source;
-mod store;
-mod tensor;
-mod unpack;
-mod version;
 mod workers;
 
-pub use checkpoint::Checkpoint;
+pub use archive::Loss;
+pub use checkpoint::{Checkpoint, CodecUse, Tensor};
+#[cfg(feature = "async")]
+pub use commands::nonblocking;
+pub use commands::{FileInfo, Output, compress, copy, decompress, hct, inspect, verify};
+pub use dtype::Dtype;
 #[doc(hidden)]
 pub use error::printable;
 pub use error::{Error, ErrorKind};
-pub use files::{Output, Report, compress, copy, decompress, verify};
-pub use format::Loss;
-pub use inspect::{CodecUse, FileInfo, inspect};
-pub use load::{GpuLoader, HostBuffer, Stats, apply, load, load_into};
-pub use options::{Codec, Device, Options, Progress};
-pub use pack::pack;
-pub use safetensors::Dtype;
-pub use save::{Contents, TensorData};
-pub use source::Source;
-pub use tensor::Tensor;
+pub use io::{HostBuffer, Source};
+pub use load::{GpuLoader, Stats, apply, load, load_into};
+pub use options::{Codec, Device, Options};
+pub use pack::{Contents, TensorData, pack};
+pub use progress::Progress;
+pub use report::Report;
 pub use weightpack_cuda as cuda;
 pub use weightpack_rans::Isa;
 

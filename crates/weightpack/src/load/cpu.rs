@@ -7,10 +7,10 @@ use std::time::Instant;
 use weightpack_rans::filter::digest;
 
 use super::plan::{Batch, Item, Plan, Request, payload};
-use crate::base::{self, Base};
+use crate::archive::{ChunkCodec, Entry};
+use crate::checkpoint::base::{self, Base};
 use crate::error::InFile;
-use crate::format::{ChunkCodec, Entry};
-use crate::store::Store;
+use crate::formats::store::Store;
 use crate::workers::{self, lock};
 use crate::{HostBuffer, Options, Result, Stats, Tensor};
 
@@ -67,7 +67,7 @@ pub(super) fn run(mut requests: Vec<Request<'_, &mut [u8]>>, base: Base, options
             }
         }
     }
-    let total = Mutex::new(crate::hct::load_on_cpu(&mut requests, options)?);
+    let total = Mutex::new(super::hct::load_on_cpu(&mut requests, options)?);
     lock(&total).add_bytes(&super::frames::load_on_cpu(&mut requests, options)?);
     lock(&total).add_bytes(&super::views::load_on_cpu(&mut requests, options)?);
     let plan = Plan::new(requests, options, STAGING, 0);

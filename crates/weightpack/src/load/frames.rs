@@ -7,8 +7,8 @@ use weightpack_cuda::{DeviceSlice, Event};
 
 use super::plan::{Request, Target};
 use crate::error::InFile;
-use crate::frames::Frames;
-use crate::store::Store;
+use crate::formats::frames::Frames;
+use crate::formats::store::Store;
 use crate::{GpuLoader, Options, Result, Stats, workers};
 
 /// The requests for one file's content. They may overlap.

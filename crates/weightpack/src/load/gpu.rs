@@ -12,11 +12,11 @@ use super::gpu_base;
 use super::gpu_worker::{Buffers, Worker};
 use super::plan::{Plan, Request};
 use super::standard::StandardChunks;
-use crate::base::Base;
+use crate::checkpoint::base::Base;
 use crate::error::InFile;
-use crate::frames::GpuFrames;
+use crate::formats::frames::GpuFrames;
+use crate::formats::store::Store;
 use crate::options::Pace;
-use crate::store::Store;
 use crate::workers::{self, lock};
 use crate::{Options, Result, Stats, Tensor};
 
@@ -35,7 +35,7 @@ pub struct GpuLoader {
     filters: OnceLock<Filters>,
     pub(super) idle: Mutex<Vec<Buffers>>,
     pub(super) standard: StandardChunks,
-    hct: crate::hct::KeptDecoder,
+    hct: super::hct::KeptDecoder,
 }
 
 impl GpuLoader {
@@ -143,7 +143,7 @@ impl GpuLoader {
         let (started, stores) = (Instant::now(), Request::stores(&requests));
         let prepared = gpu_base::prepare(self, &mut requests, base, after, options)?;
         let total =
-            Mutex::new(crate::hct::load_on_gpu(self.gpu(), &self.hct, &mut requests, after, options)?);
+            Mutex::new(super::hct::load_on_gpu(self.gpu(), &self.hct, &mut requests, after, options)?);
         lock(&total).add_bytes(&prepared);
         lock(&total).add_bytes(&frames::load_on_gpu(self, &mut requests, after, options)?);
         lock(&total).add_bytes(&super::views::load_on_gpu(self.gpu(), &mut requests, after, options)?);

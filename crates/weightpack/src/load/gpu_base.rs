@@ -3,9 +3,9 @@
 use weightpack_cuda::{DeviceSlice, Event};
 
 use super::plan::{Request, Target};
-use crate::base::{Base, Need, needs};
+use crate::archive::MAX_CHUNK_LEN;
+use crate::checkpoint::base::{Base, Need, needs};
 use crate::error::InFile;
-use crate::format::MAX_CHUNK_LEN;
 use crate::{GpuLoader, Options, Result, Stats};
 
 /// How many chunks that are wanted in part are decoded at a time.

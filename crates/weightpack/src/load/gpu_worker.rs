@@ -7,11 +7,12 @@ use weightpack_rans::filter::Filtered;
 
 use super::gpu::{MOST_THREADS, SLOT_LEN};
 use super::plan::{Batch, FILTER_SCRATCH, Item, payload};
+use crate::archive::{ChunkCodec, Entry};
+use crate::checkpoint::base;
 use crate::error::InFile;
-use crate::format::{ChunkCodec, Entry};
-use crate::store::Store;
+use crate::formats::store::Store;
 use crate::workers::lock;
-use crate::{Error, ErrorKind, GpuLoader, Result, base};
+use crate::{Error, ErrorKind, GpuLoader, Result};
 
 /// The readers' cores limit a load, so the GPU takes the checksum of a payload of at least this length.
 const SHORTEST_SENT_UNCHECKED: usize = 16 << 10;

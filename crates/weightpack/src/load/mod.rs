@@ -5,15 +5,15 @@ mod frames;
 mod gpu;
 mod gpu_base;
 mod gpu_worker;
-mod host_buffer;
+pub(crate) mod hct;
 mod plan;
 mod standard;
 mod stats;
+pub(crate) mod unpack;
 mod views;
 
 pub use cpu::{apply, load, load_into};
 pub(crate) use cpu::{for_each_chunk, read, room};
 pub use gpu::GpuLoader;
-pub use host_buffer::HostBuffer;
 pub(crate) use plan::Request;
 pub use stats::Stats;

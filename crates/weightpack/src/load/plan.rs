@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use weightpack_cuda::DeviceSlice;
 
-use crate::format::{ChunkCodec, Entry, PAYLOAD_ALIGNMENT};
+use crate::archive::{ChunkCodec, Entry, PAYLOAD_ALIGNMENT};
+use crate::formats::store::Store;
 use crate::options::Pace;
-use crate::store::Store;
 use crate::{Options, Result, Stats, Tensor};
 
 /// Reading this much that is not wanted costs less than another read.

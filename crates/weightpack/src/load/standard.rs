@@ -6,8 +6,8 @@ use weightpack_cuda::standard::{self, Codec, Format};
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream};
 
 use super::plan::Item;
-use crate::format::ChunkCodec;
-use crate::store::Store;
+use crate::archive::ChunkCodec;
+use crate::formats::store::Store;
 use crate::workers::lock;
 use crate::{Error, Result};
 

@@ -4,10 +4,10 @@ use weightpack_cuda::{DeviceSlice, Event, Gpu};
 
 use super::cpu;
 use super::plan::{Request, Target};
-use crate::base::Base;
-use crate::containers::View;
+use crate::checkpoint::base::Base;
 use crate::error::InFile;
-use crate::store::Store;
+use crate::formats::View;
+use crate::formats::store::Store;
 use crate::{HostBuffer, Options, Progress, Result, Stats};
 
 /// Takes the requests for views out of the list, each with its view.

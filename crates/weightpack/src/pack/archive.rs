@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, HashMap};
 use std::io::{Seek, Write};
 
 use super::worker::{Encoded, Form, Worker};
-use crate::format::{ENTRY_LEN, Link, Links, Writer};
-use crate::store::Store;
-use crate::{Loss, Options, Report, Result, base};
+use crate::archive::{ENTRY_LEN, Link, Links, Writer};
+use crate::checkpoint::base;
+use crate::formats::store::Store;
+use crate::{Loss, Options, Report, Result};
 
 /// A payload under this size is cheaper to repeat than to fetch from elsewhere in the file.
 const MIN_DUPLICATE: usize = 1024;

@@ -3,7 +3,7 @@
 use weightpack_rans::Encoder;
 
 use super::gpu::Draft;
-use crate::format::ChunkCodec;
+use crate::archive::ChunkCodec;
 use crate::{Codec, Error, ErrorKind, Isa, Result};
 
 const ZSTD_LEVEL: i32 = 3;

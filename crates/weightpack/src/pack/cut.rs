@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::containers::Region;
-use crate::format::MAX_CHUNK_LEN;
+use crate::archive::MAX_CHUNK_LEN;
+use crate::formats::Region;
 
 /// A tensor under this size shares a chunk with its neighbours.
 const SMALL: u64 = 32 << 10;

@@ -2,8 +2,10 @@
 
 mod archive;
 mod choose;
+mod copy;
 mod cut;
 mod gpu;
+mod save;
 mod treatment;
 mod worker;
 
@@ -11,14 +13,17 @@ use std::io::{Seek, Write};
 use std::path::Path;
 
 use archive::Archive;
+pub(crate) use copy::copy_store;
 pub(crate) use gpu::GpuPart;
+pub use save::{Contents, TensorData};
 use worker::{Job, Worker};
 
+use crate::archive::Index;
 use crate::error::InFile;
-use crate::format::Index;
-use crate::safetensors::Header;
-use crate::store::Store;
-use crate::{Error, ErrorKind, Options, Report, Result, Source, containers, workers};
+use crate::formats;
+use crate::formats::safetensors::Header;
+use crate::formats::store::Store;
+use crate::{Error, ErrorKind, Options, Report, Result, Source, workers};
 
 /// A thread takes chunks until it has this much.
 const RUN_LEN: usize = 1 << 20;
@@ -63,7 +68,7 @@ pub(crate) fn pack_store<'a>(
     treatment::check_options(options).in_file(&store.name)?;
     Index::check_source_len(store.len()).in_file(&store.name)?;
     let mut warnings = Vec::new();
-    let regions = match containers::regions(store) {
+    let regions = match formats::regions(store) {
         Err(error) if error.is_about_content() => {
             warnings.push(error.and("it is archived as plain bytes").to_string());
             Vec::new()

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use weightpack_rans::filter::{Grid, Number, Records};
 
-use crate::base::{self, Matcher};
-use crate::containers::Region;
-use crate::store::Store;
+use crate::checkpoint::base::{self, Matcher};
+use crate::formats::Region;
+use crate::formats::store::Store;
 use crate::{Codec, Dtype, Error, ErrorKind, Options, Result, Tensor, workers};
 
 /// A tensor with fewer weights than this is never rounded.

@@ -8,9 +8,9 @@ use super::choose::ChunkEncoder;
 use super::cut::{Cut, span};
 use super::gpu::{GpuPart, GpuWorker};
 use super::treatment::{Treatment, grid};
-use crate::containers::Region;
-use crate::format::{ChunkCodec, ENTRY_LEN, PAYLOAD_ALIGNMENT, checksum};
-use crate::store::Store;
+use crate::archive::{ChunkCodec, ENTRY_LEN, PAYLOAD_ALIGNMENT, checksum};
+use crate::formats::Region;
+use crate::formats::store::Store;
 use crate::{Isa, Options, Result, Tensor};
 
 /// About what a link to a base adds to the index.

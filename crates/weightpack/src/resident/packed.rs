@@ -6,7 +6,7 @@ use weightpack_cuda::rans::{Bundle, Form, Piece, Run};
 use weightpack_rans::Encoder;
 use weightpack_rans::layout::ALIGNMENT;
 
-use crate::format::ChunkCodec;
+use crate::archive::ChunkCodec;
 use crate::workers::{self, lock};
 use crate::{Error, ErrorKind, Isa, Options, Result};
 

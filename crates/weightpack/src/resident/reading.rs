@@ -5,8 +5,8 @@ use weightpack_rans::Encoder;
 use weightpack_rans::filter::{Filter, Filtered};
 
 use super::packed::{self, CHUNK_LEN, Packed, RUN_LEN};
+use crate::archive::{ChunkCodec, Entry};
 use crate::error::InFile;
-use crate::format::{ChunkCodec, Entry};
 use crate::{Options, Result, Tensor};
 
 impl Packed {

@@ -1,0 +1,37 @@
+//! Telling a folder's weight files from the rest.
+
+use std::path::Path;
+
+use crate::formats::safetensors::Header;
+use crate::formats::store::Store;
+use crate::io::place::{Node, Place};
+use crate::{EXTENSION, Error, ErrorKind, Result};
+
+/// An archive in a source folder is packed once more, so that unpacking gives it back as it was.
+const WEIGHT_EXTENSIONS: &str =
+    "safetensors bin pt pth ckpt gguf onnx onnx_data npy npz h5 msgpack ot distcp wpk";
+
+pub(super) fn is_archive_name(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == EXTENSION)
+}
+
+pub(super) fn is_weights(file: &Place) -> Result<bool> {
+    let by_name =
+        file.name.extension().is_some_and(|found| WEIGHT_EXTENSIONS.split(' ').any(|known| found == known));
+    Ok(by_name || Header::read(&Store::open_plain(file)?).is_ok())
+}
+
+/// The archives and other weight files in a folder and below.
+pub(crate) fn weight_files(folder: &Place) -> Result<Vec<Place>> {
+    let mut files = Vec::new();
+    for (relative, node) in folder.walk()? {
+        let file = folder.join(relative);
+        if matches!(node, Node::File) && is_weights(&file)? {
+            files.push(file);
+        }
+    }
+    if files.is_empty() {
+        return Err(Error::new(ErrorKind::BadArgument, "it holds no weight files").in_file(&folder.name));
+    }
+    Ok(files)
+}

@@ -1,0 +1,96 @@
+//! Decoding a file's frames on one CPU core.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use weightpack_zstd::{DecompressOptions, DecompressReader};
+
+use super::{Frames, Kind, lz4};
+use crate::error::InFile;
+use crate::formats::store::Store;
+use crate::{Error, ErrorKind, Result};
+
+/// What `zstd --long=31` needs. A window takes memory only as content fills it.
+pub(super) const MAX_WINDOW: u64 = 1 << 31;
+
+impl Frames {
+    /// Hands `take` the content in order, with offsets, and returns its length. `on_read` hears of the file's bytes.
+    pub(crate) fn decode(
+        self,
+        store: &Store<'_>,
+        on_read: impl Fn(usize) -> Result<()>,
+        mut take: impl FnMut(u64, &[u8]) -> Result<()>,
+    ) -> Result<u64> {
+        on_read(self.start() as usize)?;
+        let input = InOrder { store, offset: self.start(), on_read };
+        let mut input = BufReader::with_capacity(if store.is_distant() { 4 << 20 } else { 256 << 10 }, input);
+        let mut len = 0;
+        let mut take = |bytes: &[u8]| {
+            let offset = len;
+            len += bytes.len() as u64;
+            self.check_len(len, false).and_then(|()| take(offset, bytes))
+        };
+        match self.kind {
+            Kind::Zstd | Kind::Blob(_) => decode_zstd(&mut input, &mut take),
+            Kind::Lz4 => lz4::decode(&mut input, &mut take),
+        }
+        .and_then(|()| self.check_len(len, true))
+        .in_file(&store.name)?;
+        Ok(len)
+    }
+
+    /// The first `len` bytes of the content, or all if it has fewer.
+    pub(super) fn start_of_content(self, store: &Store<'_>, len: usize) -> Result<Vec<u8>> {
+        let mut start = Vec::new();
+        let take = |_, bytes: &[u8]| {
+            start.extend_from_slice(&bytes[..bytes.len().min(len - start.len())]);
+            if start.len() < len { Ok(()) } else { Err(Error::new(ErrorKind::Cancelled, "that is enough")) }
+        };
+        match self.decode(store, |_| Ok(()), take) {
+            Err(error) if start.len() < len => Err(error),
+            _ => Ok(start),
+        }
+    }
+}
+
+fn decode_zstd(input: &mut impl BufRead, take: &mut impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    let mut reader = DecompressReader::with_options(input, DecompressOptions::new().max_window(MAX_WINDOW));
+    loop {
+        let len = match reader.fill_buf().map_err(io::Error::downcast::<weightpack_zstd::Error>) {
+            Ok([]) => return Ok(()),
+            Ok(bytes) => take(bytes).map(|()| bytes.len())?,
+            Err(Ok(error)) => return Err(error.into()),
+            Err(Err(error)) => return Err(error.into()),
+        };
+        reader.consume(len);
+    }
+}
+
+impl From<weightpack_zstd::Error> for Error {
+    fn from(error: weightpack_zstd::Error) -> Self {
+        use weightpack_zstd::Error::*;
+        let kind = match error {
+            UnknownMagic => ErrorKind::WrongFormat,
+            Truncated => ErrorKind::Truncated,
+            WindowTooLarge { .. } | OutputTooLarge { .. } => ErrorKind::OverLimit,
+            MissingDictionary { .. } | WrongDictionary { .. } | InvalidOption(_) => ErrorKind::BadArgument,
+            _ => ErrorKind::Corrupt,
+        };
+        Self::new(kind, error)
+    }
+}
+
+struct InOrder<'a, F> {
+    store: &'a Store<'a>,
+    offset: u64,
+    on_read: F,
+}
+
+impl<F: Fn(usize) -> Result<()>> Read for InOrder<'_, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = buffer.len().min((self.store.file_len - self.offset) as usize);
+        let read = self.store.read_at(self.offset, &mut buffer[..len]);
+        read.and_then(|()| (self.on_read)(len)).map_err(io::Error::other)?;
+        self.offset += len as u64;
+        Ok(len)
+    }
+}

@@ -1,0 +1,270 @@
+//! What a parser finds, and how that becomes a checkpoint's tensors or a packer's regions.
+
+use std::cell::Cell;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use super::view::{Coding, FIRST_POSITION, Form, Unloadable, View};
+use super::{Container, Region, at_most};
+use crate::formats::safetensors::{Header, TensorEntry};
+use crate::{Dtype, Error, ErrorKind, Result};
+
+pub(super) const MOST_TENSORS: usize = 1 << 18;
+pub(super) const MOST_AXES: usize = 64;
+/// For the names and shapes of all the tensors, and the metadata.
+pub(super) const MOST_TEXT: usize = 32 << 20;
+/// How much larger than its source a tensor may be made by strides that repeat values.
+const MOST_REPEATED: u64 = 1 << 30;
+/// The name of a tensor that is all that its file holds.
+pub(super) const SOLE_NAME: &str = "tensor";
+
+pub(super) struct Found {
+    pub(super) name: String,
+    pub(super) shape: Vec<u64>,
+    pub(super) stored: Range<u64>,
+    pub(super) form: Form,
+}
+
+/// Bytes of a file that hold the values of one or more tensors.
+#[derive(Clone)]
+pub(super) struct Storage {
+    pub(super) range: Range<u64>,
+    pub(super) coding: Coding,
+}
+
+impl Storage {
+    pub(super) fn raw(range: Range<u64>) -> Self {
+        Self { range, coding: Coding::Raw }
+    }
+
+    /// The bytes of its values.
+    pub(super) fn len(&self) -> u64 {
+        match self.coding {
+            Coding::Deflated(deflated, first) => deflated.len - first,
+            _ => self.range.end - self.range.start,
+        }
+    }
+
+    /// The same, from this byte of its values on.
+    pub(super) fn after(&self, offset: u64) -> Self {
+        match self.coding {
+            Coding::Deflated(deflated, first) => {
+                Self { range: self.range.clone(), coding: Coding::Deflated(deflated, first + offset) }
+            }
+            _ => Self::raw(self.range.start + offset..self.range.end),
+        }
+    }
+}
+
+pub(super) struct Listing {
+    format: &'static str,
+    found: Vec<Found>,
+    /// Values of a known type, which may be more than any tensor reaches.
+    storages: BTreeMap<u64, Region>,
+    metadata: BTreeMap<String, String>,
+    text_len: u64,
+}
+
+impl Listing {
+    pub(super) fn new(format: &'static str) -> Self {
+        Self { format, found: Vec::new(), storages: BTreeMap::new(), metadata: BTreeMap::new(), text_len: 0 }
+    }
+
+    fn count_text(&mut self, len: usize) -> Result<()> {
+        self.text_len += len as u64;
+        at_most(self.text_len, MOST_TEXT, "bytes of names, shapes and metadata").map(drop)
+    }
+
+    pub(super) fn add_metadata(&mut self, key: String, value: String) -> Result<()> {
+        self.count_text(key.len() + value.len() + 2 * size_of::<String>())?;
+        self.metadata.insert(key, value);
+        Ok(())
+    }
+
+    fn push(&mut self, found: Found) -> Result<()> {
+        at_most(self.found.len() as u64 + 1, MOST_TENSORS, "tensors")?;
+        at_most(found.shape.len() as u64, MOST_AXES, "axes").map_err(|error| error.in_tensor(&found.name))?;
+        let kind_len = if let Form::Unloadable(what) = &found.form { what.kind.len() } else { 0 };
+        self.count_text(found.name.len() + kind_len + size_of_val(&found.shape[..]))?;
+        self.found.push(found);
+        Ok(())
+    }
+
+    pub(super) fn add_unloadable(
+        &mut self,
+        name: String,
+        shape: Vec<u64>,
+        stored: Range<u64>,
+        what: Unloadable,
+    ) -> Result<()> {
+        self.push(Found { name, shape, stored, form: Form::Unloadable(what) })
+    }
+
+    /// Adds a tensor whose values, in row order, are all of the storage.
+    pub(super) fn add_whole(
+        &mut self,
+        name: String,
+        dtype: Dtype,
+        shape: Vec<u64>,
+        storage: Storage,
+    ) -> Result<()> {
+        let fits = dtype.byte_len(&shape).is_some_and(|len| match storage.coding {
+            Coding::Varints => len / u64::from(dtype.bits() / 8) <= storage.len(),
+            _ => len == storage.len(),
+        });
+        if !fits {
+            return Err(self.misfit(&name));
+        }
+        let form = Form::Values { dtype, coding: storage.coding, strides: None };
+        self.push(Found { name, shape, stored: storage.range, form })
+    }
+
+    /// Adds a tensor that starts at value `first` of the storage, and has a stride for each axis.
+    pub(super) fn add_strided(
+        &mut self,
+        name: String,
+        dtype: Dtype,
+        (shape, strides): (Vec<u64>, Vec<u64>),
+        storage: &Storage,
+        first: u64,
+    ) -> Result<()> {
+        let width = u64::from(dtype.bits() / 8);
+        let len = dtype
+            .byte_len(&shape)
+            .filter(|_| shape.len() == strides.len())
+            .ok_or_else(|| self.misfit(&name))?;
+        if len == 0 {
+            return self.add_whole(
+                name,
+                dtype,
+                shape,
+                Storage::raw(storage.range.start..storage.range.start),
+            );
+        }
+        let mut reaches =
+            shape.iter().zip(&strides).map(|(extent, &stride)| (extent - 1).checked_mul(stride));
+        let last = reaches.try_fold(first, |sum, reach| sum.checked_add(reach?));
+        let last = last.filter(|&last| last < storage.len() / width).ok_or_else(|| self.misfit(&name))?;
+        let (span, Storage { mut range, coding }) =
+            ((last + 1 - first) * width, storage.after(first * width));
+        if coding == Coding::Raw {
+            range.end = range.start + span;
+            self.storages
+                .entry(storage.range.start)
+                .or_insert_with(|| flat(&name, dtype, storage.range.clone()));
+        }
+        if len.saturating_sub(span) > MOST_REPEATED {
+            let what = Unloadable::new(dtype.name(), "its strides repeat values to make over 1 GiB");
+            return self.add_unloadable(name, shape, range, what);
+        }
+        let strides =
+            (!is_in_row_order(shape.iter().copied().zip(strides.iter().copied()))).then_some(strides);
+        self.push(Found { name, shape, stored: range, form: Form::Values { dtype, coding, strides } })
+    }
+
+    fn misfit(&self, name: &str) -> Error {
+        super::invalid(self.format, "its shape and dtype do not match its bytes").in_tensor(name)
+    }
+
+    /// Numbers the tensors that share a name, so that none is taken for another, and sorts all by their bytes.
+    pub(super) fn settle(&mut self) {
+        let mut counts = HashMap::<String, (usize, Cell<usize>)>::new();
+        self.found.iter().for_each(|found| counts.entry(found.name.clone()).or_default().0 += 1);
+        for found in &mut self.found {
+            let (2.., number) = &counts[&found.name] else { continue };
+            // The file may have a name with that number already.
+            found.name = loop {
+                number.set(number.get() + 1);
+                let numbered = format!("{}#{}", found.name, number.get());
+                if !counts.contains_key(&numbered) {
+                    break numbered;
+                }
+            };
+        }
+        self.found.sort_by_key(|found| (found.stored.start, Reverse(found.stored.end)));
+    }
+
+    pub(super) fn open(self) -> Result<(Header, Container)> {
+        let (mut tensors, mut views, mut next) = (Vec::new(), Vec::new(), FIRST_POSITION);
+        for found in self.found {
+            let (dtype, shape) = match found.form {
+                Form::Values { dtype, .. } => (dtype, found.shape.clone()),
+                Form::Unloadable(_) => (Dtype::U8, vec![found.stored.end - found.stored.start]),
+            };
+            let (name, mut range) = (found.name.clone(), found.stored.clone());
+            if !matches!(found.form, Form::Values { coding: Coding::Raw, strides: None, .. }) {
+                let end =
+                    dtype.byte_len(&shape).map(|len| next + len).filter(|&end| end < 2 * FIRST_POSITION);
+                range =
+                    next..end.ok_or_else(|| Error::new(ErrorKind::OverLimit, "its tensors are too large"))?;
+                views.push(View::new(found, next));
+                // A gap keeps an empty range at one view's end from being taken for the next one's start.
+                next = range.end + 1;
+            }
+            tensors.push(TensorEntry { name, dtype, shape, range });
+        }
+        let metadata = Some(self.metadata).filter(|metadata| !metadata.is_empty());
+        Ok((Header { len: 0, tensors, metadata }, Container { format: self.format, views }))
+    }
+
+    /// Where tensors overlap, the first counts. What they leave of a storage is a region too.
+    pub(super) fn regions(self) -> Vec<Region> {
+        let mut regions = Vec::<Region>::new();
+        for region in self.found.into_iter().filter_map(region).filter(|region| !region.range.is_empty()) {
+            if regions.last().is_none_or(|last| last.range.end <= region.range.start) {
+                regions.push(region);
+            }
+        }
+        let mut rests = Vec::new();
+        for Region { range, name, dtype, .. } in self.storages.into_values() {
+            let within = &regions[regions.partition_point(|region| region.range.start < range.start)..];
+            let within =
+                within.iter().map(|region| region.range.clone()).take_while(|taken| taken.start < range.end);
+            let mut start = range.start;
+            for taken in within.chain(std::iter::once(range.end..range.end)) {
+                rests.extend((start < taken.start).then(|| flat(&name, dtype, start..taken.start)));
+                start = taken.end;
+            }
+        }
+        regions.extend(rests);
+        regions.sort_by_key(|region| region.range.start);
+        regions
+    }
+}
+
+/// Each axis is an extent and a stride.
+fn is_in_row_order(axes: impl DoubleEndedIterator<Item = (u64, u64)>) -> bool {
+    let mut axes = axes.rev().filter(|&(extent, _)| extent > 1);
+    axes.try_fold(1, |expected, (extent, stride)| (stride == expected).then(|| expected * extent)).is_some()
+}
+
+/// A vector of that type, or of bytes if they do not make whole values.
+fn flat(name: &str, dtype: Dtype, range: Range<u64>) -> Region {
+    let (len, width) = (range.end - range.start, u64::from(dtype.bits() / 8));
+    let (dtype, count) = if len.is_multiple_of(width) { (dtype, len / width) } else { (Dtype::U8, len) };
+    Region { range, name: name.to_owned(), dtype, shape: vec![count], record: None }
+}
+
+fn region(Found { name, shape, stored, form }: Found) -> Option<Region> {
+    match form {
+        Form::Values { dtype, coding: Coding::Raw, strides: None } => {
+            Some(Region { range: stored, name, dtype, shape, record: None })
+        }
+        // A transposed tensor is in row order once its axes are put back.
+        Form::Values { dtype, coding: Coding::Raw, strides: Some(strides) } => {
+            let mut axes: Vec<_> = shape.into_iter().zip(strides).collect();
+            axes.sort_by_key(|&(_, stride)| Reverse(stride));
+            let shape = axes.iter().map(|&(extent, _)| extent).collect();
+            is_in_row_order(axes.into_iter()).then_some(Region {
+                range: stored,
+                name,
+                dtype,
+                shape,
+                record: None,
+            })
+        }
+        Form::Values { .. } => Some(flat(&name, Dtype::U8, stored)),
+        Form::Unloadable(what) => Some(Region { record: what.record, ..flat(&name, what.like, stored) }),
+    }
+}

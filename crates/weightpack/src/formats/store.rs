@@ -1,0 +1,119 @@
+//! An open file, packed or plain, seen as the bytes that it stands for.
+
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use crate::archive::{Index, MAGIC};
+use crate::error::InFile;
+use crate::formats;
+use crate::formats::Container;
+use crate::formats::frames::Frames;
+use crate::io::place::Place;
+use crate::io::version::Version;
+use crate::{Error, ErrorKind, Loss, Result, Source, load};
+
+pub(crate) struct Store<'a> {
+    pub(crate) name: PathBuf,
+    source: Box<dyn Source + 'a>,
+    pub(crate) file_len: u64,
+    pub(crate) version: Version,
+    /// The archive's index, unless the file is plain.
+    pub(crate) index: Option<Index>,
+    /// The HCT tensors, once a checkpoint has listed them.
+    pub(crate) hct: Vec<formats::hct::Stream>,
+    /// The frames whose content holds the tensors, once a checkpoint has listed them.
+    pub(crate) frames: Option<Frames>,
+    /// The container that it is, once a checkpoint has listed it, unless that is safetensors.
+    pub(crate) container: Option<Container>,
+}
+
+impl<'a> Store<'a> {
+    /// Takes the bytes as they are, even if they are an archive.
+    pub(crate) fn plain(name: &Path, source: impl Source + 'a) -> Result<Self> {
+        let file_len = source.size().in_file(name)?;
+        Ok(Self {
+            name: name.to_owned(),
+            source: Box::new(source),
+            file_len,
+            version: Version::Unknown,
+            index: None,
+            hct: Vec::new(),
+            frames: None,
+            container: None,
+        })
+    }
+
+    /// Reads the index if the bytes are an archive.
+    pub(crate) fn new(name: &Path, source: impl Source + 'a) -> Result<Self> {
+        let mut store = Self::plain(name, source)?;
+        let start = store.read_file(0..store.file_len.min(Index::HEADER_LEN as u64))?;
+        if !start.is_empty() && (start.starts_with(&MAGIC) || MAGIC.starts_with(&start)) {
+            store.index =
+                Some(Index::read(&start, store.file_len, |range| store.read_file(range)).in_file(name)?);
+        }
+        Ok(store)
+    }
+
+    pub(crate) fn open(file: &Place) -> Result<Self> {
+        let (source, version) = file.open()?;
+        Ok(Self { version, ..Self::new(&file.name, source)? })
+    }
+
+    pub(crate) fn open_plain(file: &Place) -> Result<Self> {
+        let (source, version) = file.open()?;
+        Ok(Self { version, ..Self::plain(&file.name, source)? })
+    }
+
+    /// Fails if the file has been written to since it was opened, unless checksums would show that.
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        if self.index.is_some() { Ok(()) } else { self.version.check().in_file(&self.name) }
+    }
+
+    pub(crate) fn is_distant(&self) -> bool {
+        self.source.is_distant()
+    }
+
+    /// The number of bytes that the file stands for.
+    pub(crate) fn len(&self) -> u64 {
+        self.index.as_ref().map_or(self.file_len, |index| index.source_len)
+    }
+
+    pub(crate) fn loss(&self) -> Option<Loss> {
+        self.index.as_ref().and_then(|index| index.loss)
+    }
+
+    /// Reads the file's own bytes.
+    pub(crate) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.source
+            .read_at(offset, buffer)
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::UnexpectedEof => {
+                    Error::new(ErrorKind::Io(error.kind()), "it shrank while being read")
+                }
+                _ => error.into(),
+            })
+            .in_file(&self.name)
+    }
+
+    pub(crate) fn read_file(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.read_at(range.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Reads bytes that the file stands for.
+    pub(crate) fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        load::read(self, range)
+    }
+
+    /// Names the file and, if its header can be read, the tensor that holds this byte of its content.
+    pub(crate) fn blame(&self, error: Error, position: u64) -> Error {
+        let regions = error.is_about_content().then(|| formats::regions(self).ok()).flatten();
+        match regions.iter().flatten().find(|region| region.range.contains(&position)) {
+            Some(region) => error.in_tensor(&region.name),
+            None => error,
+        }
+        .in_file(&self.name)
+    }
+}

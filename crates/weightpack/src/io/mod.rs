@@ -1,0 +1,11 @@
+//! Where bytes come from and go to: addresses, sources, change stamps and host memory.
+
+mod host_buffer;
+pub(crate) mod place;
+#[cfg(feature = "remote")]
+pub(crate) mod remote;
+mod source;
+pub(crate) mod version;
+
+pub use host_buffer::HostBuffer;
+pub use source::Source;

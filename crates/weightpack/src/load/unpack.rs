@@ -1,0 +1,140 @@
+//! Decoding a whole archive and checking it against the hash of its source.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::archive::{Entry, Index, checksum, source_hash};
+use crate::checkpoint::base;
+use crate::error::InFile;
+use crate::formats::frames::Frames;
+use crate::formats::safetensors;
+use crate::formats::store::Store;
+use crate::load::{Request, for_each_chunk};
+use crate::{Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Report, Result, workers};
+
+/// The GPU decodes this much before it is copied back.
+const WINDOW: u64 = 32 << 20;
+
+/// Decodes archives on the device that the options name.
+pub(crate) struct Unpacker<'a> {
+    options: &'a Options,
+    loader: Option<GpuLoader>,
+}
+
+/// Fails unless the store is an archive.
+fn index_of<'a>(store: &'a Store<'_>) -> Result<&'a Index> {
+    let Some(index) = &store.index else {
+        let hint = match safetensors::Header::read(store) {
+            Ok(_) => Some("it is a plain safetensors file, which has no checksums"),
+            Err(_) => safetensors::recognise(&store.read(0..store.len().min(256))?),
+        };
+        let cause = format!(
+            "not a weightpack archive: {}",
+            hint.unwrap_or("it does not start with the magic number")
+        );
+        return Err(Error::new(ErrorKind::WrongFormat, cause).in_file(&store.name));
+    };
+    Ok(index)
+}
+
+impl<'a> Unpacker<'a> {
+    pub(crate) fn new(options: &'a Options) -> Result<Self> {
+        let loader = match options.device {
+            Device::Cpu => None,
+            Device::Cuda(ordinal) => Some(GpuLoader::new(ordinal)?),
+        };
+        Ok(Self { options, loader })
+    }
+
+    /// The bytes that unpacking the file counts for in the progress. Fails if it is of no format that unpacks, or
+    /// needs another base.
+    pub(crate) fn measure(&self, store: &Store<'_>) -> Result<u64> {
+        base::check(store, self.options)?;
+        Ok(if Frames::of(store)?.is_some() { store.file_len } else { index_of(store)?.source_len })
+    }
+
+    /// Hands `write` the content in pieces, with their offsets, in any order.
+    pub(crate) fn unpack(
+        &self,
+        store: &Store<'_>,
+        write: impl Fn(u64, &[u8]) -> Result<()> + Sync,
+    ) -> Result<Report> {
+        let bytes = match Frames::of(store)? {
+            Some(frames) => self.unpack_frames(frames, store, write)?,
+            None => self.unpack_archive(store, write).map(|()| store.len())?,
+        };
+        Ok(Report { bytes, ..Report::of(store) })
+    }
+
+    /// Returns the length of what was written.
+    fn unpack_frames(
+        &self,
+        frames: Frames,
+        store: &Store<'_>,
+        write: impl Fn(u64, &[u8]) -> Result<()>,
+    ) -> Result<u64> {
+        let preamble = frames.preamble();
+        write(0, &preamble)?;
+        let (start, on_read) = (preamble.len() as u64, |len| self.options.progress.advance(len));
+        let take = |offset, bytes: &[u8]| on_read(0).and_then(|()| write(start + offset, bytes));
+        let Some(loader) = &self.loader else { return Ok(start + frames.decode(store, on_read, take)?) };
+        let (mut decoder, mut host) = (loader.for_frames(self.options).in_file(&store.name)?, Vec::new());
+        let len = decoder.decode(frames, store, on_read, |offset, content, _| {
+            host.resize(content.len().max(host.len()), 0);
+            content.read(&mut host[..content.len()])?;
+            take(offset, &host[..content.len()])
+        })?;
+        Ok(start + len)
+    }
+
+    fn unpack_archive(
+        &self,
+        store: &Store<'_>,
+        write: impl Fn(u64, &[u8]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let index = index_of(store)?;
+        let hashes: Vec<_> = index.entries.iter().map(|_| AtomicU64::new(0)).collect();
+        let take = |entry: &Entry, bytes: &[u8]| {
+            hashes[index.find(entry.start)].store(checksum(bytes), Relaxed);
+            write(entry.start, bytes)
+        };
+        match &self.loader {
+            None => for_each_chunk(store, self.options, take),
+            Some(loader) => self.through_gpu(loader, store, index, take),
+        }
+        .in_file(&store.name)?;
+        if source_hash(hashes.into_iter().map(AtomicU64::into_inner)) != index.source_hash {
+            return Err(Error::corrupt("what it decodes to does not match the hash of its source")
+                .in_file(&store.name));
+        }
+        Ok(())
+    }
+
+    fn through_gpu(
+        &self,
+        loader: &GpuLoader,
+        store: &Store<'_>,
+        index: &Index,
+        take: impl Fn(&Entry, &[u8]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let windows = || index.entries.chunk_by(|a, b| a.start / WINDOW == b.start / WINDOW);
+        let len_of = |entries: &[Entry]| entries.iter().map(|entry| entry.len as usize).sum();
+        let longest = windows().map(len_of).max().unwrap_or(0);
+        let (device, mut host) = (loader.gpu().allocate(longest)?, HostBuffer::new(longest)?);
+        for entries in windows() {
+            let (start, target) = (entries[0].start, device.slice(..len_of(entries)));
+            loader.run(vec![Request { store, start, target }], None, self.options)?;
+            target.read(&mut host[..target.len()])?;
+            workers::run(
+                self.options.pace(false, 2 << 20, target.len() as u64).threads,
+                entries.iter(),
+                |mut entries| {
+                    entries.try_for_each(|entry| {
+                        take(entry, &host[(entry.start - start) as usize..][..entry.len as usize])
+                    })
+                },
+            )?;
+        }
+        Ok(())
+    }
+}

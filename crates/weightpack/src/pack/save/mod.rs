@@ -1,0 +1,117 @@
+//! Saving tensors that are in memory.
+
+mod layout;
+
+use std::collections::BTreeMap;
+use std::io::{Seek, Write};
+use std::ops::Range;
+use std::path::Path;
+
+use layout::Layout;
+use weightpack_cuda::DeviceSlice;
+use weightpack_cuda::rans::Encoder;
+
+use crate::error::InFile;
+use crate::formats::store::Store;
+use crate::pack::{GpuPart, copy_store, pack_store};
+use crate::{Codec, Dtype, Error, ErrorKind, Options, Report, Result};
+
+/// A tensor to save. Its bytes are only read.
+#[derive(Clone, Debug)]
+pub struct TensorData<'a> {
+    name: &'a str,
+    dtype: Dtype,
+    shape: &'a [u64],
+    bytes: Bytes<'a>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Bytes<'a> {
+    Host(&'a [u8]),
+    Gpu(DeviceSlice<'a>),
+}
+
+impl Bytes<'_> {
+    fn len(self) -> u64 {
+        match self {
+            Self::Host(bytes) => bytes.len() as u64,
+            Self::Gpu(slice) => slice.len() as u64,
+        }
+    }
+}
+
+impl<'a> TensorData<'a> {
+    /// A tensor in host memory, little-endian and in row-major order.
+    pub fn on_host(name: &'a str, dtype: Dtype, shape: &'a [u64], bytes: &'a [u8]) -> Self {
+        Self { name, dtype, shape, bytes: Bytes::Host(bytes) }
+    }
+
+    /// A tensor in GPU memory. The work that writes it must have finished before it is saved.
+    pub fn on_gpu(name: &'a str, dtype: Dtype, shape: &'a [u64], bytes: DeviceSlice<'a>) -> Self {
+        Self { name, dtype, shape, bytes: Bytes::Gpu(bytes) }
+    }
+
+    fn misuse(&self, cause: impl std::fmt::Display) -> Error {
+        Error::new(ErrorKind::BadArgument, cause).in_tensor(self.name)
+    }
+}
+
+/// Tensors and metadata, ready to be written. The same contents give the same safetensors file in any order.
+///
+/// ```
+/// # use weightpack::{Checkpoint, Contents, Dtype, Options, TensorData};
+/// let bytes = 1.5f32.to_le_bytes().repeat(6);
+/// let contents = Contents::new("example", [TensorData::on_host("w", Dtype::F32, &[2, 3], &bytes)], None)?;
+/// let mut archive = std::io::Cursor::new(Vec::new());
+/// contents.write_packed(&mut archive, &Options::new())?;
+///
+/// let checkpoint = Checkpoint::from_source("example", archive.into_inner())?;
+/// assert_eq!(checkpoint.tensor("w")?.shape(), [2, 3]);
+/// # Ok::<(), weightpack::Error>(())
+/// ```
+pub struct Contents<'a> {
+    name: &'a Path,
+    layout: Layout<'a>,
+}
+
+impl<'a> Contents<'a> {
+    /// Checks the tensors. Errors, now and later, use the name.
+    pub fn new(
+        name: &'a (impl AsRef<Path> + ?Sized),
+        tensors: impl IntoIterator<Item = TensorData<'a>>,
+        metadata: Option<&BTreeMap<String, String>>,
+    ) -> Result<Self> {
+        let name = name.as_ref();
+        Ok(Self { name, layout: Layout::new(tensors.into_iter().collect(), metadata).in_file(name)? })
+    }
+
+    /// Writes an archive. Use an [`Output`](crate::Output) to write a file safely.
+    ///
+    /// The first GPU that holds tensors encodes them itself. The CPU takes what remains: small or unaligned
+    /// tensors, 8-byte types, data that needs another codec, and everything in the best mode, with a base or
+    /// with a bit rate. The report gives the shares.
+    pub fn write_packed(&self, sink: impl Write + Seek + Send, options: &Options) -> Result<Report> {
+        let gpu = self.layout.gpu().filter(|_| options.codec == Codec::Auto && !options.has_filters());
+        let locate = |range: &Range<u64>| match self.layout.find(range.start) {
+            (Bytes::Gpu(slice), start)
+                if Some(slice.gpu().info().ordinal) == gpu.map(|gpu| gpu.info().ordinal) =>
+            {
+                let end = start + (range.end - range.start) as usize;
+                (end <= slice.len()).then(|| slice.slice(start..end))
+            }
+            _ => None,
+        };
+        let encoder = gpu.map(Encoder::new).transpose().in_file(self.name)?;
+        let part = encoder.map(|encoder| GpuPart { encoder, locate: &locate });
+        pack_store(&self.store(options)?, part.as_ref(), sink, self.name, options)
+    }
+
+    /// Writes a plain safetensors file.
+    pub fn write_plain(&self, sink: impl Write + Send, options: &Options) -> Result<Report> {
+        copy_store(&self.store(options)?, sink, self.name, options)
+    }
+
+    fn store(&self, options: &Options) -> Result<Store<'_>> {
+        Store::plain(self.name, &self.layout).inspect(|store| options.progress.expect(store.len()))
+    }
+}

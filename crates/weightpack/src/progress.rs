@@ -1,0 +1,59 @@
+//! Watching and cancelling a call from another thread.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use crate::{Error, ErrorKind, Result};
+
+/// How far calls have come, in uncompressed bytes. Clones share the counts.
+#[derive(Clone, Debug, Default)]
+pub struct Progress(Arc<Counts>);
+
+#[derive(Debug, Default)]
+struct Counts {
+    done: AtomicU64,
+    total: AtomicU64,
+    cancelled: AtomicBool,
+    /// Gets the counts too, and can cancel too.
+    parent: Option<Progress>,
+}
+
+impl Progress {
+    /// The bytes finished.
+    pub fn done(&self) -> u64 {
+        self.0.done.load(Relaxed)
+    }
+
+    /// The bytes known to need doing, finished ones included.
+    pub fn total(&self) -> u64 {
+        self.0.total.load(Relaxed)
+    }
+
+    /// Makes the calls stop soon, remove their unfinished files and fail.
+    pub fn cancel(&self) {
+        self.0.cancelled.store(true, Relaxed);
+    }
+
+    /// A progress that can be cancelled without cancelling this one.
+    #[cfg(feature = "async")]
+    pub(crate) fn child(&self) -> Self {
+        Self(Arc::new(Counts { parent: Some(self.clone()), ..Counts::default() }))
+    }
+
+    pub(crate) fn expect(&self, bytes: u64) {
+        self.0.parent.iter().for_each(|parent| parent.expect(bytes));
+        self.0.total.fetch_add(bytes, Relaxed);
+    }
+
+    /// Counts finished bytes, and fails if the call is cancelled.
+    pub(crate) fn advance(&self, bytes: usize) -> Result<()> {
+        self.0.done.fetch_add(bytes as u64, Relaxed);
+        self.0.parent.iter().try_for_each(|parent| parent.advance(bytes))?;
+        if self.0.cancelled.load(Relaxed) {
+            Err(Error::new(ErrorKind::Cancelled, "cancelled"))
+        } else {
+            Ok(())
+        }
+    }
+}
