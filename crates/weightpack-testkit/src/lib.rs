@@ -2,6 +2,7 @@
 
 pub mod gpu;
 pub mod matrices;
+pub mod modules;
 pub mod reference;
 pub mod samples;
 pub mod web;

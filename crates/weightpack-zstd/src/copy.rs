@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::cpu::Simd;
-use crate::hint::pinned;
+use crate::hint::opaque;
 
 /// The bytes that a wide copy moves at once, and the most that it touches past the end of either side.
 pub(crate) const WIDE: usize = 32;
@@ -29,7 +29,7 @@ pub(crate) unsafe fn wide(from: *const u8, to: *mut u8, len: usize) {
         let mut done = WIDE;
         while done < len {
             chunk::<WIDE>(from.add(done), to.add(done));
-            done = pinned(done + WIDE);
+            done = opaque(done + WIDE);
         }
     }
 }
@@ -65,7 +65,7 @@ pub(crate) unsafe fn periodic(simd: impl Simd, to: *mut u8, period: usize, len: 
         let mut done = if period == 1 { WIDE - to.addr() % WIDE } else { stride };
         while done < len {
             to.add(done).cast::<[u8; WIDE]>().write(pattern);
-            done = pinned(done + stride);
+            done = opaque(done + stride);
         }
     }
 }

@@ -5,7 +5,7 @@
 /// keeps it from unrolling a short loop, or from reordering a long one until its values no longer fit the
 /// registers.
 #[inline(always)]
-pub(crate) fn pinned(value: usize) -> usize {
+pub(crate) fn opaque(value: usize) -> usize {
     #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
     let value = {
         let mut value = value;
@@ -16,9 +16,9 @@ pub(crate) fn pinned(value: usize) -> usize {
     value
 }
 
-/// [`pinned`] for a pointer.
+/// [`opaque`] for a pointer.
 #[inline(always)]
-pub(crate) fn pinned_at<T>(pointer: *const T) -> *const T {
+pub(crate) fn opaque_pointer<T>(pointer: *const T) -> *const T {
     #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
     let pointer = {
         let mut pointer = pointer;

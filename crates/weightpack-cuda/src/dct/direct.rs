@@ -3,7 +3,7 @@
 
 use super::fft::half_turns;
 use super::kernels::Float;
-use super::plan::{Job, Side};
+use super::pass::{PassInput, Side};
 use crate::module::{Grid, Kernel};
 use crate::{DeviceBuffer, DeviceSlice, Gpu, Result};
 
@@ -39,7 +39,7 @@ impl Direct {
         })
     }
 
-    pub(super) fn run(&self, job: Job<'_>) -> Result<()> {
+    pub(super) fn run(&self, job: PassInput<'_>) -> Result<()> {
         let Side { n, step } = self.side;
         let (line_count, parts) = (job.values / n, n.div_ceil(THREADS));
         let blocks = line_count.div_ceil(THREADS / n.min(THREADS) * LINES_PER_THREAD) * parts;

@@ -3,7 +3,7 @@
 
 use super::fft::Fft;
 use super::kernels::Float;
-use super::plan::{Job, Side};
+use super::pass::{PassInput, Side};
 use crate::module::{Grid, Kernel};
 use crate::{DeviceBuffer, Gpu, Result};
 
@@ -86,7 +86,7 @@ impl Long {
         [only(first), fft, only(last)].concat()
     }
 
-    pub(super) fn run(&self, job: Job<'_>) -> Result<()> {
+    pub(super) fn run(&self, job: PassInput<'_>) -> Result<()> {
         let (Side { n, step }, length) = (self.side, self.fft.length);
         let (line_count, line_bytes) = (job.values / n, length * 2 * self.float.bytes());
         // A power of two of columns starts on a sector's edge.

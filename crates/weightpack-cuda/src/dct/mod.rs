@@ -15,6 +15,7 @@ pub(crate) mod error;
 mod fft;
 pub(crate) mod kernels;
 mod long;
+mod pass;
 pub(crate) mod plan;
 pub(crate) mod scratch;
 mod small;

@@ -7,6 +7,7 @@ use super::error::{Result, require};
 use super::fft::{self, Fft};
 use super::kernels::Float;
 use super::long::Long;
+use super::pass::{PassInput, Side};
 use super::scratch::Scratch;
 use super::small::{self, Small};
 use super::tile::Tile;
@@ -18,7 +19,7 @@ const _: () = assert!(MAX_SIDE <= 1 << 29);
 /// The most lines in a launch.
 const MAX_LINES: usize = 1 << 30;
 
-/// The shortest side that takes the FFT. The times behind the thresholds are in `docs/hct.md`.
+/// The shortest side that takes the FFT. The times behind the thresholds are in `docs/benchmarks-codecs.md`.
 const FFT_THRESHOLD: usize = 32;
 /// The same, for an even and an odd side that need Bluestein's convolution. An even one's FFT is half as long.
 const CONVOLUTION_THRESHOLDS: [usize; 2] = [64, 112];
@@ -27,24 +28,6 @@ const CONVOLUTION_THRESHOLDS: [usize; 2] = [64, 112];
 pub(crate) enum Direction {
     Forward,
     Inverse,
-}
-
-/// The lines of one pass: `n` values each, `step` apart. Rows have a step of 1.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Side {
-    pub(super) n: usize,
-    pub(super) step: usize,
-}
-
-/// A pass over whole matrices of one GPU. The slices are aligned, of one length, and the same or disjoint.
-#[derive(Clone, Copy)]
-pub(super) struct Job<'a> {
-    pub(super) stream: &'a Stream,
-    pub(super) from: DeviceSlice<'a>,
-    pub(super) to: DeviceSlice<'a>,
-    pub(super) values: usize,
-    pub(super) inverse: bool,
-    pub(super) scratch: &'a Scratch,
 }
 
 enum Pass {
@@ -142,7 +125,8 @@ impl Plan {
         for start in (0..len).step_by(part_len) {
             let part = start..len.min(start.saturating_add(part_len));
             let (from, to, values) = (from.slice(part.clone()), to.slice(part.clone()), part.len() / size);
-            let mut job = Job { stream, from, to, values, inverse: direction == Direction::Inverse, scratch };
+            let mut job =
+                PassInput { stream, from, to, values, inverse: direction == Direction::Inverse, scratch };
             for pass in &self.passes {
                 match pass {
                     Pass::Small(pass) => pass.run(job),

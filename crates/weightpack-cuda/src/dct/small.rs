@@ -4,7 +4,7 @@
 use super::direct::{PTX, THREADS};
 use super::fft::half_turns;
 use super::kernels::{Divisor, Float};
-use super::plan::Job;
+use super::pass::PassInput;
 use crate::module::{Grid, Kernel};
 use crate::{DeviceBuffer, Gpu, Result};
 
@@ -37,7 +37,7 @@ impl Small {
         Ok(Self { kernel: float.kernel(gpu, "dct_small", PTX)?, rows, cols, bases })
     }
 
-    pub(super) fn run(&self, job: Job<'_>) -> Result<()> {
+    pub(super) fn run(&self, job: PassInput<'_>) -> Result<()> {
         let matrix = self.rows * self.cols;
         let arguments = Arguments {
             from: job.from.address(),

@@ -3,7 +3,7 @@
 
 use super::fft::{Fft, half_turns};
 use super::kernels::{Divisor, Float};
-use super::plan::{Job, Side};
+use super::pass::{PassInput, Side};
 use crate::module::{Grid, Kernel};
 use crate::nvrtc::{self, Program};
 use crate::{DeviceBuffer, Gpu, Result};
@@ -24,7 +24,7 @@ const MAX_LENGTH: usize = 1 << 15;
 const POINTS_PER_THREAD: usize = 16;
 const LEAST_THREADS: usize = 128;
 /// So many columns of f32 fill a sector of memory.
-const MOST_COLUMNS: usize = 8;
+const MAX_COLUMNS: usize = 8;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -109,7 +109,7 @@ impl Shape {
             ((LEAST_THREADS / workers).max(1), workers, pitch(workers))
         } else {
             let pitch = |lines: usize| pitch(banks.div_ceil(lines));
-            let mut lines = MOST_COLUMNS.min(side.step.next_power_of_two());
+            let mut lines = MAX_COLUMNS.min(side.step.next_power_of_two());
             while lines > 1 && lines * pitch(lines) * point > most {
                 lines /= 2;
             }
@@ -191,7 +191,7 @@ impl Tile {
         matches!(self.kernels, Kernels::Specialised(_))
     }
 
-    pub(super) fn run(&self, job: Job<'_>) -> Result<()> {
+    pub(super) fn run(&self, job: PassInput<'_>) -> Result<()> {
         let Self { side, shape, shared, .. } = *self;
         let line_count = (job.values / side.n) as u32;
         let arguments = Arguments {

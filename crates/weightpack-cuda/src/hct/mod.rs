@@ -80,7 +80,7 @@ pub struct Decoded<Data> {
 pub struct Decoder {
     pool: ThreadPool,
     engine: Engine,
-    stations: Vec<unwrap::Station>,
+    unzstd_workers: Vec<unwrap::UnzstdWorker>,
 }
 
 impl Decoder {
@@ -100,7 +100,7 @@ impl Decoder {
         let pool = ThreadPoolBuilder::new().num_threads(threads).build();
         let pool = pool
             .map_err(|error| Error::InvalidArgument(format!("{threads} threads did not start: {error}")))?;
-        Ok(Self { pool, engine, stations: Vec::new() })
+        Ok(Self { pool, engine, unzstd_workers: Vec::new() })
     }
 
     /// Decodes each tensor into new GPU memory, as F32, F16 or BF16.
@@ -167,7 +167,7 @@ impl Decoder {
     /// Frees the memory that Zstandard frames were decoded into: on the host, up to a whole stream for each thread.
     pub fn trim(&mut self) {
         engine::lock(&self.engine.spare_buffers).clear();
-        self.stations.iter_mut().for_each(unwrap::Station::release_scratch);
+        self.unzstd_workers.iter_mut().for_each(unwrap::UnzstdWorker::release_scratch);
     }
 
     fn run<Data: Send>(
@@ -182,15 +182,15 @@ impl Decoder {
         let (start, engine) = (Instant::now(), &self.engine);
         let place: batch::Place<'_, _> = &|index, len, fill| place(engine, index, len, fill);
         let done = match output.is_in_place() {
-            true => unwrap::run(&mut self.stations, &self.pool, engine, inputs, place),
+            true => unwrap::run(&mut self.unzstd_workers, &self.pool, engine, inputs, place),
             false => Ok(inputs.iter().map(|_| None).collect()),
         };
         let queued = done.and_then(|done| batch::run(&self.pool, engine, inputs, output, place, done));
         let finished = engine.finish();
         let (tensors, stats) = queued?;
         finished?;
-        let scratch_len =
-            engine.scratch_len() + self.stations.iter().map(unwrap::Station::scratch_len).sum::<usize>();
+        let scratch_len = engine.scratch_len()
+            + self.unzstd_workers.iter().map(unwrap::UnzstdWorker::scratch_len).sum::<usize>();
         Ok((tensors, Stats { scratch_bytes: scratch_len as u64, elapsed: start.elapsed(), ..stats }))
     }
 }

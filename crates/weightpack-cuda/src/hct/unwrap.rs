@@ -2,7 +2,7 @@
 //!
 //! The pool's threads copy each frame to the start of its own tensor's output. Two other threads take them in
 //! groups. Each unwraps a group into its scratch, where one launch checks it and another expands it, and queues the
-//! inverse DCTs. Only the usual form of stream goes this way. One that fails any check is left to the CPU's parser,
+//! inverse DCTs. Only the usual form of stream goes this way. A stream that fails any check is left to the CPU's parser,
 //! which reads it or says what is wrong.
 #![allow(unsafe_code)]
 
@@ -34,11 +34,12 @@ const SHORTEST_FRAME: usize = 16 << 10;
 const SHORTEST_SHARE: usize = 1 << 20;
 /// XXH3 has other forms for payloads of up to this length.
 const SHORT_PAYLOAD: usize = 240;
-const MOST_FRAGMENTS: usize = 64;
-/// A group's streams may take this much, or 3/8 of its first output. The unwrapping may take a third of that again.
-const LEAST_ROOM: usize = 16 << 20;
+const MAX_FRAGMENTS: usize = 64;
+/// The scratch that a group's decompressed streams may fill: this, or 3/8 of the size of the group's first output if
+/// that is more. The Zstandard decoder gets a third as much again for scratch of its own.
+const MIN_GROUP_SCRATCH: usize = 16 << 20;
 /// A group's launches are short and wait for each other, so a second group fills the gaps.
-const STATIONS: usize = 2;
+const WORKERS: usize = 2;
 const CHECKERS: u32 = 512;
 /// Kernels read whole words on both sides of a stream.
 const MARGIN: usize = 16;
@@ -66,7 +67,7 @@ struct Job {
 }
 
 /// A tensor whose frame is on the GPU.
-struct Arrival<Data> {
+struct UploadedFrame<Data> {
     index: usize,
     outline: Outline,
     frame_len: usize,
@@ -75,7 +76,7 @@ struct Arrival<Data> {
     data: Data,
 }
 
-impl<Data> Arrival<Data> {
+impl<Data> UploadedFrame<Data> {
     fn positions(&self) -> usize {
         self.outline.rows * self.outline.cols
     }
@@ -90,13 +91,13 @@ impl<Data> Arrival<Data> {
     }
 
     /// What it takes in the scratch, apart from its job.
-    fn room(&self) -> usize {
+    fn scratch_len(&self) -> usize {
         self.ranks_len() + self.outline.len.next_multiple_of(MARGIN) + 2 * MARGIN
     }
 }
 
-/// What takes one group at a time. A decoder keeps them from its first such batch on.
-pub(super) struct Station {
+/// Decompresses one group of frames at a time. A decoder makes its workers for the first batch that needs them.
+pub(super) struct UnzstdWorker {
     codec: Codec,
     check: Kernel,
     expand: Kernel,
@@ -104,7 +105,7 @@ pub(super) struct Station {
     scratch: Option<DeviceBuffer>,
 }
 
-type Arrivals<Data> = Mutex<Peekable<mpsc::IntoIter<Arrival<Data>>>>;
+type UploadQueue<Data> = Mutex<Peekable<mpsc::IntoIter<UploadedFrame<Data>>>>;
 
 fn may_suit(input: &Input<'_>) -> bool {
     input.bytes.len() >= SHORTEST_FRAME && input.bytes.starts_with(&weightpack_zstd::format::MAGIC)
@@ -112,7 +113,7 @@ fn may_suit(input: &Input<'_>) -> bool {
 
 /// Queues the decoding, to f32 on the device, of those inputs that suit. The result has a place for each input.
 pub(super) fn run<Data: Send>(
-    stations: &mut Vec<Station>,
+    workers: &mut Vec<UnzstdWorker>,
     pool: &ThreadPool,
     engine: &Engine,
     inputs: &[Input<'_>],
@@ -124,48 +125,49 @@ pub(super) fn run<Data: Send>(
     if lens().fold(total / threads, usize::max) < SHORTEST_SHARE {
         return Ok(done);
     }
-    while stations.len() < STATIONS {
-        stations.push(Station::new(&engine.gpu)?);
+    while workers.len() < WORKERS {
+        workers.push(UnzstdWorker::new(&engine.gpu)?);
     }
     // Long frames arrive one after another, and not all at the end, if half of the threads only help with pieces.
     let are_long = total / lens().count() > 4 * SLOT;
-    let leaders = if are_long { threads / 2 } else { threads.saturating_sub(STATIONS) }.max(1);
-    let (next, (sender, arrivals)) = (&AtomicUsize::new(0), mpsc::channel());
-    let (arrivals, done) = (Mutex::new(arrivals.into_iter().peekable()), Mutex::new(done));
+    let uploaders = if are_long { threads / 2 } else { threads.saturating_sub(WORKERS) }.max(1);
+    let (next, (sender, queue)) = (&AtomicUsize::new(0), mpsc::channel());
+    let (queue, done) = (Mutex::new(queue.into_iter().peekable()), Mutex::new(done));
     pool.in_place_scope(|scope| {
         scope.spawn_broadcast(move |_, thread| {
-            while thread.index() < leaders
+            while thread.index() < uploaders
                 && let index = next.fetch_add(1, Relaxed)
                 && let Some(input) = inputs.get(index)
             {
-                upload(engine, index, input, place).into_iter().for_each(|arrival| _ = sender.send(arrival));
+                upload(engine, index, input, place).into_iter().for_each(|frame| _ = sender.send(frame));
             }
         });
         std::thread::scope(|scope| {
-            let [first, second] = &mut stations[..] else { unreachable!("there are two") };
+            let [first, second] = &mut workers[..] else { unreachable!("there are two") };
             // If the system has no more threads, this one does the work.
             let other =
-                std::thread::Builder::new().spawn_scoped(scope, || second.serve(engine, &arrivals, &done));
-            let own = first.serve(engine, &arrivals, &done);
+                std::thread::Builder::new().spawn_scoped(scope, || second.serve(engine, &queue, &done));
+            let own = first.serve(engine, &queue, &done);
             own.and(other.map_or(Ok(()), |other| other.join().unwrap_or_else(|panic| resume_unwind(panic))))
         })
     })?;
     Ok(std::mem::take(&mut lock(&done)))
 }
 
-/// Copies a frame that suits into its tensor's output. Whatever goes wrong will go wrong again on the usual way.
+/// Copies a frame that suits into its tensor's output. Errors are dropped, since the CPU's parser then
+/// takes the tensor, meets the same fault and reports it.
 fn upload<Data>(
     engine: &Engine,
     index: usize,
     input: &Input<'_>,
     place: Place<'_, Data>,
-) -> Option<Arrival<Data>> {
+) -> Option<UploadedFrame<Data>> {
     let (frame, outline) =
         (input.bytes, may_suit(input).then(|| hct::outline(input.bytes, &input.options))??);
     let len = 4 * outline.rows * outline.cols;
     // Memory is taken only for a frame that is long enough to bear out its header.
     let is_borne_out = (outline.len / 4..=len).contains(&frame.len());
-    if !is_borne_out || outline.shortest <= SHORT_PAYLOAD || outline.fragments > MOST_FRAGMENTS {
+    if !is_borne_out || outline.shortest <= SHORT_PAYLOAD || outline.fragments > MAX_FRAGMENTS {
         return None;
     }
     u32::try_from(outline.len.max(len / 4)).ok()?;
@@ -175,12 +177,12 @@ fn upload<Data>(
         output.set(target.address());
         engine.upload(frame, target)
     });
-    Some(Arrival { data: data.ok()?, index, outline, frame_len: frame.len(), output: output.get() })
+    Some(UploadedFrame { data: data.ok()?, index, outline, frame_len: frame.len(), output: output.get() })
 }
 
 /// Queues the inverse DCTs. Tensors of one shape that lie end to end share their launches.
-fn invert<Data>(engine: &Engine, group: &[Arrival<Data>]) -> Result<()> {
-    let sides = |arrival: &Arrival<Data>| (arrival.outline.rows, arrival.outline.cols);
+fn invert<Data>(engine: &Engine, group: &[UploadedFrame<Data>]) -> Result<()> {
+    let sides = |frame: &UploadedFrame<Data>| (frame.outline.rows, frame.outline.cols);
     let runs = group.chunk_by(|a, b| {
         engine.spans_allocations() && sides(a) == sides(b) && a.output + 4 * a.positions() as u64 == b.output
     });
@@ -192,7 +194,7 @@ fn invert<Data>(engine: &Engine, group: &[Arrival<Data>]) -> Result<()> {
     })
 }
 
-impl Station {
+impl UnzstdWorker {
     fn new(gpu: &Gpu) -> Result<Self> {
         let (check, expand) =
             (shipped(gpu, "hct_check_streams", PTX)?, shipped(gpu, "hct_expand_streams", PTX)?);
@@ -211,24 +213,24 @@ impl Station {
     fn serve<Data>(
         &mut self,
         engine: &Engine,
-        arrivals: &Arrivals<Data>,
+        queue: &UploadQueue<Data>,
         done: &Mutex<Vec<Option<Decoded<Data>>>>,
     ) -> Result<()> {
         loop {
-            let mut arrivals = lock(arrivals);
-            let Some(first) = arrivals.next() else { return Ok(()) };
-            let room = LEAST_ROOM.max(first.positions() * 3 / 2);
-            let (mut used, mut group) = (first.room(), vec![first]);
-            while used < room
-                && let Some(arrival) = arrivals.next_if(|arrival| used + arrival.room() <= room)
+            let mut queue = lock(queue);
+            let Some(first) = queue.next() else { return Ok(()) };
+            let budget = MIN_GROUP_SCRATCH.max(first.positions() * 3 / 2);
+            let (mut used, mut group) = (first.scratch_len(), vec![first]);
+            while used < budget
+                && let Some(frame) = queue.next_if(|frame| used + frame.scratch_len() <= budget)
             {
-                used += arrival.room();
-                group.push(arrival);
+                used += frame.scratch_len();
+                group.push(frame);
             }
-            drop(arrivals);
+            drop(queue);
 
-            group.sort_by_key(|arrival| arrival.output);
-            let verdicts = self.expand(&group, room / 3);
+            group.sort_by_key(|frame| frame.output);
+            let verdicts = self.expand(&group, budget / 3);
             // Even after an error, nothing may write to the outputs once they are dropped.
             self.stream.synchronize()?;
             let mut verdicts = match verdicts {
@@ -237,7 +239,7 @@ impl Station {
             };
             group.retain(|_| verdicts.next() == Some(true));
             let queued = invert(engine, &group);
-            for Arrival { index, outline, data, .. } in group {
+            for UploadedFrame { index, outline, data, .. } in group {
                 lock(done)[index] = Some(Decoded { shape: outline.shape, data });
             }
             queued?;
@@ -245,10 +247,10 @@ impl Station {
     }
 
     /// Turns each frame into its tensor's coefficients, and says which were sound.
-    fn expand<Data>(&mut self, group: &[Arrival<Data>], limit: usize) -> Result<Vec<bool>> {
+    fn expand<Data>(&mut self, group: &[UploadedFrame<Data>], limit: usize) -> Result<Vec<bool>> {
         let (gpu, stream) = (self.codec.gpu(), &self.stream);
         let head_len = (group.len() * size_of::<Job>()).next_multiple_of(MARGIN);
-        let len = head_len + group.iter().map(Arrival::room).sum::<usize>();
+        let len = head_len + group.iter().map(UploadedFrame::scratch_len).sum::<usize>();
         // An outgrown buffer is freed before its successor is made.
         let scratch = match self.scratch.take().filter(|scratch| scratch.len() >= len) {
             Some(scratch) => scratch,
@@ -257,24 +259,24 @@ impl Station {
         let scratch = self.scratch.insert(scratch).slice(..);
 
         let (mut jobs, mut items, mut at, mut blocks) = (Vec::new(), Vec::new(), head_len, 0);
-        for arrival in group {
-            let Outline { kept, first, later, fragments, len, .. } = arrival.outline;
-            let positions = arrival.positions();
-            let start = at + arrival.ranks_len() + MARGIN + positions.div_ceil(8) % 2;
+        for frame in group {
+            let Outline { kept, first, later, fragments, len, .. } = frame.outline;
+            let positions = frame.positions();
+            let start = at + frame.ranks_len() + MARGIN + positions.div_ceil(8) % 2;
             let [positions, kept, first, later, fragments] =
                 [positions, kept, first, later.max(1), fragments].map(|count| count as u32);
             let [stream, ranks] = [start, at].map(|offset| scratch.address() + offset as u64);
             let counts = Job { positions, kept, first, later, fragments, ..Job::zeroed() };
-            jobs.push(Job { stream, ranks, output: arrival.output, first_block: blocks, ..counts });
+            jobs.push(Job { stream, ranks, output: frame.output, first_block: blocks, ..counts });
             items.push(Item::new(
-                arrival.output(gpu)?.slice(..arrival.frame_len),
+                frame.output(gpu)?.slice(..frame.frame_len),
                 scratch.slice(start..start + len),
             ));
-            (at, blocks) = (at + arrival.room(), blocks + positions.div_ceil(BLOCK as u32));
+            (at, blocks) = (at + frame.scratch_len(), blocks + positions.div_ceil(BLOCK as u32));
         }
         let lens = self.codec.clone().scratch_limit(limit).decompress(Format::Zstd, &mut items, stream)?;
-        for ((job, arrival), len) in jobs.iter_mut().zip(group).zip(lens) {
-            job.is_misshapen = u32::from(len != Ok(arrival.outline.len));
+        for ((job, frame), len) in jobs.iter_mut().zip(group).zip(lens) {
+            job.is_misshapen = u32::from(len != Ok(frame.outline.len));
         }
 
         send(stream, &jobs, scratch)?;

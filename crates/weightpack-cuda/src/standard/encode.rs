@@ -15,8 +15,8 @@ use crate::{Result, Stream};
 /// `BLOCK` and the size of `Slot` in `zstd_matches.cuh`.
 const BLOCK: usize = 64 << 10;
 const SLOT: usize = 235_968;
-const MOST_FRAME_HEADER: usize = 14;
-const MOST_HEADERS: usize = MOST_FRAME_HEADER + BlockHeader::LEN;
+const MAX_FRAME_HEADER: usize = 14;
+const MAX_HEADERS: usize = MAX_FRAME_HEADER + BlockHeader::LEN;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -62,7 +62,7 @@ impl Delivery {
 
 /// The most that [`Codec::compress`] makes of `len` bytes.
 pub fn compress_bound(len: usize) -> usize {
-    len.saturating_add(MOST_FRAME_HEADER + BlockHeader::LEN * len.div_ceil(BLOCK).max(1))
+    len.saturating_add(MAX_FRAME_HEADER + BlockHeader::LEN * len.div_ceil(BLOCK).max(1))
 }
 
 /// A block: its item, and its range in the item's input.
@@ -81,7 +81,7 @@ pub(super) fn encode(
     let blocks: Vec<Block> = items.iter().enumerate().flat_map(blocks_of).collect();
     let mut most = Budget::usable(codec.budget.work) / SLOT;
     if items.iter().any(|item| item.input.staged_len() + item.output.staged_len() > 0) {
-        most = most.min(Budget::usable(codec.budget.staging) / (2 * BLOCK + MOST_HEADERS));
+        most = most.min(Budget::usable(codec.budget.staging) / (2 * BLOCK + MAX_HEADERS));
     }
     let mut results = vec![Ok(0); items.len()];
     let even = blocks.len().div_ceil(blocks.len().div_ceil(most).max(1));
@@ -106,7 +106,7 @@ fn encode_wave(
     let to_host = wave.iter().filter(|(item, _)| items[*item].output.on_device().is_none());
     let staged = [
         inputs.iter().map(|input| input.staged_len()).sum(),
-        to_host.map(|(_, range)| range.len() + MOST_HEADERS).sum(),
+        to_host.map(|(_, range)| range.len() + MAX_HEADERS).sum(),
     ];
     let [staged_in, staged_out] = scratch.staging.carve(gpu, staged, budget.staging)?;
     let [records] = scratch.records.carve(gpu, [count * size_of::<Delivery>()], budget.records)?;

@@ -7,7 +7,7 @@ use crate::{DeviceSlice, Result, Stream};
 
 /// Parts shorter than this travel together, since a driver call costs as much as copying them.
 const SMALL: usize = 32 << 10;
-const MOST_TOGETHER: usize = 1 << 20;
+const MAX_TOGETHER: usize = 1 << 20;
 
 /// Copies values to the start of `to`. They must be in pageable memory, which the driver has read by the time it
 /// returns, or else stay as they are until the stream has been waited for.
@@ -56,7 +56,7 @@ pub(super) fn send_parts<'a>(
 ) -> Result<()> {
     let (mut gathered, mut at) = (Vec::new(), 0);
     for part in parts {
-        if part.len() >= SMALL || gathered.len() >= MOST_TOGETHER {
+        if part.len() >= SMALL || gathered.len() >= MAX_TOGETHER {
             send(stream, &gathered, to.slice(at - gathered.len()..))?;
             gathered.clear();
         }
@@ -77,7 +77,7 @@ pub(super) fn receive_parts(
     mut parts: &mut [(usize, &mut [u8])],
 ) -> Result<()> {
     while let Some(&(start, _)) = parts.first() {
-        let near = |(at, part): &&(usize, &mut [u8])| part.len() < SMALL && at - start < MOST_TOGETHER;
+        let near = |(at, part): &&(usize, &mut [u8])| part.len() < SMALL && at - start < MAX_TOGETHER;
         let together;
         (together, parts) = parts.split_at_mut(parts.iter().take_while(near).count().max(1));
         match together {

@@ -1,37 +1,8 @@
-//! Tells apart the formats that share the name.
+//! Whether a file is HCT at all.
 
-use super::{envelope, model, v3_header, wrapper};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Container {
-    Hctn,
-    Htns,
-    Zstd,
-    /// A safetensors header, whatever its dtypes.
-    Model,
-    /// A known format that is not read, by its name.
-    Unread(&'static str),
-    /// The V3 envelope has no magic number, so it is whatever is left.
-    Envelope,
-}
-
-impl Container {
-    pub(super) fn of(bytes: &[u8]) -> Self {
-        match bytes {
-            [b'H', b'C', b'T', b'N', ..] => Self::Hctn,
-            [b'H', b'T', b'N', b'S', ..] => Self::Htns,
-            [b'I', b'H', b'C', b'T', ..] => Self::Unread("IHCT, the resumable model file,"),
-            [0, b'T', b'C', b'H', ..] | [b'H', b'C', b'T', 0, ..] => {
-                Self::Unread("the draft specification's container (magic 0x48435400)")
-            }
-            [0x28, 0xb5, 0x2f, 0xfd, ..] => Self::Zstd,
-            // A stream's checksum can by chance look like the start of a safetensors header.
-            _ if bytes.get(18..22) == Some(v3_header::F16_MAGIC) => Self::Envelope,
-            [_, _, _, _, 0, 0, 0, 0, json @ ..] if json.trim_ascii_start().starts_with(b"{") => Self::Model,
-            _ => Self::Envelope,
-        }
-    }
-}
+use super::container::Container;
+use super::v3_header::starts_stream;
+use super::{model, wrapper};
 
 /// Whether a file belongs to the HCT family, damaged files and variants that are not read included.
 ///
@@ -44,9 +15,4 @@ pub fn is_hct(start: &[u8]) -> bool {
         Container::Zstd => wrapper::head(start).is_ok_and(|head| starts_stream(&head)),
         Container::Envelope => starts_stream(start),
     }
-}
-
-/// Whether the bytes start as a V3 stream does.
-pub(super) fn starts_stream(start: &[u8]) -> bool {
-    envelope::Head::parse(start).is_ok_and(|head| v3_header::is_plausible(&head))
 }

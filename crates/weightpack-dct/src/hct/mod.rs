@@ -20,6 +20,7 @@
 mod bitmap;
 mod bytes;
 mod checks;
+mod container;
 mod detect;
 mod envelope;
 mod hctn;
@@ -53,7 +54,7 @@ pub use {
 };
 
 use crate::error::{Result, ensure, error};
-use detect::Container;
+use container::Container;
 
 /// How to read a tensor.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::bytes::Reader;
-use super::detect::Container;
+use super::container::Container;
 use super::{ReadOptions, Tensor};
 use crate::error::{Result, ensure, error};
 

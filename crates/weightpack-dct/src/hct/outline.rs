@@ -1,6 +1,6 @@
 //! What a wrapped stream must look like, told from its first bytes, for a GPU that unwraps and checks it alone.
 
-use super::detect::Container;
+use super::container::Container;
 use super::envelope::{Head, RECORD_LEN};
 use super::v3_header::{Counts, DETAIL_FIELDS, Header};
 use super::{Layout, ReadOptions, wrapper};

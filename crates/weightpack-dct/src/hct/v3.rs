@@ -9,7 +9,7 @@ use super::checks::{Checks, Fragment};
 use super::envelope::{self, Fragments, Head};
 use super::spectrum::Storage;
 use super::v3_header::{self, BITMAP_FIELDS, Counts, DETAIL_FIELDS, Header, LIST_FIELDS};
-use super::{Content, Layout, ReadOptions, Spectrum, Tensor, bitmap, detect};
+use super::{Content, Layout, ReadOptions, Spectrum, Tensor, bitmap};
 use crate::error::{Result, ensure, error, zeroed};
 
 pub(super) fn parse<'a>(stream: Cow<'a, [u8]>, zstd: bool, options: &ReadOptions) -> Result<Tensor<'a>> {
@@ -27,7 +27,7 @@ pub(super) fn parse<'a>(stream: Cow<'a, [u8]>, zstd: bool, options: &ReadOptions
         })
     };
     let payloads = envelope::payloads(&stream, options.fragments, verify).map_err(|error| {
-        let ours = stream.len() < Head::LEN || detect::starts_stream(&stream);
+        let ours = stream.len() < Head::LEN || v3_header::starts_stream(&stream);
         if ours { error } else { error!(NotHct, "not an HCT file") }
     })?;
     let header = header?;

@@ -186,7 +186,7 @@ fn magic_digit(head: &Head<'_>) -> Option<char> {
 }
 
 /// Whether this is the start of a V3 stream rather than of some other file.
-pub(super) fn is_plausible(head: &Head<'_>) -> bool {
+fn is_plausible(head: &Head<'_>) -> bool {
     let Head { fragments, first, payload } = head;
     if magic_digit(head).is_some() || payload.len() == first.len && bytes::checksum(payload) == first.checksum
     {
@@ -197,4 +197,9 @@ pub(super) fn is_plausible(head: &Head<'_>) -> bool {
     let hashed = (12..=52).contains(&first.checksum.count_ones());
     let fits = count > 0 && (count as u64 * 17).div_ceil(8) + 4 <= first.len as u64;
     *fragments > 0 && first.index == 0 && first.flags == 0 && hashed && fits
+}
+
+/// Whether the bytes start as a V3 stream does.
+pub(super) fn starts_stream(start: &[u8]) -> bool {
+    Head::parse(start).is_ok_and(|head| is_plausible(&head))
 }

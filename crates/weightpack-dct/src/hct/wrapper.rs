@@ -3,9 +3,9 @@
 use weightpack_zstd::Error as ZstdError;
 use weightpack_zstd::format::{BlockHeader, Frame, MAGIC, MAX_BLOCK_SIZE};
 
+use super::ReadOptions;
 use super::envelope::Head;
-use super::v3_header::Header;
-use super::{ReadOptions, detect};
+use super::v3_header::{Header, starts_stream};
 use crate::Error;
 use crate::error::{Result, ensure, error, zeroed};
 
@@ -15,7 +15,7 @@ pub(super) const MAX_EXPANSION: usize = MAX_BLOCK_SIZE / 4;
 /// Decodes the frame around a V3 stream, and stops where the stream's own header says it must end.
 pub(super) fn unwrap(frame: &[u8], options: &ReadOptions, mut buffer: Vec<u8>) -> Result<Vec<u8>> {
     let start = head(frame)?;
-    ensure!(detect::starts_stream(&start), NotHct, "this Zstandard frame does not hold an HCT stream");
+    ensure!(starts_stream(&start), NotHct, "this Zstandard frame does not hold an HCT stream");
     let head = Head::parse(&start)?;
     let limit = Header::parse(&head, options)?.max_stream_len(&head);
     // With some slack, a slightly long stream gets as far as the error that names its fault.

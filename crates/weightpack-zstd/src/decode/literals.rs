@@ -11,7 +11,7 @@ use crate::bits;
 use crate::cpu::{Cpu, dispatch};
 use crate::error::{Error, Result};
 use crate::format;
-use crate::hint::pinned_at;
+use crate::hint::opaque_pointer;
 
 /// Look-ups between refills: five codes of 11 bits fit the 56 bits that a refill guarantees.
 const ROUND: usize = 5;
@@ -205,7 +205,7 @@ impl Progress {
                             lane.window = lane.window.wrapping_shl(entry[2].into());
                             let count = usize::from(entry[3]);
                             cursor.copy_from_nonoverlapping(entry.as_ptr(), 2);
-                            *cursor = pinned_at(cursor.add(count)).cast_mut();
+                            *cursor = opaque_pointer(cursor.add(count)).cast_mut();
                         }
                     }
                     for lane in &mut lanes {

@@ -22,7 +22,7 @@ pub const RECORDS_LEN: usize =
     size_of::<Task>() + size_of::<Survey>() + size_of::<Piece>() + size_of::<Outcome>();
 /// A CPU core hashes about as fast as this many warps, so only a frame that is at least such a part of its
 /// wave is worth reading back.
-const MOST_LONG_FRAMES: usize = 12;
+const MAX_LONG_FRAMES: usize = 12;
 pub const SHORTEST_LONG_FRAME: usize = 256 << 10;
 /// `TEAMS`, `CHASE_THREADS` and `CHASE_DEPTH` in the kernels.
 const BLOCKS_A_WARP: usize = 8;
@@ -66,7 +66,7 @@ impl<'a> Frames<'a> {
         pinned: &'a mut Vec<PinnedBuffer>,
     ) -> Result<Self> {
         let total: usize = outputs.iter().map(|output| output.len()).sum();
-        let longest = (total / MOST_LONG_FRAMES).clamp(SHORTEST_LONG_FRAME, u32::MAX as usize);
+        let longest = (total / MAX_LONG_FRAMES).clamp(SHORTEST_LONG_FRAME, u32::MAX as usize);
         Ok(Self { outputs, ..Self::sized(call, outputs.len(), total, longest, records, work, pinned)? })
     }
 

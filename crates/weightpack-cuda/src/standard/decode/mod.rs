@@ -21,7 +21,7 @@ use frames::{Frames, RECORDS_LEN};
 use records::{Outcome, Task};
 
 /// Long host inputs gain nothing from crossing in larger parts than this.
-const MOST_WINDOW: usize = 128 << 20;
+const MAX_WINDOW: usize = 128 << 20;
 
 /// What stays the same throughout a call.
 #[derive(Clone, Copy)]
@@ -73,7 +73,7 @@ impl Call<'_> {
         };
         let streams = items.len() == 1 && self.format != Format::Lz4Block;
         let window = match room {
-            Some(room) if streams => input_len.min(room).min(MOST_WINDOW),
+            Some(room) if streams => input_len.min(room).min(MAX_WINDOW),
             Some(room) if input_len <= room => input_len,
             _ => return Ok(vec![Err(self.over_limit())]),
         };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::{DeviceBuffer, DeviceSlice, Gpu, Result, Stream};
 
 /// Bytes move to the front in steps that do not overlap. Spare room keeps the steps to this many.
-const MOST_STEPS: usize = 16;
+const MAX_STEPS: usize = 16;
 
 #[derive(Debug)]
 pub struct Slide {
@@ -27,14 +27,14 @@ impl Slide {
     pub fn with_room(&mut self, room: usize, expected: usize, stream: &Stream) -> Result<DeviceSlice<'_>> {
         let len = self.live.len();
         if self.live.end + room > self.buffer.len() {
-            if len + len / MOST_STEPS + room <= self.buffer.len() {
+            if len + len / MAX_STEPS + room <= self.buffer.len() {
                 for at in (0..len).step_by(self.live.start) {
                     let step = at..len.min(at + self.live.start);
                     stream.copy(self.live().slice(step.clone()), self.buffer.slice(step))?;
                 }
             } else {
                 let most = expected.max(len + room);
-                let larger = stream.gpu().allocate(most + most / MOST_STEPS)?;
+                let larger = stream.gpu().allocate(most + most / MAX_STEPS)?;
                 if len > 0 {
                     stream.copy(self.live(), larger.slice(..len))?;
                 }

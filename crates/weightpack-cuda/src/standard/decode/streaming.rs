@@ -17,7 +17,7 @@ use crate::standard::{Codec, Format, ItemError, ItemResult};
 use crate::{DeviceBuffer, DeviceSlice, PinnedBuffer, Result, Stream};
 
 /// The most content of a round, unless one block has more or the scratch limit is low.
-const MOST_ROUND: usize = 32 << 20;
+const MAX_ROUND: usize = 32 << 20;
 /// A frame that has lost its start stays too long for the GPU to hash.
 const LEAST_WINDOW: u64 = 2 * SHORTEST_LONG_FRAME as u64;
 
@@ -126,7 +126,7 @@ impl StreamDecoder {
     /// Returns the length of the new content.
     fn round(&mut self, codec: &Codec, stream: &Stream, scratch: &mut Scratch) -> Result<ItemResult> {
         let Scratch { records, work, pinned, .. } = scratch;
-        let (format, most) = (self.format, codec.budget.staging.min(MOST_ROUND));
+        let (format, most) = (self.format, codec.budget.staging.min(MAX_ROUND));
         let call = Call { codec, format, writes: true, stream };
         let (input, kept) = (self.input.live(), self.content.live().len());
         let mut task = Task {

@@ -6,7 +6,7 @@ use super::{Machine, Sequence, resolve};
 use crate::copy::{self, WIDE};
 use crate::cpu::{Cpu, Simd, dispatch};
 use crate::decode::fse::{FseTable, State};
-use crate::hint::{pinned, pinned_at, unlikely};
+use crate::hint::{opaque, opaque_pointer, unlikely};
 
 /// The share of recent offsets, out of 256, from which a branch on them is mispredicted too often.
 const MANY_RECENT: u32 = 48;
@@ -86,7 +86,7 @@ impl Reader {
             let mut window = u64::from_le(word).wrapping_shr(((self.position | 56) - total) as u32);
             self.position -= total;
             // Reading each count again where it is used takes fewer instructions than keeping it.
-            let [ll, of, ml] = [pinned_at(ll), pinned_at(of), pinned_at(ml)];
+            let [ll, of, ml] = [opaque_pointer(ll), opaque_pointer(of), opaque_pointer(ml)];
 
             let take = |window: &mut u64, count: u32| {
                 let value = simd.low_bits(*window, count);
@@ -95,11 +95,11 @@ impl Reader {
             };
             let mut extras = window.wrapping_shr(sums);
             let mut value = |state: *const State| {
-                pinned(((*state).base + take(&mut extras, (*state).extra_bits()) as u32) as usize)
+                opaque(((*state).base + take(&mut extras, (*state).extra_bits()) as u32) as usize)
             };
             let (literals, length, field) = (value(ll), value(ml), value(of));
             let mut follow = |state: *const State| {
-                pinned_at(state.offset(
+                opaque_pointer(state.offset(
                     isize::from((*state).distance) + take(&mut window, (*state).state_bits()) as isize,
                 ))
             };
@@ -113,7 +113,7 @@ impl Reader {
                 field - 3
             } else {
                 unlikely();
-                resolve(&mut self.recent, pinned(field), literals)
+                resolve(&mut self.recent, opaque(field), literals)
             };
             Some(Sequence { literals, offset, length })
         }
@@ -177,7 +177,7 @@ impl<'a> Writer<'a> {
             if length <= offset {
                 copy::wide(source, target, length);
             } else if offset >= WIDE {
-                copy::wide(pinned_at(source), target, length);
+                copy::wide(opaque_pointer(source), target, length);
             } else if offset != 0 {
                 copy::periodic(simd, target, offset, length);
             } else {

@@ -103,14 +103,14 @@ fn choose(
 #[inline(always)]
 fn write_stream(simd: impl Simd, sequences: &[Coded], [ll, of, ml]: [&FseEncoder; 3], out: &mut Vec<u8>) {
     const BATCH: usize = 256;
-    const MOST_BITS: usize = 26 + 63;
+    const MAX_BITS: usize = 26 + 63;
     let Some((last, others)) = sequences.split_last() else { return };
-    let mut writer = BitWriter::new(out, MOST_BITS);
+    let mut writer = BitWriter::new(out, MAX_BITS);
     let [mut ll_state, mut of_state, mut ml_state] =
         [ll.start(last.bytes[0]), of.start(last.bytes[1]), ml.start(last.bytes[2])];
     put_long(&mut writer, last);
     for batch in others.rchunks(BATCH) {
-        writer.extend((batch.len() + 1) * MOST_BITS);
+        writer.extend((batch.len() + 1) * MAX_BITS);
         for sequence in batch.iter().rev() {
             let (bits, count) = of.step(simd, &mut of_state, sequence.bytes[1]);
             writer.put(bits, count);

@@ -6,7 +6,7 @@ use super::table::Table;
 use super::text::Text;
 use crate::cpu::Simd;
 use crate::encode::parse::{MIN_MATCH, Parse};
-use crate::hint::{pinned, unlikely};
+use crate::hint::{opaque, unlikely};
 
 /// The step grows by one for every this many bytes without a match.
 const SKIP_EVERY: usize = 128;
@@ -60,7 +60,7 @@ pub(super) fn find<const TRACK: bool>(
                     }
                     break (at + 1, end);
                 }
-                at = pinned(at + stride);
+                at = opaque(at + stride);
                 if at >= stop {
                     unlikely();
                     if at >= limit {
@@ -69,7 +69,7 @@ pub(super) fn find<const TRACK: bool>(
                     (stride, stop) = (stride + 1, limit.min(stop + SKIP_EVERY));
                 }
             };
-            let (found, end) = (pinned(found), pinned(end));
+            let (found, end) = (opaque(found), opaque(end));
             let start = found - text.behind(found, recent, out.anchor());
             out.push(start, recent, end - start);
             if end >= limit {

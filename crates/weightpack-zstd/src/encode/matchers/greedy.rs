@@ -7,7 +7,7 @@ use super::table::Table;
 use super::text::Text;
 use crate::cpu::Simd;
 use crate::encode::parse::{MIN_MATCH, Parse};
-use crate::hint::pinned;
+use crate::hint::opaque;
 
 /// The step grows by one for every `1 << SKIP_LOG` bytes without a match.
 const SKIP_LOG: u32 = 8;
@@ -40,7 +40,7 @@ pub(super) fn find<const WAYS: usize, const TRACK: bool>(
                 }
             }
             if length < MIN_MATCH {
-                at = pinned(at + 1 + ((at - out.anchor()) >> SKIP_LOG));
+                at = opaque(at + 1 + ((at - out.anchor()) >> SKIP_LOG));
                 continue;
             }
             older = if offset == recent { older } else { recent };

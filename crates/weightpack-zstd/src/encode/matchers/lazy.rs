@@ -7,12 +7,12 @@ use super::table::Table;
 use super::text::Text;
 use crate::cpu::Simd;
 use crate::encode::parse::{MIN_MATCH, Parse};
-use crate::hint::pinned;
+use crate::hint::opaque;
 
 /// The step grows by one for every `1 << SKIP_LOG` bytes without a match.
 const SKIP_LOG: u32 = 8;
 /// Skips of this many positions or more are never entered.
-const MOST_ENTERED: usize = 12;
+const MAX_ENTERED: usize = 12;
 
 /// What a later match must gain for each position that it leaves as a literal, in quarters of one.
 const DELAY: isize = 2;
@@ -66,14 +66,14 @@ pub(super) fn find<const WAYS: usize, const TRACK: bool>(
             }
             if best.length < MIN_MATCH {
                 let skipped = (at - out.anchor()) >> SKIP_LOG;
-                if thorough && (1..MOST_ENTERED).contains(&skipped) {
+                if thorough && (1..MAX_ENTERED).contains(&skipped) {
                     rows.enter_all(at + 1, at + 1 + skipped);
                 }
-                at = pinned(at + 1 + skipped);
+                at = opaque(at + 1 + skipped);
                 continue;
             }
             while at < found + patience && best.length < good && at + 1 < limit {
-                at = pinned(at + 1);
+                at = opaque(at + 1);
                 let mut next = rows.search(at);
                 repeat_beats(simd, text, at, older, &mut next);
                 repeat_beats(simd, text, at, recent, &mut next);

@@ -4,7 +4,7 @@
 use super::table::Slots;
 use super::text::Text;
 use crate::cpu::Simd;
-use crate::hint::pinned;
+use crate::hint::opaque;
 
 /// How many positions ahead rows are prefetched.
 const LOOKAHEAD: usize = 8;
@@ -59,13 +59,13 @@ impl<S: Simd, const WAYS: usize, const TRACK: bool> Rows<'_, S, WAYS, TRACK> {
         unsafe {
             if from + 2 * ENDS < to {
                 for at in from..from + ENDS {
-                    self.enter(pinned(at));
+                    self.enter(opaque(at));
                 }
                 from = to - ENDS;
             }
             while from < to {
                 self.enter(from);
-                from = pinned(from + 1);
+                from = opaque(from + 1);
             }
         }
     }

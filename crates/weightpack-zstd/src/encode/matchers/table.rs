@@ -6,13 +6,13 @@
 //! distance is only a guess, to be checked against the text; in return no table ever overflows.
 #![allow(unsafe_code)]
 
-use crate::hint::pinned;
+use crate::hint::opaque;
 
 /// The farthest that stamps are trusted: one unlike candidate in 256 then passes for a like one.
 pub(in crate::encode) const MAX_REACH: usize = 1 << 24;
 
 /// The writes to a copy of a table that are tracked, to be undone one by one.
-const MOST_TRACKED: usize = 4096;
+const MAX_TRACKED: usize = 4096;
 
 /// Turns the first few bytes of a word into a key.
 #[derive(Clone, Copy, Default)]
@@ -80,7 +80,7 @@ impl Table {
 
     /// Becomes a copy of `original`, which must be the same table at every call.
     pub fn rewind(&mut self, original: &Self) {
-        if self.tracked && self.written.len() < MOST_TRACKED {
+        if self.tracked && self.written.len() < MAX_TRACKED {
             let (lines, slots) = (self.ways.div_ceil(16), self.written.iter().map(|&slot| slot as usize));
             for slot in slots {
                 let first = slot * self.ways / 16;
@@ -94,13 +94,13 @@ impl Table {
             (self.hash, self.ways) = (original.hash, original.ways);
         }
         self.written.clear();
-        self.written.reserve_exact(MOST_TRACKED);
+        self.written.reserve_exact(MAX_TRACKED);
         self.tracked = true;
     }
 
     /// Whether it is worth tracking the writes for `len` more bytes.
     pub fn tracks(&self, len: usize) -> bool {
-        self.tracked && len <= 2 * MOST_TRACKED
+        self.tracked && len <= 2 * MAX_TRACKED
     }
 
     #[inline(always)]
@@ -123,7 +123,7 @@ impl<const WAYS: usize, const TRACK: bool> Slots<'_, WAYS, TRACK> {
     #[inline(always)]
     pub fn find(&mut self, word: u64, position: usize) -> (&mut [u32; WAYS], u32) {
         let (slot, hash) = self.hash.key(word);
-        if TRACK && self.written.len() < MOST_TRACKED.min(self.written.capacity()) {
+        if TRACK && self.written.len() < MAX_TRACKED.min(self.written.capacity()) {
             self.written.push(slot as u32);
         }
         // SAFETY: `Table::reset` made the hash for this number of slots.
@@ -145,7 +145,7 @@ impl<const TRACK: bool> Slots<'_, 1, TRACK> {
     pub fn swap(&mut self, word: u64, position: usize) -> usize {
         let ([entry], stamp) = self.find(word, position);
         let distance = stamp.wrapping_sub(std::mem::replace(entry, stamp));
-        pinned(distance as usize)
+        opaque(distance as usize)
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 
 use crate::cpu::Simd;
 use crate::encode::parse::MIN_MATCH;
-use crate::hint::{pinned, unlikely};
+use crate::hint::{opaque, unlikely};
 
 /// History, then the bytes to match, which run to the end.
 #[derive(Clone, Copy)]
@@ -59,7 +59,7 @@ impl<'a> Text<'a> {
                 if common < 32 {
                     return at + common;
                 }
-                at = pinned(at + 32);
+                at = opaque(at + 32);
             }
             unlikely();
             while at < self.0.len() && self.bytes::<1>(at) == self.earlier::<1>(at, offset) {
@@ -75,7 +75,7 @@ impl<'a> Text<'a> {
     /// `at <= len`.
     #[inline(always)]
     pub unsafe fn confirm(self, simd: impl Simd, at: usize, offset: usize) -> Option<usize> {
-        let offset = pinned(offset);
+        let offset = opaque(offset);
         // SAFETY: the caller's promise, and the offset is checked first.
         unsafe {
             if offset.wrapping_sub(1) < at {
