@@ -62,12 +62,15 @@ functions! {
     cuCtxGetCurrent(context: *mut Handle);
     cuCtxPushCurrent_v2(context: Handle);
     cuCtxPopCurrent_v2(context: *mut Handle);
+    cuThreadExchangeStreamCaptureMode(mode: *mut c_int);
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     cuMemAlloc_v2(address: *mut u64, len: usize);
     cuMemFree_v2(address: u64);
     cuPointerGetAttribute(value: *mut c_void, attribute: c_int, address: u64);
     cuMemHostRegister_v2(memory: *mut c_void, len: usize, flags: c_uint);
     cuMemHostUnregister(memory: *mut c_void);
+    cuMemHostAlloc(memory: *mut *mut c_void, len: usize, flags: c_uint);
+    cuMemFreeHost(memory: *mut c_void);
     cuMemHostGetDevicePointer_v2(address: *mut u64, memory: *mut c_void, flags: c_uint);
     cuMemcpyHtoDAsync_v2(to: u64, from: *const c_void, len: usize, stream: Handle);
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, len: usize, stream: Handle);
@@ -76,6 +79,7 @@ functions! {
     cuStreamCreate(stream: *mut Handle, flags: c_uint);
     cuStreamDestroy_v2(stream: Handle);
     cuStreamSynchronize(stream: Handle);
+    cuStreamIsCapturing(stream: Handle, status: *mut c_int);
     cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
     cuEventCreate(event: *mut Handle, flags: c_uint);
     cuEventDestroy_v2(event: Handle);

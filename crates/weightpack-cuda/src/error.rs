@@ -36,6 +36,15 @@ pub enum Error {
         /// The bytes that were free.
         free: u64,
     },
+    /// The system would not page-lock this much host memory. The GPU stays usable.
+    #[error(
+        "{needed} bytes of host memory could not be pinned: too little is free, or the system limits pinned \
+         memory, as WSL does"
+    )]
+    OutOfPinnedMemory {
+        /// The bytes asked for.
+        needed: u64,
+    },
     /// Memory or a stream belongs to another GPU, or to none.
     #[error("the memory or stream does not belong to CUDA device {0}")]
     WrongDevice(usize),

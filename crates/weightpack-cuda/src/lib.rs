@@ -3,6 +3,8 @@
 //! Nothing here links to CUDA. [`Gpu::open`] loads the driver, and fails with an error that says what is
 //! missing. All work happens in the device's primary context, the one that PyTorch and the CUDA runtime
 //! use. Each call makes it current for its own duration only, so any thread may call and drop anything.
+//! Dropping memory first waits for the work that was queued through this crate. No call disturbs a CUDA graph that
+//! another thread is capturing on a non-blocking stream, as PyTorch's are.
 //!
 //! | Module | Does |
 //! |---|---|
@@ -26,6 +28,7 @@ mod error;
 pub mod filter;
 mod gpu;
 pub mod hct;
+mod in_flight;
 mod memory;
 mod module;
 mod nvrtc;

@@ -24,13 +24,13 @@ struct Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         if self.address != 0 {
-            // SAFETY: the address came from `cuMemAlloc`, and the driver waits for work that still uses it.
-            let _ = self.gpu.with(|driver| unsafe { driver.cuMemFree_v2(self.address) });
+            // SAFETY: the address came from `cuMemAlloc`, and the work that used it has ended.
+            let _ = self.gpu.when_idle(|driver| unsafe { driver.cuMemFree_v2(self.address) });
         }
     }
 }
 
-/// Device memory, aligned to 256 bytes, that is freed on drop.
+/// Device memory, aligned to 256 bytes, that is freed on drop, once the work queued through this crate has ended.
 #[derive(Debug)]
 pub struct DeviceBuffer {
     allocation: Arc<Allocation>,

@@ -57,8 +57,8 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // SAFETY: no kernel refers to the module any more, and the driver waits for those that still run.
-        let _ = self.gpu.with(|driver| unsafe { driver.cuModuleUnload(self.handle) });
+        // SAFETY: no kernel refers to the module any more, and those that were queued have ended.
+        let _ = self.gpu.when_idle(|driver| unsafe { driver.cuModuleUnload(self.handle) });
     }
 }
 
@@ -69,10 +69,10 @@ impl Kernel {
 
     /// Lets launches have more than 48 KiB of shared memory, up to the GPU's limit.
     pub(crate) fn allow_shared(&self, bytes: u32) -> Result<()> {
-        const MOST_DYNAMIC_SHARED: i32 = 8;
+        const MAX_DYNAMIC_SHARED: i32 = 8;
         // SAFETY: the function's module is loaded.
         self.gpu().with(|driver| unsafe {
-            driver.cuFuncSetAttribute(self.handle, MOST_DYNAMIC_SHARED, bytes as i32)
+            driver.cuFuncSetAttribute(self.handle, MAX_DYNAMIC_SHARED, bytes as i32)
         })
     }
 

@@ -5,10 +5,10 @@ use std::ffi::c_uint;
 use std::time::Duration;
 
 use crate::driver::{Handle, output};
+use crate::in_flight::NO_TIMING;
 use crate::{DeviceSlice, Gpu, Result};
 
 const NON_BLOCKING: c_uint = 1;
-const NO_TIMING: c_uint = 2;
 
 /// A queue of work on a GPU.
 #[derive(Debug)]
@@ -31,7 +31,10 @@ impl Gpu {
         // SAFETY: the pointer is to a local.
         let handle =
             self.with(|driver| output(|stream| unsafe { driver.cuStreamCreate(stream, NON_BLOCKING) }))?;
-        Ok(Stream { gpu: self.clone(), handle, owned: true })
+        // SAFETY: the stream is this context's, and only dropping the result destroys it.
+        let mut stream = unsafe { self.borrow_stream(handle) };
+        stream.owned = true;
+        Ok(stream)
     }
 
     /// Creates an event for [`Stream::mark`]. It keeps no time, which makes it cheaper.
@@ -43,7 +46,8 @@ impl Gpu {
 
     /// The legacy default stream.
     pub fn default_stream(&self) -> Stream {
-        Stream { gpu: self.clone(), handle: 0, owned: false }
+        // SAFETY: every context has this stream for as long as it lives.
+        unsafe { self.borrow_stream(0) }
     }
 
     /// Borrows a `CUstream` or `cudaStream_t` that something else created.
@@ -52,6 +56,10 @@ impl Gpu {
     ///
     /// It must be a stream of this GPU's primary context, and outlive the result.
     pub unsafe fn borrow_stream(&self, handle: usize) -> Stream {
+        if let Ok(in_flight) = self.in_flight() {
+            // SAFETY: the caller's duty.
+            unsafe { in_flight.hold(handle) };
+        }
         Stream { gpu: self.clone(), handle, owned: false }
     }
 }
@@ -119,6 +127,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        let _ = self.gpu.with(|driver| self.gpu.in_flight()?.let_go(driver, self.handle));
         if self.owned {
             // SAFETY: the stream is ours. The driver lets queued work finish.
             let _ = self.gpu.with(|driver| unsafe { driver.cuStreamDestroy_v2(self.handle) });

@@ -2,6 +2,7 @@
 // something waits for it, every call needs the right context, and each misuse aborts.
 //
 // MOCK_CUDA_DEVICES, MOCK_CUDA_MEMORY, MOCK_CUDA_SHARED, MOCK_CUDA_VERSION and MOCK_CUDA_MAJOR change what it reports.
+// MOCK_CUDA_PINNED limits one pinned allocation, and MOCK_CUDA_REGISTER=0 makes it unable to register host memory.
 #include <cstdlib>
 #include <deque>
 #include <memory>
@@ -13,7 +14,7 @@
 
 namespace {
 
-enum Status { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NOT_FOUND = 500 };
+enum Status { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NOT_FOUND = 500, NOT_SUPPORTED = 801 };
 
 long setting(const char* name, long usual) {
     const char* text = std::getenv(name);
@@ -64,6 +65,10 @@ thread_local std::vector<Context*> current;
 std::set<Place*> streams;
 std::map<uint64_t, Allocation> device_memory, pinned_memory;
 std::map<Binder*, unsigned> allowed_shared;
+Place *newest_stream, *captured_stream;
+thread_local int capture_mode;
+std::multimap<std::string*, Binder*> module_functions;
+std::map<Binder*, long> queued_launches;
 long objects;  // streams, events, modules and registrations
 
 Context& context() {
@@ -77,9 +82,26 @@ std::shared_ptr<Queue> queue_of(Place* stream) {
     return stream->queue;
 }
 
-void finish_all() {
-    for (Place* stream : streams) stream->queue->run_to(stream->queue->end());
-    context().default_queue->run_to(context().default_queue->end());
+// As while another thread captures a graph in the global mode: only a relaxed thread may allocate, free or wait.
+void spare_capture(Place* waited_for = nullptr) {
+    require(!captured_stream || (capture_mode == 2 && waited_for != captured_stream), "a capture is invalidated");
+}
+
+// Modules that were loaded twice share their functions here, so a function is checked with the last of them.
+void require_unused(std::string* module) {
+    std::set<Binder*> functions;
+    for (const auto& [owner, function] : module_functions) if (owner == module) functions.insert(function);
+    module_functions.erase(module);
+    for (const auto& [owner, function] : module_functions) functions.erase(function);
+    for (Binder* function : functions) require(queued_launches[function] == 0, "a module is unloaded under a queued kernel");
+}
+
+Status pin(void* memory, size_t len) {
+    spare_capture();
+    if (len > size_t(setting("MOCK_CUDA_PINNED", 1L << 40))) return OUT_OF_MEMORY;
+    pinned_memory[uint64_t(memory)] = {&context(), len};
+    objects++;
+    return OK;
 }
 
 const Allocation* containing(const std::map<uint64_t, Allocation>& memory, uint64_t address, size_t len) {
@@ -131,7 +153,11 @@ API(cuCtxPushCurrent_v2, (Context* pushed), current.push_back(pushed))
 API(cuCtxPopCurrent_v2, (Context** popped), *popped = &context(); current.pop_back())
 API(cuMemGetInfo_v2, (size_t* free, size_t* total), *total = capacity(); *free = *total - context().used)
 
+API(cuThreadExchangeStreamCaptureMode, (int* mode), std::swap(*mode, capture_mode))
+API(cuStreamIsCapturing, (Place* stream, int* status), queue_of(stream); *status = stream && stream == captured_stream)
+
 API(cuMemAlloc_v2, (uint64_t* address, size_t len), {
+    spare_capture();
     void* memory;
     if (len == 0) return INVALID_VALUE;
     if (len > capacity() - context().used || posix_memalign(&memory, 256, len) != 0) return OUT_OF_MEMORY;
@@ -143,7 +169,7 @@ API(cuMemAlloc_v2, (uint64_t* address, size_t len), {
 
 API(cuMemFree_v2, (uint64_t address), {
     require(device_memory.count(address) && device_memory[address].context == &context(), "an invalid free");
-    finish_all();
+    spare_capture();
     context().used -= device_memory[address].len;
     device_memory.erase(address);
     std::free(reinterpret_cast<void*>(address));
@@ -155,8 +181,14 @@ API(cuPointerGetAttribute, (int* ordinal, int, uint64_t address), {
     *ordinal = allocation->context - contexts;
 })
 
-API(cuMemHostRegister_v2, (void* memory, size_t len, unsigned), pinned_memory[uint64_t(memory)] = {&context(), len}; objects++)
-API(cuMemHostUnregister, (void* memory), context(); require(pinned_memory.erase(uint64_t(memory)), "not registered"); objects--)
+API(cuMemHostRegister_v2, (void* memory, size_t len, unsigned), return setting("MOCK_CUDA_REGISTER", 1) ? pin(memory, len) : NOT_SUPPORTED)
+API(cuMemHostUnregister, (void* memory), context(); spare_capture(); require(pinned_memory.erase(uint64_t(memory)), "not registered"); objects--)
+API(cuMemHostAlloc, (void** memory, size_t len, unsigned), {
+    *memory = std::malloc(len);
+    if (!*memory || pin(*memory, len) != OK) return std::free(*memory), OUT_OF_MEMORY;
+    std::memset(*memory, 0xcd, len);
+})
+API(cuMemFreeHost, (void* memory), cuMemHostUnregister(memory); std::free(memory))
 API(cuMemHostGetDevicePointer_v2, (uint64_t* address, void* memory, unsigned), context(); *address = uint64_t(memory))
 API(cuMemcpyHtoDAsync_v2, (uint64_t to, const void* from, size_t len, Place* stream), return copy((void*)to, from, len, to, from, stream))
 API(cuMemcpyDtoHAsync_v2, (void* to, uint64_t from, size_t len, Place* stream), return copy(to, (void*)from, len, from, to, stream))
@@ -167,8 +199,8 @@ API(cuMemsetD8Async, (void* to, unsigned char byte, size_t len, Place* stream), 
     queue_of(stream)->work.push_back([=] { if (len > 0) std::memset(to, byte, len); });
 })
 
-API(cuStreamCreate, (Place** stream, unsigned), streams.insert(*stream = new Place{&context(), std::make_shared<Queue>()}); objects++)
-API(cuStreamSynchronize, (Place* stream), queue_of(stream)->run_to(queue_of(stream)->end()))
+API(cuStreamCreate, (Place** stream, unsigned), streams.insert(newest_stream = *stream = new Place{&context(), std::make_shared<Queue>()}); objects++)
+API(cuStreamSynchronize, (Place* stream), spare_capture(stream); queue_of(stream)->run_to(queue_of(stream)->end()))
 API(cuStreamDestroy_v2, (Place* stream), cuStreamSynchronize(stream); streams.erase(stream); delete stream; objects--)
 API(cuStreamWaitEvent, (Place* stream, Place* event, unsigned), {
     queue_of(stream)->work.push_back([mark = *event] { mark.queue->run_to(mark.position); });
@@ -177,20 +209,23 @@ API(cuStreamWaitEvent, (Place* stream, Place* event, unsigned), {
 API(cuEventCreate, (Place** event, unsigned), *event = new Place{&context(), nullptr}; objects++)
 API(cuEventDestroy_v2, (Place* event), context(); delete event; objects--)
 API(cuEventRecord, (Place* event, Place* stream), event->queue = queue_of(stream); event->position = event->queue->end())
-API(cuEventSynchronize, (Place* event), event->queue->run_to(event->position))
+API(cuEventSynchronize, (Place* event), spare_capture(); require(!captured_stream || event->queue != captured_stream->queue, "a captured event is waited for"); event->queue->run_to(event->position))
 API(cuEventElapsedTime, (float* milliseconds, Place*, Place*), *milliseconds = 1)
 
 API(cuModuleLoadData, (std::string** module, const char* ptx), context(); *module = new std::string(ptx); objects++)
-API(cuModuleUnload, (std::string* module), finish_all(); delete module; objects--)
+API(cuModuleUnload, (std::string* module), require_unused(module); delete module; objects--)
 API(cuModuleGetFunction, (Binder** function, std::string* module, const char* name), {
     if (module->find(std::string(".entry ") + name + "(") == std::string::npos || !kernels().count(name)) return NOT_FOUND;
     *function = &kernels()[name];
+    module_functions.emplace(module, *function);
 })
 
 API(cuFuncSetAttribute, (Binder* function, int, int bytes), if (bytes > most_shared()) return INVALID_VALUE; allowed_shared[function] = bytes)
 API(cuLaunchKernel, (Binder* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned shared, Place* stream, void** arguments, void**), {
     if (shared > max(48u << 10, allowed_shared[function])) return INVALID_VALUE;
+    queued_launches[function]++;
     queue_of(stream)->work.push_back([=, call = (*function)(arguments)] {
+        queued_launches[function]--;
         std::vector<unsigned char> memory(shared, 0xcd);
         simt::dynamic_shared = memory.data();
         simt::run(blocks, threads, call);
@@ -205,3 +240,6 @@ API(mock_retained_contexts, (), {
     return mask;
 })
 API(mock_context_depth, (), return current.size())
+API(mock_capture_mode, (), return capture_mode)
+API(mock_capture_newest_stream, (), captured_stream = newest_stream)
+API(mock_end_capture, (), captured_stream = nullptr)

@@ -156,8 +156,8 @@ impl From<weightpack_cuda::Error> for Error {
         use weightpack_cuda::Error::*;
         let kind = match error {
             NoDriver(_) | OldDriver(_) | NoDevice { .. } | OldDevice { .. } | Forked => ErrorKind::NoGpu,
-            // The driver can also run out while it loads a kernel, makes a stream or pins memory.
-            OutOfMemory { .. } | Call { code: 2, .. } => ErrorKind::OutOfMemory,
+            // The driver can also run out while it loads a kernel or makes a stream.
+            OutOfMemory { .. } | OutOfPinnedMemory { .. } | Call { code: 2, .. } => ErrorKind::OutOfMemory,
             WrongDevice(_) => ErrorKind::BadArgument,
             _ => ErrorKind::Gpu,
         };
