@@ -29,6 +29,10 @@ pub(crate) struct Tensor {
 }
 
 impl Checkpoint {
+    pub(crate) fn new(inner: weightpack::Checkpoint, is_local: bool) -> Self {
+        Self { inner: inner.into(), options: Arc::default(), is_local }
+    }
+
     fn from_source(
         py: Python<'_>,
         name: PathBuf,

@@ -10,6 +10,7 @@ mod dct;
 mod dlpack;
 mod errors;
 mod files;
+mod folder;
 mod gpus;
 mod memory;
 mod options;
@@ -31,6 +32,8 @@ mod _native {
     use crate::dlpack::{Exported, read_dlpack};
     #[pymodule_export]
     use crate::files::{compress, decompress, verify};
+    #[pymodule_export]
+    use crate::folder::Folder;
     #[pymodule_export]
     use crate::options::Options;
     #[pymodule_export]

@@ -35,7 +35,7 @@ pub mod resident;
 mod workers;
 
 pub use archive::Loss;
-pub use checkpoint::{Checkpoint, CodecUse, Tensor};
+pub use checkpoint::{Checkpoint, CodecUse, Folder, Tensor};
 #[cfg(feature = "async")]
 pub use commands::nonblocking;
 pub use commands::{FileInfo, Output, compress, copy, decompress, hct, inspect, verify};

@@ -2,6 +2,7 @@
 
 pub(crate) mod base;
 mod codec_use;
+pub(crate) mod folder;
 pub(crate) mod shards;
 mod tensor;
 
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 pub use codec_use::CodecUse;
 pub(crate) use codec_use::codec_uses;
+pub use folder::Folder;
 pub use tensor::Tensor;
 
 use crate::formats;
@@ -41,19 +43,14 @@ impl Checkpoint {
     ///
     /// With the `remote` feature, the path may be an `https://`, `s3://` or `hf://` address.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let place = Place::new(path.as_ref())?;
-        if place.is_folder()? {
-            shards::open_folder(&place)
-        } else if shards::is_index(&place.name) {
-            shards::open_index(&place)
-        } else {
-            Self::from_store(Store::open(&place)?)
-        }
+        shards::open(&Place::new(path.as_ref())?)
     }
 
     /// Opens one file of any of those formats from any source. Errors use the name.
     pub fn from_source(name: impl AsRef<Path>, source: impl Source + 'static) -> Result<Self> {
-        Self::from_store(Store::new(name.as_ref(), source)?)
+        let checkpoint = Self::from_store(Store::new(name.as_ref(), source)?)?;
+        shards::check_is_whole(&checkpoint)?;
+        Ok(checkpoint)
     }
 
     pub(crate) fn from_store(mut store: Store<'static>) -> Result<Self> {

@@ -1,127 +1,275 @@
-//! Finding a model's files in a folder, and following its shard index.
+//! Opening a model that is in several files: a folder, a shard index, or a split GGUF file.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
 use std::path::Path;
 
 use serde::Deserialize;
 
+use super::folder::models::{self, Model};
+use super::folder::names::{ShardName, is_index, original_name};
+use super::folder::{Folder, split};
+use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::io::place::{Place, is_contained};
 use crate::{Checkpoint, Error, ErrorKind, Result};
 
-const USUAL_NAME: &str = "model.safetensors";
-const USUAL_INDEX: &str = "model.safetensors.index.json";
-const TORCH_NAME: &str = "pytorch_model.bin";
-const TORCH_INDEX: &str = "pytorch_model.bin.index.json";
+/// What is looked for in a folder that cannot be listed and has no manifest.
+const USUAL_NAMES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
 const MAX_INDEX_LEN: u64 = 256 << 20;
+/// The search for numbered shards that an index leaves out ends after this many prove not to exist.
+const MAX_ABSENT_SHARDS: usize = 16;
 
-/// Variants put their own name in, as in `model.safetensors.index.fp16.json`.
-pub(crate) fn is_index(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    name.contains(".safetensors.index.") && name.ends_with(".json")
-}
-
-/// What the name of a packed or compressed file ends with, the most preferred first.
-const SUFFIXES: [&str; 3] = [".wpk", ".zst", ".lz4"];
-
-/// The file of this name or, if there is none, its archive or a compressed copy.
-fn plain_or_packed(folder: &Place, name: &str) -> Result<Place> {
-    for suffix in [""].into_iter().chain(SUFFIXES) {
-        let file = folder.join(format!("{name}{suffix}"));
-        if file.exists()? {
+/// Opens a file or folder, with all the other files that belong to its model.
+pub(super) fn open(place: &Place) -> Result<Checkpoint> {
+    let folder;
+    let name = split(&place.name).1;
+    let checkpoint = if place.is_folder()? {
+        folder = Folder::at(place.clone())?;
+        open_folder(&folder)?
+    } else if is_index(name) {
+        folder = Folder::around(place)?;
+        ShardIndex::read(&folder, Path::new(name))?.open(&folder)?
+    } else {
+        let file = Checkpoint::from_store(Store::open(place)?)?;
+        if GgufSplit::of(&file).is_none() {
             return Ok(file);
         }
-    }
-    Ok(folder.join(name))
+        folder = Folder::around(place)?;
+        open_gguf_parts(&folder, &original_name(name).to_string_lossy(), &file)?
+    };
+    folder.check_unchanged()?;
+    Ok(checkpoint)
 }
 
-fn plain_name(name: &str) -> &str {
-    SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name)
-}
-
-/// An index outlives its shards when a model is saved again as one file.
-pub(crate) fn is_superseded(index: &Place) -> Result<bool> {
-    Ok(index.name.ends_with(USUAL_INDEX) && plain_or_packed(&index.parent(), USUAL_NAME)?.exists()?)
-}
-
-fn open_shard(folder: &Place, name: &str) -> Result<Checkpoint> {
-    Checkpoint::from_store(Store::open(&plain_or_packed(folder, name)?)?)
-}
-
-pub(crate) fn open_folder(folder: &Place) -> Result<Checkpoint> {
-    let names = folder.names(&[USUAL_NAME, USUAL_INDEX])?;
-    let names = names.iter().filter(|name| !name.starts_with('.'));
-    let names: BTreeSet<_> = names.map(|name| plain_name(name)).collect();
-    let indexes: Vec<_> = names.iter().filter(|name| is_index(Path::new(name))).collect();
-    let files: Vec<_> = names.iter().filter(|name| name.ends_with(".safetensors")).collect();
-    let refuse = |cause: String| Err(Error::new(ErrorKind::BadArgument, cause).in_file(&folder.name));
-    match indexes[..] {
-        _ if names.contains(USUAL_NAME) => open_shard(folder, USUAL_NAME),
-        _ if names.contains(USUAL_INDEX) => open_index(&folder.join(USUAL_INDEX)),
-        [index] => open_index(&folder.join(index)),
-        [_, _, ..] => refuse(format!("it has several shard indexes; open one of {indexes:?}")),
-        [] if files.is_empty() && names.contains(TORCH_NAME) => open_shard(folder, TORCH_NAME),
-        [] if files.is_empty() && names.contains(TORCH_INDEX) => open_index(&folder.join(TORCH_INDEX)),
-        [] if files.is_empty() => refuse("it holds no safetensors file or archive of one".into()),
-        [] => {
-            if let Some(missing) = files.iter().find_map(|name| missing_sibling(name, &names)) {
-                let kind = ErrorKind::Io(std::io::ErrorKind::NotFound);
-                return Err(Error::new(kind, "the shard is missing").in_file(folder.name.join(missing)));
+fn open_folder(folder: &Folder) -> Result<Checkpoint> {
+    let directory = folder.directory(Path::new(""))?;
+    let mut names = directory.names();
+    if directory.children.is_none() {
+        for name in USUAL_NAMES {
+            if names.is_empty() && folder.has(Path::new(name))? {
+                names.insert(OsStr::new(name));
             }
-            let shards: Vec<_> = files.iter().map(|name| open_shard(folder, name)).collect::<Result<_>>()?;
-            let tensors = shards.iter().flat_map(Checkpoint::tensors).cloned().collect();
-            Checkpoint::new(&folder.name, tensors, shards[0].metadata().cloned())
         }
     }
+    let mut parts = Vec::new();
+    for model in models::choose(models::group(names)).in_file(&directory.place.name)?.values() {
+        parts.push(open_model(folder, model)?);
+    }
+    join(&directory.place.name, parts)
 }
 
-/// An absent one of the shards that a name such as `model-00002-of-00003.safetensors` implies.
-fn missing_sibling(name: &str, names: &BTreeSet<&str>) -> Option<String> {
-    let (before, after) = name.rsplit_once("-of-")?;
-    let (stem, digits) = before.rsplit_once('-')?;
-    let (number, count): (u64, u64) = (digits.parse().ok()?, after.split('.').next()?.parse().ok()?);
-    let shard = |number: u64| format!("{stem}-{number:0width$}-of-{after}", width = digits.len());
-    // Some writers count from zero. Each shard answers for the first and for the one after it.
-    let last = if names.contains(&*shard(0)) { count.saturating_sub(1) } else { count };
-    [1, number.saturating_add(1)]
-        .into_iter()
-        .filter(|&n| n <= last)
-        .map(shard)
-        .find(|name| !names.contains(&**name))
+fn open_model(folder: &Folder, model: &Model<'_>) -> Result<Checkpoint> {
+    if let Some(index) = model.index {
+        let index = ShardIndex::read(folder, Path::new(index));
+        // An index outlives its shards when a model is saved again as one file.
+        let is_shard = |name: &&str| index.as_ref().is_ok_and(|index| index.files().contains(name));
+        if model.whole.is_empty() || model.whole.iter().any(is_shard) {
+            return index?.open(folder);
+        }
+    }
+    let root = &folder.tree().root.name;
+    let names: Vec<_> = match (&model.whole[..], model.shards.first()) {
+        // As in transformers, the usual name wins over shards that an earlier save has left.
+        ([whole], Some(shard)) if !USUAL_NAMES.contains(whole) => {
+            let cause =
+                format_args!("it holds a model both whole and in shards; open {whole} or remove {shard}");
+            return Err(Error::new(ErrorKind::BadArgument, cause).in_file(root));
+        }
+        ([], _) => {
+            if let Some(name) = model.missing_shards().first() {
+                return Err(missing_shard(&root.join(name)));
+            }
+            model.shards.iter().copied().collect()
+        }
+        (whole, _) => whole.to_vec(),
+    };
+    let first = folder.checkpoint(names[0])?;
+    let counts: BTreeSet<_> = names.iter().filter_map(|name| Some(ShardName::parse(name)?.count)).collect();
+    if counts.len() > 1 {
+        let cause =
+            format_args!("it holds shards of several saves, which have {counts:?} shards, and no index");
+        return Err(Error::new(ErrorKind::BadArgument, cause).in_file(root));
+    }
+    if GgufSplit::of(&first).is_some() {
+        return open_gguf_parts(folder, names[0], &first);
+    }
+    let mut parts = vec![first];
+    for name in &names[1..] {
+        parts.push(folder.checkpoint(name)?);
+    }
+    join(root, parts)
 }
 
-#[derive(Deserialize)]
-struct ShardIndex {
+pub(crate) fn missing_shard(path: &Path) -> Error {
+    Error::new(ErrorKind::Io(std::io::ErrorKind::NotFound), "the shard is missing").in_file(path)
+}
+
+/// The tensors of all the parts, whose names must not clash, with the first one's metadata.
+fn join(name: &Path, mut parts: Vec<Checkpoint>) -> Result<Checkpoint> {
+    if parts.len() == 1 {
+        return Ok(parts.remove(0));
+    }
+    let tensors = parts.iter().flat_map(Checkpoint::tensors).cloned().collect();
+    Checkpoint::new(name, tensors, parts.iter().find_map(Checkpoint::metadata).cloned())
+}
+
+/// What each part of a split GGUF file says of the whole.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct GgufSplit {
+    /// From zero, while the names count from one.
+    number: u64,
+    count: u64,
+    tensors: Option<u64>,
+}
+
+impl GgufSplit {
+    fn of(file: &Checkpoint) -> Option<Self> {
+        let field = |key: &str| file.metadata()?.get(key)?.parse::<u64>().ok();
+        let count = field("split.count").filter(|&count| count > 1)?;
+        let is_gguf = file.stores().all(|store| store.read(0..4).is_ok_and(|magic| magic == b"GGUF"));
+        is_gguf.then_some(Self { number: field("split.no")?, count, tensors: field("split.tensors.count") })
+    }
+
+    fn refuse(self, file: &Checkpoint, why: &str) -> Error {
+        let cause = format_args!(
+            "it is part {} of {} of a split GGUF model, {why}",
+            self.number.saturating_add(1),
+            self.count
+        );
+        Error::new(ErrorKind::BadArgument, cause).in_file(file.name())
+    }
+}
+
+/// Fails for a file that holds only part of its model, where there is no folder to find the rest in.
+pub(super) fn check_is_whole(file: &Checkpoint) -> Result<()> {
+    match GgufSplit::of(file) {
+        Some(split) => Err(split.refuse(file, "and only a path leads to the other parts")),
+        None => Ok(()),
+    }
+}
+
+/// Opens all the parts of the model that `known`, of this original name, is one part of.
+fn open_gguf_parts(folder: &Folder, name: &str, known: &Checkpoint) -> Result<Checkpoint> {
+    let split = GgufSplit::of(known).expect("the caller has found it to be split");
+    let Some(shard) = ShardName::parse(name).filter(|shard| shard.count == split.count) else {
+        return Err(split
+            .refuse(known, "and its name does not lead to the other parts, as m-00001-of-00002.gguf would"));
+    };
+    let mut parts = Vec::new();
+    for number in 0..split.count {
+        let because = |error: Error| error.and(format_args!("it is part of {}", known.name().display()));
+        let part = folder.checkpoint(shard.sibling(number + 1)).map_err(because)?;
+        if GgufSplit::of(&part) != Some(GgufSplit { number, ..split }) {
+            let cause =
+                format_args!("its header does not make it part {} of {}", number + 1, known.name().display());
+            return Err(Error::new(ErrorKind::WrongFormat, cause).in_file(part.name()));
+        }
+        parts.push(part);
+    }
+    let whole = join(known.name(), parts)?;
+    if split.tensors.is_some_and(|stated| stated != whole.tensors().len() as u64) {
+        return Err(split.refuse(known, "and the parts do not have the number of tensors that it states"));
+    }
+    Ok(whole)
+}
+
+/// A file such as `model.safetensors.index.json`.
+pub(crate) struct ShardIndex {
+    /// Its path within the folder.
+    relative: std::path::PathBuf,
+    /// The original name of each tensor's file, relative to the index.
     weight_map: BTreeMap<String, String>,
 }
 
-/// The index decides which file each tensor comes from. Tensors that it does not list are left out.
-pub(crate) fn open_index(place: &Place) -> Result<Checkpoint> {
-    let path = &place.name;
-    let invalid = |cause: String| Error::new(ErrorKind::WrongFormat, cause).in_file(path);
-    let store = Store::open(place)?;
-    if store.len() > MAX_INDEX_LEN {
-        return Err(Error::new(ErrorKind::OverLimit, "a shard index may have at most 256 MiB").in_file(path));
-    }
-    let json = store.read(0..store.len())?;
-    let index: ShardIndex = serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&json))
-        .map_err(|error| invalid(format!("not a valid shard index: {error}")))?;
-    let mut by_file: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    for (tensor, file) in &index.weight_map {
-        by_file.entry(file).or_default().push(tensor);
-    }
-    let (mut tensors, mut metadata) = (Vec::new(), None);
-    for (file, names) in by_file {
-        if !is_contained(file) {
-            return Err(invalid(format!("it names a shard outside its folder: {file}")));
+impl ShardIndex {
+    pub(crate) fn read(folder: &Folder, relative: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Json {
+            weight_map: BTreeMap<String, String>,
         }
-        let because = |error: Error| error.and(format_args!("{} lists it", path.display()));
-        let shard = open_shard(&place.parent(), file).map_err(because)?;
-        let listed = names.iter().map(|name| shard.tensor(name).cloned());
-        let mut listed = listed.collect::<Result<Vec<_>>>().map_err(because)?;
-        listed.sort_by_key(|tensor| tensor.entry.range.start);
-        tensors.extend(listed);
-        metadata = metadata.or_else(|| shard.metadata().cloned());
+        let file = folder.open_file(relative)?;
+        let invalid = |cause: String| Error::new(ErrorKind::WrongFormat, cause).in_file(&file.name);
+        if file.len() > MAX_INDEX_LEN {
+            let cause = "a shard index may have at most 256 MiB";
+            return Err(Error::new(ErrorKind::OverLimit, cause).in_file(&file.name));
+        }
+        let json = file.read(0..file.len())?;
+        let Json { mut weight_map } =
+            serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&json))
+                .map_err(|error| invalid(format!("not a valid shard index: {error}")))?;
+        for name in weight_map.values_mut().filter(|name| !name.ends_with(".safetensors")) {
+            let stored = split(Path::new(name)).1;
+            name.truncate(name.len() - (stored.len() - original_name(stored).len()));
+        }
+        let index = Self { relative: relative.to_owned(), weight_map };
+        if let Some(name) = index.files().into_iter().find(|name| !is_contained(name)) {
+            return Err(invalid(format!("it names a shard outside its folder: {name}")));
+        }
+        Ok(index)
     }
-    Checkpoint::new(path, tensors, metadata)
+
+    pub(crate) fn files(&self) -> BTreeSet<&str> {
+        let mut files = BTreeSet::new();
+        files.extend(self.weight_map.values().map(String::as_str));
+        files
+    }
+
+    /// Takes every tensor of every shard. Where several shards have one of a name, the index decides.
+    pub(crate) fn open(&self, folder: &Folder) -> Result<Checkpoint> {
+        let path = folder.tree().root.name.join(&self.relative);
+        let because = |error: Error| error.and(format_args!("{} lists it", path.display()));
+        let mut shards = BTreeMap::new();
+        for name in self.files() {
+            shards.insert(
+                name.to_owned(),
+                folder.checkpoint(self.relative.with_file_name(name)).map_err(because)?,
+            );
+        }
+        for name in self.unlisted_shards(folder)? {
+            let shard = folder.checkpoint(self.relative.with_file_name(&name))?;
+            shards.insert(name, shard);
+        }
+        let mut tensors = Vec::new();
+        for (name, shard) in &shards {
+            for tensor in shard.tensors() {
+                let is_stale_copy = match self.weight_map.get(tensor.name()) {
+                    Some(listed) => listed != name && shards[listed].tensor(tensor.name()).is_ok(),
+                    None => false,
+                };
+                if !is_stale_copy {
+                    tensors.push(tensor.clone());
+                }
+            }
+        }
+        let whole = Checkpoint::new(&path, tensors, shards.values().find_map(Checkpoint::metadata).cloned())?;
+        for (tensor, file) in &self.weight_map {
+            if whole.tensor(tensor).is_err() {
+                shards[file].tensor(tensor).map_err(because)?;
+            }
+        }
+        Ok(whole)
+    }
+
+    /// The shards in the folder that are numbered with the listed ones, and that no tensor is listed for.
+    fn unlisted_shards(&self, folder: &Folder) -> Result<Vec<String>> {
+        let listed = self.files();
+        let mut unlisted = Vec::new();
+        let Some(shard) = listed.iter().find_map(|name| ShardName::parse(name)) else { return Ok(unlisted) };
+        let first = u64::from(!listed.contains(&*shard.sibling(0)));
+        let mut absent = 0;
+        for name in (0..shard.count).map(|offset| shard.sibling(first + offset)) {
+            if listed.contains(&*name) {
+                continue;
+            }
+            if folder.has(&self.relative.with_file_name(&name))? {
+                unlisted.push(name);
+            } else if absent == MAX_ABSENT_SHARDS {
+                break;
+            } else {
+                absent += 1;
+            }
+        }
+        Ok(unlisted)
+    }
 }

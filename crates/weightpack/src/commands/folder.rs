@@ -11,7 +11,8 @@ use super::partial::PartialFolder;
 use crate::checkpoint::base;
 use crate::error::InFile;
 use crate::formats::store::Store;
-use crate::io::place::{Node, Place};
+use crate::io::place::Place;
+use crate::io::tree::{Node, Tree};
 use crate::{Error, ErrorKind, Options, Report, Result};
 
 /// A shorter file is made again sooner than it is worth leaving behind.
@@ -70,7 +71,7 @@ pub(super) fn convert<'a>(
 impl<'a> Plan<'a> {
     fn new(folder: &Place, choose: impl Fn(&Place) -> Result<Action<'a>>, options: &Options) -> Result<Self> {
         let mut plan = Self::default();
-        for (relative, node) in folder.walk()? {
+        for (relative, node) in Tree::new(folder.clone())?.nodes()? {
             match node {
                 Node::Folder => plan.folders.push(relative),
                 Node::BrokenLink(target) => plan.links.push((relative, target)),

@@ -18,9 +18,12 @@ pub use output::Output;
 pub(crate) use tree::weight_files;
 use tree::{is_archive_name, is_weights};
 
+use crate::checkpoint::folder::names::is_index;
+use crate::checkpoint::folder::{Folder, split};
 use crate::checkpoint::shards;
 use crate::formats::store::Store;
-use crate::io::place::{Node, Place};
+use crate::io::place::Place;
+use crate::io::tree::{Node, Tree};
 use crate::load::unpack::Unpacker;
 use crate::{Error, ErrorKind, Options, Report, Result};
 
@@ -54,7 +57,8 @@ pub fn verify(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
     let source = Place::new(source.as_ref())?;
     let (mut archives, mut indexes) = (vec![source.clone()], Vec::new());
     if source.is_folder()? {
-        let files = source.walk()?.into_iter().filter(|(_, node)| !matches!(node, Node::Folder));
+        let files =
+            Tree::new(source.clone())?.nodes()?.into_iter().filter(|(_, node)| !matches!(node, Node::Folder));
         (archives, indexes) =
             files.map(|(relative, _)| source.join(relative)).partition(|file| is_archive_name(&file.name));
         if archives.is_empty() {
@@ -71,8 +75,14 @@ pub fn verify(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
         report.add(unpacker.unpack(&Store::open(archive)?, |_, _| Ok(()))?);
     }
     for index in &indexes {
-        if shards::is_index(&index.name) && !shards::is_superseded(index)? {
-            shards::open_index(index)?;
+        let is_superseded =
+            || Folder::at(index.parent())?.names().map(|names| names.contains(&"model.safetensors".into()));
+        if is_index(&index.name)
+            && index.name.to_string_lossy().contains(".safetensors.")
+            && !is_superseded()?
+        {
+            let folder = Folder::at(index.parent())?;
+            shards::ShardIndex::read(&folder, Path::new(split(&index.name).1))?.open(&folder)?;
         }
     }
     Ok(report)

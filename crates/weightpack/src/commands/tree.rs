@@ -4,7 +4,8 @@ use std::path::Path;
 
 use crate::formats::safetensors::Header;
 use crate::formats::store::Store;
-use crate::io::place::{Node, Place};
+use crate::io::place::Place;
+use crate::io::tree::{Node, Tree};
 use crate::{EXTENSION, Error, ErrorKind, Result};
 
 /// An archive in a source folder is packed once more, so that unpacking gives it back as it was.
@@ -24,7 +25,7 @@ pub(super) fn is_weights(file: &Place) -> Result<bool> {
 /// The archives and other weight files in a folder and below.
 pub(crate) fn weight_files(folder: &Place) -> Result<Vec<Place>> {
     let mut files = Vec::new();
-    for (relative, node) in folder.walk()? {
+    for (relative, node) in Tree::new(folder.clone())?.nodes()? {
         let file = folder.join(relative);
         if matches!(node, Node::File) && is_weights(&file)? {
             files.push(file);

@@ -5,6 +5,7 @@ pub(crate) mod place;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
 mod source;
+pub(crate) mod tree;
 pub(crate) mod version;
 
 pub use host_buffer::HostBuffer;

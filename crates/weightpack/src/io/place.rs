@@ -4,8 +4,6 @@ use std::fs::{self, File};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use walkdir::WalkDir;
-
 use crate::error::InFile;
 #[cfg(feature = "remote")]
 use crate::io::remote::Location;
@@ -18,14 +16,6 @@ pub(crate) struct Place {
     pub(crate) name: PathBuf,
     #[cfg(feature = "remote")]
     remote: Option<Location>,
-}
-
-pub(crate) enum Node {
-    Folder,
-    /// A regular file, or a link to one.
-    File,
-    /// A link that leads nowhere, or round in a circle, and what it says.
-    BrokenLink(PathBuf),
 }
 
 /// Returns early with the remote form of a method.
@@ -103,37 +93,24 @@ impl Place {
         Ok(self.name.symlink_metadata().is_ok())
     }
 
-    /// The names directly in this folder. Where they cannot be listed, the `likely` ones are tried.
-    pub(crate) fn names(&self, likely: &[&str]) -> Result<Vec<String>> {
-        if_remote!(self, remote => remote.names(likely));
-        let _ = likely;
-        let name =
-            |entry: std::io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
-        fs::read_dir(&self.name).and_then(|entries| entries.map(name).collect()).in_file(&self.name)
+    pub(crate) fn is_local(&self) -> bool {
+        address_in(&self.name).is_none()
     }
 
-    /// All that is in this folder and below, by relative path, with links followed.
-    pub(crate) fn walk(&self) -> Result<Vec<(PathBuf, Node)>> {
-        if_remote!(self, remote => remote.files().map(|files| files.into_iter().map(|file| (file.into(), Node::File)).collect()));
-        let root = &self.name;
-        let relative =
-            |path: &Path| path.strip_prefix(root).expect("the walk stays under its root").to_owned();
-        let node = |entry: walkdir::Result<walkdir::DirEntry>| match entry {
-            Ok(entry) if entry.file_type().is_dir() => Ok((relative(entry.path()), Node::Folder)),
-            Ok(entry) => Ok((relative(entry.path()), Node::File)),
-            Err(error) => {
-                let path = error.path().unwrap_or(root).to_owned();
-                let is_broken = error.loop_ancestor().is_some() || !path.exists();
-                match fs::read_link(&path) {
-                    Ok(target) if is_broken => Ok((relative(&path), Node::BrokenLink(target))),
-                    _ => {
-                        Err(error.into_io_error().unwrap_or_else(|| std::io::Error::other("a loop of links")))
-                            .in_file(path)
-                    }
-                }
-            }
-        };
-        WalkDir::new(root).min_depth(1).follow_links(true).sort_by_file_name().into_iter().map(node).collect()
+    /// Whether it is on a web server, whose folders cannot be listed.
+    pub(crate) fn is_web(&self) -> bool {
+        address_in(&self.name).is_some_and(|address| address.starts_with("http"))
+    }
+
+    /// Whether it is in one commit of a hub's repository, where nothing changes.
+    pub(crate) fn is_pinned(&self) -> bool {
+        address_in(&self.name).is_some_and(|address| address.starts_with("hf:"))
+    }
+
+    /// The files in this remote folder and below, by relative path.
+    pub(crate) fn remote_files(&self) -> Result<Vec<PathBuf>> {
+        if_remote!(self, remote => remote.files().map(|files| files.into_iter().map(PathBuf::from).collect()));
+        Ok(Vec::new())
     }
 
     /// Opens a regular file. Anything else could block, and cannot be read by position.

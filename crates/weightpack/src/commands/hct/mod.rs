@@ -17,7 +17,8 @@ pub use write::{TensorLoss, compress};
 
 use crate::formats::hct as listing;
 use crate::formats::store::Store;
-use crate::io::place::{Node, Place};
+use crate::io::place::Place;
+use crate::io::tree::{Node, Tree};
 use crate::load::hct::pool;
 use crate::{Error, ErrorKind, Result};
 
@@ -44,7 +45,8 @@ fn files_of(source: &Place) -> Result<Vec<Place>> {
     if !source.is_folder()? {
         return Ok(vec![source.clone()]);
     }
-    let files = source.walk()?.into_iter().filter(|(_, node)| matches!(node, Node::File));
+    let files =
+        Tree::new(source.clone())?.nodes()?.into_iter().filter(|(_, node)| matches!(node, Node::File));
     Ok(files.map(|(relative, _)| source.join(relative)).collect())
 }
 

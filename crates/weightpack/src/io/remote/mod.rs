@@ -15,7 +15,7 @@ use object_store::path::Path as Key;
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
 
-use crate::io::place::{is_contained, packed_name};
+use crate::io::place::is_contained;
 use crate::{Error, ErrorKind, Result};
 
 /// An address without its user, password and query.
@@ -134,17 +134,5 @@ impl Location {
             )),
             None => Ok(files),
         }
-    }
-
-    pub(crate) fn names(&self, likely: &[&str]) -> Result<Vec<String>> {
-        if !matches!(self.root.listing, Listing::None) {
-            return Ok(self.files()?.into_iter().filter(|file| !file.contains('/')).collect());
-        }
-        for name in likely.iter().map(Path::new).flat_map(|name| [name.to_owned(), packed_name(name)]) {
-            if self.join(&name).exists()? {
-                return Ok(vec![name.to_string_lossy().into_owned()]);
-            }
-        }
-        Ok(Vec::new())
     }
 }

@@ -1,0 +1,102 @@
+//! The one rule for which of a folder's files are its model. It goes by names alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+
+use super::names::{Format, ModelName, ShardName, is_index};
+use crate::{Error, ErrorKind, Result};
+
+/// The files that share a [`ModelName`], by their original names.
+#[derive(Debug, Default)]
+pub(crate) struct Model<'a> {
+    /// Files with no shard number. There is seldom more than one.
+    pub(crate) whole: Vec<&'a str>,
+    pub(crate) index: Option<&'a str>,
+    pub(crate) shards: BTreeSet<&'a str>,
+}
+
+impl<'a> Model<'a> {
+    pub(crate) fn files(&self) -> impl Iterator<Item = &'a str> {
+        self.whole.iter().chain(&self.index).chain(&self.shards).copied()
+    }
+
+    /// The absent shards that the numbers of those present imply. Of a run of them, only the first is given.
+    pub(crate) fn missing_shards(&self) -> BTreeSet<String> {
+        let mut missing = BTreeSet::new();
+        for shard in self.shards.iter().filter_map(|name| ShardName::parse(name)) {
+            // Some writers count from zero.
+            let starts_at_zero = self.shards.contains(&*shard.sibling(0));
+            let last = shard.count.saturating_sub(u64::from(starts_at_zero));
+            for number in [1, shard.number.saturating_add(1)] {
+                if number <= last && !self.shards.contains(&*shard.sibling(number)) {
+                    missing.insert(shard.sibling(number));
+                }
+            }
+        }
+        missing
+    }
+}
+
+pub(crate) type Models<'a> = BTreeMap<ModelName, Model<'a>>;
+
+/// Groups original names by the model that each belongs to.
+pub(crate) fn group<'a>(names: impl IntoIterator<Item = &'a OsStr>) -> Models<'a> {
+    let mut models = Models::new();
+    for name in names {
+        let (Some(model), Some(name)) = (ModelName::of(name), name.to_str()) else { continue };
+        let model = models.entry(model).or_default();
+        if is_index(name) {
+            model.index = Some(name);
+        } else if ShardName::parse(name).is_some() {
+            model.shards.insert(name);
+        } else {
+            model.whole.push(name);
+        }
+    }
+    models
+}
+
+/// The models whose tensors together are the folder's: one, or several sets of safetensors files with no index.
+pub(crate) fn choose(mut models: Models<'_>) -> Result<Models<'_>> {
+    // A `.bin` file may be anything, such as a trainer's arguments.
+    models.retain(|name, model| name.format != Format::Torch || name.is_standard() || model.index.is_some());
+    if models.keys().any(|name| name.format != Format::Gguf) {
+        models.retain(|name, _| name.format != Format::Gguf);
+    }
+    drop_other_forms(&mut models);
+
+    let usual = ModelName { stem: "model".into(), format: Format::Safetensors };
+    let is_indexed = |model: &Model<'_>| model.index.is_some();
+    if models.get(&usual).is_some_and(|model| is_indexed(model) || !model.whole.is_empty()) {
+        models.retain(|name, _| *name == usual);
+    } else if models.iter().any(|(name, model)| name.format == Format::Safetensors && is_indexed(model)) {
+        // An index may give its shards any names, so files of other names are no sign of a second model.
+        let indexed: Vec<_> =
+            models.iter().filter(|(_, model)| is_indexed(model)).map(|(name, _)| name.clone()).collect();
+        models.retain(|name, model| {
+            is_indexed(model) || name.is_standard() || indexed.iter().any(|other| other.is_variant_of(name))
+        });
+    }
+    let can_be_joined =
+        models.iter().all(|(name, model)| name.format == Format::Safetensors && !is_indexed(model));
+    let cause = match models.len() {
+        0 => "it holds no safetensors, PyTorch or GGUF model, plain or packed".into(),
+        1 => return Ok(models),
+        _ if can_be_joined => return Ok(models),
+        _ => {
+            let names: Vec<_> = models.values().filter_map(|model| model.files().next()).collect();
+            format!("it holds several models; open one of {names:?}")
+        }
+    };
+    Err(Error::new(ErrorKind::BadArgument, cause))
+}
+
+/// Drops each variant whose main model is there, and each pickle that is also there as safetensors.
+fn drop_other_forms(models: &mut Models<'_>) {
+    let standard: Vec<_> = models.keys().filter(|name| name.is_standard()).cloned().collect();
+    models.retain(|name, _| {
+        !standard
+            .iter()
+            .any(|main| name.is_variant_of(main) || (name.stem == main.stem && main.format < name.format))
+    });
+}
