@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::{Checkpoint, Error, ErrorKind, Isa, Progress, Result};
 
 /// More threads than this would take the buffers past the documented memory limit.
-const MOST_DEFAULT_THREADS: usize = 48;
+const MAX_DEFAULT_THREADS: usize = 48;
 
 /// A connection is slow to start and limited in speed, so each carries much and there are many.
 const DISTANT: Pace = Pace { threads: 24, batch_len: 4 << 20 };
@@ -45,9 +45,7 @@ impl FromStr for Device {
             "cuda" => Some(Self::Cuda(0)),
             _ => text.strip_prefix("cuda:").and_then(|number| number.parse().ok()).map(Self::Cuda),
         };
-        device.ok_or_else(|| {
-            Error::new(ErrorKind::BadArgument, format!("\"{text}\" is not cpu, cuda or cuda:N"))
-        })
+        device.ok_or_else(|| bad_argument(format_args!("\"{text}\" is not cpu, cuda or cuda:N")))
     }
 }
 
@@ -60,7 +58,9 @@ impl fmt::Display for Device {
     }
 }
 
-/// Settings for a call. Each call uses those that apply to it.
+/// Settings for a call. A call refuses one that it cannot honour: a GPU for work that runs on the CPU, or a way of
+/// packing for a file that is not packed. Calls that only read pass over the settings for writing, so that one value
+/// serves for both saving and loading.
 #[derive(Clone, Debug)]
 pub struct Options {
     pub(crate) threads: usize,
@@ -83,17 +83,16 @@ impl Default for Options {
 impl Options {
     /// The defaults.
     pub fn new() -> Self {
-        let (codec, device, progress) = Default::default();
         Self {
             threads: 0,
             force: false,
-            codec,
+            codec: Codec::default(),
             best: false,
             base: None,
             bits: None,
-            device,
+            device: Device::default(),
             isa: Isa::best(),
-            progress,
+            progress: Progress::default(),
         }
     }
 
@@ -127,7 +126,8 @@ impl Options {
         Self { bits: Some(bits), ..self }
     }
 
-    /// Where [`decompress`](crate::decompress) and [`verify`](crate::verify) decode.
+    /// Where [`decompress`](crate::decompress) and [`verify`](crate::verify) decode. To load to a GPU, use a
+    /// [`GpuLoader`](crate::GpuLoader), which refuses to be given another GPU than its own.
     pub fn device(self, device: Device) -> Self {
         Self { device, ..self }
     }
@@ -146,6 +146,55 @@ impl Options {
         self.best || self.base.is_some() || self.bits.is_some()
     }
 
+    /// The same options, for a step of a call that runs on the CPU whatever the call's device.
+    pub(crate) fn on_cpu(&self) -> Self {
+        self.clone().device(Device::Cpu)
+    }
+
+    /// Fails if a GPU is asked for. `work` names what runs on the CPU.
+    pub(crate) fn refuse_gpu(&self, work: &str) -> Result<()> {
+        match self.device {
+            Device::Cpu => Ok(()),
+            device => Err(bad_argument(format_args!("{work} runs on the CPU, and cannot use {device}"))),
+        }
+    }
+
+    /// Fails if a GPU is asked for, and it is not the one that does the work.
+    pub(crate) fn refuse_other_gpu(&self, ordinal: usize) -> Result<()> {
+        match self.device {
+            Device::Cuda(asked) if asked != ordinal => Err(bad_argument(format_args!(
+                "the work runs on cuda:{ordinal}, and cannot use cuda:{asked}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails if a way of packing is asked for. `output` names what is written in place of an archive.
+    pub(crate) fn refuse_packing(&self, output: &str) -> Result<()> {
+        let setting = match self {
+            Self { bits: Some(_), .. } => "a bit rate",
+            Self { base: Some(_), .. } => "a base",
+            Self { best: true, .. } => "the best mode",
+            Self { codec: Codec::Zstd | Codec::Lz4, .. } => "a codec",
+            _ => return Ok(()),
+        };
+        Err(bad_argument(format_args!("{setting} is for archives, and cannot be used for {output}")))
+    }
+
+    /// Fails unless a file can be packed with these settings.
+    pub(crate) fn check_for_packing(&self) -> Result<()> {
+        self.refuse_gpu("packing a file")?;
+        let cause = match self.bits {
+            Some(bits) if !(3.0..=8.0).contains(&bits) => "the bits for each weight must be from 3 to 8",
+            Some(_) if self.base.is_some() => "a lossy archive cannot have a base",
+            _ if self.has_filters() && self.codec != Codec::Auto => {
+                "the best mode, a base and a bit rate work only with the codec auto"
+            }
+            _ => return Ok(()),
+        };
+        Err(bad_argument(cause))
+    }
+
     /// How to share out this many bytes. `batch_len` is the best for a source that is close by.
     pub(crate) fn pace(&self, is_distant: bool, batch_len: usize, bytes: u64) -> Pace {
         let batch_len = if is_distant { DISTANT.batch_len } else { batch_len };
@@ -153,11 +202,15 @@ impl Options {
         let threads = match self.threads {
             _ if batches <= 1 => 1,
             0 if is_distant => DISTANT.threads,
-            0 => std::thread::available_parallelism().map_or(1, usize::from).min(MOST_DEFAULT_THREADS),
+            0 => std::thread::available_parallelism().map_or(1, usize::from).min(MAX_DEFAULT_THREADS),
             threads => threads,
         };
         Pace { threads: threads.min(batches.max(1)), batch_len }
     }
+}
+
+fn bad_argument(cause: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::BadArgument, cause)
 }
 
 /// How many threads work, and how many bytes each reads at a time.

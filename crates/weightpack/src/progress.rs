@@ -42,14 +42,18 @@ impl Progress {
     }
 
     pub(crate) fn expect(&self, bytes: u64) {
-        self.0.parent.iter().for_each(|parent| parent.expect(bytes));
+        if let Some(parent) = &self.0.parent {
+            parent.expect(bytes);
+        }
         self.0.total.fetch_add(bytes, Relaxed);
     }
 
     /// Counts finished bytes, and fails if the call is cancelled.
     pub(crate) fn advance(&self, bytes: usize) -> Result<()> {
         self.0.done.fetch_add(bytes as u64, Relaxed);
-        self.0.parent.iter().try_for_each(|parent| parent.advance(bytes))?;
+        if let Some(parent) = &self.0.parent {
+            parent.advance(bytes)?;
+        }
         if self.0.cancelled.load(Relaxed) {
             Err(Error::new(ErrorKind::Cancelled, "cancelled"))
         } else {

@@ -47,7 +47,7 @@ impl Index {
     }
 
     /// `header` is as much of the header as the file has, and `read` fetches other bytes of the file.
-    pub(crate) fn read(
+    pub(crate) fn from_file(
         header: &[u8],
         file_len: u64,
         read: impl Fn(Range<u64>) -> Result<Vec<u8>>,
@@ -67,8 +67,11 @@ impl Index {
         if version != VERSION {
             return Err(Error::too_new(format_args!("format version {version}")));
         }
-        let (stated_len, index_offset, source_len) = (fields.u64()?, fields.u64()?, fields.u64()?);
-        let (source_hash, index_checksum) = (u128::from_le_bytes(fields.array()?), fields.u64()?);
+        let stated_len = fields.u64()?;
+        let index_offset = fields.u64()?;
+        let source_len = fields.u64()?;
+        let source_hash = u128::from_le_bytes(fields.array()?);
+        let index_checksum = fields.u64()?;
         if stated_len > file_len {
             return Err(Error::truncated(bytes_are(stated_len - file_len)));
         }
@@ -81,7 +84,8 @@ impl Index {
         if index_offset > file_len {
             return Err(Error::corrupt("its index lies outside it"));
         }
-        Self::check_source_len(source_len).and(Self::check_len(file_len - index_offset))?;
+        Self::check_source_len(source_len)?;
+        Self::check_len(file_len - index_offset)?;
         let sections = read(index_offset..file_len)?;
         if checksum(&sections) != index_checksum {
             return Err(Error::corrupt("its index fails its checksum"));
@@ -133,10 +137,13 @@ fn known_sections(mut sections: Fields<'_>) -> Result<[Option<Fields<'_>>; 3]> {
 /// The entries, and where their payloads end.
 fn read_entries(mut fields: Fields<'_>) -> Result<(Vec<Entry>, u64)> {
     let mut entries: Vec<Entry> = Vec::with_capacity(fields.0.len() / ENTRY_LEN);
-    let (mut start, mut offset) = (0, Index::HEADER_LEN as u64);
+    let mut start = 0;
+    let mut offset = Index::HEADER_LEN as u64;
     while !fields.is_empty() {
-        let ([codec], len, payload_len, checksum) =
-            (fields.array()?, fields.u32()?, fields.u32()?, fields.u64()?);
+        let [codec] = fields.array()?;
+        let len = fields.u32()?;
+        let payload_len = fields.u32()?;
+        let checksum = fields.u64()?;
         let entry = if codec == DUPLICATE {
             let original =
                 entries.get(checksum as usize).filter(|original| original.len == len && payload_len == 0);
@@ -150,7 +157,8 @@ fn read_entries(mut fields: Fields<'_>) -> Result<(Vec<Entry>, u64)> {
         };
         let entry =
             entry.ok_or_else(|| Error::corrupt(format_args!("chunk {} is invalid", entries.len())))?;
-        (start, offset) = (entry.end(), offset + entry.footprint());
+        start = entry.end();
+        offset += entry.footprint();
         entries.push(entry);
     }
     Ok((entries, offset))

@@ -1,8 +1,9 @@
-//! The `.wpk` container, as `docs/format.md` defines it.
+//! The `.wpk` archive, as `docs/format.md` defines it.
 
 mod chunk;
 mod fields;
 mod index;
+mod read;
 mod sections;
 mod writer;
 

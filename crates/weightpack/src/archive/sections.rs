@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::fields::Fields;
 use super::{ChunkCodec, Entry};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 pub(super) const BASE_TAG: [u8; 4] = *b"BASE";
 pub(super) const LOSS_TAG: [u8; 4] = *b"LOSS";
@@ -32,6 +32,26 @@ pub(crate) struct Link {
 }
 
 impl Links {
+    /// The links of the chunks that hold any of these bytes of the source.
+    pub(crate) fn within(&self, range: &Range<u64>) -> &[Link] {
+        if range.is_empty() {
+            return &[];
+        }
+        let from = &self.links[self.links.partition_point(|link| link.range.end <= range.start)..];
+        &from[..from.partition_point(|link| link.range.start < range.end)]
+    }
+
+    /// The error for a read that needs the base, and has another.
+    pub(crate) fn wrong_base(&self, cause: impl std::fmt::Display) -> Error {
+        let cause = format_args!("it is a difference from the base model \"{}\", {cause}", self.name);
+        Error::new(ErrorKind::WrongBase, cause)
+    }
+
+    /// The error for a read that needs the base, and has none.
+    pub(crate) fn missing(&self) -> Error {
+        self.wrong_base("and no base was given")
+    }
+
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         let mut out = (self.tensors.len() as u32).to_le_bytes().to_vec();
         for text in std::iter::once(&self.name).chain(&self.tensors) {
@@ -46,12 +66,15 @@ impl Links {
     }
 
     pub(super) fn read(mut fields: Fields<'_>, entries: &[Entry]) -> Result<Self> {
-        let (count, name) = (fields.u32()?, fields.text()?);
+        let count = fields.u32()?;
+        let name = fields.text()?;
         let tensors = (0..count).map(|_| fields.text()).collect::<Result<_>>()?;
         let mut links: Vec<Link> = Vec::new();
         while !fields.is_empty() {
-            let (chunk, tensor, offset, digest) =
-                (fields.u32()?, fields.u32()?, fields.u64()?, fields.u64()?);
+            let chunk = fields.u32()?;
+            let tensor = fields.u32()?;
+            let offset = fields.u64()?;
+            let digest = fields.u64()?;
             let is_in_order = tensor < count && links.last().is_none_or(|last| last.chunk < chunk);
             match entries.get(chunk as usize) {
                 Some(entry) if is_in_order && entry.codec == ChunkCodec::Filtered => {
@@ -88,11 +111,10 @@ impl Loss {
     }
 
     pub(super) fn read(mut fields: Fields<'_>) -> Result<Self> {
-        let (bits, bytes, stored_bytes) = (f64::from_bits(fields.u64()?), fields.u64()?, fields.u64()?);
         let loss = Self {
-            bits,
-            bytes,
-            stored_bytes,
+            bits: f64::from_bits(fields.u64()?),
+            bytes: fields.u64()?,
+            stored_bytes: fields.u64()?,
             weights: fields.u64()?,
             relative_error: f64::from_bits(fields.u64()?),
         };

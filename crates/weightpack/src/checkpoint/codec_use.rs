@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::base;
-use crate::formats::View;
+use super::base::base_refs;
+use crate::formats::Storage;
 use crate::formats::store::Store;
 
 /// How much one codec holds.
@@ -19,14 +19,28 @@ pub struct CodecUse {
     pub stored_bytes: u64,
 }
 
-pub(crate) fn codec_uses(store: &Store<'_>, range: &Range<u64>) -> Vec<CodecUse> {
-    if let Some(uses) = crate::formats::hct::codec_uses(store, range) {
-        return uses;
+/// How a range of a storage's bytes is stored.
+pub(crate) fn codec_uses(store: &Store<'_>, storage: &Storage, range: &Range<u64>) -> Vec<CodecUse> {
+    let bytes = range.end - range.start;
+    // A stream has no index, so it is taken to be compressed evenly.
+    let share_of_stream = |codec, stored_len: u64, decoded_len: u64| {
+        let stored_bytes = u128::from(stored_len) * u128::from(bytes) / u128::from(decoded_len.max(1));
+        vec![CodecUse { codec, bytes, stored_bytes: stored_bytes as u64 }]
+    };
+    match storage {
+        Storage::Content | Storage::Unloadable(_) => content_uses(store, range),
+        Storage::View(view) => content_uses(store, &view.stored),
+        Storage::Hct(tensor) => {
+            share_of_stream("hct", tensor.stored.end - tensor.stored.start, tensor.len as u64)
+        }
+        Storage::Frames(frames) => {
+            let codec = if frames.is_lz4() { "lz4" } else { "zstd" };
+            share_of_stream(codec, store.file_len, frames.content_len.unwrap_or(0))
+        }
     }
-    let range = View::at(store, range.start).map_or(range, |view| &view.stored);
-    if let Some(frames) = store.frames {
-        return vec![frames.codec_use(store, range.end - range.start)];
-    }
+}
+
+fn content_uses(store: &Store<'_>, range: &Range<u64>) -> Vec<CodecUse> {
     let Some(index) = &store.index else {
         let bytes = range.end - range.start;
         return vec![CodecUse { codec: "plain", bytes, stored_bytes: bytes }];
@@ -35,7 +49,7 @@ pub(crate) fn codec_uses(store: &Store<'_>, range: &Range<u64>) -> Vec<CodecUse>
     for entry in index.covering(range) {
         let codec = match entry.codec {
             _ if entry.is_duplicate => "duplicate",
-            _ if base::needs(store, entry.start..entry.end()).next().is_some() => "difference",
+            _ if base_refs(store, entry.start..entry.end()).next().is_some() => "difference",
             codec => codec.name(),
         };
         let bytes = entry.end().min(range.end) - entry.start.max(range.start);

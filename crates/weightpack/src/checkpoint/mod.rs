@@ -3,6 +3,7 @@
 pub(crate) mod base;
 mod codec_use;
 pub(crate) mod folder;
+pub(crate) mod lossy;
 pub(crate) mod shards;
 mod tensor;
 
@@ -15,12 +16,11 @@ pub(crate) use codec_use::codec_uses;
 pub use folder::Folder;
 pub use tensor::Tensor;
 
-use crate::formats;
-use crate::formats::frames;
-use crate::formats::safetensors::Header;
+pub(crate) use crate::formats::LOSSY_KEY;
 use crate::formats::store::Store;
+use crate::formats::{self, FileListing, Metadata};
 use crate::io::place::Place;
-use crate::{Error, ErrorKind, Loss, Result, Source};
+use crate::{Error, ErrorKind, Result, Source};
 
 /// An open checkpoint, packed or plain. Opening reads and checks the headers of all its files, and no weights.
 #[derive(Clone, Debug)]
@@ -32,8 +32,8 @@ pub struct Checkpoint {
     metadata: Option<BTreeMap<String, String>>,
 }
 
-fn stores(tensors: &[Tensor]) -> impl Iterator<Item = &Store<'static>> {
-    tensors.chunk_by(|a, b| Arc::ptr_eq(&a.store, &b.store)).map(|file| &*file[0].store)
+fn first_of_each_file(tensors: &[Tensor]) -> impl Iterator<Item = &Tensor> {
+    tensors.chunk_by(|a, b| Arc::ptr_eq(&a.store, &b.store)).map(|file| &file[0])
 }
 
 impl Checkpoint {
@@ -53,35 +53,29 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    pub(crate) fn from_store(mut store: Store<'static>) -> Result<Self> {
-        let header = Self::list(&mut store)?;
-        Self::listed(store, header)
+    pub(crate) fn from_store(store: Store<'static>) -> Result<Self> {
+        let listing = formats::list(&store)?;
+        Self::listed(store, listing)
     }
 
-    /// Reads the header of a file of any format, and tells the store what its tensors' ranges mean.
-    pub(crate) fn list(store: &mut Store<'_>) -> Result<Header> {
-        let header = Header::read(store).or_else(|failure| formats::open(store, failure));
-        let header = header.or_else(|failure| formats::hct::open(store, failure));
-        header.or_else(|failure| frames::open(store, failure))
+    pub(crate) fn listed(store: Store<'static>, listing: FileListing) -> Result<Self> {
+        let store = Arc::new(store);
+        let mark = listing.metadata.as_ref().and_then(|metadata| metadata.get(LOSSY_KEY));
+        let lossy_mark: Option<Arc<str>> = mark.map(|mark| mark.as_str().into());
+        let tensor =
+            |entry| Tensor { store: store.clone(), entry: Arc::new(entry), lossy_mark: lossy_mark.clone() };
+        Self::new(&store.name, listing.tensors.into_iter().map(tensor).collect(), listing.metadata)
     }
 
-    pub(crate) fn listed(store: Store<'static>, header: Header) -> Result<Self> {
-        let name = store.name.clone();
-        Self::new(&name, Tensor::all(store, header.tensors), header.metadata)
-    }
-
-    pub(crate) fn new(
-        name: &Path,
-        tensors: Vec<Tensor>,
-        mut metadata: Option<BTreeMap<String, String>>,
-    ) -> Result<Self> {
-        if let Some(loss) = stores(&tensors).map(Store::loss).fold(None, Loss::join) {
-            metadata.get_or_insert_default().insert("weightpack.lossy".into(), loss.to_string());
+    pub(crate) fn new(name: &Path, tensors: Vec<Tensor>, mut metadata: Option<Metadata>) -> Result<Self> {
+        if let Some(mark) = lossy::mark_of_files(first_of_each_file(&tensors)) {
+            metadata.get_or_insert_default().insert(LOSSY_KEY.into(), mark);
         }
         let mut by_name: Vec<_> = (0..tensors.len()).collect();
         by_name.sort_by_key(|&index| tensors[index].name());
         for pair in by_name.windows(2) {
-            let (first, second) = (&tensors[pair[0]], &tensors[pair[1]]);
+            let first = &tensors[pair[0]];
+            let second = &tensors[pair[1]];
             if first.name() == second.name() {
                 return Err(first.misuse(format_args!(
                     "it is also in {}; open one of the files",
@@ -97,7 +91,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn stores(&self) -> impl Iterator<Item = &Store<'static>> {
-        stores(&self.tensors)
+        first_of_each_file(&self.tensors).map(|tensor| &*tensor.store)
     }
 
     /// All its tensors, in the order of their bytes.
@@ -115,9 +109,15 @@ impl Checkpoint {
         }
     }
 
-    /// The header's `__metadata__`, or that of the first shard. A lossy checkpoint's also has the key
-    /// `weightpack.lossy`, which says what was lost.
+    /// The header's `__metadata__`, or that of the first shard. If any shard is [lossy](Checkpoint::lossy), it has the
+    /// key `weightpack.lossy`.
     pub fn metadata(&self) -> Option<&BTreeMap<String, String>> {
         self.metadata.as_ref()
+    }
+
+    /// What was lost, if the weights are rounded or from HCT. A file that was restored from such, or packed again,
+    /// says so too.
+    pub fn lossy(&self) -> Option<&str> {
+        self.metadata.as_ref()?.get(LOSSY_KEY).map(String::as_str)
     }
 }

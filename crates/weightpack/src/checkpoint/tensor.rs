@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::base::{BaseRef, base_refs};
 use super::codec_use::{CodecUse, codec_uses};
-use crate::checkpoint::base;
-use crate::formats::View;
-use crate::formats::safetensors::TensorEntry;
 use crate::formats::store::Store;
+use crate::formats::{Storage, TensorEntry};
+use crate::io::place::Place;
 use crate::{Dtype, Error, ErrorKind, Result};
 
 /// A tensor, or some of its rows, that can be loaded. It keeps its file open.
@@ -17,12 +17,23 @@ use crate::{Dtype, Error, ErrorKind, Result};
 pub struct Tensor {
     pub(crate) store: Arc<Store<'static>>,
     pub(crate) entry: Arc<TensorEntry>,
+    /// What its file's metadata says was lost, if that marks it as lossy.
+    pub(super) lossy_mark: Option<Arc<str>>,
 }
 
 impl Tensor {
-    pub(crate) fn all(store: Store<'static>, entries: Vec<TensorEntry>) -> Vec<Self> {
-        let store = Arc::new(store);
-        entries.into_iter().map(|entry| Self { store: store.clone(), entry: Arc::new(entry) }).collect()
+    /// All the bytes that a file stands for, as a vector of `U8`: those of an archive's source, or a plain file's own.
+    /// The file may be of any format. With [`Tensor::rows`], the loaders then read any range of it.
+    pub fn whole_file(path: impl AsRef<Path>) -> Result<Self> {
+        let store = Store::open(&Place::new(path.as_ref())?)?;
+        let entry = TensorEntry {
+            name: store.name.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            dtype: Dtype::U8,
+            shape: vec![store.len()],
+            storage: Storage::Content,
+            range: 0..store.len(),
+        };
+        Ok(Self { store: Arc::new(store), entry: Arc::new(entry), lossy_mark: None })
     }
 
     /// Its name, which may be any text.
@@ -43,12 +54,15 @@ impl Tensor {
     /// Its type and shape in its file, if it is of a kind that cannot be loaded, such as GGUF's `Q4_0`.
     /// [`Tensor::dtype`] and [`Tensor::shape`] then describe the bytes that it takes.
     pub fn unloadable(&self) -> Option<(&str, &[u64])> {
-        self.view()?.unloadable()
+        match &self.entry.storage {
+            Storage::Unloadable(tensor) => Some((tensor.kind(), &tensor.shape)),
+            _ => None,
+        }
     }
 
-    /// How to make it, unless its bytes lie in the file as they are.
-    pub(crate) fn view(&self) -> Option<&View> {
-        View::at(&self.store, self.entry.range.start)
+    /// Its bytes in its file's content, if they lie there as they are.
+    pub(crate) fn content_range(&self) -> Option<Range<u64>> {
+        matches!(self.entry.storage, Storage::Content).then(|| self.entry.range.clone())
     }
 
     /// Its size once loaded.
@@ -63,12 +77,12 @@ impl Tensor {
 
     /// How it is stored. A chunk that it shares counts in proportion.
     pub fn codecs(&self) -> Vec<CodecUse> {
-        codec_uses(&self.store, &self.entry.range)
+        codec_uses(&self.store, &self.entry.storage, &self.entry.range)
     }
 
     /// The name of the base model's tensor that it is stored as a difference from, if it is.
     pub fn base(&self) -> Option<&str> {
-        base::needs(&self.store, self.entry.range.clone()).next().map(base::Need::tensor_name)
+        base_refs(&self.store, self.content_range()?).next().map(BaseRef::tensor_name)
     }
 
     /// A range along its first axis. Loading that reads only the chunks that hold it.
@@ -78,15 +92,18 @@ impl Tensor {
             return Err(self.misuse(format_args!("rows {rows:?} are not within its {count}")));
         }
         let shape_of = |rows: u64| [&[rows], &self.shape()[1..]].concat();
-        let position = |row: u64| {
-            let bytes = self.dtype().byte_len(&shape_of(row));
-            bytes
-                .map(|bytes| self.entry.range.start + bytes)
-                .ok_or_else(|| self.misuse(format_args!("row {row} starts inside a byte")))
+        let position = |row: u64| match self.dtype().byte_len(&shape_of(row)) {
+            Some(offset) => Ok(self.entry.range.start + offset),
+            None => Err(self.misuse(format_args!("row {row} starts inside a byte"))),
         };
-        let (range, shape) = (position(rows.start)?..position(rows.end)?, shape_of(rows.end - rows.start));
-        let entry = TensorEntry { name: self.name().to_owned(), dtype: self.dtype(), shape, range };
-        Ok(Self { store: self.store.clone(), entry: Arc::new(entry) })
+        let entry = TensorEntry {
+            name: self.name().to_owned(),
+            dtype: self.dtype(),
+            shape: shape_of(rows.end - rows.start),
+            storage: self.entry.storage.clone(),
+            range: position(rows.start)?..position(rows.end)?,
+        };
+        Ok(Self { entry: Arc::new(entry), ..self.clone() })
     }
 
     pub(crate) fn misuse(&self, cause: impl fmt::Display) -> Error {

@@ -55,7 +55,7 @@ pub(super) fn convert<'a>(
     if resolve(output).starts_with(resolve(&source.name)) {
         return Err(would_touch_source(output, "is the source or lies inside it"));
     }
-    base::spare(output, options)?;
+    base::refuse_to_overwrite_base(output, options.base.as_deref())?;
     let plan = Plan::new(source, choose, options)?;
     plan.check(&source.name, output, options)?;
     let partial = PartialFolder::open(output, options.force)?;
@@ -102,7 +102,7 @@ impl<'a> Plan<'a> {
         for (target, from) in self.jobs.iter().map(|job| (&job.target, job.source.name.clone())).chain(links)
         {
             let name = output.join(target);
-            base::spare(&name, options)?;
+            base::refuse_to_overwrite_base(&name, options.base.as_deref())?;
             let found = resolve(&name);
             if origins.contains(&found) || found.starts_with(&folder) {
                 return Err(would_touch_source(&name, "is part of the source"));
@@ -203,7 +203,7 @@ impl Job<'_> {
             Action::Pack => {
                 let archive = Store::open(&kept).ok().filter(|archive| archive.index.is_some())?;
                 let bytes_from_base =
-                    base::needs(&archive, 0..archive.len()).map(|need| need.len() as u64).sum();
+                    base::base_refs(&archive, 0..archive.len()).map(|need| need.len() as u64).sum();
                 Report { bytes_from_base, ..Report::of(&archive) }
             }
             _ => Report { bytes: Store::open_plain(&kept).ok()?.len(), ..Report::of(source) },

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use crate::archive::VERSION;
 use crate::checkpoint::codec_uses;
 use crate::commands::weight_files;
-use crate::formats::frames::Frames;
 use crate::formats::store::Store;
+use crate::formats::{self, Storage};
 use crate::io::place::Place;
 use crate::{Checkpoint, CodecUse, ErrorKind, Loss, Result};
 
@@ -47,15 +47,17 @@ pub fn inspect(path: impl AsRef<Path>) -> Result<Vec<FileInfo>> {
 }
 
 fn inspect_file(file: &Place) -> Result<FileInfo> {
-    let mut store = Store::open(file)?;
-    let header = Checkpoint::list(&mut store);
-    let (version, format) = (store.index.as_ref().map(|_| VERSION), store.frames.map(Frames::format));
-    let format = format.or(store.container.as_ref().map(|container| container.format));
-    let bytes = store.frames.and_then(|frames| frames.content_len).unwrap_or(store.len());
-    let (stored_bytes, codecs) = (store.file_len, codec_uses(&store, &(0..bytes)));
+    let store = Store::open(file)?;
+    let listing = formats::list(&store);
+    let version = store.index.as_ref().map(|_| VERSION);
+    let format = listing.as_ref().ok().and_then(|listing| listing.format);
+    let frames = listing.as_ref().ok().and_then(|listing| listing.frames);
+    let bytes = frames.and_then(|frames| frames.content_len).unwrap_or(store.len());
+    let stored_bytes = store.file_len;
+    let codecs = codec_uses(&store, &frames.map_or(Storage::Content, Storage::Frames), &(0..bytes));
     let base = store.index.as_ref().and_then(|index| index.base.as_ref()).map(|links| links.name.clone());
     let loss = store.loss();
-    match header.and_then(|header| Checkpoint::listed(store, header)) {
+    match listing.and_then(|listing| Checkpoint::listed(store, listing)) {
         Err(error) if error.kind() == ErrorKind::Corrupt || !error.is_about_content() => Err(error),
         checkpoint => Ok(FileInfo {
             path: file.name.clone(),

@@ -33,6 +33,7 @@ use crate::{Error, ErrorKind, Options, Report, Result};
 /// The output appears only when it is complete, and the source is never changed. A folder that fails or is cancelled
 /// keeps its finished files in a work folder, and the same call resumes from them.
 pub fn compress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
+    options.check_for_packing().map_err(|error| error.in_file(&output))?;
     let in_folder = |file: &Place| Ok(if is_weights(file)? { Action::Pack } else { Action::Copy });
     convert(source.as_ref(), output.as_ref(), Action::Pack, in_folder, options)
 }
@@ -48,6 +49,8 @@ pub fn decompress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &
 
 /// Copies a file or folder as it is, with the same care. Its use is to download from an address.
 pub fn copy(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
+    options.refuse_gpu("a copy")?;
+    options.refuse_packing("a copy")?;
     convert(source.as_ref(), output.as_ref(), Action::Copy, |_| Ok(Action::Copy), options)
 }
 

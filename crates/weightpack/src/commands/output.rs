@@ -68,7 +68,7 @@ impl Output {
     /// never replaced.
     pub fn create(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let (path, force) = (path.as_ref(), options.force);
-        base::spare(path, options)?;
+        base::refuse_to_overwrite_base(path, options.base.as_deref())?;
         check_vacant(path, force)?;
         let file =
             temporary(0o666).tempfile_in(folder_of(path)).map_err(|error| without_name(error, path))?;

@@ -1,169 +1,137 @@
-//! An HCT file's tensors, as a checkpoint lists them.
-//!
-//! A decoded tensor's bytes are nowhere in the file. Each gets a range from [`DECODED`] on, which the loaders hand
-//! to this module, and where any other read fails.
+//! Listing an HCT file: a single tensor, or a model file, which has a safetensors header.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use serde::Deserialize;
-use weightpack_dct::hct::{self, Entry, ReadOptions, V3_DTYPE};
+use weightpack_dct::hct::{self, Content, ReadOptions, V3_DTYPE};
 
+use super::safetensors::{RawHeader, RawTensor, starts_with_header};
+use super::store::Store;
+use super::{FileListing, LOSSY_KEY, Metadata, Storage, TensorEntry};
 use crate::error::InFile;
-use crate::formats::safetensors::{Header, MAX_HEADER_LEN, TensorEntry};
-use crate::formats::store::Store;
-use crate::{CodecUse, Dtype, Error, ErrorKind, Result};
+use crate::{Dtype, Error, ErrorKind, Result};
 
-const DECODED: u64 = 1 << 62;
-/// Enough of a file's start to recognise a stream.
+const FORMAT: &str = "HCT";
+/// Enough of a file's start to recognise a tensor.
 const START_LEN: u64 = 256 << 10;
+/// What the lossy mark says of tensors that went through the DCT.
+pub(crate) const LOSSY_NOTE: &str = "matrices approximated by their largest DCT coefficients (HCT)";
 
-/// One tensor's stored bytes.
+/// One tensor as HCT stores it.
 #[derive(Debug)]
-pub(crate) struct Stream {
+pub(crate) struct HctTensor {
     pub(crate) name: String,
+    /// Its bytes in the file's content.
     pub(crate) stored: Range<u64>,
-    pub(crate) decoded: Range<u64>,
+    /// Its size once decoded.
+    pub(crate) len: usize,
     pub(crate) dtype: hct::Dtype,
     pub(crate) options: ReadOptions,
 }
 
-impl Stream {
-    /// The stream whose decoded bytes include this position.
-    pub(crate) fn at<'a>(store: &'a Store<'_>, position: u64) -> Option<&'a Self> {
-        store.hct[..store.hct.partition_point(|stream| stream.decoded.start <= position)].last()
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        (self.decoded.end - self.decoded.start) as usize
-    }
-
+impl HctTensor {
     pub(crate) fn read(&self, store: &Store<'_>) -> Result<Vec<u8>> {
         store.read(self.stored.clone())
     }
 
-    pub(crate) fn blame(&self, store: &Store<'_>, error: impl Into<Error>) -> Error {
+    /// Names this tensor and its file in an error.
+    pub(crate) fn name_in(&self, store: &Store<'_>, error: impl Into<Error>) -> Error {
         error.into().in_tensor(&self.name).in_file(&store.name)
     }
 }
 
-/// How a range is stored, if it is part of a decoded tensor.
-pub(crate) fn codec_uses(store: &Store<'_>, range: &Range<u64>) -> Option<Vec<CodecUse>> {
-    let (stream, bytes) = (Stream::at(store, range.start)?, range.end - range.start);
-    let stored = u128::from(stream.stored.end - stream.stored.start) * u128::from(bytes);
-    Some(vec![CodecUse { codec: "hct", bytes, stored_bytes: (stored / stream.len().max(1) as u128) as u64 }])
+pub(super) fn is_model(header: &RawHeader) -> bool {
+    header.tensors.iter().any(|tensor| tensor.dtype.starts_with("hct"))
 }
 
-/// The start of the file, with all of a model file's header.
-fn start(store: &Store<'_>) -> Result<Vec<u8>> {
-    let start = store.read(0..store.len().min(START_LEN))?;
-    match start.first_chunk().map(|&len| u64::from_le_bytes(len)) {
-        Some(len) if len <= MAX_HEADER_LEN && 8 + len > START_LEN => store.read(0..store.len().min(8 + len)),
-        _ => Ok(start),
+/// Whether a file that has no sound safetensors header is HCT, damaged or not.
+pub(super) fn is_tensor(store: &Store<'_>) -> Result<bool> {
+    match store.read_start(START_LEN) {
+        Ok(start) => Ok(hct::is_hct(&start)),
+        // Only the formats that the packer knows become deltas from a base, and HCT is not one.
+        Err(error) if error.kind() == ErrorKind::WrongBase => Ok(false),
+        Err(error) => Err(error),
     }
 }
 
-pub(crate) fn start_if_hct(store: &Store<'_>) -> Result<Option<Vec<u8>>> {
-    Ok(Some(start(store)?).filter(|start| hct::is_hct(start)))
-}
-
-/// Lists a file that failed to open as safetensors, if it is HCT.
-pub(crate) fn open(store: &mut Store<'_>, failure: Error) -> Result<Header> {
-    if !failure.is_about_content() || !start_if_hct(store).is_ok_and(|start| start.is_some()) {
-        return Err(failure);
-    }
-    list(store, &ReadOptions::new())
-}
-
-/// Lists the tensors, and tells the store of its streams. A file of one tensor lends it its name.
-pub(crate) fn list(store: &mut Store<'_>, options: &ReadOptions) -> Result<Header> {
-    let (start, mut listing) = (start(store)?, Listing { store, tensors: Vec::new(), streams: Vec::new() });
-    let (len, metadata) = match hct::entries(&start, store.len() as usize).in_file(&store.name)? {
-        Some(entries) => {
-            entries
-                .into_iter()
-                .try_for_each(|entry| listing.add_entry(entry, options))
-                .in_file(&store.name)?;
-            let len = 8 + start.first_chunk().map_or(0, |&len| u64::from_le_bytes(len));
-            (len, metadata(&start[8..len as usize]))
-        }
-        None => {
-            let bytes = store.read(0..store.len())?;
-            let tensor = hct::parse(&bytes, options).in_file(&store.name)?;
-            let name = store.name.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-            listing.add_stream(name, tensor.shape(), tensor.dtype(), 0..store.len(), options.clone());
-            (0, None)
-        }
-    };
-    let Listing { tensors, streams, .. } = listing;
-    store.hct = streams;
-    Ok(Header { len, tensors, metadata })
-}
-
-/// Metadata that is not a map of strings is left out.
-fn metadata(json: &[u8]) -> Option<BTreeMap<String, String>> {
-    #[derive(Deserialize)]
-    struct Members {
-        __metadata__: Option<BTreeMap<String, String>>,
-    }
-    serde_json::from_slice::<Members>(json).ok()?.__metadata__
-}
-
-struct Listing<'a> {
-    store: &'a Store<'a>,
-    tensors: Vec<TensorEntry>,
-    streams: Vec<Stream>,
-}
-
-impl Listing<'_> {
-    fn add_entry(&mut self, entry: Entry, options: &ReadOptions) -> Result<()> {
-        let Entry { name, dtype, shape, range, .. } = entry;
-        let stored = range.start as u64..range.end as u64;
-        if dtype == V3_DTYPE {
-            let blame = |error| Error::from(error).in_tensor(&name);
-            let (options, (rows, cols)) =
-                (options.clone().shape(&shape), hct::matrix_shape(&shape).map_err(blame)?);
-            // A loader allocates by the listed shape. One that a bare bitmap could not cover must prove itself.
-            if rows * cols / 8 > range.len() {
-                hct::parse(&self.store.read(stored.clone())?, &options).map_err(blame)?;
+/// Lists a file that is said to be HCT, so that its damage gets HCT's errors.
+pub(crate) fn list(store: &Store<'_>, options: &ReadOptions) -> Result<FileListing> {
+    match RawHeader::read(store) {
+        Ok(header) => list_model(store, header, options),
+        Err(error) => {
+            let start = store.read_start(START_LEN)?;
+            // A tensor's checksum can by chance look like the start of a header.
+            if starts_with_header(&start) && !hct::is_hct(&start) {
+                return Err(error);
             }
-            self.add_stream(name, &shape, hct::Dtype::F32, stored, options);
-            return Ok(());
+            list_tensor(store, options)
         }
-        let invalid = |cause: &str| Error::new(ErrorKind::WrongFormat, cause).in_tensor(&name);
-        let dtype =
-            Dtype::from_name(&dtype).ok_or_else(|| invalid(&format!("dtype {dtype} is not supported")))?;
-        let shape = widen(&shape);
-        if dtype.byte_len(&shape) != Some(range.len() as u64) {
-            return Err(invalid("its shape and dtype do not match its offsets"));
-        }
-        self.tensors.push(TensorEntry { name, dtype, shape, range: stored });
-        Ok(())
-    }
-
-    fn add_stream(
-        &mut self,
-        name: String,
-        shape: &[usize],
-        dtype: hct::Dtype,
-        stored: Range<u64>,
-        options: ReadOptions,
-    ) {
-        // A gap keeps an empty range at one tensor's end from being taken for the next one's start.
-        let start = self.streams.last().map_or(DECODED, |last| last.decoded.end + 1);
-        let decoded = start..start + (shape.iter().product::<usize>() * dtype.bytes()) as u64;
-        self.tensors.push(TensorEntry {
-            name: name.clone(),
-            dtype: Dtype::from_name(dtype.name()).expect("HCT's types are all safetensors types"),
-            shape: widen(shape),
-            range: decoded.clone(),
-        });
-        self.streams.push(Stream { name, stored, decoded, dtype, options });
     }
 }
 
-fn widen(shape: &[usize]) -> Vec<u64> {
-    shape.iter().map(|&side| side as u64).collect()
+/// Lists a file of one tensor, which takes the file's name.
+pub(super) fn list_tensor(store: &Store<'_>, options: &ReadOptions) -> Result<FileListing> {
+    let bytes = store.read(0..store.len())?;
+    let parsed = hct::parse(&bytes, options).in_file(&store.name)?;
+    let name = store.name.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    let tensor = entry(name, parsed.shape(), parsed.dtype(), 0..store.len(), options.clone());
+    Ok(listing(vec![tensor], None, matches!(parsed.content(), Content::Spectrum(_))))
+}
+
+pub(super) fn list_model(store: &Store<'_>, header: RawHeader, options: &ReadOptions) -> Result<FileListing> {
+    header.check_tiling(store.len()).in_file(&store.name)?;
+    let is_lossy = is_model(&header);
+    let mut tensors = Vec::new();
+    for tensor in header.tensors {
+        tensors.push(model_entry(store, tensor, options).in_file(&store.name)?);
+    }
+    // Other writers of HCT put numbers and objects in the metadata. Such metadata is left out.
+    Ok(listing(tensors, header.metadata.unwrap_or(None), is_lossy))
+}
+
+fn listing(tensors: Vec<TensorEntry>, mut metadata: Option<Metadata>, is_lossy: bool) -> FileListing {
+    if is_lossy {
+        metadata.get_or_insert_default().entry(LOSSY_KEY.into()).or_insert_with(|| LOSSY_NOTE.into());
+    }
+    FileListing { format: Some(FORMAT), tensors, metadata, frames: None }
+}
+
+fn model_entry(store: &Store<'_>, tensor: RawTensor, options: &ReadOptions) -> Result<TensorEntry> {
+    if tensor.dtype != V3_DTYPE {
+        if tensor.dtype.starts_with("hct") {
+            let cause = format_args!("dtype {} is not supported", tensor.dtype);
+            return Err(Error::new(ErrorKind::WrongFormat, cause).in_tensor(&tensor.name));
+        }
+        return tensor.check();
+    }
+    let RawTensor { name, shape, range, .. } = tensor;
+    let name_tensor = |error| Error::from(error).in_tensor(&name);
+    let shape: Vec<_> = shape.into_iter().map(|extent| extent as usize).collect();
+    let options = options.clone().shape(&shape);
+    let (rows, columns) = hct::matrix_shape(&shape).map_err(name_tensor)?;
+    // A loader allocates by the listed shape. So if the stored bytes are too few for even a bit for each value, the
+    // tensor is parsed now, to see that the shape is real.
+    if (rows * columns / 8) as u64 > range.end - range.start {
+        hct::parse(&store.read(range.clone())?, &options).map_err(name_tensor)?;
+    }
+    Ok(entry(name, &shape, hct::Dtype::F32, range, options))
+}
+
+fn entry(
+    name: String,
+    shape: &[usize],
+    dtype: hct::Dtype,
+    stored: Range<u64>,
+    options: ReadOptions,
+) -> TensorEntry {
+    let len = shape.iter().product::<usize>() * dtype.bytes();
+    TensorEntry {
+        name: name.clone(),
+        dtype: Dtype::from_name(dtype.name()).expect("HCT's types are all safetensors types"),
+        shape: shape.iter().map(|&extent| extent as u64).collect(),
+        storage: Storage::Hct(Arc::new(HctTensor { name, stored, len, dtype, options })),
+        range: 0..len as u64,
+    }
 }
 
 impl From<weightpack_dct::Error> for Error {

@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::view::{Coding, FIRST_POSITION, Form, Unloadable, View};
-use super::{Container, Region, at_most};
-use crate::formats::safetensors::{Header, TensorEntry};
+use super::view::{Coding, Unloadable, UnloadableTensor, View};
+use super::{FileListing, Region, TensorEntry, at_most, storage};
 use crate::{Dtype, Error, ErrorKind, Result};
 
 pub(super) const MOST_TENSORS: usize = 1 << 18;
@@ -15,15 +15,60 @@ pub(super) const MOST_AXES: usize = 64;
 /// For the names and shapes of all the tensors, and the metadata.
 pub(super) const MOST_TEXT: usize = 32 << 20;
 /// How much larger than its source a tensor may be made by strides that repeat values.
-const MOST_REPEATED: u64 = 1 << 30;
+const MAX_REPEATED: u64 = 1 << 30;
+/// With this limit, the sizes of all the tensors of a file add up within 64 bits.
+const MAX_VIEW_LEN: u64 = 1 << 45;
 /// The name of a tensor that is all that its file holds.
 pub(super) const SOLE_NAME: &str = "tensor";
 
-pub(super) struct Found {
-    pub(super) name: String,
-    pub(super) shape: Vec<u64>,
-    pub(super) stored: Range<u64>,
-    pub(super) form: Form,
+/// A tensor that a parser has found.
+struct Found {
+    name: String,
+    shape: Vec<u64>,
+    stored: Range<u64>,
+    form: Form,
+}
+
+/// How a tensor's stored bytes stand for it.
+enum Form {
+    /// Strides count values. Without them, the values are in row order.
+    Values {
+        dtype: Dtype,
+        coding: Coding,
+        strides: Option<Vec<u64>>,
+    },
+    Unloadable(Unloadable),
+}
+
+impl Found {
+    fn into_entry(self) -> Result<TensorEntry> {
+        let Self { name, shape, stored, form } = self;
+        Ok(match form {
+            Form::Values { dtype, coding: Coding::Raw, strides: None } => {
+                TensorEntry { name, dtype, shape, storage: storage::Storage::Content, range: stored }
+            }
+            Form::Values { dtype, coding, strides } => {
+                let Some(len) = dtype.byte_len(&shape).filter(|&len| len <= MAX_VIEW_LEN) else {
+                    return Err(Error::new(ErrorKind::OverLimit, "it is too large").in_tensor(&name));
+                };
+                let view = View { name: name.clone(), stored, dtype, shape: shape.clone(), coding, strides };
+                TensorEntry {
+                    name,
+                    dtype,
+                    shape,
+                    storage: storage::Storage::View(Arc::new(view)),
+                    range: 0..len,
+                }
+            }
+            Form::Unloadable(what) => TensorEntry {
+                name,
+                dtype: Dtype::U8,
+                shape: vec![stored.end - stored.start],
+                storage: storage::Storage::Unloadable(Arc::new(UnloadableTensor { what, shape })),
+                range: stored,
+            },
+        })
+    }
 }
 
 /// Bytes of a file that hold the values of one or more tensors.
@@ -73,7 +118,8 @@ impl Listing {
 
     fn count_text(&mut self, len: usize) -> Result<()> {
         self.text_len += len as u64;
-        at_most(self.text_len, MOST_TEXT, "bytes of names, shapes and metadata").map(drop)
+        at_most(self.text_len, MOST_TEXT, "bytes of names, shapes and metadata")?;
+        Ok(())
     }
 
     pub(super) fn add_metadata(&mut self, key: String, value: String) -> Result<()> {
@@ -146,15 +192,15 @@ impl Listing {
             shape.iter().zip(&strides).map(|(extent, &stride)| (extent - 1).checked_mul(stride));
         let last = reaches.try_fold(first, |sum, reach| sum.checked_add(reach?));
         let last = last.filter(|&last| last < storage.len() / width).ok_or_else(|| self.misfit(&name))?;
-        let (span, Storage { mut range, coding }) =
-            ((last + 1 - first) * width, storage.after(first * width));
+        let span = (last + 1 - first) * width;
+        let Storage { mut range, coding } = storage.after(first * width);
         if coding == Coding::Raw {
             range.end = range.start + span;
             self.storages
                 .entry(storage.range.start)
                 .or_insert_with(|| flat(&name, dtype, storage.range.clone()));
         }
-        if len.saturating_sub(span) > MOST_REPEATED {
+        if len.saturating_sub(span) > MAX_REPEATED {
             let what = Unloadable::new(dtype.name(), "its strides repeat values to make over 1 GiB");
             return self.add_unloadable(name, shape, range, what);
         }
@@ -168,7 +214,7 @@ impl Listing {
     }
 
     /// Numbers the tensors that share a name, so that none is taken for another, and sorts all by their bytes.
-    pub(super) fn settle(&mut self) {
+    pub(super) fn sort_and_make_names_unique(&mut self) {
         let mut counts = HashMap::<String, (usize, Cell<usize>)>::new();
         self.found.iter().for_each(|found| counts.entry(found.name.clone()).or_default().0 += 1);
         for found in &mut self.found {
@@ -185,31 +231,17 @@ impl Listing {
         self.found.sort_by_key(|found| (found.stored.start, Reverse(found.stored.end)));
     }
 
-    pub(super) fn open(self) -> Result<(Header, Container)> {
-        let (mut tensors, mut views, mut next) = (Vec::new(), Vec::new(), FIRST_POSITION);
-        for found in self.found {
-            let (dtype, shape) = match found.form {
-                Form::Values { dtype, .. } => (dtype, found.shape.clone()),
-                Form::Unloadable(_) => (Dtype::U8, vec![found.stored.end - found.stored.start]),
-            };
-            let (name, mut range) = (found.name.clone(), found.stored.clone());
-            if !matches!(found.form, Form::Values { coding: Coding::Raw, strides: None, .. }) {
-                let end =
-                    dtype.byte_len(&shape).map(|len| next + len).filter(|&end| end < 2 * FIRST_POSITION);
-                range =
-                    next..end.ok_or_else(|| Error::new(ErrorKind::OverLimit, "its tensors are too large"))?;
-                views.push(View::new(found, next));
-                // A gap keeps an empty range at one view's end from being taken for the next one's start.
-                next = range.end + 1;
-            }
-            tensors.push(TensorEntry { name, dtype, shape, range });
-        }
-        let metadata = Some(self.metadata).filter(|metadata| !metadata.is_empty());
-        Ok((Header { len: 0, tensors, metadata }, Container { format: self.format, views }))
+    pub(super) fn into_file_listing(self) -> Result<FileListing> {
+        Ok(FileListing {
+            format: Some(self.format),
+            tensors: self.found.into_iter().map(Found::into_entry).collect::<Result<_>>()?,
+            metadata: Some(self.metadata).filter(|metadata| !metadata.is_empty()),
+            frames: None,
+        })
     }
 
     /// Where tensors overlap, the first counts. What they leave of a storage is a region too.
-    pub(super) fn regions(self) -> Vec<Region> {
+    pub(super) fn into_regions(self) -> Vec<Region> {
         let mut regions = Vec::<Region>::new();
         for region in self.found.into_iter().filter_map(region).filter(|region| !region.range.is_empty()) {
             if regions.last().is_none_or(|last| last.range.end <= region.range.start) {
@@ -223,7 +255,9 @@ impl Listing {
                 within.iter().map(|region| region.range.clone()).take_while(|taken| taken.start < range.end);
             let mut start = range.start;
             for taken in within.chain(std::iter::once(range.end..range.end)) {
-                rests.extend((start < taken.start).then(|| flat(&name, dtype, start..taken.start)));
+                if start < taken.start {
+                    rests.push(flat(&name, dtype, start..taken.start));
+                }
                 start = taken.end;
             }
         }
@@ -241,7 +275,8 @@ fn is_in_row_order(axes: impl DoubleEndedIterator<Item = (u64, u64)>) -> bool {
 
 /// A vector of that type, or of bytes if they do not make whole values.
 fn flat(name: &str, dtype: Dtype, range: Range<u64>) -> Region {
-    let (len, width) = (range.end - range.start, u64::from(dtype.bits() / 8));
+    let len = range.end - range.start;
+    let width = u64::from(dtype.bits() / 8);
     let (dtype, count) = if len.is_multiple_of(width) { (dtype, len / width) } else { (Dtype::U8, len) };
     Region { range, name: name.to_owned(), dtype, shape: vec![count], record: None }
 }

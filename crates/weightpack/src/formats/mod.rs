@@ -10,6 +10,8 @@ mod onnx;
 mod pickle;
 mod reader;
 pub(crate) mod safetensors;
+mod sniff;
+mod storage;
 pub(crate) mod store;
 mod torch;
 mod view;
@@ -17,21 +19,14 @@ mod zip;
 
 use std::ops::Range;
 
+pub(crate) use sniff::{Format, sniff};
+pub(crate) use storage::{FileListing, LOSSY_KEY, Metadata, Storage, TensorEntry};
+use store::Store;
 pub(crate) use view::View;
+use weightpack_dct::hct::ReadOptions;
 
 use crate::error::InFile;
-use crate::formats::safetensors::{Header, TensorEntry};
-use crate::formats::store::Store;
 use crate::{Dtype, Error, ErrorKind, Result};
-use listing::Listing;
-
-/// What a store is told of a container, once a checkpoint has listed it.
-#[derive(Debug)]
-pub(crate) struct Container {
-    pub(crate) format: &'static str,
-    /// In the order of their ranges.
-    views: Vec<View>,
-}
 
 /// A run of a file's bytes that holds values of one type, in row order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,47 +55,49 @@ impl From<TensorEntry> for Region {
     }
 }
 
-/// A file's regions: sorted, not empty and not overlapping, with gaps. It fails if the file is of no known format,
-/// or damaged.
-pub(crate) fn regions(store: &Store<'_>) -> Result<Vec<Region>> {
-    match Header::read(store) {
-        Ok(Header { tensors, .. }) => {
-            Ok(tensors.into_iter().filter(|tensor| !tensor.range.is_empty()).map(Region::from).collect())
+/// Where a file's values lie, which is what the packer cuts along.
+#[derive(Default)]
+pub(crate) struct Layout {
+    /// Sorted, not empty and not overlapping, with gaps.
+    pub(crate) regions: Vec<Region>,
+    pub(crate) is_safetensors: bool,
+    /// What the file's metadata says was lost, if it is marked as lossy.
+    pub(crate) lossy_mark: Option<String>,
+}
+
+/// Lists the tensors of a file of any format.
+pub(crate) fn list(store: &Store<'_>) -> Result<FileListing> {
+    match sniff(store)? {
+        Format::Safetensors(header) => {
+            let header = header.check(store.len()).in_file(&store.name)?;
+            Ok(FileListing { format: None, tensors: header.tensors, metadata: header.metadata, frames: None })
         }
-        Err(failure) => list(store, failure).map(Listing::regions),
+        Format::HctModel(header) => hct::list_model(store, header, &ReadOptions::new()),
+        Format::HctTensor => hct::list_tensor(store, &ReadOptions::new()),
+        Format::Container(container) => container.list(store)?.into_file_listing().in_file(&store.name),
+        Format::Frames(frames) => frames.list(store),
+        Format::Unknown(refusal) => Err(refusal),
     }
 }
 
-/// Lists a file that failed to open as safetensors, if it is another container, and tells the store of its views.
-pub(crate) fn open(store: &mut Store<'_>, failure: Error) -> Result<Header> {
-    let (header, container) = list(store, failure)?.open().in_file(&store.name)?;
-    store.container = Some(container);
-    Ok(header)
-}
-
-fn list(store: &Store<'_>, failure: Error) -> Result<Listing> {
-    // Telling what a file is in place of safetensors may have reached into weights that need a base.
-    let may_be_other = failure.is_about_content() || failure.kind() == ErrorKind::WrongBase;
-    // Other readers would refuse a file of this name, so its owner should hear that it is something else.
-    if !may_be_other || store.name.extension().is_some_and(|extension| extension == "safetensors") {
-        return Err(failure);
+/// Finds a file's regions. It fails if the file is damaged, compressed already, or of no known format.
+pub(crate) fn regions(store: &Store<'_>) -> Result<Layout> {
+    match sniff(store)? {
+        Format::Safetensors(header) => {
+            let header = header.check(store.len()).in_file(&store.name)?;
+            let tensors = header.tensors.into_iter().filter(|tensor| !tensor.range.is_empty());
+            Ok(Layout {
+                regions: tensors.map(Region::from).collect(),
+                is_safetensors: true,
+                lossy_mark: header.metadata.and_then(|mut metadata| metadata.remove(LOSSY_KEY)),
+            })
+        }
+        Format::Container(container) => {
+            Ok(Layout { regions: container.list(store)?.into_regions(), ..Layout::default() })
+        }
+        Format::HctModel(_) | Format::HctTensor | Format::Frames(_) => Err(safetensors::refusal(store)),
+        Format::Unknown(refusal) => Err(refusal),
     }
-    let start = store.read(0..store.len().min(8))?;
-    let listing = match () {
-        () if start.starts_with(&zip::MAGIC) => list_zip(store),
-        () if start.starts_with(&gguf::MAGIC) => gguf::list(store).map(Some),
-        () if start.starts_with(npy::MAGIC) => npy::list(store).map(Some),
-        () if onnx::recognise(&start) => onnx::list(store).map(Some),
-        () => Ok(None),
-    };
-    let mut listing = listing.in_file(&store.name)?.ok_or(failure)?;
-    listing.settle();
-    Ok(listing)
-}
-
-fn list_zip(store: &Store<'_>) -> Result<Option<Listing>> {
-    let members = zip::members(store)?;
-    torch::list(store, &members)?.map_or_else(|| npz::list(store, &members), |listing| Ok(Some(listing)))
 }
 
 fn invalid(format: &str, cause: impl std::fmt::Display) -> Error {

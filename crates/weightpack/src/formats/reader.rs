@@ -7,8 +7,8 @@ use crate::formats::store::Store;
 use crate::{Error, Result};
 
 /// Reading ahead starts small after each jump, and doubles while the fields follow each other.
-const LEAST_AHEAD: usize = 256;
-const MOST_AHEAD: usize = 256 << 10;
+const MIN_READ_AHEAD: usize = 256;
+const MAX_READ_AHEAD: usize = 256 << 10;
 
 pub(super) struct Reader<'a> {
     store: &'a Store<'a>,
@@ -41,19 +41,20 @@ impl<'a> Reader<'a> {
         if len == 0 {
             return Ok(&[]);
         }
-        let (start, buffered) =
-            (self.position, self.buffer_start..=self.buffer_start + self.buffer.len() as u64);
+        let start = self.position;
+        let buffered = self.buffer_start..=self.buffer_start + self.buffer.len() as u64;
         self.skip(len as u64)?;
         if !buffered.contains(&start) || !buffered.contains(&self.position) {
             let end = match &self.store.index {
                 // The rest of a chunk costs nothing more, and the next may be weights that need a base.
                 Some(index) => index.entries[index.find(self.position - 1)].end(),
                 None if buffered.contains(&start) => {
-                    self.position + (2 * self.buffer.len()).clamp(LEAST_AHEAD, MOST_AHEAD) as u64
+                    self.position + (2 * self.buffer.len()).clamp(MIN_READ_AHEAD, MAX_READ_AHEAD) as u64
                 }
-                None => self.position + LEAST_AHEAD as u64,
+                None => self.position + MIN_READ_AHEAD as u64,
             };
-            (self.buffer, self.buffer_start) = (self.store.read(start..end.min(self.store.len()))?, start);
+            self.buffer = self.store.read(start..end.min(self.store.len()))?;
+            self.buffer_start = start;
         }
         Ok(&self.buffer[(start - self.buffer_start) as usize..][..len])
     }

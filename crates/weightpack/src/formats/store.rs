@@ -6,12 +6,9 @@ use std::path::{Path, PathBuf};
 
 use crate::archive::{Index, MAGIC};
 use crate::error::InFile;
-use crate::formats;
-use crate::formats::Container;
-use crate::formats::frames::Frames;
 use crate::io::place::Place;
 use crate::io::version::Version;
-use crate::{Error, ErrorKind, Loss, Result, Source, load};
+use crate::{Error, ErrorKind, Loss, Result, Source};
 
 pub(crate) struct Store<'a> {
     pub(crate) name: PathBuf,
@@ -20,12 +17,6 @@ pub(crate) struct Store<'a> {
     pub(crate) version: Version,
     /// The archive's index, unless the file is plain.
     pub(crate) index: Option<Index>,
-    /// The HCT tensors, once a checkpoint has listed them.
-    pub(crate) hct: Vec<formats::hct::Stream>,
-    /// The frames whose content holds the tensors, once a checkpoint has listed them.
-    pub(crate) frames: Option<Frames>,
-    /// The container that it is, once a checkpoint has listed it, unless that is safetensors.
-    pub(crate) container: Option<Container>,
 }
 
 impl<'a> Store<'a> {
@@ -38,9 +29,6 @@ impl<'a> Store<'a> {
             file_len,
             version: Version::Unknown,
             index: None,
-            hct: Vec::new(),
-            frames: None,
-            container: None,
         })
     }
 
@@ -50,7 +38,7 @@ impl<'a> Store<'a> {
         let start = store.read_file(0..store.file_len.min(Index::HEADER_LEN as u64))?;
         if !start.is_empty() && (start.starts_with(&MAGIC) || MAGIC.starts_with(&start)) {
             store.index =
-                Some(Index::read(&start, store.file_len, |range| store.read_file(range)).in_file(name)?);
+                Some(Index::from_file(&start, store.file_len, |range| store.read_file(range)).in_file(name)?);
         }
         Ok(store)
     }
@@ -104,16 +92,27 @@ impl<'a> Store<'a> {
 
     /// Reads bytes that the file stands for.
     pub(crate) fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
-        load::read(self, range)
+        match &self.index {
+            Some(index) => {
+                index.read(range, |offset, buffer| self.read_at(offset, buffer)).in_file(&self.name)
+            }
+            None => self.read_file(range),
+        }
+    }
+
+    /// Reads the first `len` bytes that the file stands for, or all if there are fewer.
+    pub(crate) fn read_start(&self, len: u64) -> Result<Vec<u8>> {
+        self.read(0..self.len().min(len))
     }
 
     /// Names the file and, if its header can be read, the tensor that holds this byte of its content.
-    pub(crate) fn blame(&self, error: Error, position: u64) -> Error {
-        let regions = error.is_about_content().then(|| formats::regions(self).ok()).flatten();
-        match regions.iter().flatten().find(|region| region.range.contains(&position)) {
-            Some(region) => error.in_tensor(&region.name),
-            None => error,
+    pub(crate) fn name_tensor_at(&self, mut error: Error, position: u64) -> Error {
+        if error.is_about_content()
+            && let Ok(layout) = super::regions(self)
+            && let Some(region) = layout.regions.iter().find(|region| region.range.contains(&position))
+        {
+            error = error.in_tensor(&region.name);
         }
-        .in_file(&self.name)
+        error.in_file(&self.name)
     }
 }

@@ -1,29 +1,11 @@
 //! Tensors whose bytes are not in their file as they are: strided, deflated, or of a kind that cannot be loaded.
-//!
-//! Each gets a range that is past the end of any file. The loaders hand those to this module.
 
 use std::ops::Range;
 
+use super::Record;
 use super::onnx::expand_varints;
 use super::zip::{Deflated, inflate};
-use super::{Record, listing::Found};
-use crate::formats::store::Store;
-use crate::{Dtype, Error, ErrorKind, HostBuffer, Options, Result, workers};
-
-pub(super) const FIRST_POSITION: u64 = 1 << 61;
-const GATHER_LEN: usize = 1 << 20;
-
-/// How a tensor's stored bytes stand for it.
-#[derive(Clone, Debug)]
-pub(super) enum Form {
-    /// Strides count values. Without them, the values are in row order.
-    Values {
-        dtype: Dtype,
-        coding: Coding,
-        strides: Option<Vec<u64>>,
-    },
-    Unloadable(Unloadable),
-}
+use crate::{Dtype, Error, ErrorKind, HostBuffer, Progress, Result, workers};
 
 /// How stored bytes become values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,57 +36,62 @@ impl Unloadable {
     }
 }
 
+/// A tensor that is listed, and cannot be loaded.
+#[derive(Debug)]
+pub(crate) struct UnloadableTensor {
+    pub(super) what: Unloadable,
+    /// Its shape as its file gives it.
+    pub(crate) shape: Vec<u64>,
+}
+
+impl UnloadableTensor {
+    /// What the file calls its type.
+    pub(crate) fn kind(&self) -> &str {
+        &self.what.kind
+    }
+
+    /// The error for an attempt to load it.
+    pub(crate) fn refusal(&self) -> Error {
+        let Unloadable { kind, why, .. } = &self.what;
+        let cause = format_args!("it is {kind} {:?}, and cannot be loaded: {why}", self.shape);
+        Error::new(ErrorKind::WrongFormat, cause)
+    }
+}
+
+/// How to make a tensor's bytes, in row order, from those that its file has.
 #[derive(Debug)]
 pub(crate) struct View {
     pub(crate) name: String,
-    /// The bytes of the file that it is made from.
+    /// The bytes of the file's content that it is made from.
     pub(crate) stored: Range<u64>,
-    start: u64,
-    shape: Vec<u64>,
-    form: Form,
+    pub(super) dtype: Dtype,
+    pub(super) shape: Vec<u64>,
+    pub(super) coding: Coding,
+    /// In values. Without them, the values are in row order.
+    pub(super) strides: Option<Vec<u64>>,
 }
 
 impl View {
-    pub(super) fn new(Found { name, shape, stored, form }: Found, start: u64) -> Self {
-        Self { name, stored, start, shape, form }
-    }
+    /// How many bytes a thread gathers at a time.
+    pub(crate) const GATHER_LEN: usize = 1 << 20;
 
-    /// The view whose range holds this position, or ends at it.
-    pub(crate) fn at<'a>(store: &'a Store<'_>, position: u64) -> Option<&'a Self> {
-        let views = &store.container.as_ref()?.views;
-        views[..views.partition_point(|view| view.start <= position)].last()
-    }
-
-    pub(crate) fn unloadable(&self) -> Option<(&str, &[u64])> {
-        if let Form::Unloadable(what) = &self.form { Some((&what.kind, &self.shape)) } else { None }
-    }
-
-    /// Fails unless it can be loaded.
-    pub(crate) fn check(&self, store: &Store<'_>) -> Result<()> {
-        let Form::Unloadable(Unloadable { kind, why, .. }) = &self.form else { return Ok(()) };
-        let cause = format_args!("it is {kind} {:?}, and cannot be loaded: {why}", self.shape);
-        Err(Error::new(ErrorKind::WrongFormat, cause).in_tensor(&self.name).in_file(&store.name))
-    }
-
-    /// Fills `target` with whole values from `position` on, given the stored bytes.
+    /// Fills `target` with whole values from byte `offset` of the tensor on, given the stored bytes.
     pub(crate) fn fill(
         &self,
         stored: HostBuffer,
-        position: u64,
+        offset: usize,
         target: &mut [u8],
-        options: &Options,
+        threads: usize,
+        progress: &Progress,
     ) -> Result<()> {
-        let Form::Values { dtype, coding, strides } = &self.form else {
-            unreachable!("a request is checked")
-        };
-        let (width, offset) = (dtype.bits() as usize / 8, (position - self.start) as usize);
-        let (bytes, first) = match *coding {
+        let width = self.dtype.bits() as usize / 8;
+        let (bytes, first) = match self.coding {
             Coding::Raw => (stored, 0),
             Coding::Deflated(deflated, first) => (inflate(&stored, deflated)?, first as usize),
             Coding::Varints => (expand_varints(&stored, width, self.shape.iter().product())?, 0),
         };
         let values = &bytes[first..];
-        let Some(strides) = strides else {
+        let Some(strides) = &self.strides else {
             target.copy_from_slice(&values[offset..][..target.len()]);
             return Ok(());
         };
@@ -114,17 +101,14 @@ impl View {
             4 => gather::<4>,
             _ => gather::<8>,
         };
-        let threads = options.pace(false, GATHER_LEN, target.len() as u64).threads;
-        workers::run(
-            threads,
-            (offset..).step_by(GATHER_LEN).zip(target.chunks_mut(GATHER_LEN)),
-            |mut parts| {
-                parts.try_for_each(|(offset, part)| {
-                    gather(values, &self.shape, strides, (offset / width) as u64, part);
-                    options.progress.advance(0)
-                })
-            },
-        )
+        let parts = (offset..).step_by(Self::GATHER_LEN).zip(target.chunks_mut(Self::GATHER_LEN));
+        workers::run(threads, parts, |parts| {
+            for (offset, part) in parts {
+                gather(values, &self.shape, strides, (offset / width) as u64, part);
+                progress.advance(0)?;
+            }
+            Ok(())
+        })
     }
 }
 
@@ -136,12 +120,17 @@ fn gather<const WIDTH: usize>(
     mut next: u64,
     target: &mut [u8],
 ) {
-    let (values, mut target) = (values.as_chunks::<WIDTH>().0, target.as_chunks_mut::<WIDTH>().0);
-    let (row_len, step) = (shape[shape.len() - 1], strides[strides.len() - 1]);
+    let values = values.as_chunks::<WIDTH>().0;
+    let mut target = target.as_chunks_mut::<WIDTH>().0;
+    let row_len = shape[shape.len() - 1];
+    let step = strides[strides.len() - 1];
     while !target.is_empty() {
-        let axes = shape.iter().zip(strides).rev();
-        let (_, first) = axes
-            .fold((next, 0), |(rest, sum), (extent, stride)| (rest / extent, sum + rest % extent * stride));
+        let mut first = 0;
+        let mut rest = next;
+        for (extent, stride) in shape.iter().zip(strides).rev() {
+            first += rest % extent * stride;
+            rest /= extent;
+        }
         let row;
         (row, target) = target.split_at_mut(target.len().min((row_len - next % row_len) as usize));
         for (value, index) in row.iter_mut().zip(0..) {

@@ -65,3 +65,9 @@ impl fmt::Debug for HostBuffer {
         write!(f, "HostBuffer({} bytes)", self.len())
     }
 }
+
+/// The first `len` bytes of a buffer that is reused, and grows if it must.
+pub(crate) fn grow_to(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
+    buffer.resize(len.max(buffer.len()), 0);
+    &mut buffer[..len]
+}

@@ -9,4 +9,5 @@ pub(crate) mod tree;
 pub(crate) mod version;
 
 pub use host_buffer::HostBuffer;
+pub(crate) use host_buffer::grow_to;
 pub use source::Source;

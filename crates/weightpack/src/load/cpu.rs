@@ -1,16 +1,18 @@
 //! Loading into host memory. Nothing here touches the CUDA driver.
 
-use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 
 use weightpack_rans::filter::digest;
 
-use super::plan::{Batch, Item, Plan, Request, payload};
-use crate::archive::{ChunkCodec, Entry};
-use crate::checkpoint::base::{self, Base};
+use super::plan::{Batch, Item, Plan, Span};
+use super::route::{BaseLocation, Request, Routes};
+use super::{frames, hct, views};
+use crate::archive::ChunkCodec;
+use crate::checkpoint::base::base_refs;
 use crate::error::InFile;
 use crate::formats::store::Store;
+use crate::io::grow_to;
 use crate::workers::{self, lock};
 use crate::{HostBuffer, Options, Result, Stats, Tensor};
 
@@ -39,7 +41,7 @@ pub fn load_into<'a>(
     pairs: impl IntoIterator<Item = (&'a Tensor, &'a mut [u8])>,
     options: &Options,
 ) -> Result<Stats> {
-    run(Request::for_tensors(pairs)?, Base::InOptions, options)
+    run(Routes::new(pairs)?, BaseLocation::InOptions, options)
 }
 
 /// As [`load_into`], where each slice already holds the tensor's [base](Tensor::base), if it has one. A wrong base is
@@ -48,73 +50,79 @@ pub fn apply<'a>(
     pairs: impl IntoIterator<Item = (&'a Tensor, &'a mut [u8])>,
     options: &Options,
 ) -> Result<Stats> {
-    run(Request::for_tensors(pairs)?, Base::InTargets, options)
+    run(Routes::new(pairs)?, BaseLocation::InTargets, options)
 }
 
-pub(super) fn run(mut requests: Vec<Request<'_, &mut [u8]>>, base: Base, options: &Options) -> Result<Stats> {
-    let (started, stores) = (Instant::now(), Request::stores(&requests));
-    for Request { store, start, target } in &requests {
-        for need in base::needs(store, *start..start + target.len() as u64) {
-            let held = need
-                .link
-                .range
-                .start
-                .checked_sub(*start)
-                .and_then(|at| target[at as usize..].get(..need.len()));
-            match held.filter(|_| base == Base::InTargets) {
-                Some(bytes) => need.confirm(digest(options.isa, bytes))?,
-                None => _ = need.locate(options)?,
+fn run(routes: Routes<'_, &mut [u8]>, base: BaseLocation, options: &Options) -> Result<Stats> {
+    options.refuse_gpu("a load into host memory")?;
+    let started = Instant::now();
+    let Routes { content, frames, views, hct, totals } = routes;
+    check_base(&content, base, options)?;
+    options.progress.expect(totals.bytes);
+    let mut stats = Stats { tensors: totals.tensors, ..Stats::default() };
+    stats.add_bytes(&hct::load_on_cpu(hct, options)?);
+    stats.add_bytes(&frames::load_on_cpu(frames, options)?);
+    stats.add_bytes(&views::load_on_cpu(views, options)?);
+    stats.add_bytes(&load_content(content, base, options, |bytes| options.progress.advance(bytes))?);
+    totals.check_unchanged()?;
+    Ok(Stats { elapsed: started.elapsed(), ..stats })
+}
+
+/// Fails if the targets hold a wrong base, or if the options' base lacks a tensor that is needed of it.
+fn check_base(requests: &[Request<'_, &mut [u8]>], base: BaseLocation, options: &Options) -> Result<()> {
+    for Request { store, start, target } in requests {
+        let end = start + target.len() as u64;
+        for base_ref in base_refs(store, *start..end) {
+            let chunk = &base_ref.link.range;
+            if base == BaseLocation::InTargets && *start <= chunk.start && chunk.end <= end {
+                let held = &target[(chunk.start - start) as usize..][..base_ref.len()];
+                base_ref.confirm(digest(options.isa, held))?;
+            } else {
+                base_ref.locate(options.base.as_deref())?;
             }
         }
     }
-    let total = Mutex::new(super::hct::load_on_cpu(&mut requests, options)?);
-    lock(&total).add_bytes(&super::frames::load_on_cpu(&mut requests, options)?);
-    lock(&total).add_bytes(&super::views::load_on_cpu(&mut requests, options)?);
+    Ok(())
+}
+
+/// Serves requests for stores' content. `on_done` hears of the bytes of each batch.
+pub(super) fn load_content(
+    requests: Vec<Request<'_, &mut [u8]>>,
+    base: BaseLocation,
+    options: &Options,
+    on_done: impl Fn(usize) -> Result<()> + Sync,
+) -> Result<Stats> {
     let plan = Plan::new(requests, options, STAGING, 0);
-    options.progress.expect(plan.output);
+    let total = Mutex::new(Stats::default());
     workers::run(plan.pace.threads, plan, |batches| {
-        let mut worker = Worker { base, ..Worker::new(options) };
+        let mut worker = Worker::new(base, options);
         for mut batch in batches {
-            worker.fill(&mut batch, Store::blame)?;
+            worker.fill(&mut batch)?;
             lock(&total).add_bytes(&batch.stats());
-            options.progress.advance(batch.output)?;
+            on_done(batch.output)?;
         }
         Ok(())
     })?;
-    stores.into_iter().try_for_each(Store::check_unchanged)?;
-    Ok(Stats { elapsed: started.elapsed(), ..*lock(&total) })
+    Ok(*lock(&total))
 }
 
-/// Reads bytes that a store stands for, on this thread. It names no tensor, so headers can be read with it.
-pub(crate) fn read(store: &Store<'_>, range: Range<u64>) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; (range.end - range.start) as usize];
-    let options = Options::new().threads(1);
-    let mut worker = Worker::new(&options);
-    for mut batch in
-        Plan::new(vec![Request { store, start: range.start, target: &mut bytes[..] }], &options, STAGING, 0)
-    {
-        worker.fill(&mut batch, |store, error, _| error.in_file(&store.name))?;
-    }
-    Ok(bytes)
-}
-
-/// Decodes all of a store, and hands over its chunks in any order.
-pub(crate) fn for_each_chunk(
+/// Decodes all of an archive, and hands over its chunks, each with its offset in the source, in any order.
+pub(super) fn for_each_chunk(
     store: &Store<'_>,
     options: &Options,
-    take: impl Fn(&Entry, &[u8]) -> Result<()> + Sync,
+    take: impl Fn(u64, &[u8]) -> Result<()> + Sync,
 ) -> Result<()> {
     let plan =
         Plan::new(vec![Request { store, start: 0, target: store.len() as usize }], options, STAGING, 0);
     workers::run(plan.pace.threads, plan, |batches| {
-        let mut worker = Worker::new(options);
+        let mut worker = Worker::new(BaseLocation::InOptions, options);
         for batch in batches {
             worker.stage(&batch)?;
             for item in &batch.items {
-                take(
-                    &item.entry,
-                    worker.decode(store, item).map_err(|error| store.blame(error, item.position()))?,
-                )?;
+                let chunk = worker
+                    .decode(store, item)
+                    .map_err(|error| store.name_tensor_at(error, item.position()))?;
+                take(item.span.range().start, chunk)?;
             }
             options.progress.advance(batch.output)?;
         }
@@ -124,87 +132,82 @@ pub(crate) fn for_each_chunk(
 
 struct Worker<'o> {
     options: &'o Options,
-    base: Base,
+    base: BaseLocation,
     staging: Vec<u8>,
+    /// Where a chunk is decoded unless it goes straight to a target.
     chunk: Vec<u8>,
 }
 
-/// The first `len` bytes of a buffer, which grows if it must.
-pub(crate) fn room(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
-    buffer.resize(len.max(buffer.len()), 0);
-    &mut buffer[..len]
-}
-
-/// `base` says whether `out` holds the chunk's base.
+/// With the base in the targets, `out` holds the chunk's base to begin with.
 fn decode(
     store: &Store<'_>,
-    entry: &Entry,
+    span: Span<'_>,
     payload: &[u8],
-    (out, base): (&mut [u8], Base),
+    out: &mut [u8],
+    base: BaseLocation,
     options: &Options,
 ) -> Result<()> {
-    let base = match base::needs(store, entry.start..entry.end()).next() {
-        Some(_) if base == Base::InTargets => out.to_vec(),
-        Some(need) => need.read(options)?,
+    let base = match base_refs(store, span.range()).next() {
+        Some(_) if base == BaseLocation::InTargets => out.to_vec(),
+        Some(base_ref) => base_ref.read(options.base.as_deref(), options.isa)?,
         None => Vec::new(),
     };
-    entry.codec.decode_over(options.isa, payload, &base, out)
+    span.codec().decode_over(options.isa, payload, &base, out)
 }
 
 impl<'o> Worker<'o> {
-    fn new(options: &'o Options) -> Self {
-        Self { options, base: Base::InOptions, staging: Vec::new(), chunk: Vec::new() }
+    fn new(base: BaseLocation, options: &'o Options) -> Self {
+        Self { options, base, staging: Vec::new(), chunk: Vec::new() }
     }
 
     fn stage<T>(&mut self, batch: &Batch<'_, T>) -> Result<()> {
-        batch.read_more(room(&mut self.staging, batch.staged), 0..batch.staged).map(drop)
+        batch.read_more(grow_to(&mut self.staging, batch.staged), 0..batch.staged)?;
+        Ok(())
     }
 
-    fn decode<T>(&mut self, store: &Store<'_>, item: &Item<T>) -> Result<&[u8]> {
-        let payload = payload(store, item, &self.staging)?;
-        if item.entry.codec == ChunkCodec::Stored {
+    fn decode<T>(&mut self, store: &Store<'_>, item: &Item<'_, T>) -> Result<&[u8]> {
+        let payload = item.payload(&self.staging)?;
+        if item.span.codec() == ChunkCodec::Stored {
             return Ok(payload);
         }
-        let chunk = room(&mut self.chunk, item.entry.len as usize);
-        decode(store, &item.entry, payload, (chunk, Base::InOptions), self.options)?;
+        let chunk = grow_to(&mut self.chunk, item.span.len());
+        decode(store, item.span, payload, chunk, BaseLocation::InOptions, self.options)?;
         Ok(chunk)
     }
 
-    fn fill<'a>(
-        &mut self,
-        batch: &mut Batch<'a, &mut [u8]>,
-        blame: impl Fn(&Store<'a>, crate::Error, u64) -> crate::Error,
-    ) -> Result<()> {
+    fn fill(&mut self, batch: &mut Batch<'_, &mut [u8]>) -> Result<()> {
         let store = batch.store;
         if store.index.is_none()
             && !store.is_distant()
             && batch.items.iter().map(|item| item.pieces.len()).sum::<usize>() <= 2
         {
             // One or two pieces of a plain file need no staging.
-            let mut pieces = batch
-                .items
-                .iter_mut()
-                .flat_map(|item| item.pieces.iter_mut().map(|piece| (item.entry.start, piece)));
-            return pieces.try_for_each(|(start, (at, target))| store.read_at(start + *at as u64, target));
+            for item in &mut batch.items {
+                for (at, target) in &mut item.pieces {
+                    store.read_at(item.span.range().start + *at as u64, target)?;
+                }
+            }
+            return Ok(());
         }
         self.stage(batch)?;
         for item in &mut batch.items {
-            self.fill_item(store, item).map_err(|error| blame(store, error, item.position()))?;
+            self.fill_item(store, item).map_err(|error| store.name_tensor_at(error, item.position()))?;
         }
         Ok(())
     }
 
-    fn fill_item(&mut self, store: &Store<'_>, item: &mut Item<&mut [u8]>) -> Result<()> {
-        let len = item.entry.len as usize;
-        let is_direct = item.pieces.len() == 1 || self.base == Base::InTargets;
-        let is_filled = |target: &[u8]| is_direct && target.len() == len;
-        if item.pieces.iter().any(|(_, target)| is_filled(target)) {
-            let payload = payload(store, item, &self.staging)?;
-            for (_, target) in item.pieces.iter_mut().filter(|(_, target)| is_filled(target)) {
-                decode(store, &item.entry, payload, (target, self.base), self.options)?;
+    /// Decodes straight into a target that wants the whole chunk, and otherwise through the worker's own buffer.
+    fn fill_item(&mut self, store: &Store<'_>, item: &mut Item<'_, &mut [u8]>) -> Result<()> {
+        let span = item.span;
+        let may_be_direct = item.pieces.len() == 1 || self.base == BaseLocation::InTargets;
+        let is_direct = |target: &[u8]| may_be_direct && target.len() == span.len();
+        if item.pieces.iter().any(|(_, target)| is_direct(target)) {
+            let payload = item.payload(&self.staging)?;
+            for (_, target) in item.pieces.iter_mut().filter(|(_, target)| is_direct(target)) {
+                decode(store, span, payload, target, self.base, self.options)?;
             }
         }
-        if item.pieces.iter().all(|(_, target)| is_filled(target)) {
+        if item.pieces.iter().all(|(_, target)| is_direct(target)) {
             return Ok(());
         }
         let chunk = self.decode(store, item)?;

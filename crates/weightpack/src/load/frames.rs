@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use weightpack_cuda::{DeviceSlice, Event};
 
-use super::plan::{Request, Target};
+use super::route::{Request, Routed, Target};
 use crate::error::InFile;
 use crate::formats::frames::Frames;
 use crate::formats::store::Store;
@@ -21,17 +21,16 @@ struct Pass<'a, T> {
 }
 
 impl<'a, T: Target> Pass<'a, T> {
-    /// Takes the requests for frames out of the list, and counts them in the statistics.
-    fn take(requests: &mut Vec<Request<'a, T>>, stats: &mut Stats) -> Vec<Self> {
-        let mut taken: Vec<_> = requests.extract_if(.., |request| request.store.frames.is_some()).collect();
-        taken.sort_by_key(|request| {
+    /// Groups the requests by file, and counts them in the statistics.
+    fn for_each_file(mut requests: Vec<Routed<'a, Frames, T>>, stats: &mut Stats) -> Vec<Self> {
+        requests.retain(|routed| routed.request.target.len() > 0);
+        requests.sort_by_key(|Routed { request, .. }| {
             (&request.store.name, std::ptr::from_ref(request.store), Reverse(request.start))
         });
         let mut passes = Vec::<Self>::new();
-        for request in taken.into_iter().filter(|request| request.target.len() > 0) {
+        for Routed { via: &frames, request } in requests {
             let store = request.store;
             if !passes.last().is_some_and(|pass| std::ptr::eq(pass.store, store)) {
-                let frames = store.frames.expect("only those were taken");
                 passes.push(Self { store, frames, waiting: Vec::new(), open: Vec::new() });
                 stats.bytes_in += store.file_len;
             }
@@ -44,7 +43,8 @@ impl<'a, T: Target> Pass<'a, T> {
     /// Shares out the next `len` bytes of content. `copy` gets a range of those, and a target of its length.
     fn serve(
         &mut self,
-        (offset, len): (u64, usize),
+        offset: u64,
+        len: usize,
         options: &Options,
         mut copy: impl FnMut(Range<usize>, T) -> Result<()>,
     ) -> Result<()> {
@@ -65,19 +65,17 @@ impl<'a, T: Target> Pass<'a, T> {
     }
 }
 
-/// Serves the requests for frames, with a thread for each file, and leaves the others.
-pub(super) fn load_on_cpu(requests: &mut Vec<Request<'_, &mut [u8]>>, options: &Options) -> Result<Stats> {
+/// Each file gets one thread.
+pub(super) fn load_on_cpu(requests: Vec<Routed<'_, Frames, &mut [u8]>>, options: &Options) -> Result<Stats> {
     let mut stats = Stats::default();
-    let passes = Pass::take(requests, &mut stats);
-    options.progress.expect(stats.bytes_out);
+    let passes = Pass::for_each_file(requests, &mut stats);
     workers::run(options.pace(false, 1, passes.len() as u64).threads, passes.into_iter(), |passes| {
         for mut pass in passes {
-            let (store, frames) = (pass.store, pass.frames);
-            frames.decode(
-                store,
+            pass.frames.decode(
+                pass.store,
                 |_| options.progress.advance(0),
                 |offset, content| {
-                    pass.serve((offset, content.len()), options, |range, target| {
+                    pass.serve(offset, content.len(), options, |range, target| {
                         target.copy_from_slice(&content[range]);
                         Ok(())
                     })
@@ -89,18 +87,20 @@ pub(super) fn load_on_cpu(requests: &mut Vec<Request<'_, &mut [u8]>>, options: &
     Ok(stats)
 }
 
-/// Serves the requests for frames, and leaves the others. Nothing is written until `after` has passed.
+/// Nothing is written until `after` has passed.
 pub(super) fn load_on_gpu(
     loader: &GpuLoader,
-    requests: &mut Vec<Request<'_, DeviceSlice<'_>>>,
+    requests: Vec<Routed<'_, Frames, DeviceSlice<'_>>>,
     after: Option<&Event>,
     options: &Options,
 ) -> Result<Stats> {
     let mut stats = Stats::default();
-    let passes = Pass::take(requests, &mut stats);
+    let passes = Pass::for_each_file(requests, &mut stats);
     let Some(file) = passes.first().map(|pass| &pass.store.name) else { return Ok(stats) };
     let mut decoder = loader.for_frames(options).in_file(file)?;
-    after.map_or(Ok(()), |event| decoder.stream().wait(event)).in_file(file)?;
+    if let Some(event) = after {
+        decoder.stream().wait(event).in_file(file)?;
+    }
     for mut pass in passes {
         decoder.decode(
             pass.frames,
@@ -108,7 +108,7 @@ pub(super) fn load_on_gpu(
             |_| options.progress.advance(0),
             |offset, content, stream| {
                 let copy = |range, target| Ok(stream.copy(content.slice(range), target)?);
-                pass.serve((offset, content.len()), options, copy)
+                pass.serve(offset, content.len(), options, copy)
             },
         )?;
     }

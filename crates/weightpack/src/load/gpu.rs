@@ -7,23 +7,17 @@ use weightpack_cuda::filter::Filters;
 use weightpack_cuda::rans::{Decoder, Slot};
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream};
 
-use super::frames;
-use super::gpu_base;
-use super::gpu_worker::{Buffers, Worker};
-use super::plan::{Plan, Request};
-use super::standard::StandardChunks;
-use crate::checkpoint::base::Base;
+use super::gpu_frames::GpuFrames;
+use super::gpu_worker::{Buffers, MAX_THREADS, SLOT_LEN, Worker};
+use super::hct::{self, IdleDecoder};
+use super::lz::LzChunks;
+use super::plan::Plan;
+use super::route::{BaseLocation, Request, Routes};
+use super::{frames, gpu_base, views};
 use crate::error::InFile;
-use crate::formats::frames::GpuFrames;
-use crate::formats::store::Store;
 use crate::options::Pace;
 use crate::workers::{self, lock};
-use crate::{Options, Result, Stats, Tensor};
-
-/// One huge page. Smaller slots spend too much of their time in the driver.
-pub(super) const SLOT_LEN: usize = 2 << 20;
-/// More readers than this only contend for the bus.
-pub(super) const MOST_THREADS: usize = 16;
+use crate::{Error, Options, Result, Stats, Tensor};
 
 /// Loads tensors into one GPU's memory. It keeps its pinned buffers, which are slow to make, from one load
 /// to the next: at most 64 MiB on the host and as much on the device, with up to 64 MiB more there once it has met
@@ -34,8 +28,8 @@ pub struct GpuLoader {
     pub(super) decoder: Decoder,
     filters: OnceLock<Filters>,
     pub(super) idle: Mutex<Vec<Buffers>>,
-    pub(super) standard: StandardChunks,
-    hct: super::hct::KeptDecoder,
+    pub(super) lz: LzChunks,
+    hct: Mutex<Option<IdleDecoder>>,
 }
 
 impl GpuLoader {
@@ -46,7 +40,7 @@ impl GpuLoader {
             decoder: Decoder::new(&gpu)?,
             filters: OnceLock::new(),
             idle: Mutex::default(),
-            standard: StandardChunks::new(&gpu),
+            lz: LzChunks::new(&gpu),
             hct: Mutex::default(),
         })
     }
@@ -66,11 +60,9 @@ impl GpuLoader {
         let tensors: Vec<_> = tensors.into_iter().collect();
         let lens: Vec<_> = tensors.iter().map(|tensor| tensor.byte_len()).collect();
         let buffers =
-            self.gpu().allocate_many(&lens).or_else(|error| Err(error).in_file(tensors[0].file()))?;
-        let requests =
-            Request::for_tensors(tensors.into_iter().zip(buffers.iter().map(|buffer| buffer.slice(..))))?;
-        options.progress.expect(lens.iter().sum::<usize>() as u64);
-        let stats = self.run(requests, None, options)?;
+            self.gpu().allocate_many(&lens).map_err(|error| Error::from(error).in_file(tensors[0].file()))?;
+        let routes = Routes::new(tensors.into_iter().zip(buffers.iter().map(|buffer| buffer.slice(..))))?;
+        let stats = self.run(routes, BaseLocation::InOptions, None, options)?;
         Ok((buffers, Stats { elapsed: started.elapsed(), ..stats }))
     }
 
@@ -83,7 +75,7 @@ impl GpuLoader {
         stream: &Stream,
         options: &Options,
     ) -> Result<Stats> {
-        self.fill(Request::for_tensors(pairs)?, Base::InOptions, stream, options)
+        self.run(Routes::new(pairs)?, BaseLocation::InOptions, Some(&stream.record()?), options)
     }
 
     /// As [`GpuLoader::load_into`], where each target already holds the tensor's [base](Tensor::base), if it has
@@ -94,77 +86,71 @@ impl GpuLoader {
         stream: &Stream,
         options: &Options,
     ) -> Result<Stats> {
-        self.fill(Request::for_tensors(pairs)?, Base::InTargets, stream, options)
-    }
-
-    fn fill(
-        &self,
-        requests: Vec<Request<'_, DeviceSlice<'_>>>,
-        base: Base,
-        stream: &Stream,
-        options: &Options,
-    ) -> Result<Stats> {
-        options.progress.expect(requests.iter().map(|request| request.target.len() as u64).sum());
-        self.run_over(requests, base, Some(&stream.record()?), options)
+        self.run(Routes::new(pairs)?, BaseLocation::InTargets, Some(&stream.record()?), options)
     }
 
     /// The filters' kernels, which most loads never need.
     pub(crate) fn filters(&self) -> Result<&Filters> {
-        match self.filters.get() {
-            Some(filters) => Ok(filters),
-            None => Filters::new(self.gpu())
-                .map(|filters| self.filters.get_or_init(|| filters))
-                .map_err(Into::into),
+        if let Some(filters) = self.filters.get() {
+            return Ok(filters);
         }
+        let filters = Filters::new(self.gpu())?;
+        Ok(self.filters.get_or_init(|| filters))
     }
 
     /// A decoder for files of frames. What was kept for chunks is freed to make room.
-    pub(crate) fn for_frames<'a>(&self, options: &'a Options) -> Result<GpuFrames<'a>> {
-        self.standard.release();
-        GpuFrames::new(&self.standard.codec, options)
+    pub(super) fn for_frames<'a>(&self, options: &'a Options) -> Result<GpuFrames<'a>> {
+        self.lz.release();
+        GpuFrames::new(&self.lz.codec, options)
     }
 
-    pub(crate) fn run(
+    /// Nothing is written until `after` has passed.
+    fn run(
         &self,
-        requests: Vec<Request<'_, DeviceSlice<'_>>>,
+        routes: Routes<'_, DeviceSlice<'_>>,
+        base: BaseLocation,
         after: Option<&Event>,
         options: &Options,
     ) -> Result<Stats> {
-        self.run_over(requests, Base::InOptions, after, options)
+        options.refuse_other_gpu(self.gpu().info().ordinal)?;
+        let started = Instant::now();
+        let Routes { content, frames, views, hct, totals } = routes;
+        options.progress.expect(totals.bytes);
+        let mut stats = Stats { tensors: totals.tensors, ..Stats::default() };
+        // The content comes first, so that a wrong base is refused before anything is written.
+        stats.add_bytes(&self.load_content(content, base, after, options)?);
+        stats.add_bytes(&hct::load_on_gpu(self.gpu(), &self.hct, hct, after, options)?);
+        stats.add_bytes(&frames::load_on_gpu(self, frames, after, options)?);
+        stats.add_bytes(&views::load_on_gpu(self.gpu(), views, after, options)?);
+        totals.check_unchanged()?;
+        Ok(Stats { elapsed: started.elapsed(), ..stats })
     }
 
-    fn run_over(
+    /// Serves requests for stores' content.
+    pub(super) fn load_content(
         &self,
         mut requests: Vec<Request<'_, DeviceSlice<'_>>>,
-        base: Base,
+        base: BaseLocation,
         after: Option<&Event>,
         options: &Options,
     ) -> Result<Stats> {
-        let (started, stores) = (Instant::now(), Request::stores(&requests));
-        let prepared = gpu_base::prepare(self, &mut requests, base, after, options)?;
-        let total =
-            Mutex::new(super::hct::load_on_gpu(self.gpu(), &self.hct, &mut requests, after, options)?);
-        lock(&total).add_bytes(&prepared);
-        lock(&total).add_bytes(&frames::load_on_gpu(self, &mut requests, after, options)?);
-        lock(&total).add_bytes(&super::views::load_on_gpu(self.gpu(), &mut requests, after, options)?);
+        let total = Mutex::new(gpu_base::prepare(self, &mut requests, base, after, options)?);
         let plan = Plan::new(requests, options, SLOT_LEN, Slot::RESERVED);
-        let Pace { threads, batch_len } = plan.pace;
-        workers::run(
-            if batch_len == SLOT_LEN { threads.min(MOST_THREADS) } else { threads },
-            plan,
-            |batches| {
-                self.gpu().enter(|| {
-                    let mut worker = Worker::new(self, after, batch_len);
-                    for batch in batches {
-                        worker.send(&batch).in_file(&batch.store.name)?;
-                        lock(&total).add_bytes(&batch.stats());
-                        options.progress.advance(batch.output)?;
-                    }
-                    worker.finish()
-                })?
-            },
-        )?;
-        stores.into_iter().try_for_each(Store::check_unchanged)?;
-        Ok(Stats { elapsed: started.elapsed(), ..*lock(&total) })
+        let Pace { mut threads, batch_len } = plan.pace;
+        if batch_len == SLOT_LEN {
+            threads = threads.min(MAX_THREADS);
+        }
+        workers::run(threads, plan, |batches| {
+            self.gpu().enter(|| {
+                let mut worker = Worker::new(self, after, batch_len);
+                for batch in batches {
+                    worker.send(&batch).in_file(&batch.store.name)?;
+                    lock(&total).add_bytes(&batch.stats());
+                    options.progress.advance(batch.output)?;
+                }
+                worker.finish()
+            })?
+        })?;
+        Ok(*lock(&total))
     }
 }

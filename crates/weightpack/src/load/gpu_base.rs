@@ -1,81 +1,124 @@
-//! Getting a base's bytes into the targets, where the GPU then adds the differences.
+//! Getting a base's bytes into the targets, where the GPU then adds the deltas.
 
-use weightpack_cuda::{DeviceSlice, Event};
+use weightpack_cuda::{DeviceSlice, Event, Stream};
 
-use super::plan::{Request, Target};
+use super::route::{BaseLocation, Request, Target};
 use crate::archive::MAX_CHUNK_LEN;
-use crate::checkpoint::base::{Base, Need, needs};
+use crate::checkpoint::base::{BaseBytes, BaseRef, base_refs};
 use crate::error::InFile;
 use crate::{GpuLoader, Options, Result, Stats};
 
 /// How many chunks that are wanted in part are decoded at a time.
-const MOST_EDGES: usize = 16;
+const MAX_PARTIAL_CHUNKS: usize = 16;
 
-/// Serves, and takes out of the requests, all that is only part of a difference. The rest of the targets that need
-/// the base then hold it, checked.
+/// A delta chunk, and the target of its bytes from `offset` on.
+struct Delta<'a> {
+    base_ref: BaseRef<'a>,
+    offset: usize,
+    target: DeviceSlice<'a>,
+}
+
+/// Makes the requests ready for batches, in which a delta is added to what its target holds.
+///
+/// Where a request covers a whole delta chunk, its target gets the base's bytes, unless it has them, and they are
+/// checked. A chunk that it covers only in part cannot be decoded in place, so that part is served here, through
+/// spare memory, and the request is shortened.
 pub(super) fn prepare(
     loader: &GpuLoader,
-    requests: &mut Vec<Request<'_, DeviceSlice<'_>>>,
-    base: Base,
+    requests: &mut [Request<'_, DeviceSlice<'_>>],
+    base: BaseLocation,
     after: Option<&Event>,
     options: &Options,
 ) -> Result<Stats> {
-    let (mut edges, mut whole) = (Vec::new(), Vec::new());
+    let mut whole = Vec::new();
+    let mut partial = Vec::new();
     for Request { store, start, target } in requests {
-        for need in needs(store, *start..*start + target.len() as u64) {
-            let (range, end) = (&need.link.range, *start + target.len() as u64);
-            let (from, len) =
-                (range.start.saturating_sub(*start) as usize, (range.end.min(end) - *start) as usize);
-            if range.start < *start {
-                let (edge, rest) = target.split(len);
-                edges.push((need, (*start - range.start) as usize, edge));
-                (*start, *target) = (*start + len as u64, rest);
-            } else if range.end > end {
-                let (rest, edge) = target.split(from);
-                edges.push((need, 0, edge));
+        let end = *start + target.len() as u64;
+        for base_ref in base_refs(store, *start..end) {
+            let chunk = &base_ref.link.range;
+            let from = chunk.start.saturating_sub(*start) as usize;
+            let to = (chunk.end.min(end) - *start) as usize;
+            if chunk.start < *start {
+                let (head, rest) = target.split(to);
+                partial.push(Delta { base_ref, offset: (*start - chunk.start) as usize, target: head });
+                *start += to as u64;
+                *target = rest;
+            } else if chunk.end > end {
+                let (rest, tail) = target.split(from);
+                partial.push(Delta { base_ref, offset: 0, target: tail });
                 *target = rest;
             } else {
-                whole.push((need, target.slice(from..len)));
+                whole.push(Delta { base_ref, offset: 0, target: target.slice(from..to) });
             }
         }
     }
     let mut stats = Stats::default();
-    if whole.is_empty() && edges.is_empty() {
+    if whole.is_empty() && partial.is_empty() {
         return Ok(stats);
     }
-    edges.iter().try_for_each(|(need, ..)| need.locate(options).map(drop))?;
-    if base == Base::InOptions {
-        let locate = |&(need, target): &(Need<'_>, _)| {
-            need.locate(options).map(|(store, start)| Request { store, start, target })
-        };
-        let requests = whole.iter().map(locate).collect::<Result<_>>()?;
-        options.progress.expect(whole.iter().map(|(need, _)| need.len() as u64).sum());
-        stats.bytes_in = loader.run(requests, after, &Options { base: None, ..options.clone() })?.bytes_in;
+    for delta in &partial {
+        delta.base_ref.locate(options.base.as_deref())?;
+    }
+    if base == BaseLocation::InOptions {
+        stats.bytes_in = load_base(loader, &whole, after, options)?.bytes_in;
     }
 
-    let (needs, targets): (Vec<_>, Vec<_>) = whole.into_iter().unzip();
     let stream = loader.gpu().new_stream()?;
-    after.map_or(Ok(()), |event| stream.wait(event))?;
-    let digests = loader.filters()?.digests(&targets, &stream)?;
-    needs.into_iter().zip(digests).try_for_each(|(need, digest)| need.confirm(digest))?;
+    if let Some(event) = after {
+        stream.wait(event)?;
+    }
+    let targets: Vec<_> = whole.iter().map(|delta| delta.target).collect();
+    for (delta, digest) in whole.iter().zip(loader.filters()?.digests(&targets, &stream)?) {
+        delta.base_ref.confirm(digest)?;
+    }
+    stats.add_bytes(&load_partial(loader, &partial, &stream, options)?);
+    Ok(stats)
+}
 
-    let spare = loader.gpu().allocate(edges.len().min(MOST_EDGES) * MAX_CHUNK_LEN as usize)?;
-    for edges in edges.chunks(MOST_EDGES) {
-        let place =
-            |index: usize| spare.slice(index * MAX_CHUNK_LEN as usize..).slice(..edges[index].0.len());
-        let request = |index: usize| Request {
-            store: edges[index].0.store,
-            start: edges[index].0.link.range.start,
-            target: place(index),
-        };
-        options.progress.expect(edges.iter().map(|(need, _, to)| (need.len() - to.len()) as u64).sum());
-        stats.bytes_in += loader.run((0..edges.len()).map(request).collect(), None, options)?.bytes_in;
-        for (index, &(need, at, to)) in edges.iter().enumerate() {
+/// Fills the targets of whole chunks from the options' base. The caller checks them by their digests.
+fn load_base(
+    loader: &GpuLoader,
+    whole: &[Delta<'_>],
+    after: Option<&Event>,
+    options: &Options,
+) -> Result<Stats> {
+    let mut requests = Vec::new();
+    for delta in whole {
+        let BaseBytes { store, start } = delta.base_ref.locate(options.base.as_deref())?;
+        requests.push(Request { store, start, target: delta.target });
+    }
+    options.progress.expect(whole.iter().map(|delta| delta.target.len() as u64).sum());
+    loader.load_content(requests, BaseLocation::InOptions, after, &Options { base: None, ..options.clone() })
+}
+
+/// Decodes whole chunks into spare memory, and copies the wanted part of each.
+fn load_partial(
+    loader: &GpuLoader,
+    partial: &[Delta<'_>],
+    stream: &Stream,
+    options: &Options,
+) -> Result<Stats> {
+    let mut stats = Stats::default();
+    let spare = loader.gpu().allocate(partial.len().min(MAX_PARTIAL_CHUNKS) * MAX_CHUNK_LEN as usize)?;
+    for deltas in partial.chunks(MAX_PARTIAL_CHUNKS) {
+        let slot = |index: usize| spare.slice(index * MAX_CHUNK_LEN as usize..);
+        let mut requests = Vec::new();
+        for (index, Delta { base_ref, target, .. }) in deltas.iter().enumerate() {
+            let start = base_ref.link.range.start;
+            requests.push(Request {
+                store: base_ref.store,
+                start,
+                target: slot(index).slice(..base_ref.len()),
+            });
+            options.progress.expect((base_ref.len() - target.len()) as u64);
+        }
+        stats.bytes_in += loader.load_content(requests, BaseLocation::InOptions, None, options)?.bytes_in;
+        for (index, &Delta { base_ref, offset, target }) in deltas.iter().enumerate() {
             stream
-                .copy(place(index).slice(at..at + to.len()), to)
-                .and_then(|()| stream.synchronize())
-                .in_file(&need.store.name)?;
-            stats.bytes_out += to.len() as u64;
+                .copy(slot(index).slice(offset..offset + target.len()), target)
+                .in_file(&base_ref.store.name)?;
+            stream.synchronize().in_file(&base_ref.store.name)?;
+            stats.bytes_out += target.len() as u64;
         }
     }
     Ok(stats)

@@ -5,17 +5,26 @@ use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, filter};
 use weightpack_rans::Chunk;
 use weightpack_rans::filter::Filtered;
 
-use super::gpu::{MOST_THREADS, SLOT_LEN};
-use super::plan::{Batch, FILTER_SCRATCH, Item, payload};
+use super::lz::LzChunk;
+use super::plan::{Batch, FILTER_SCRATCH, Item, Span};
 use crate::archive::{ChunkCodec, Entry};
-use crate::checkpoint::base;
+use crate::checkpoint::base::base_refs;
 use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::workers::lock;
 use crate::{Error, ErrorKind, GpuLoader, Result};
 
+/// One huge page. Smaller slots spend too much of their time in the driver.
+pub(super) const SLOT_LEN: usize = 2 << 20;
+/// More readers than this only contend for the bus.
+pub(super) const MAX_THREADS: usize = 16;
 /// The readers' cores limit a load, so the GPU takes the checksum of a payload of at least this length.
-const SHORTEST_SENT_UNCHECKED: usize = 16 << 10;
+const MIN_LEN_CHECKED_ON_GPU: usize = 16 << 10;
+
+fn is_checked_on_gpu(entry: &Entry) -> bool {
+    matches!(entry.codec, ChunkCodec::Rans | ChunkCodec::Stored)
+        && entry.padded_len() >= MIN_LEN_CHECKED_ON_GPU
+}
 
 /// What a loader keeps from one load to the next.
 #[derive(Debug)]
@@ -25,35 +34,46 @@ pub(super) struct Buffers {
     scratch: Option<DeviceBuffer>,
 }
 
-/// Buffers, and what is needed to report on the batch in them.
-struct Flight<'a> {
+/// A chunk whose checksum the GPU takes.
+struct Unchecked<'a> {
+    entry: &'a Entry,
+    /// Its payload's offset in the slot.
+    at: usize,
+    /// The first byte of the source that is wanted of it.
+    position: u64,
+}
+
+/// A slot in use, and what is needed to report on the batch in it.
+struct InFlight<'a> {
     buffers: Buffers,
     store: &'a Store<'a>,
     /// For each coded chunk, the first byte of the source that is wanted of it.
     positions: Vec<u64>,
-    /// The chunks that the GPU checks: each one's entry, its place in the slot, and its position as above.
-    unchecked: Vec<(Entry, usize, u64)>,
+    unchecked: Vec<Unchecked<'a>>,
 }
 
-impl Flight<'_> {
-    fn land(&mut self) -> Result<()> {
+impl InFlight<'_> {
+    /// Waits for the GPU to finish the batch, and fails if it found a chunk damaged.
+    fn wait_and_check(&mut self) -> Result<()> {
         self.confirm_checksums().in_file(&self.store.name)?;
-        let failed =
-            self.buffers.slot.finish().in_file(&self.store.name)?.first().map(|&chunk| self.positions[chunk]);
+        if let Some(&failed) = self.buffers.slot.finish().in_file(&self.store.name)?.first() {
+            return Err(self
+                .store
+                .name_tensor_at(weightpack_rans::Error::BAD_STREAM.into(), self.positions[failed]));
+        }
         self.positions.clear();
-        failed.map_or(Ok(()), |position| {
-            Err(self.store.blame(weightpack_rans::Error::BAD_STREAM.into(), position))
-        })
+        Ok(())
     }
 
     /// The GPU says only that some checksum is wrong. The slot still has the bytes to find which.
     fn confirm_checksums(&mut self) -> Result<()> {
-        let (slot, unchecked) = (&mut self.buffers.slot, self.unchecked.drain(..));
+        let slot = &mut self.buffers.slot;
+        let unchecked = self.unchecked.drain(..);
         if unchecked.len() == 0 || slot.has_right_checksums()? {
             return Ok(());
         }
-        for (entry, at, position) in unchecked {
-            entry.check(&slot.input()?[at..]).map_err(|error| self.store.blame(error, position))?;
+        for Unchecked { entry, at, position } in unchecked {
+            entry.check(&slot.input()?[at..]).map_err(|error| self.store.name_tensor_at(error, position))?;
         }
         Err(Error::new(ErrorKind::Gpu, "a chunk was damaged on its way to the GPU"))
     }
@@ -62,10 +82,11 @@ impl Flight<'_> {
 pub(super) struct Worker<'a> {
     loader: &'a GpuLoader,
     after: Option<&'a Event>,
-    /// Slots of any but the usual size are for a distant source. One hides the GPU's time, and none is kept.
+    /// A distant source has larger slots than usual. The network is so much slower than the GPU that a thread then
+    /// needs only one, and none is kept for the next load.
     slot_len: usize,
     /// At most two, the older first.
-    flights: Vec<Flight<'a>>,
+    in_flight: Vec<InFlight<'a>>,
 }
 
 /// The work of one launch, or of two where chunks are filtered.
@@ -77,37 +98,40 @@ struct Tasks<'a> {
 
 impl<'a> Worker<'a> {
     pub(super) fn new(loader: &'a GpuLoader, after: Option<&'a Event>, slot_len: usize) -> Self {
-        Self { loader, after, slot_len, flights: Vec::new() }
+        Self { loader, after, slot_len, in_flight: Vec::new() }
     }
 
-    /// Makes idle buffers the last of the flights.
-    fn board(&mut self, store: &'a Store<'a>) -> Result<()> {
+    /// Makes the last of `in_flight` a slot that is free to fill: a new one, or the oldest once the GPU is done with it.
+    fn acquire_slot(&mut self, store: &'a Store<'a>) -> Result<()> {
         let is_usual = self.slot_len == SLOT_LEN;
-        if self.flights.len() == if is_usual { 2 } else { 1 } {
-            self.flights[0].land()?;
-            self.flights[0].store = store;
-            self.flights.rotate_left(1);
+        if self.in_flight.len() == if is_usual { 2 } else { 1 } {
+            self.in_flight[0].wait_and_check()?;
+            self.in_flight[0].store = store;
+            self.in_flight.rotate_left(1);
         } else {
             let idle = lock(&self.loader.idle).pop_if(|_| is_usual);
             let buffers = match idle {
                 Some(buffers) => buffers,
                 None => Buffers { slot: self.loader.decoder.slot(self.slot_len)?, scratch: None },
             };
-            self.after.map_or(Ok(()), |event| buffers.slot.stream().wait(event))?;
-            self.flights.push(Flight { buffers, store, positions: Vec::new(), unchecked: Vec::new() });
+            if let Some(event) = self.after {
+                buffers.slot.stream().wait(event)?;
+            }
+            self.in_flight.push(InFlight { buffers, store, positions: Vec::new(), unchecked: Vec::new() });
         }
         Ok(())
     }
 
     pub(super) fn send(&mut self, batch: &Batch<'a, DeviceSlice<'a>>) -> Result<()> {
-        self.board(batch.store)?;
-        let (mut items, mut read) = (&batch.items[..], 0);
+        self.acquire_slot(batch.store)?;
+        let mut items = &batch.items[..];
+        let mut read = 0;
         loop {
             self.launch(batch, &mut items, &mut read)?;
             if items.is_empty() {
                 return Ok(());
             }
-            self.flights.last_mut().expect("one has boarded").land()?;
+            self.in_flight.last_mut().expect("a slot was acquired").wait_and_check()?;
         }
     }
 
@@ -116,41 +140,46 @@ impl<'a> Worker<'a> {
     fn launch(
         &mut self,
         batch: &Batch<'a, DeviceSlice<'a>>,
-        items: &mut &[Item<DeviceSlice<'a>>],
+        items: &mut &[Item<'a, DeviceSlice<'a>>],
         read: &mut usize,
     ) -> Result<()> {
-        let (store, gpu) = (batch.store, self.loader.gpu());
-        let Flight { buffers: Buffers { slot, scratch }, positions, unchecked, .. } =
-            self.flights.last_mut().expect("one has boarded");
-        if scratch.is_none() && items.iter().any(|item| item.entry.codec == ChunkCodec::Filtered) {
+        let store = batch.store;
+        let gpu = self.loader.gpu();
+        let InFlight { buffers: Buffers { slot, scratch }, positions, unchecked, .. } =
+            self.in_flight.last_mut().expect("a slot was acquired");
+        if scratch.is_none() && items.iter().any(|item| item.span.codec() == ChunkCodec::Filtered) {
             *scratch = Some(gpu.allocate(FILTER_SCRATCH)?);
         }
         let mut tasks =
             Tasks { inner: rans::Batch::new(gpu), filters: filter::Batch::default(), scratch_used: 0 };
-        let (staging, mut standard) = (slot.input()?, Vec::new());
+        let staging = slot.input()?;
+        let mut lz_items = Vec::new();
         while let Some((item, rest)) = items.split_first() {
-            *read = batch.read_more(staging, *read..item.end)?;
-            let Item { entry, at, .. } = *item;
-            let is_plain = matches!(entry.codec, ChunkCodec::Rans | ChunkCodec::Stored);
-            let added = if is_plain && store.index.is_some() && entry.padded_len() >= SHORTEST_SENT_UNCHECKED
-            {
-                tasks.inner.add_check(at, entry.padded_len(), entry.checksum);
-                unchecked.push((entry, at, item.position()));
-                // Parsing is safe on any bytes. If it fails, a wrong checksum is the better explanation.
-                let added = tasks.add(store, item, &staging[at..][..entry.payload_len as usize], None);
-                added.or_else(|error| payload(store, item, staging).and(Err(error)))
-            } else {
-                payload(store, item, staging)
-                    .and_then(|payload| tasks.add(store, item, payload, scratch.as_ref()))
+            *read = batch.read_more(staging, *read..item.staged.end)?;
+            let added = match item.span {
+                Span::Chunk(entry) if is_checked_on_gpu(entry) => {
+                    tasks.inner.add_check(item.staged.start, entry.padded_len(), entry.checksum);
+                    unchecked.push(Unchecked { entry, at: item.staged.start, position: item.position() });
+                    // Parsing is safe on any bytes. If it fails, a wrong checksum is the better explanation.
+                    let added = tasks.add(store, item, item.unchecked_payload(staging), None);
+                    added.map_err(|error| item.payload(staging).err().unwrap_or(error))
+                }
+                _ => item
+                    .payload(staging)
+                    .and_then(|payload| tasks.add(store, item, payload, scratch.as_ref())),
             };
-            let Some(chunks) = added.map_err(|error| store.blame(error, item.position()))? else { break };
+            let Some(chunks) = added.map_err(|error| store.name_tensor_at(error, item.position()))? else {
+                break;
+            };
             positions.extend(std::iter::repeat_n(item.position(), chunks));
-            standard.extend(matches!(item.entry.codec, ChunkCodec::Zstd | ChunkCodec::Lz4).then_some(item));
+            if matches!(item.span.codec(), ChunkCodec::Zstd | ChunkCodec::Lz4) {
+                lz_items.push(item);
+            }
             *items = rest;
         }
-        let with_payload = |item: &'_ Item<_>| &staging[item.at..][..item.entry.payload_len as usize];
-        let standard: Vec<_> = standard.into_iter().map(|item| (item, with_payload(item))).collect();
-        self.loader.standard.decode(store, &standard, self.after)?;
+        let lz_chunks =
+            lz_items.into_iter().map(|item| LzChunk { item, payload: item.unchecked_payload(staging) });
+        self.loader.lz.decode(store, &lz_chunks.collect::<Vec<_>>(), self.after)?;
         if tasks.filters.is_empty() {
             return Ok(slot.submit(&tasks.inner)?);
         }
@@ -158,7 +187,7 @@ impl<'a> Worker<'a> {
     }
 
     pub(super) fn finish(mut self) -> Result<()> {
-        self.flights.iter_mut().try_for_each(Flight::land)
+        self.in_flight.iter_mut().try_for_each(InFlight::wait_and_check)
     }
 }
 
@@ -167,22 +196,28 @@ impl<'a> Tasks<'a> {
     fn add(
         &mut self,
         store: &Store<'_>,
-        item: &Item<DeviceSlice<'a>>,
+        item: &Item<'a, DeviceSlice<'a>>,
         payload: &[u8],
         scratch: Option<&'a DeviceBuffer>,
     ) -> Result<Option<usize>> {
-        let (len, mut pieces) = (item.entry.len as usize, item.pieces.iter().copied());
-        Ok(Some(match item.entry.codec {
+        let len = item.span.len();
+        let at = item.staged.start;
+        Ok(Some(match item.span.codec() {
+            // These have kernels of their own.
             ChunkCodec::Zstd | ChunkCodec::Lz4 => 0,
             ChunkCodec::Stored => {
-                pieces.try_for_each(|(at, to)| self.inner.add_copy(item.at + at, to)).map(|()| 0)?
+                for &(offset, target) in &item.pieces {
+                    self.inner.add_copy(at + offset, target)?;
+                }
+                0
             }
             ChunkCodec::Rans => {
-                self.inner.add_chunk(&Chunk::parse(payload, len)?, item.at, pieces).map(|()| 1)?
+                self.inner.add_chunk(&Chunk::parse(payload, len)?, at, item.pieces.iter().copied())?;
+                1
             }
             ChunkCodec::Filtered => {
                 let chunk = Filtered::parse(payload, len)?;
-                chunk.expect_base(base::needs(store, item.entry.start..item.entry.end()).next().is_some())?;
+                chunk.expect_base(base_refs(store, item.span.range()).next().is_some())?;
                 let place = match filter::Batch::in_place(&chunk, &item.pieces) {
                     Some(target) => target,
                     None if self.scratch_used + len > FILTER_SCRATCH => return Ok(None),
@@ -192,7 +227,7 @@ impl<'a> Tasks<'a> {
                         free.slice(..len)
                     }
                 };
-                self.filters.add(&mut self.inner, (&chunk, item.at), place, &item.pieces)?;
+                self.filters.add(&mut self.inner, (&chunk, at), place, &item.pieces)?;
                 chunk.inner().len()
             }
         }))
@@ -202,10 +237,10 @@ impl<'a> Tasks<'a> {
 impl Drop for Worker<'_> {
     /// Even after an error, nothing may write to the targets once the load has returned.
     fn drop(&mut self) {
-        for Flight { mut buffers, .. } in self.flights.drain(..) {
+        for InFlight { mut buffers, .. } in self.in_flight.drain(..) {
             let is_sound = buffers.slot.finish().is_ok();
             let mut idle = lock(&self.loader.idle);
-            if is_sound && self.slot_len == SLOT_LEN && idle.len() < 2 * MOST_THREADS {
+            if is_sound && self.slot_len == SLOT_LEN && idle.len() < 2 * MAX_THREADS {
                 idle.push(buffers);
             }
         }

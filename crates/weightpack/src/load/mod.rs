@@ -1,19 +1,20 @@
-//! Loading: requests are cut into batches, and each thread reads, checks and decodes whole batches.
+//! Loading: each request is routed by its tensor's storage. Those for a file's content are cut into batches, and each
+//! thread reads, checks and decodes whole batches.
 
 mod cpu;
 mod frames;
 mod gpu;
 mod gpu_base;
+mod gpu_frames;
 mod gpu_worker;
 pub(crate) mod hct;
+mod lz;
 mod plan;
-mod standard;
+mod route;
 mod stats;
 pub(crate) mod unpack;
 mod views;
 
 pub use cpu::{apply, load, load_into};
-pub(crate) use cpu::{for_each_chunk, read, room};
 pub use gpu::GpuLoader;
-pub(crate) use plan::Request;
 pub use stats::Stats;

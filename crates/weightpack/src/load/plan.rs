@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use weightpack_cuda::DeviceSlice;
-
+use super::route::{Request, Target};
 use crate::archive::{ChunkCodec, Entry, PAYLOAD_ALIGNMENT};
 use crate::formats::store::Store;
 use crate::options::Pace;
-use crate::{Options, Result, Stats, Tensor};
+use crate::{Options, Result, Stats};
 
 /// Reading this much that is not wanted costs less than another read.
 const MAX_GAP: u64 = 16 << 10;
@@ -17,102 +16,100 @@ const CACHED_READ: usize = 512 << 10;
 const MAX_ITEMS: usize = 1024;
 const MAX_OUTPUT: usize = 8 << 20;
 
-/// What the GPU has for decoding a batch's differences in.
+/// What the GPU has for decoding a batch's deltas in.
 pub(super) const FILTER_SCRATCH: usize = 2 << 20;
 /// What a batch with filtered chunks leaves free for their side data.
 const FILTER_PLAN: usize = 64 << 10;
 
-/// Where loaded bytes go.
-pub(crate) trait Target: Sized + Send {
-    fn len(&self) -> usize;
-    fn split(self, at: usize) -> (Self, Self);
+/// The unit in which a store's content is read.
+#[derive(Clone, Copy)]
+pub(super) enum Span<'a> {
+    Chunk(&'a Entry),
+    /// A piece of a plain file, which has no checksum.
+    Plain {
+        start: u64,
+        len: usize,
+    },
 }
 
-impl Target for &mut [u8] {
-    fn len(&self) -> usize {
-        <[u8]>::len(self)
+impl Span<'_> {
+    /// Its bytes in the store's content.
+    pub(super) fn range(self) -> Range<u64> {
+        match self {
+            Self::Chunk(entry) => entry.start..entry.end(),
+            Self::Plain { start, len } => start..start + len as u64,
+        }
     }
 
-    fn split(self, at: usize) -> (Self, Self) {
-        self.split_at_mut(at)
-    }
-}
-
-impl Target for DeviceSlice<'_> {
-    fn len(&self) -> usize {
-        DeviceSlice::len(*self)
+    /// Its size once decoded.
+    pub(super) fn len(self) -> usize {
+        match self {
+            Self::Chunk(entry) => entry.len as usize,
+            Self::Plain { len, .. } => len,
+        }
     }
 
-    fn split(self, at: usize) -> (Self, Self) {
-        (self.slice(..at), self.slice(at..))
-    }
-}
-
-/// A bare length, for bytes that are decoded and not kept.
-impl Target for usize {
-    fn len(&self) -> usize {
-        *self
+    /// The bytes of the file to read for it.
+    fn in_file(self) -> Range<u64> {
+        match self {
+            Self::Chunk(entry) => entry.offset..entry.offset + entry.padded_len() as u64,
+            Self::Plain { .. } => self.range(),
+        }
     }
 
-    fn split(self, at: usize) -> (Self, Self) {
-        (at, self - at)
-    }
-}
-
-/// A target to fill with a store's bytes from `start` on.
-pub(crate) struct Request<'a, T> {
-    pub(crate) store: &'a Store<'a>,
-    pub(crate) start: u64,
-    pub(crate) target: T,
-}
-
-impl<'a, T: Target> Request<'a, T> {
-    pub(super) fn for_tensors(pairs: impl IntoIterator<Item = (&'a Tensor, T)>) -> Result<Vec<Self>> {
-        let request = |(tensor, target): (&'a Tensor, T)| {
-            tensor.view().map_or(Ok(()), |view| view.check(&tensor.store))?;
-            if target.len() != tensor.byte_len() {
-                return Err(tensor.misuse(format_args!(
-                    "it has {} bytes, and its target {}",
-                    tensor.byte_len(),
-                    target.len()
-                )));
-            }
-            Ok(Self { store: &tensor.store, start: tensor.entry.range.start, target })
-        };
-        pairs.into_iter().map(request).collect()
-    }
-
-    /// The stores that the requests read, without repeats in a row.
-    pub(super) fn stores(requests: &[Self]) -> Vec<&'a Store<'a>> {
-        requests.chunk_by(|a, b| std::ptr::eq(a.store, b.store)).map(|run| run[0].store).collect()
+    pub(super) fn codec(self) -> ChunkCodec {
+        match self {
+            Self::Chunk(entry) => entry.codec,
+            Self::Plain { .. } => ChunkCodec::Stored,
+        }
     }
 }
 
-/// A chunk, or a piece of a plain file, and the targets of its bytes.
-pub(super) struct Item<T> {
-    pub(super) entry: Entry,
-    /// Its payload's offset in the staging buffer.
-    pub(super) at: usize,
-    /// Where the payload ends there, with its padding.
-    pub(super) end: usize,
-    /// Each is a position in the chunk and the target of the bytes from there on.
+/// A span, and the targets of its bytes.
+pub(super) struct Item<'a, T> {
+    pub(super) span: Span<'a>,
+    /// Where its payload lies in the staging buffer, with its padding.
+    pub(super) staged: Range<usize>,
+    /// Each is a position in the span and the target of the bytes from there on.
     pub(super) pieces: Vec<(usize, T)>,
 }
 
-impl<T> Item<T> {
-    /// The first byte of the source that is wanted of it.
+impl<T> Item<'_, T> {
+    /// The first byte of the content that is wanted of it.
     pub(super) fn position(&self) -> u64 {
-        self.entry.start + self.pieces[0].0 as u64
+        self.span.range().start + self.pieces[0].0 as u64
     }
+
+    /// Its payload in the staging buffer, checked if it has a checksum.
+    pub(super) fn payload<'s>(&self, staging: &'s [u8]) -> Result<&'s [u8]> {
+        match self.span {
+            Span::Chunk(entry) => entry.check(&staging[self.staged.clone()]),
+            Span::Plain { .. } => Ok(self.unchecked_payload(staging)),
+        }
+    }
+
+    pub(super) fn unchecked_payload<'s>(&self, staging: &'s [u8]) -> &'s [u8] {
+        let padded = &staging[self.staged.clone()];
+        match self.span {
+            Span::Chunk(entry) => &padded[..entry.payload_len as usize],
+            Span::Plain { .. } => padded,
+        }
+    }
+}
+
+/// One read of the file into the staging buffer.
+struct Read {
+    offset: u64,
+    staged: Range<usize>,
 }
 
 pub(super) struct Batch<'a, T> {
     pub(super) store: &'a Store<'a>,
-    pub(super) items: Vec<Item<T>>,
-    /// Each is an offset in the file, and the range of the staging buffer to read into from there.
-    reads: Vec<(u64, Range<usize>)>,
+    pub(super) items: Vec<Item<'a, T>>,
+    reads: Vec<Read>,
     /// The bytes of the staging buffer in use.
     pub(super) staged: usize,
+    /// The bytes of its targets.
     pub(super) output: usize,
 }
 
@@ -121,32 +118,40 @@ impl<'a, T> Batch<'a, T> {
         Self { store, items: Vec::new(), reads: Vec::new(), staged: 0, output: 0 }
     }
 
-    /// Makes room for a chunk, unless the batch is full.
-    fn add(&mut self, entry: Entry, capacity: usize) -> bool {
-        let len = if self.store.index.is_some() { entry.padded_len() } else { entry.len as usize };
-        let joins = |(offset, range): &(u64, Range<usize>)| {
-            (*offset..=offset + range.len() as u64 + MAX_GAP).contains(&entry.offset)
-        };
-        let joined = self.reads.last().filter(|read| joins(read));
-        let at = joined.map_or(self.staged.next_multiple_of(PAYLOAD_ALIGNMENT), |(offset, range)| {
-            range.start + (entry.offset - offset) as usize
+    /// Makes room for a span, and returns false if the batch is full.
+    fn add(&mut self, span: Span<'a>, capacity: usize) -> bool {
+        let wanted = span.in_file();
+        let last_read = self.reads.last().filter(|read| {
+            (read.offset..=read.offset + read.staged.len() as u64 + MAX_GAP).contains(&wanted.start)
         });
-        let has_base = self.store.index.as_ref().is_some_and(|index| index.base.is_some());
-        let crowds_filters = entry.codec == ChunkCodec::Filtered
-            && !self.items.is_empty()
-            && (at + len + FILTER_PLAN > capacity
-                || has_base && !self.store.is_distant() && self.output + entry.len as usize > FILTER_SCRATCH);
-        if crowds_filters || at + len > capacity || self.items.len() == MAX_ITEMS || self.output >= MAX_OUTPUT
-        {
+        let start = match last_read {
+            Some(read) => read.staged.start + (wanted.start - read.offset) as usize,
+            None => self.staged.next_multiple_of(PAYLOAD_ALIGNMENT),
+        };
+        let end = start + (wanted.end - wanted.start) as usize;
+        let is_full = end > capacity || self.items.len() == MAX_ITEMS || self.output >= MAX_OUTPUT;
+        if is_full || self.crowds_filters(span, capacity - end) {
             return false;
         }
-        if joined.is_none() {
-            self.reads.push((entry.offset, at..at));
+        if last_read.is_none() {
+            self.reads.push(Read { offset: wanted.start, staged: start..start });
         }
-        self.staged = self.staged.max(at + len);
-        self.reads.last_mut().expect("one was found or added").1.end = self.staged;
-        self.items.push(Item { entry, at, end: at + len, pieces: Vec::new() });
+        self.staged = self.staged.max(end);
+        self.reads.last_mut().expect("one was found or added").staged.end = self.staged;
+        self.items.push(Item { span, staged: start..end, pieces: Vec::new() });
         true
+    }
+
+    /// Whether a filtered chunk that leaves `free` bytes of the staging buffer would leave the GPU's filters too
+    /// little room for their side data or their output.
+    fn crowds_filters(&self, span: Span<'_>, free: usize) -> bool {
+        if span.codec() != ChunkCodec::Filtered || self.items.is_empty() {
+            return false;
+        }
+        let has_base = self.store.index.as_ref().is_some_and(|index| index.base.is_some());
+        let overflows_scratch =
+            has_base && !self.store.is_distant() && self.output + span.len() > FILTER_SCRATCH;
+        free < FILTER_PLAN || overflows_scratch
     }
 
     /// Reads at least the staging buffer's bytes `wanted`, given that those before are read, and returns how far
@@ -157,7 +162,7 @@ impl<'a, T> Batch<'a, T> {
         }
         let end =
             if self.store.is_distant() { self.staged } else { wanted.end.max(wanted.start + CACHED_READ) };
-        for (offset, range) in &self.reads {
+        for Read { offset, staged: range } in &self.reads {
             let share = range.start.max(wanted.start)..range.end.min(end);
             if !share.is_empty() {
                 self.store.read_at(offset + (share.start - range.start) as u64, &mut staging[share])?;
@@ -167,15 +172,9 @@ impl<'a, T> Batch<'a, T> {
     }
 
     pub(super) fn stats(&self) -> Stats {
-        let bytes_in = self.reads.iter().map(|(_, range)| range.len() as u64).sum();
+        let bytes_in = self.reads.iter().map(|read| read.staged.len() as u64).sum();
         Stats { bytes_in, bytes_out: self.output as u64, ..Stats::default() }
     }
-}
-
-/// An item's payload in the staging buffer, checked if it has a checksum.
-pub(super) fn payload<'s, T>(store: &Store<'_>, item: &Item<T>, staging: &'s [u8]) -> Result<&'s [u8]> {
-    let bytes = &staging[item.at..];
-    if store.index.is_some() { item.entry.check(bytes) } else { Ok(&bytes[..item.entry.len as usize]) }
 }
 
 /// Makes batches as they are asked for, so that a plan takes no memory.
@@ -184,8 +183,6 @@ pub(super) struct Plan<'a, T> {
     requests: Vec<Request<'a, T>>,
     capacity: usize,
     pub(super) pace: Pace,
-    /// The bytes of all the targets.
-    pub(super) output: u64,
 }
 
 impl<'a, T: Target> Plan<'a, T> {
@@ -202,7 +199,7 @@ impl<'a, T: Target> Plan<'a, T> {
             .sort_by(|a, b| (b.store.name.as_os_str(), b.start).cmp(&(a.store.name.as_os_str(), a.start)));
         let output = requests.iter().map(|request| request.target.len() as u64).sum();
         let pace = options.pace(requests.iter().any(|request| request.store.is_distant()), batch_len, output);
-        Self { requests, capacity: pace.batch_len - reserved, pace, output }
+        Self { requests, capacity: pace.batch_len - reserved, pace }
     }
 }
 
@@ -214,17 +211,17 @@ impl<'a, T: Target> Iterator for Plan<'a, T> {
         while let Some(Request { store, start, target }) =
             self.requests.pop_if(|next| std::ptr::eq(next.store, batch.store))
         {
-            let is_open =
-                batch.items.last().is_some_and(|last| (last.entry.start..last.entry.end()).contains(&start));
-            if !is_open && !batch.add(self.entry_at(store, start, target.len()), self.capacity) {
+            let is_open = batch.items.last().is_some_and(|last| last.span.range().contains(&start));
+            if !is_open && !batch.add(self.span_at(store, start, target.len()), self.capacity) {
                 assert!(!batch.items.is_empty(), "the staging buffer holds any one chunk");
                 self.requests.push(Request { store, start, target });
                 break;
             }
             let item = batch.items.last_mut().expect("one was open or added");
-            let len = target.len().min((item.entry.end() - start) as usize);
+            let range = item.span.range();
+            let len = target.len().min((range.end - start) as usize);
             let (piece, target) = target.split(len);
-            item.pieces.push(((start - item.entry.start) as usize, piece));
+            item.pieces.push(((start - range.start) as usize, piece));
             batch.output += len;
             if target.len() > 0 {
                 self.requests.push(Request { store, start: start + len as u64, target });
@@ -234,29 +231,21 @@ impl<'a, T: Target> Iterator for Plan<'a, T> {
     }
 }
 
-impl<T: Target> Plan<'_, T> {
+impl<'a, T: Target> Plan<'a, T> {
     /// The chunk that holds `start`. A plain file has none, so there it is as much as fits in a batch of the
     /// `wanted` bytes and of the requests that follow closely.
-    fn entry_at(&self, store: &Store<'_>, start: u64, wanted: usize) -> Entry {
+    fn span_at(&self, store: &'a Store<'a>, start: u64, wanted: usize) -> Span<'a> {
         if let Some(index) = &store.index {
-            return index.entries[index.find(start)];
+            return Span::Chunk(&index.entries[index.find(start)]);
         }
-        let (mut end, limit) = (start + wanted as u64, start + self.capacity as u64);
+        let limit = start + self.capacity as u64;
+        let mut end = start + wanted as u64;
         for next in self.requests.iter().rev() {
             if !std::ptr::addr_eq(next.store, store) || end >= limit || next.start > end + MAX_GAP {
                 break;
             }
             end = end.max(next.start + next.target.len() as u64);
         }
-        let len = (end.min(limit) - start) as u32;
-        Entry {
-            codec: ChunkCodec::Stored,
-            is_duplicate: false,
-            start,
-            len,
-            offset: start,
-            payload_len: len,
-            checksum: 0,
-        }
+        Span::Plain { start, len: (end.min(limit) - start) as usize }
     }
 }

@@ -3,13 +3,16 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::cpu::for_each_chunk;
+use super::route::{BaseLocation, Request};
 use crate::archive::{Entry, Index, checksum, source_hash};
 use crate::checkpoint::base;
+use crate::checkpoint::lossy::MarkedHeader;
 use crate::error::InFile;
 use crate::formats::frames::Frames;
-use crate::formats::safetensors;
+use crate::formats::safetensors::{Header, diagnose};
 use crate::formats::store::Store;
-use crate::load::{Request, for_each_chunk};
+use crate::io::grow_to;
 use crate::{Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Report, Result, workers};
 
 /// The GPU decodes this much before it is copied back.
@@ -24,9 +27,9 @@ pub(crate) struct Unpacker<'a> {
 /// Fails unless the store is an archive.
 fn index_of<'a>(store: &'a Store<'_>) -> Result<&'a Index> {
     let Some(index) = &store.index else {
-        let hint = match safetensors::Header::read(store) {
+        let hint = match Header::read(store) {
             Ok(_) => Some("it is a plain safetensors file, which has no checksums"),
-            Err(_) => safetensors::recognise(&store.read(0..store.len().min(256))?),
+            Err(_) => diagnose(&store.read_start(256)?),
         };
         let cause = format!(
             "not a weightpack archive: {}",
@@ -49,11 +52,12 @@ impl<'a> Unpacker<'a> {
     /// The bytes that unpacking the file counts for in the progress. Fails if it is of no format that unpacks, or
     /// needs another base.
     pub(crate) fn measure(&self, store: &Store<'_>) -> Result<u64> {
-        base::check(store, self.options)?;
+        base::check(store, self.options.base.as_deref(), self.options.isa)?;
         Ok(if Frames::of(store)?.is_some() { store.file_len } else { index_of(store)?.source_len })
     }
 
-    /// Hands `write` the content in pieces, with their offsets, in any order.
+    /// Hands `write` the content in pieces, with their offsets, in any order. A lossy archive's header gains
+    /// the mark of that, so the report's `bytes` are then more than the archive's source has.
     pub(crate) fn unpack(
         &self,
         store: &Store<'_>,
@@ -61,9 +65,34 @@ impl<'a> Unpacker<'a> {
     ) -> Result<Report> {
         let bytes = match Frames::of(store)? {
             Some(frames) => self.unpack_frames(frames, store, write)?,
-            None => self.unpack_archive(store, write).map(|()| store.len())?,
+            None => match MarkedHeader::of(store)? {
+                Some(header) => self.unpack_lossy(store, &header, write)?,
+                None => {
+                    self.unpack_archive(store, write)?;
+                    store.len()
+                }
+            },
         };
         Ok(Report { bytes, ..Report::of(store) })
+    }
+
+    /// Writes the marked header in place of the source's, and returns the length of what was written.
+    fn unpack_lossy(
+        &self,
+        store: &Store<'_>,
+        header: &MarkedHeader,
+        write: impl Fn(u64, &[u8]) -> Result<()> + Sync,
+    ) -> Result<u64> {
+        write(0, &header.bytes)?;
+        let moved = |offset: u64| offset - header.replaced_len + header.bytes.len() as u64;
+        self.unpack_archive(store, |offset, bytes| {
+            let start = offset.max(header.replaced_len);
+            match bytes.get((start - offset) as usize..) {
+                None | Some([]) => Ok(()),
+                Some(weights) => write(moved(start), weights),
+            }
+        })?;
+        Ok(moved(store.len()))
     }
 
     /// Returns the length of what was written.
@@ -73,16 +102,21 @@ impl<'a> Unpacker<'a> {
         store: &Store<'_>,
         write: impl Fn(u64, &[u8]) -> Result<()>,
     ) -> Result<u64> {
-        let preamble = frames.preamble();
+        let preamble = frames.preamble()?;
         write(0, &preamble)?;
-        let (start, on_read) = (preamble.len() as u64, |len| self.options.progress.advance(len));
-        let take = |offset, bytes: &[u8]| on_read(0).and_then(|()| write(start + offset, bytes));
+        let start = preamble.len() as u64;
+        let on_read = |len| self.options.progress.advance(len);
+        let take = |offset, bytes: &[u8]| {
+            self.options.progress.advance(0)?;
+            write(start + offset, bytes)
+        };
         let Some(loader) = &self.loader else { return Ok(start + frames.decode(store, on_read, take)?) };
-        let (mut decoder, mut host) = (loader.for_frames(self.options).in_file(&store.name)?, Vec::new());
+        let mut decoder = loader.for_frames(self.options).in_file(&store.name)?;
+        let mut host = Vec::new();
         let len = decoder.decode(frames, store, on_read, |offset, content, _| {
-            host.resize(content.len().max(host.len()), 0);
-            content.read(&mut host[..content.len()])?;
-            take(offset, &host[..content.len()])
+            let bytes = grow_to(&mut host, content.len());
+            content.read(bytes)?;
+            take(offset, bytes)
         })?;
         Ok(start + len)
     }
@@ -94,9 +128,9 @@ impl<'a> Unpacker<'a> {
     ) -> Result<()> {
         let index = index_of(store)?;
         let hashes: Vec<_> = index.entries.iter().map(|_| AtomicU64::new(0)).collect();
-        let take = |entry: &Entry, bytes: &[u8]| {
-            hashes[index.find(entry.start)].store(checksum(bytes), Relaxed);
-            write(entry.start, bytes)
+        let take = |offset: u64, bytes: &[u8]| {
+            hashes[index.find(offset)].store(checksum(bytes), Relaxed);
+            write(offset, bytes)
         };
         match &self.loader {
             None => for_each_chunk(store, self.options, take),
@@ -115,22 +149,29 @@ impl<'a> Unpacker<'a> {
         loader: &GpuLoader,
         store: &Store<'_>,
         index: &Index,
-        take: impl Fn(&Entry, &[u8]) -> Result<()> + Sync,
+        take: impl Fn(u64, &[u8]) -> Result<()> + Sync,
     ) -> Result<()> {
         let windows = || index.entries.chunk_by(|a, b| a.start / WINDOW == b.start / WINDOW);
         let len_of = |entries: &[Entry]| entries.iter().map(|entry| entry.len as usize).sum();
         let longest = windows().map(len_of).max().unwrap_or(0);
-        let (device, mut host) = (loader.gpu().allocate(longest)?, HostBuffer::new(longest)?);
+        let device = loader.gpu().allocate(longest)?;
+        let mut host = HostBuffer::new(longest)?;
         for entries in windows() {
-            let (start, target) = (entries[0].start, device.slice(..len_of(entries)));
-            loader.run(vec![Request { store, start, target }], None, self.options)?;
+            let start = entries[0].start;
+            let target = device.slice(..len_of(entries));
+            loader.load_content(
+                vec![Request { store, start, target }],
+                BaseLocation::InOptions,
+                None,
+                self.options,
+            )?;
             target.read(&mut host[..target.len()])?;
             workers::run(
                 self.options.pace(false, 2 << 20, target.len() as u64).threads,
                 entries.iter(),
                 |mut entries| {
                     entries.try_for_each(|entry| {
-                        take(entry, &host[(entry.start - start) as usize..][..entry.len as usize])
+                        take(entry.start, &host[(entry.start - start) as usize..][..entry.len as usize])
                     })
                 },
             )?;

@@ -20,9 +20,8 @@ use worker::{Job, Worker};
 
 use crate::archive::Index;
 use crate::error::InFile;
-use crate::formats;
-use crate::formats::safetensors::Header;
 use crate::formats::store::Store;
+use crate::formats::{self, Layout};
 use crate::{Error, ErrorKind, Options, Report, Result, Source, workers};
 
 /// A thread takes chunks until it has this much.
@@ -65,18 +64,22 @@ pub(crate) fn pack_store<'a>(
     sink_name: &Path,
     options: &Options,
 ) -> Result<Report> {
-    treatment::check_options(options).in_file(&store.name)?;
+    options.check_for_packing().in_file(&store.name)?;
     Index::check_source_len(store.len()).in_file(&store.name)?;
     let mut warnings = Vec::new();
-    let regions = match formats::regions(store) {
+    let Layout { regions, is_safetensors, lossy_mark } = match formats::regions(store) {
         Err(error) if error.is_about_content() => {
             warnings.push(error.and("it is archived as plain bytes").to_string());
-            Vec::new()
+            Layout::default()
         }
-        regions => regions?,
+        layout => layout?,
     };
+    if let Some(mark) = lossy_mark {
+        let cause = format_args!("its weights are lossy already, and stay marked so: {mark}");
+        warnings.push(Error::new(ErrorKind::BadArgument, cause).in_file(&store.name).to_string());
+    }
     // Other containers may have checksums of their own, which rounding would break.
-    let bits = options.bits.filter(|_| Header::read(store).is_ok());
+    let bits = options.bits.filter(|_| is_safetensors);
     let mut treatments = treatment::treatments(store, &regions, bits, options)?;
     warnings.extend(treatment::drop_unfit_bases(&mut treatments)?);
     let job = Job { store, regions: &regions, treatments: &treatments };

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use weightpack_rans::filter::{Grid, Number, Records};
 
 use crate::checkpoint::base::{self, Matcher};
-use crate::formats::Region;
 use crate::formats::store::Store;
-use crate::{Codec, Dtype, Error, ErrorKind, Options, Result, Tensor, workers};
+use crate::formats::{Region, Storage};
+use crate::{Codec, Dtype, Options, Result, Tensor, workers};
 
 /// A tensor with fewer weights than this is never rounded.
 const FEWEST_ROUNDED: u64 = 1 << 16;
@@ -71,19 +71,6 @@ pub(super) fn grid(region: &Region, range: &Range<u64>) -> Grid {
     Grid::new(number, columns, index(range.start)..index(range.end))
 }
 
-/// Fails if the options contradict each other.
-pub(super) fn check_options(options: &Options) -> Result<()> {
-    let cause = match options.bits {
-        Some(bits) if !(3.0..=8.0).contains(&bits) => "the bits for each weight must be from 3 to 8",
-        Some(_) if options.base.is_some() => "a lossy archive cannot have a base",
-        _ if options.has_filters() && options.codec != Codec::Auto => {
-            "the best mode, a base and a bit rate work only with the codec auto"
-        }
-        _ => return Ok(()),
-    };
-    Err(Error::new(ErrorKind::BadArgument, cause))
-}
-
 /// A treatment for each region. `bits` is the options', unless the file must stay exact.
 pub(super) fn treatments(
     store: &Store<'_>,
@@ -124,8 +111,10 @@ pub(super) fn treatments(
 pub(super) fn drop_unfit_bases(treatments: &mut [Treatment]) -> Result<Option<String>> {
     let mut first = None;
     for Treatment { base, .. } in treatments {
-        if let Some(Err(error)) = base.as_ref().map(base::check_fit) {
-            if base.take().is_some_and(|tensor| tensor.view().is_none()) {
+        if let Some(Err(error)) = base.as_ref().map(base::check_usable) {
+            if base.take().is_some_and(|tensor| {
+                !matches!(tensor.entry.storage, Storage::View(_) | Storage::Unloadable(_))
+            }) {
                 return Err(error);
             }
             first.get_or_insert(error);

@@ -42,10 +42,18 @@ fn hash(bytes: &[u8]) -> String {
     format!("{:032x}", XxHash3_128::oneshot(bytes))
 }
 
+/// The archive's source. A lossy archive is restored with a mark in its header, so the source's header is put back.
 fn restore(archive: &Path, options: &Options) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     weightpack::decompress(archive, folder.path().join("out"), options).unwrap();
-    fs::read(folder.path().join("out")).unwrap()
+    let restored = fs::read(folder.path().join("out")).unwrap();
+    if weightpack::inspect(archive).unwrap()[0].loss.is_none() {
+        return restored;
+    }
+    assert!(open(restored.clone()).lossy().is_some());
+    let header_len = |file: &[u8]| 8 + u64::from_le_bytes(*file.first_chunk().unwrap()) as usize;
+    let source = load_bytes(None, &[Tensor::whole_file(archive).unwrap()]).unwrap().remove(0);
+    [&source[..header_len(&source)], &restored[header_len(&restored)..]].concat()
 }
 
 fn tensors_hash(gpu: Option<&GpuLoader>, tensors: &[Tensor], options: &Options) -> Result<String> {

@@ -6,12 +6,12 @@ use crate::formats::Region;
 use crate::{Checkpoint, Dtype, Tensor};
 
 /// A name may gain or lose this many leading parts, as in `base_model.model.`.
-const MOST_PREFIX_PARTS: usize = 4;
+const MAX_PREFIX_PARTS: usize = 4;
 
 /// A name, and what is left as its leading parts are dropped.
 fn endings(name: &str) -> impl Iterator<Item = &str> {
     let shorter = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]);
-    std::iter::once(name).chain(shorter.take(MOST_PREFIX_PARTS))
+    std::iter::once(name).chain(shorter.take(MAX_PREFIX_PARTS))
 }
 
 pub(crate) struct Matcher<'a> {

@@ -1,4 +1,4 @@
-//! The base model that an archive's differences are from.
+//! The base model that an archive's deltas are from.
 
 mod matching;
 
@@ -9,48 +9,52 @@ pub(crate) use matching::{Matcher, display_name};
 use weightpack_rans::filter::digest;
 
 use crate::archive::{Link, Links};
+use crate::formats::Storage;
 use crate::formats::store::Store;
-use crate::{Error, ErrorKind, Options, Result, Tensor};
+use crate::{Checkpoint, Error, ErrorKind, Isa, Result, Tensor};
 
-/// Where a load finds the base.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Base {
-    InOptions,
-    InTargets,
-}
-
-/// A chunk that is a difference, and the store that it is in.
+/// A chunk's reference to the bytes of the base that it is a delta from.
 #[derive(Clone, Copy)]
-pub(crate) struct Need<'a> {
+pub(crate) struct BaseRef<'a> {
+    /// The archive that has the chunk.
     pub(crate) store: &'a Store<'a>,
     links: &'a Links,
     pub(crate) link: &'a Link,
 }
 
-/// What these bytes of a store need of its base.
-pub(crate) fn needs<'a>(
-    store: &'a Store<'a>,
-    range: Range<u64>,
-) -> impl DoubleEndedIterator<Item = Need<'a>> {
-    let links = store.index.as_ref().and_then(|index| index.base.as_ref()).filter(|_| !range.is_empty());
-    links.into_iter().flat_map(move |links| {
-        let from = &links.links[links.links.partition_point(|link| link.range.end <= range.start)..];
-        let reached = &from[..from.partition_point(|link| link.range.start < range.end)];
-        reached.iter().map(move |link| Need { store, links, link })
-    })
+/// Where the bytes of a [`BaseRef`] are.
+pub(crate) struct BaseBytes<'a> {
+    pub(crate) store: &'a Store<'static>,
+    pub(crate) start: u64,
 }
 
-/// Fails unless the options' base has the tensors that a store needs, and its first and last bytes are right. The
-/// rest are checked as they are used.
-pub(crate) fn check(store: &Store<'_>, options: &Options) -> Result<()> {
-    let all = || needs(store, 0..store.len());
-    all().try_for_each(|need| need.locate(options).map(drop))?;
-    all().next().into_iter().chain(all().next_back()).try_for_each(|need| need.read(options).map(drop))
+/// The references to a base of the chunks that hold any of these bytes of a store's content.
+pub(crate) fn base_refs<'a>(
+    store: &'a Store<'a>,
+    range: Range<u64>,
+) -> impl DoubleEndedIterator<Item = BaseRef<'a>> {
+    let links = store.index.as_ref().and_then(|index| index.base.as_ref());
+    links
+        .into_iter()
+        .flat_map(move |links| links.within(&range).iter().map(move |link| BaseRef { store, links, link }))
+}
+
+/// Fails unless the base has the tensors that a store needs, and the first and last bytes needed are right. The rest
+/// are checked as they are used.
+pub(crate) fn check(store: &Store<'_>, base: Option<&Checkpoint>, isa: Isa) -> Result<()> {
+    let all = || base_refs(store, 0..store.len());
+    for base_ref in all() {
+        base_ref.locate(base)?;
+    }
+    for base_ref in [all().next(), all().next_back()].into_iter().flatten() {
+        base_ref.read(base, isa)?;
+    }
+    Ok(())
 }
 
 /// Fails if an output is one of the base's files, or the folder that they are in.
-pub(crate) fn spare(output: &Path, options: &Options) -> Result<()> {
-    let Some(base) = options.base.as_ref().filter(|_| output.is_file() || output.is_dir()) else {
+pub(crate) fn refuse_to_overwrite_base(output: &Path, base: Option<&Checkpoint>) -> Result<()> {
+    let Some(base) = base.filter(|_| output.is_file() || output.is_dir()) else {
         return Ok(());
     };
     for file in base.stores().map(|store| &*store.name).chain([base.name()]).filter(|file| file.is_file()) {
@@ -65,7 +69,7 @@ pub(crate) fn spare(output: &Path, options: &Options) -> Result<()> {
     Ok(())
 }
 
-impl<'a> Need<'a> {
+impl<'a> BaseRef<'a> {
     pub(crate) fn len(self) -> usize {
         (self.link.range.end - self.link.range.start) as usize
     }
@@ -74,20 +78,20 @@ impl<'a> Need<'a> {
         &self.links.tensors[self.link.tensor as usize]
     }
 
-    fn refuse(self, cause: impl std::fmt::Display) -> Error {
-        let cause = format_args!("it is a difference from the base model \"{}\", {cause}", self.links.name);
-        Error::new(ErrorKind::WrongBase, cause).in_file(&self.store.name)
+    fn wrong_base(self, cause: impl std::fmt::Display) -> Error {
+        self.links.wrong_base(cause).in_file(&self.store.name)
     }
 
-    /// The store of the options' base that holds the bytes, and their start in it.
-    pub(crate) fn locate(self, options: &Options) -> Result<(&Store<'static>, u64)> {
-        let base = options.base.as_ref().ok_or_else(|| self.refuse("and no base was given"))?;
+    /// Finds the bytes in the base, without reading them.
+    pub(crate) fn locate(self, base: Option<&Checkpoint>) -> Result<BaseBytes<'_>> {
+        let base = base.ok_or_else(|| self.links.missing().in_file(&self.store.name))?;
         let end = self.link.offset.saturating_add(self.len() as u64);
         match base.tensor(self.tensor_name()) {
             Ok(tensor) if end <= tensor.byte_len() as u64 => {
-                check_fit(tensor).map(|()| (&*tensor.store, tensor.entry.range.start + self.link.offset))
+                check_usable(tensor)?;
+                Ok(BaseBytes { store: &tensor.store, start: tensor.entry.range.start + self.link.offset })
             }
-            _ => Err(self.refuse(format_args!(
+            _ => Err(self.wrong_base(format_args!(
                 "and {} is another: it lacks that model's tensor \"{}\"",
                 base.name().display(),
                 self.tensor_name()
@@ -96,35 +100,34 @@ impl<'a> Need<'a> {
     }
 
     /// Fails unless this is the digest of the right bytes.
-    pub(crate) fn confirm(self, found: u64) -> Result<()> {
-        if found == self.link.digest {
+    pub(crate) fn confirm(self, digest: u64) -> Result<()> {
+        if digest == self.link.digest {
             return Ok(());
         }
-        Err(self.refuse(format_args!(
+        Err(self.wrong_base(format_args!(
             "and the one given is another: its tensor \"{}\" differs",
             self.tensor_name()
         )))
     }
 
-    pub(crate) fn read(self, options: &Options) -> Result<Vec<u8>> {
-        let (store, start) = self.locate(options)?;
+    /// Reads the bytes from the base, and confirms them.
+    pub(crate) fn read(self, base: Option<&Checkpoint>, isa: Isa) -> Result<Vec<u8>> {
+        let BaseBytes { store, start } = self.locate(base)?;
         let bytes = store.read(start..start + self.len() as u64)?;
-        self.confirm(digest(options.isa, &bytes))?;
+        self.confirm(digest(isa, &bytes))?;
         Ok(bytes)
     }
 }
 
-/// Fails unless any run of the tensor's bytes can be read alone.
-pub(crate) fn check_fit(tensor: &Tensor) -> Result<()> {
-    let cause = match () {
-        () if tensor.base().is_some() => "it is itself a difference; decompress its file first",
-        () if !tensor.store.hct.is_empty() || tensor.store.frames.is_some() => {
-            "its file cannot be read in parts; decompress that first"
-        }
-        () if tensor.view().is_some() => {
+/// Fails unless a tensor can serve as a base, for which any run of its bytes must be readable alone.
+pub(crate) fn check_usable(tensor: &Tensor) -> Result<()> {
+    let cause = match tensor.entry.storage {
+        Storage::Content if tensor.base().is_none() => return Ok(()),
+        Storage::Content => "it is itself a difference; decompress its file first",
+        Storage::Frames(_) | Storage::Hct(_) => "its file cannot be read in parts; decompress that first",
+        Storage::View(_) | Storage::Unloadable(_) => {
             "it is not stored as plain rows; save the model as safetensors first"
         }
-        () => return Ok(()),
     };
     let error = Error::new(ErrorKind::WrongBase, format_args!("it cannot serve as a base, since {cause}"));
     Err(error.in_tensor(tensor.name()).in_file(tensor.file()))

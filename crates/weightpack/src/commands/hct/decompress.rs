@@ -5,11 +5,12 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::header::header;
-use super::{EXTENSION, ReadOptions, has_extension, hct_files_of, is_hct, listing};
+use super::{EXTENSION, ReadOptions, has_extension, hct_files_of, is_hct};
 use crate::commands::{Action, Conversion, convert};
 use crate::error::InFile;
+use crate::formats::safetensors::{HeaderEntry, write_header};
 use crate::formats::store::Store;
+use crate::formats::{Storage, hct};
 use crate::io::place::Place;
 use crate::{Checkpoint, Device, Error, ErrorKind, GpuLoader, Options, Report, Result, Tensor};
 
@@ -40,12 +41,13 @@ pub fn verify(source: impl AsRef<Path>, reading: &ReadOptions, options: &Options
 }
 
 pub(super) fn open(file: &Place, reading: &ReadOptions) -> Result<Checkpoint> {
-    let mut store = Store::open_plain(file)?;
-    let header = listing::list(&mut store, reading)?;
-    if store.hct.is_empty() && !has_extension(&file.name, EXTENSION) {
+    let store = Store::open_plain(file)?;
+    let listing = hct::list(&store, reading)?;
+    let has_hct = listing.tensors.iter().any(|tensor| matches!(tensor.storage, Storage::Hct(_)));
+    if !has_hct && !has_extension(&file.name, EXTENSION) {
         return Err(Error::new(ErrorKind::WrongFormat, "it holds no HCT tensor").in_file(&file.name));
     }
-    Checkpoint::new(&file.name, Tensor::all(store, header.tensors), header.metadata)
+    Checkpoint::listed(store, listing)
 }
 
 /// Cuts tensors into runs that each load to about [`GROUP`] bytes, or are one tensor.
@@ -86,8 +88,8 @@ impl<'a> Decoding<'a> {
         let mut tensors = checkpoint.tensors().to_vec();
         // With the widest first, every tensor is aligned.
         tensors.sort_by_key(|tensor| Reverse(tensor.dtype().bits()));
-        let listed = tensors.iter().map(|tensor| (tensor, tensor.dtype().name(), tensor.byte_len() as u64));
-        let header = header(listed, checkpoint.metadata(), 0).in_file(name)?;
+        let listed = tensors.iter().map(|tensor| HeaderEntry::from(&*tensor.entry));
+        let header = write_header(listed, checkpoint.metadata(), 0).in_file(name)?;
         output.write_all(&header).in_file(name)?;
 
         let stored_bytes = Store::open_plain(source)?.file_len;

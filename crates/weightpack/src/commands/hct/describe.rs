@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use weightpack_dct::hct::{self, Content, Layout};
 
 use super::{ReadOptions, decompress, hct_files_of, pool};
-use crate::formats::hct::Stream;
+use crate::formats::Storage;
 use crate::formats::store::Store;
 use crate::io::place::Place;
 use crate::{Options, Result, Tensor};
@@ -61,9 +61,9 @@ fn describe(tensor: &Tensor) -> Result<TensorInfo> {
         fragments: 0,
         kept: None,
     };
-    let Some(stream) = Stream::at(store, tensor.entry.range.start) else { return Ok(plain) };
+    let Storage::Hct(stream) = &tensor.entry.storage else { return Ok(plain) };
     let bytes = stream.read(store)?;
-    let parsed = hct::parse(&bytes, &stream.options).map_err(|error| stream.blame(store, error))?;
+    let parsed = hct::parse(&bytes, &stream.options).map_err(|error| stream.name_in(store, error))?;
     Ok(TensorInfo {
         stored_bytes: bytes.len() as u64,
         layout: Some(parsed.layout()),

@@ -5,7 +5,6 @@
 
 mod decompress;
 mod describe;
-mod header;
 mod write;
 
 use std::path::Path;
@@ -15,7 +14,7 @@ pub use describe::{FileInfo, TensorInfo, inspect};
 pub use weightpack_dct::hct::ReadOptions;
 pub use write::{TensorLoss, compress};
 
-use crate::formats::hct as listing;
+use crate::formats::sniff;
 use crate::formats::store::Store;
 use crate::io::place::Place;
 use crate::io::tree::{Node, Tree};
@@ -70,5 +69,9 @@ fn has_extension(path: &Path, extension: &str) -> bool {
 
 /// A file that is named as HCT counts whatever it holds, so that its damage gets HCT's errors.
 fn is_hct(file: &Place) -> Result<bool> {
-    Ok(has_extension(&file.name, EXTENSION) || listing::start_if_hct(&Store::open_plain(file)?)?.is_some())
+    Ok(has_extension(&file.name, EXTENSION)
+        || match sniff(&Store::open_plain(file)?) {
+            Err(error) if error.is_about_content() => false,
+            format => format?.is_hct(),
+        })
 }

@@ -12,10 +12,10 @@ use weightpack_cuda::dct::{self, Dct};
 use weightpack_dct::hct::{self, Encoded, V3_DTYPE, WriteOptions};
 
 use super::decompress::groups;
-use super::header::header;
 use super::{has_extension, pool};
 use crate::commands::{Action, Conversion, convert};
 use crate::error::InFile;
+use crate::formats::safetensors::{HeaderEntry, write_header};
 use crate::formats::store::Store;
 use crate::io::place::Place;
 use crate::workers::lock;
@@ -59,6 +59,7 @@ pub fn compress(
         let cause = format!("retention {retention} is not above 0 and at most 1");
         return Err(Error::new(ErrorKind::BadArgument, cause));
     }
+    options.refuse_packing("HCT")?;
     let gpu = match options.device {
         Device::Cpu => None,
         Device::Cuda(ordinal) => Some(cuda::Gpu::open(ordinal)?),
@@ -149,13 +150,17 @@ impl Conversion for Encoding {
         // The header is written last, into room for the longest dtypes and for streams that outgrow their tensors.
         let longest = tensors.iter().map(|tensor| {
             let dtype = std::cmp::max_by_key(tensor.dtype().name(), V3_DTYPE, |name| name.len());
-            (tensor, dtype, 2 * tensor.byte_len() as u64 + 256)
+            HeaderEntry {
+                dtype,
+                len: 2 * tensor.byte_len() as u64 + 256,
+                ..HeaderEntry::from(&*tensor.entry)
+            }
         });
-        let room = header(longest, metadata, 0).in_file(name)?.len();
+        let room = write_header(longest, metadata, 0).in_file(name)?.len();
         output.seek(SeekFrom::Start(room as u64)).in_file(name)?;
         let mut listed = Vec::new();
         for group in groups(tensors) {
-            let (buffers, _) = crate::load(group, options)?;
+            let (buffers, _) = crate::load(group, &options.on_cpu())?;
             let encode = |(tensor, bytes): (_, &crate::HostBuffer)| self.encode(tensor, bytes);
             let outcomes = self
                 .pool
@@ -166,7 +171,11 @@ impl Conversion for Encoding {
                     _ => (tensor.dtype().name(), &plain[..]),
                 };
                 output.write_all(bytes).in_file(name)?;
-                listed.push((tensor, dtype, bytes.len() as u64));
+                listed.push(HeaderEntry {
+                    dtype,
+                    len: bytes.len() as u64,
+                    ..HeaderEntry::from(&*tensor.entry)
+                });
                 match outcome {
                     Outcome::Encoded(_, loss) => {
                         report.bytes_encoded_on_gpu += self.gpu.as_ref().map_or(0, |_| plain.len() as u64);
@@ -180,7 +189,7 @@ impl Conversion for Encoding {
             }
         }
         report.stored_bytes = output.stream_position().in_file(name)?;
-        let header = header(listed.into_iter(), metadata, room).in_file(name)?;
+        let header = write_header(listed, metadata, room).in_file(name)?;
         assert_eq!(header.len(), room, "a stream is at most 2.2 bytes a value, and some fields");
         output.rewind().and_then(|()| output.write_all(&header)).in_file(name)?;
         Ok(report)

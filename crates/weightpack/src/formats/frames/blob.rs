@@ -4,8 +4,9 @@ use weightpack_cuda::blob::{self, Header as BlobHeader};
 
 use super::{Frames, Kind};
 use crate::error::InFile;
-use crate::formats::safetensors::{Header, TensorEntry};
+use crate::formats::safetensors::write_header;
 use crate::formats::store::Store;
+use crate::formats::{Storage, TensorEntry};
 use crate::{Dtype, Error, ErrorKind, Result};
 
 const NAME: &str = "tensor";
@@ -22,27 +23,25 @@ fn refusal(error: blob::Error) -> Error {
 }
 
 pub(super) fn wrong_len(header: &BlobHeader, len: u64) -> Error {
-    let stated = header.values() as u64;
-    refusal(
-        header
-            .check_content(len)
-            .err()
-            .filter(|_| len < stated)
-            .unwrap_or(blob::Error::LongContent { stated: header.values() }),
-    )
+    let stated = header.values();
+    match header.check_content(len) {
+        Err(error) if len < stated as u64 => refusal(error),
+        _ => refusal(blob::Error::LongContent { stated }),
+    }
 }
 
-pub(super) fn listing(header: &BlobHeader) -> Header {
-    let (shape, range) = (vec![header.rows.into(), header.cols.into()], 0..header.values() as u64);
-    let tensor = TensorEntry { name: NAME.into(), dtype: Dtype::I8, shape, range };
-    Header { len: 0, tensors: vec![tensor], metadata: None }
+/// The tensor that the blob's content is.
+pub(super) fn tensor(header: &BlobHeader) -> TensorEntry {
+    TensorEntry {
+        name: NAME.into(),
+        dtype: Dtype::I8,
+        shape: vec![header.rows.into(), header.cols.into()],
+        storage: Storage::Content,
+        range: 0..header.values() as u64,
+    }
 }
 
 /// What makes a safetensors file of the values.
-pub(super) fn safetensors_header(header: &BlobHeader) -> Vec<u8> {
-    let (rows, columns, len) = (header.rows, header.cols, header.values());
-    let json =
-        format!(r#"{{"{NAME}":{{"dtype":"I8","shape":[{rows},{columns}],"data_offsets":[0,{len}]}}}}"#);
-    let width = json.len().next_multiple_of(8);
-    [&(width as u64).to_le_bytes(), format!("{json:width$}").as_bytes()].concat()
+pub(super) fn safetensors_header(header: &BlobHeader) -> Result<Vec<u8>> {
+    write_header([(&tensor(header)).into()], None, 0)
 }

@@ -2,11 +2,12 @@
 
 use std::hash::Hasher;
 use std::io::{self, BufRead, Read};
+use std::ops::ControlFlow;
 
 use twox_hash::XxHash32;
 
 use super::is_skippable;
-use crate::load::room;
+use crate::io::grow_to;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const MAGIC: u32 = 0x184d_2204;
@@ -32,15 +33,21 @@ fn word(input: &mut impl Read) -> Result<u32> {
     Ok(u32::from_le_bytes(bytes(input, 4)?.try_into().expect("four were read")))
 }
 
-pub(super) fn decode(input: &mut impl BufRead, take: &mut impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+pub(super) fn decode(
+    input: &mut impl BufRead,
+    take: &mut impl FnMut(&[u8]) -> Result<ControlFlow<()>>,
+) -> Result<ControlFlow<()>> {
     // A legacy frame has no end: its blocks go on until something else starts.
+    let mut is_legacy = false;
     // All the frames share one buffer, or a file of empty ones would spend megabytes on each.
-    let (mut is_legacy, mut buffer) = (false, Vec::new());
+    let mut buffer = Vec::new();
     while !input.fill_buf()?.is_empty() {
         match word(input)? {
             MAGIC => {
                 is_legacy = false;
-                frame(input, &mut buffer, take)?;
+                if frame(input, &mut buffer, take)?.is_break() {
+                    return Ok(ControlFlow::Break(()));
+                }
             }
             LEGACY_MAGIC => is_legacy = true,
             magic if is_skippable(magic) => {
@@ -54,22 +61,25 @@ pub(super) fn decode(input: &mut impl BufRead, take: &mut impl FnMut(&[u8]) -> R
                 let is_block = is_legacy && len as usize <= LEGACY_BLOCK + LEGACY_BLOCK / 255 + 16;
                 check(is_block, "frame is followed by something else")?;
                 let block = bytes(input, len as usize)?;
-                let out = room(&mut buffer, LEGACY_BLOCK);
+                let out = grow_to(&mut buffer, LEGACY_BLOCK);
                 let len = lz4_flex::block::decompress_into(&block, out).map_err(Error::corrupt)?;
-                take(&out[..len])?;
+                if take(&out[..len])?.is_break() {
+                    return Ok(ControlFlow::Break(()));
+                }
             }
         }
     }
-    Ok(())
+    Ok(ControlFlow::Continue(()))
 }
 
 fn frame(
     input: &mut impl Read,
     buffer: &mut Vec<u8>,
-    take: &mut impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
+    take: &mut impl FnMut(&[u8]) -> Result<ControlFlow<()>>,
+) -> Result<ControlFlow<()>> {
     let mut descriptor = bytes(input, 2)?;
-    let (flags, size_code) = (descriptor[0], descriptor[1]);
+    let flags = descriptor[0];
+    let size_code = descriptor[1];
     let [independent, block_checksums, sized, content_checksum, dictionary] =
         [5, 4, 3, 2, 0].map(|bit| flags >> bit & 1 == 1);
     descriptor.extend(bytes(input, 8 * usize::from(sized) + 4 * usize::from(dictionary))?);
@@ -82,8 +92,10 @@ fn frame(
         return Err(Error::new(ErrorKind::WrongFormat, "the LZ4 frame needs a dictionary"));
     }
 
-    let out = room(buffer, 1 << (8 + 2 * (size_code >> 4)));
-    let (mut history, mut hasher, mut total) = (Vec::new(), XxHash32::with_seed(0), 0u64);
+    let out = grow_to(buffer, 1 << (8 + 2 * (size_code >> 4)));
+    let mut history = Vec::new();
+    let mut hasher = XxHash32::with_seed(0);
+    let mut total = 0u64;
     while let header @ 1.. = word(input)? {
         let len = (header & !STORED) as usize;
         check(len <= out.len(), "block is too long")?;
@@ -96,8 +108,12 @@ fn frame(
                 lz4_flex::block::decompress_into_with_dict(&block, out, &history).map_err(Error::corrupt)?;
             &out[..len]
         };
-        take(content)?;
-        hasher.write(if content_checksum { content } else { &[] });
+        if take(content)?.is_break() {
+            return Ok(ControlFlow::Break(()));
+        }
+        if content_checksum {
+            hasher.write(content);
+        }
         total += content.len() as u64;
         if !independent {
             history.extend_from_slice(&content[content.len().saturating_sub(WINDOW)..]);
@@ -105,5 +121,6 @@ fn frame(
         }
     }
     check(!sized || descriptor[2..10] == total.to_le_bytes(), "frame does not have its stated size")?;
-    check(!content_checksum || word(input)? == hasher.finish_32(), "frame fails its checksum")
+    check(!content_checksum || word(input)? == hasher.finish_32(), "frame fails its checksum")?;
+    Ok(ControlFlow::Continue(()))
 }

@@ -4,20 +4,20 @@
 
 mod blob;
 mod cpu;
-mod gpu;
 mod lz4;
 
 use weightpack_cuda::blob::{self as layer, Header as BlobHeader};
 
-pub(crate) use gpu::GpuFrames;
+pub(crate) use cpu::MAX_WINDOW;
 
 use crate::error::{InFile, bytes_are};
 use crate::formats::safetensors::Header;
 use crate::formats::store::Store;
-use crate::{CodecUse, Error, Result};
+use crate::formats::{FileListing, Storage};
+use crate::{Error, Result};
 
 /// The most content for each byte of a file: a Zstandard block of four bytes can give 128 KiB.
-const MOST_EXPANSION: u64 = 32 << 10;
+const MAX_EXPANSION: u64 = 32 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -41,7 +41,8 @@ fn is_skippable(magic: u32) -> bool {
 impl Frames {
     /// Goes by a file's first frame. Skippable frames are the same in both formats, and are passed over.
     pub(crate) fn of(store: &Store<'_>) -> Result<Option<Self>> {
-        let (mut offset, bare) = (0, |kind| Self { kind, content_len: None });
+        let bare = |kind| Self { kind, content_len: None };
+        let mut offset = 0;
         // A file may hold any number of them, and each costs a read.
         for _ in 0..100 {
             let start = store.read_file(offset.min(store.file_len)..store.file_len.min(offset + 8))?;
@@ -58,12 +59,12 @@ impl Frames {
     }
 
     /// Where the first frame is in the file.
-    fn start(self) -> u64 {
+    pub(crate) fn start(self) -> u64 {
         if let Kind::Blob(header) = self.kind { header.header_len as u64 } else { 0 }
     }
 
     /// The name of the file's format.
-    pub(crate) fn format(self) -> &'static str {
+    fn format(self) -> &'static str {
         match self.kind {
             Kind::Zstd => "Zstandard",
             Kind::Lz4 => "LZ4",
@@ -72,19 +73,19 @@ impl Frames {
     }
 
     /// What a restored file has before the content.
-    pub(crate) fn preamble(self) -> Vec<u8> {
-        if let Kind::Blob(header) = self.kind { blob::safetensors_header(&header) } else { Vec::new() }
+    pub(crate) fn preamble(self) -> Result<Vec<u8>> {
+        match self.kind {
+            Kind::Blob(header) => blob::safetensors_header(&header),
+            Kind::Zstd | Kind::Lz4 => Ok(Vec::new()),
+        }
     }
 
-    /// How this many bytes of content are stored, taking the file to be compressed evenly.
-    pub(crate) fn codec_use(self, store: &Store<'_>, bytes: u64) -> CodecUse {
-        let all = self.content_len.unwrap_or(0).max(1);
-        let stored_bytes = (u128::from(store.file_len) * u128::from(bytes) / u128::from(all)) as u64;
-        CodecUse { codec: if self.kind == Kind::Lz4 { "lz4" } else { "zstd" }, bytes, stored_bytes }
+    pub(crate) fn is_lz4(self) -> bool {
+        self.kind == Kind::Lz4
     }
 
     /// Checks the content's length, or its length so far, against its header.
-    fn check_len(self, len: u64, is_final: bool) -> Result<()> {
+    pub(crate) fn check_len(self, len: u64, is_final: bool) -> Result<()> {
         match (self.content_len, self.kind) {
             (None, _) => Ok(()),
             (Some(stated), _) if len == stated || (len < stated && !is_final) => Ok(()),
@@ -93,21 +94,24 @@ impl Frames {
             _ => Err(Error::corrupt("its content goes on after the last tensor")),
         }
     }
-}
 
-/// Lists a file that failed to open as safetensors, if it is frames, and tells the store of them. The ranges of the
-/// tensors are within the content.
-pub(crate) fn open(store: &mut Store<'_>, failure: Error) -> Result<Header> {
-    let frames = if failure.is_about_content() { Frames::of(store)? } else { None };
-    let frames = frames.ok_or(failure)?;
-    let header = match frames.kind {
-        Kind::Blob(header) => blob::listing(&header),
-        _ => Header::from_start(|len| frames.start_of_content(store, len)).in_file(&store.name)?,
-    };
-    // A loader allocates by the header.
-    if header.end() / MOST_EXPANSION > store.file_len {
-        return Err(Error::corrupt("it is too short for the tensors that it lists").in_file(&store.name));
+    /// Lists the tensors of the safetensors file that is the content, or the one of a layer blob.
+    pub(super) fn list(self, store: &Store<'_>) -> Result<FileListing> {
+        let mut header = match self.kind {
+            Kind::Blob(header) => Header { len: 0, tensors: vec![blob::tensor(&header)], metadata: None },
+            Kind::Zstd | Kind::Lz4 => {
+                Header::from_start(|len| self.start_of_content(store, len)).in_file(&store.name)?
+            }
+        };
+        // A loader allocates by the header.
+        if header.end() / MAX_EXPANSION > store.file_len {
+            return Err(Error::corrupt("it is too short for the tensors that it lists").in_file(&store.name));
+        }
+        let frames = Self { content_len: Some(header.end()), ..self };
+        for tensor in &mut header.tensors {
+            tensor.storage = Storage::Frames(frames);
+        }
+        let Header { tensors, metadata, .. } = header;
+        Ok(FileListing { format: Some(self.format()), tensors, metadata, frames: Some(frames) })
     }
-    store.frames = Some(Frames { content_len: Some(header.end()), ..frames });
-    Ok(header)
 }

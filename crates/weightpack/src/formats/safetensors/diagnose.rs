@@ -1,7 +1,7 @@
 //! Recognising what arrived in place of a checkpoint.
 
 /// What a file that starts with these bytes most likely is.
-pub(crate) fn recognise(start: &[u8]) -> Option<&'static str> {
+pub(crate) fn diagnose(start: &[u8]) -> Option<&'static str> {
     let text = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start();
     let is_text = start.len() >= 8 && !start.contains(&0);
     Some(match start {

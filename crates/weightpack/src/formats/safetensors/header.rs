@@ -1,94 +1,156 @@
 //! Parsing and checking a header. It accepts what the safetensors library accepts.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 
-use serde::de::{MapAccess, Visitor};
+use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::recognise;
+use super::{MAX_HEADER_LEN, METADATA_NAME, diagnose};
 use crate::error::{InFile, bytes_are};
 use crate::formats::store::Store;
+use crate::formats::{Metadata, Storage, TensorEntry};
 use crate::{Dtype, Error, ErrorKind, Result};
 
-/// The format's own limit.
-pub(crate) const MAX_HEADER_LEN: u64 = 100_000_000;
-
-#[derive(Debug)]
-pub(crate) struct TensorEntry {
-    pub(crate) name: String,
-    pub(crate) dtype: Dtype,
-    pub(crate) shape: Vec<u64>,
-    /// Its bytes, counted from the start of the file.
-    pub(crate) range: Range<u64>,
-}
+/// How many of a file's first bytes are looked at to say what it is instead.
+const DIAGNOSIS_LEN: usize = 256;
 
 /// A valid header. Its tensors tile the rest of the file, in order.
 #[derive(Debug)]
 pub(crate) struct Header {
+    /// With the eight bytes that state it.
     pub(crate) len: u64,
     pub(crate) tensors: Vec<TensorEntry>,
-    pub(crate) metadata: Option<BTreeMap<String, String>>,
+    pub(crate) metadata: Option<Metadata>,
+}
+
+/// A header that has parsed, and is yet to be checked. HCT's model files have one too, with dtypes of their own.
+pub(crate) struct RawHeader {
+    len: u64,
+    /// In the order of their bytes.
+    pub(crate) tensors: Vec<RawTensor>,
+    /// An error if it is not a map of strings, which safetensors forbids and HCT allows.
+    pub(crate) metadata: Result<Option<Metadata>>,
+}
+
+pub(crate) struct RawTensor {
+    pub(crate) name: String,
+    pub(crate) dtype: String,
+    pub(crate) shape: Vec<u64>,
+    /// Its bytes, counted from the start of the file.
+    pub(crate) range: Range<u64>,
 }
 
 fn invalid(cause: impl fmt::Display) -> Error {
     Error::new(ErrorKind::WrongFormat, format_args!("not a valid safetensors file: {cause}"))
 }
 
+fn malformed(error: serde_json::Error) -> Error {
+    invalid(format_args!("its header is malformed: {error}"))
+}
+
+fn wrong_offsets(name: &str) -> Error {
+    invalid("its shape and dtype do not match its offsets").in_tensor(name)
+}
+
+/// Says what a file is instead, if its first bytes tell.
+fn diagnosed(error: Error, start: &[u8]) -> Error {
+    match diagnose(start) {
+        Some(diagnosis) => invalid(diagnosis),
+        None => error,
+    }
+}
+
+/// Why a file that is known to be something else is not safetensors.
+pub(crate) fn refusal(store: &Store<'_>) -> Error {
+    match Header::read(store) {
+        Err(error) => error,
+        Ok(_) => invalid("it changed while being read").in_file(&store.name),
+    }
+}
+
 impl Header {
     pub(crate) fn read(store: &Store<'_>) -> Result<Self> {
-        // Reading no more than this keeps to the header's own chunk.
-        let len = header_len(&store.read(0..store.len().min(10))?, store.len());
-        let len =
-            len.or_else(|error| Err(recognise(&store.read(0..store.len().min(256))?).map_or(error, invalid)));
-        let len = len.in_file(&store.name)?;
-        let header = Self::parse(&store.read(8..len)?).in_file(&store.name)?;
-        header.check_len(store.len()).in_file(&store.name)?;
-        Ok(header)
+        RawHeader::read(store)?.check(store.len()).in_file(&store.name)
     }
 
-    /// Reads the header of content whose length is not known. `start` gives up to so many of its first bytes.
-    pub(crate) fn from_start(start: impl Fn(usize) -> Result<Vec<u8>>) -> Result<Self> {
-        const GLANCE: usize = 256;
-        let glance = start(GLANCE)?;
-        let most = if glance.len() < GLANCE { glance.len() as u64 } else { u64::MAX };
-        let len = header_len(&glance, most).map_err(|error| recognise(&glance).map_or(error, invalid))?;
-        let bytes = start(len as usize)?;
-        header_len(&bytes, bytes.len() as u64).and_then(|_| Self::parse(&bytes[8..]))
+    /// Reads the header of content whose length is not known. `read_start` gives up to so many of its first bytes.
+    pub(crate) fn from_start(read_start: impl Fn(usize) -> Result<Vec<u8>>) -> Result<Self> {
+        let start = read_start(DIAGNOSIS_LEN)?;
+        let max_len = if start.len() < DIAGNOSIS_LEN { start.len() as u64 } else { u64::MAX };
+        let len = header_len(&start, max_len).map_err(|error| diagnosed(error, &start))?;
+        let bytes = read_start(len as usize)?;
+        header_len(&bytes, bytes.len() as u64)?;
+        let header = RawHeader::parse(&bytes[8..])?;
+        let end = header.end();
+        header.check(end)
     }
 
     /// Where the last tensor ends.
     pub(crate) fn end(&self) -> u64 {
         self.tensors.last().map_or(self.len, |tensor| tensor.range.end)
     }
+}
+
+impl RawHeader {
+    pub(crate) fn read(store: &Store<'_>) -> Result<Self> {
+        // Reading no more than this keeps to the header's own chunk.
+        match header_len(&store.read_start(10)?, store.len()) {
+            Ok(len) => Self::parse(&store.read(8..len)?),
+            Err(error) => Err(diagnosed(error, &store.read_start(DIAGNOSIS_LEN as u64)?)),
+        }
+        .in_file(&store.name)
+    }
 
     fn parse(json: &[u8]) -> Result<Self> {
         let len = 8 + json.len() as u64;
-        let Listing { tensors, metadata } = serde_json::from_slice(json)
-            .map_err(|error| invalid(format_args!("its header is malformed: {error}")))?;
-        let mut tensors: Vec<_> =
-            tensors.into_iter().map(|(name, listed)| listed.check(name, len)).collect::<Result<_>>()?;
+        let (listed, metadata) = match serde_json::from_slice::<Members<Metadata>>(json) {
+            Ok(members) => (members.tensors, Ok(members.metadata)),
+            Err(error) => match serde_json::from_slice::<Members<IgnoredAny>>(json) {
+                Ok(members) => (members.tensors, Err(malformed(error))),
+                Err(_) => return Err(malformed(error)),
+            },
+        };
+        let mut tensors = Vec::with_capacity(listed.len());
+        for (name, Fields { dtype, shape, data_offsets: (start, end) }) in listed {
+            if start > end || len.checked_add(end).is_none() {
+                return Err(wrong_offsets(&name));
+            }
+            tensors.push(RawTensor { name, dtype, shape, range: len + start..len + end });
+        }
         tensors.sort_unstable_by(|a, b| {
             (a.range.start, a.range.end, &a.name).cmp(&(b.range.start, b.range.end, &b.name))
         });
-        let mut end = len;
-        for tensor in &tensors {
-            if tensor.range.start != end {
-                let fault = if tensor.range.start < end {
-                    "it shares bytes with another"
-                } else {
-                    "a gap precedes it"
-                };
-                return Err(invalid(fault).in_tensor(&tensor.name));
-            }
-            end = tensor.range.end;
-        }
         Ok(Self { len, tensors, metadata })
     }
 
-    fn check_len(&self, file_len: u64) -> Result<()> {
-        let end = self.end();
+    fn end(&self) -> u64 {
+        self.tensors.last().map_or(self.len, |tensor| tensor.range.end)
+    }
+
+    /// Checks it as the header of a safetensors file of this length.
+    pub(crate) fn check(self, file_len: u64) -> Result<Header> {
+        // A tensor's own fault says more than the gap or overlap that follows from it, so it is reported first.
+        let tiling = self.check_tiling(file_len);
+        let metadata = self.metadata?;
+        let tensors = self.tensors.into_iter().map(RawTensor::check).collect::<Result<_>>()?;
+        tiling?;
+        Ok(Header { len: self.len, tensors, metadata })
+    }
+
+    /// Fails unless the tensors fill the rest of a file of this length, with no gap or overlap.
+    pub(crate) fn check_tiling(&self, file_len: u64) -> Result<()> {
+        let mut end = self.len;
+        for tensor in &self.tensors {
+            if tensor.range.start < end {
+                return Err(invalid("it shares bytes with another").in_tensor(&tensor.name));
+            }
+            if tensor.range.start > end {
+                return Err(invalid("a gap precedes it").in_tensor(&tensor.name));
+            }
+            end = tensor.range.end;
+        }
         if end > file_len {
             return Err(Error::truncated(bytes_are(end - file_len)));
         }
@@ -102,10 +164,29 @@ impl Header {
     }
 }
 
+impl RawTensor {
+    /// Checks it as a tensor that is stored as it is.
+    pub(crate) fn check(self) -> Result<TensorEntry> {
+        let Self { name, dtype, shape, range } = self;
+        let Some(dtype) = Dtype::from_name(&dtype) else {
+            return Err(invalid(format_args!("dtype {dtype} is unknown to this version")).in_tensor(&name));
+        };
+        if dtype.byte_len(&shape) != Some(range.end - range.start) {
+            return Err(wrong_offsets(&name));
+        }
+        Ok(TensorEntry { name, dtype, shape, storage: Storage::Content, range })
+    }
+}
+
+/// Whether these bytes start as a header does, be it whole or cut short.
+pub(crate) fn starts_with_header(start: &[u8]) -> bool {
+    header_len(start, u64::MAX).is_ok()
+}
+
 /// The length of the header, with the eight bytes that state it.
 fn header_len(start: &[u8], file_len: u64) -> Result<u64> {
     let Some((stated, json)) = start.split_first_chunk() else {
-        return Err(Error::truncated(format_args!("at least {}", bytes_are(8 - file_len))));
+        return Err(Error::truncated(format_args!("at least {}", bytes_are(8 - start.len() as u64))));
     };
     let stated = u64::from_le_bytes(*stated);
     if stated == 0 || !matches!(json.trim_ascii_start().first(), None | Some(b'{')) {
@@ -124,40 +205,25 @@ fn header_len(start: &[u8], file_len: u64) -> Result<u64> {
 }
 
 #[derive(Deserialize)]
-struct Listed {
+struct Fields {
     dtype: String,
     shape: Vec<u64>,
     data_offsets: (u64, u64),
 }
 
-impl Listed {
-    fn check(self, name: String, header_len: u64) -> Result<TensorEntry> {
-        let Self { dtype, shape, data_offsets: (start, end) } = self;
-        let Some(dtype) = Dtype::from_name(&dtype) else {
-            return Err(invalid(format_args!("dtype {dtype} is unknown to this version")).in_tensor(&name));
-        };
-        let fits = start <= end && dtype.byte_len(&shape) == Some(end - start);
-        match header_len.checked_add(end) {
-            Some(end) if fits => Ok(TensorEntry { name, dtype, shape, range: header_len + start..end }),
-            _ => Err(invalid("its shape and dtype do not match its offsets").in_tensor(&name)),
-        }
-    }
+/// The header's JSON object. Where a name is repeated, the last entry counts.
+struct Members<M> {
+    tensors: HashMap<String, Fields>,
+    metadata: Option<M>,
 }
 
-/// The header's object. Where a name is repeated, the last entry counts.
-#[derive(Default)]
-struct Listing {
-    tensors: HashMap<String, Listed>,
-    metadata: Option<BTreeMap<String, String>>,
-}
-
-impl<'de> Deserialize<'de> for Listing {
+impl<'de, M: Deserialize<'de>> Deserialize<'de> for Members<M> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
-        deserializer.deserialize_map(Self::default())
+        deserializer.deserialize_map(Self { tensors: HashMap::new(), metadata: None })
     }
 }
 
-impl<'de> Visitor<'de> for Listing {
+impl<'de, M: Deserialize<'de>> Visitor<'de> for Members<M> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -166,7 +232,7 @@ impl<'de> Visitor<'de> for Listing {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> std::result::Result<Self, A::Error> {
         while let Some(name) = map.next_key::<String>()? {
-            if name == "__metadata__" {
+            if name == METADATA_NAME {
                 self.metadata = map.next_value()?;
             } else {
                 self.tensors.insert(name, map.next_value()?);

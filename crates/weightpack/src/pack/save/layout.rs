@@ -4,12 +4,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 use std::io;
 
-use serde_json::json;
 use weightpack_cuda::Gpu;
 
 use super::{Bytes, TensorData};
-use crate::formats::safetensors::MAX_HEADER_LEN;
-use crate::{Error, ErrorKind, Result, Source};
+use crate::formats::safetensors::{HeaderEntry, METADATA_NAME, write_header};
+use crate::{Error, Result, Source};
 
 pub(super) struct Layout<'a> {
     header: Vec<u8>,
@@ -24,31 +23,24 @@ impl<'a> Layout<'a> {
     ) -> Result<Self> {
         // With the widest first, every tensor is aligned.
         list.sort_by_key(|tensor| (Reverse(tensor.dtype.bits()), tensor.dtype.name(), tensor.name));
-        let mut entries: Vec<_> =
-            metadata.map(|map| format!("\"__metadata__\":{}", json!(map))).into_iter().collect();
-        let (mut names, mut tensors, mut end) = (HashSet::from(["__metadata__"]), Vec::new(), 0);
+        let mut names = HashSet::from([METADATA_NAME]);
+        let mut entries = Vec::new();
+        let mut tensors = Vec::new();
+        let mut end = 0;
         for tensor in &list {
-            let (TensorData { name, dtype, shape, bytes }, len) = (tensor, tensor.bytes.len());
+            let &TensorData { name, dtype, shape, bytes } = tensor;
+            let len = bytes.len();
             if !names.insert(name) {
                 return Err(tensor.misuse("the name is taken"));
             }
             if dtype.byte_len(shape) != Some(len) {
                 return Err(tensor.misuse(format_args!("{len} bytes do not make {shape:?} of {dtype}")));
             }
-            let (name, shape, offsets) = (json!(name), json!(shape), json!([end, end + len]));
-            entries.push(format!(r#"{name}:{{"dtype":"{dtype}","shape":{shape},"data_offsets":{offsets}}}"#));
-            tensors.push((end, *bytes));
+            entries.push(HeaderEntry { name, dtype: dtype.name(), shape, len });
+            tensors.push((end, bytes));
             end += len;
         }
-        let mut json = format!("{{{}}}", entries.join(",")).into_bytes();
-        json.resize(json.len().next_multiple_of(8), b' ');
-        if json.len() as u64 > MAX_HEADER_LEN {
-            return Err(Error::new(
-                ErrorKind::OverLimit,
-                format_args!("the header would pass {MAX_HEADER_LEN} bytes"),
-            ));
-        }
-        Ok(Self { header: [&(json.len() as u64).to_le_bytes(), &json[..]].concat(), tensors })
+        Ok(Self { header: write_header(entries, metadata, 0)?, tensors })
     }
 
     /// The first GPU that holds any of the tensors.

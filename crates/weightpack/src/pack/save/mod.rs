@@ -101,13 +101,20 @@ impl<'a> Contents<'a> {
             }
             _ => None,
         };
+        match gpu {
+            Some(gpu) => options.refuse_other_gpu(gpu.info().ordinal),
+            None => options.refuse_gpu("packing host tensors, or with any but the default settings,"),
+        }
+        .in_file(self.name)?;
         let encoder = gpu.map(Encoder::new).transpose().in_file(self.name)?;
         let part = encoder.map(|encoder| GpuPart { encoder, locate: &locate });
-        pack_store(&self.store(options)?, part.as_ref(), sink, self.name, options)
+        pack_store(&self.store(options)?, part.as_ref(), sink, self.name, &options.on_cpu())
     }
 
-    /// Writes a plain safetensors file.
+    /// Writes a plain safetensors file. It refuses a codec, the best mode, a base and a bit rate.
     pub fn write_plain(&self, sink: impl Write + Send, options: &Options) -> Result<Report> {
+        options.refuse_packing("a plain safetensors file").in_file(self.name)?;
+        options.refuse_gpu("writing a plain file").in_file(self.name)?;
         copy_store(&self.store(options)?, sink, self.name, options)
     }
 

@@ -5,8 +5,8 @@ use std::{panic, thread};
 use weightpack_cuda::standard::{Codec, Format, ItemError, StreamDecoder};
 use weightpack_cuda::{DeviceSlice, PinnedBuffer, Stream};
 
-use super::{Frames, Kind};
 use crate::error::InFile;
+use crate::formats::frames::{Frames, MAX_WINDOW};
 use crate::formats::store::Store;
 use crate::{Error, ErrorKind, Options, Result, workers};
 
@@ -15,7 +15,7 @@ const READ_LEN: usize = 2 << 20;
 const SCRATCH_LIMIT: usize = 96 << 20;
 
 /// Decodes files one after another, on a stream of its own. Dropping it waits for that stream.
-pub(crate) struct GpuFrames<'a> {
+pub(super) struct GpuFrames<'a> {
     codec: Codec,
     stream: Stream,
     part: Option<PinnedBuffer>,
@@ -23,17 +23,17 @@ pub(crate) struct GpuFrames<'a> {
 }
 
 impl<'a> GpuFrames<'a> {
-    pub(crate) fn new(codec: &Codec, options: &'a Options) -> Result<Self> {
+    pub(super) fn new(codec: &Codec, options: &'a Options) -> Result<Self> {
         let stream = codec.gpu().new_stream()?;
         Ok(Self { codec: codec.clone().scratch_limit(SCRATCH_LIMIT), stream, part: None, options })
     }
 
-    pub(crate) fn stream(&self) -> &Stream {
+    pub(super) fn stream(&self) -> &Stream {
         &self.stream
     }
 
     /// As [`Frames::decode`]. What `take` does with the content must be finished, or queued on the stream.
-    pub(crate) fn decode(
+    pub(super) fn decode(
         &mut self,
         frames: Frames,
         store: &Store<'_>,
@@ -41,14 +41,19 @@ impl<'a> GpuFrames<'a> {
         mut take: impl FnMut(u64, DeviceSlice<'_>, &Stream) -> Result<()>,
     ) -> Result<u64> {
         let Self { codec, stream, part, options } = self;
-        let format = if frames.kind == Kind::Lz4 { Format::Lz4Frame } else { Format::Zstd };
-        let (mut offset, mut len) = (frames.start(), 0);
+        let format = if frames.is_lz4() { Format::Lz4Frame } else { Format::Zstd };
+        let mut offset = frames.start();
+        let mut len = 0;
         let mut decode = || -> Result<()> {
             on_read(offset as usize)?;
-            let mut decoder = StreamDecoder::new(codec, format, store.file_len - offset)?
-                .max_window(super::cpu::MAX_WINDOW);
+            let mut decoder =
+                StreamDecoder::new(codec, format, store.file_len - offset)?.max_window(MAX_WINDOW);
             let part_len = PART_LEN.min(store.file_len as usize);
-            if part.as_mut().map_or(Ok(0), |part| part.bytes().map(|bytes| bytes.len()))? < part_len {
+            let allocated = match part {
+                Some(part) => part.bytes()?.len(),
+                None => 0,
+            };
+            if allocated < part_len {
                 *part = Some(codec.gpu().allocate_pinned(part_len)?);
             }
             let part = part.as_mut().expect("a file of frames is not empty").bytes()?;
@@ -71,7 +76,8 @@ impl<'a> GpuFrames<'a> {
                 on_read(next.len())?;
             }
         };
-        decode().and_then(|()| Ok(self.stream.synchronize()?)).in_file(&store.name)?;
+        decode().in_file(&store.name)?;
+        self.stream.synchronize().in_file(&store.name)?;
         Ok(len)
     }
 }
@@ -91,6 +97,7 @@ fn read(store: &Store<'_>, offset: u64, part: &mut [u8], options: &Options) -> R
     })
 }
 
+/// Runs `there` on another thread while `here` runs on this one.
 fn side_by_side(there: impl FnOnce() -> Result<()> + Send, here: impl FnOnce() -> Result<()>) -> Result<()> {
     thread::scope(|scope| {
         let other = thread::Builder::new().name("weightpack".into()).spawn_scoped(scope, there)?;

@@ -18,7 +18,7 @@ const SCRATCH_LIMIT: usize = 6 << 20;
 
 /// What a loader keeps for these chunks. It takes nothing from the GPU until one comes.
 #[derive(Debug)]
-pub(super) struct StandardChunks {
+pub(super) struct LzChunks {
     pub(super) codec: Codec,
     idle: Mutex<Vec<Lane>>,
 }
@@ -32,16 +32,21 @@ struct Lane {
 }
 
 /// An item and its checked payload.
-pub(super) type Chunk<'a, 'b> = (&'b Item<DeviceSlice<'a>>, &'b [u8]);
+#[derive(Clone, Copy)]
+pub(super) struct LzChunk<'a> {
+    pub(super) item: &'a Item<'a, DeviceSlice<'a>>,
+    pub(super) payload: &'a [u8],
+}
 
-fn sole_target<'a>(item: &Item<DeviceSlice<'a>>) -> Option<DeviceSlice<'a>> {
+/// The target that wants all of a chunk, if it is the only one.
+fn sole_target<'a>(item: &Item<'_, DeviceSlice<'a>>) -> Option<DeviceSlice<'a>> {
     match item.pieces[..] {
-        [(0, target)] if target.len() == item.entry.len as usize => Some(target),
+        [(0, target)] if target.len() == item.span.len() => Some(target),
         _ => None,
     }
 }
 
-impl StandardChunks {
+impl LzChunks {
     pub(super) fn new(gpu: &Gpu) -> Self {
         Self { codec: Codec::new(gpu), idle: Mutex::default() }
     }
@@ -50,23 +55,31 @@ impl StandardChunks {
     pub(super) fn decode(
         &self,
         store: &Store<'_>,
-        chunks: &[Chunk<'_, '_>],
+        chunks: &[LzChunk<'_>],
         after: Option<&Event>,
     ) -> Result<()> {
         if chunks.is_empty() {
             return Ok(());
         }
-        let (gpu, idle) = (self.codec.gpu(), lock(&self.idle).pop());
+        let gpu = self.codec.gpu();
+        let idle = lock(&self.idle).pop();
         let lane = match idle {
             Some(lane) => lane,
             None => Lane { stream: gpu.new_stream()?, spare: gpu.allocate(SPARE_LEN)? },
         };
-        after.map_or(Ok(()), |event| lane.stream.wait(event))?;
+        if let Some(event) = after {
+            lane.stream.wait(event)?;
+        }
         let limit = if store.is_distant() { Codec::MIN_SCRATCH_LIMIT } else { SCRATCH_LIMIT };
         let codec = self.codec.clone().scratch_limit(limit);
         let formats = [(ChunkCodec::Zstd, Format::Zstd), (ChunkCodec::Lz4, Format::Lz4Block)];
         let result = formats.into_iter().try_for_each(|(wanted, format)| {
-            lane.decode(&codec, format, store, chunks.iter().filter(|(item, _)| item.entry.codec == wanted))
+            lane.decode(
+                &codec,
+                format,
+                store,
+                chunks.iter().filter(|chunk| chunk.item.span.codec() == wanted).copied(),
+            )
         });
         // Even after an error, nothing may write to the targets later.
         lane.stream.synchronize()?;
@@ -83,18 +96,22 @@ impl StandardChunks {
 
 impl Lane {
     /// Decodes in groups that fit the spare buffer.
-    fn decode<'a: 'b, 'b>(
+    fn decode<'a>(
         &self,
         codec: &Codec,
         format: Format,
         store: &Store<'_>,
-        chunks: impl Iterator<Item = &'b Chunk<'a, 'b>>,
+        chunks: impl Iterator<Item = LzChunk<'a>>,
     ) -> Result<()> {
         let mut chunks = chunks.peekable();
         while chunks.peek().is_some() {
-            let (mut group, mut inputs, mut used) = (Vec::new(), Vec::new(), 0);
-            let spare_len = |item: &Item<_>| sole_target(item).map_or(item.entry.len as usize, |_| 0);
-            while let Some(&(item, payload)) = chunks.next_if(|(item, _)| used + spare_len(item) <= SPARE_LEN)
+            let mut group = Vec::new();
+            let mut inputs = Vec::new();
+            let mut used = 0;
+            let spare_len =
+                |item: &Item<'_, _>| if sole_target(item).is_some() { 0 } else { item.span.len() };
+            while let Some(LzChunk { item, payload }) =
+                chunks.next_if(|next| used + spare_len(next.item) <= SPARE_LEN)
             {
                 let spare = self.spare.slice(used..used + spare_len(item));
                 used += spare.len();
@@ -104,9 +121,9 @@ impl Lane {
             for ((item, spare), result) in
                 group.into_iter().zip(codec.decompress(format, &mut inputs, &self.stream)?)
             {
-                let blame = |error| store.blame(error, item.position());
-                if result.map_err(|error| blame(Error::corrupt(error)))? != item.entry.len as usize {
-                    return Err(blame(Error::corrupt("a chunk decodes to too few bytes")));
+                let name_tensor = |error| store.name_tensor_at(error, item.position());
+                if result.map_err(|error| name_tensor(Error::corrupt(error)))? != item.span.len() {
+                    return Err(name_tensor(Error::corrupt("a chunk decodes to too few bytes")));
                 }
                 for &(at, target) in item.pieces.iter().filter(|_| !spare.is_empty()) {
                     self.stream.copy(spare.slice(at..at + target.len()), target)?;
