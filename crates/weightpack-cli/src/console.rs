@@ -13,6 +13,7 @@ pub use weightpack::printable;
 use weightpack::{Error, ErrorKind, Options, Progress, Result};
 
 use crate::arguments::Common;
+use crate::messages::describe;
 
 /// Whether a signal has asked the command to stop. The first asking lets it remove its unfinished output, and
 /// the second ends it at once. Signals keep their usual effect until this is first called.
@@ -53,7 +54,7 @@ pub fn complain(error: &Error) -> u8 {
         ErrorKind::Cancelled => 130,
         _ => 1,
     };
-    let _ = writeln!(io::stderr(), "weightpack: {error}");
+    let _ = writeln!(io::stderr(), "weightpack: {}", describe(error));
     status
 }
 
@@ -99,7 +100,7 @@ impl Console<'_> {
                 bar.finish_and_clear();
             });
             let (_running, started) = (running, Instant::now());
-            Ok((call(options)?, started.elapsed()))
+            Ok((progress.scope(|| call(options))?, started.elapsed()))
         })
     }
 }

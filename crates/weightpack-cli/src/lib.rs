@@ -3,6 +3,7 @@
 mod arguments;
 mod commands;
 mod console;
+mod messages;
 mod modes;
 mod units;
 
@@ -12,6 +13,7 @@ use std::io::Write;
 use arguments::{Arguments, Command};
 use clap::{CommandFactory, Parser};
 use console::complain;
+pub use messages::print_notices;
 use weightpack::Result;
 
 /// Runs a command line, whose first word is the program's name, and returns the exit status. From then on, the
@@ -21,10 +23,12 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     {
         Ok(arguments) => arguments,
         Err(refusal) => {
+            let refusal = messages::without_secrets(refusal);
             let _ = refusal.print();
             return refusal.exit_code() as u8;
         }
     };
+    print_notices();
     dispatch(arguments.command).unwrap_or_else(|error| complain(&error))
 }
 

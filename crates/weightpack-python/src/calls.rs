@@ -34,7 +34,7 @@ pub(crate) fn cancellable<T: Send>(
         thread::scope(|scope| -> PyResult<_> {
             let worker = thread::Builder::new().spawn_scoped(scope, || {
                 let _running = running;
-                work(&options)
+                progress.scope(|| work(&options))
             })?;
             watch(&finished).inspect_err(|_| progress.cancel())?;
             Ok(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
@@ -43,18 +43,20 @@ pub(crate) fn cancellable<T: Send>(
     result?.or_raise(py)
 }
 
-/// Runs work that cannot be cancelled and changes nothing. After a signal it is left to finish alone.
+/// Runs work that changes nothing. After a signal it stops waiting for servers, and is left to finish alone.
 pub(crate) fn abandonable<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> PyResult<T> {
     let result = py.detach(|| -> PyResult<_> {
         let (running, finished) = mpsc::channel();
+        let progress = Progress::default();
+        let scope = progress.clone();
         let worker = thread::Builder::new().spawn(move || {
             let _running = running;
-            work()
+            scope.scope(work)
         })?;
-        watch(&finished)?;
+        watch(&finished).inspect_err(|_| progress.cancel())?;
         Ok(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
     result?.or_raise(py)

@@ -67,11 +67,17 @@ impl Checkpoint {
     }
 
     #[staticmethod]
-    fn from_reader(py: Python<'_>, name: PathBuf, size: u64, read: Py<PyAny>) -> PyResult<Self> {
-        Self::from_source(py, name, Reader { read, size }, false)
+    fn from_reader(
+        py: Python<'_>,
+        name: PathBuf,
+        size: u64,
+        read: Py<PyAny>,
+        backing: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        let backing = backing.map(crate::sources::duplicate).transpose()?;
+        Self::from_source(py, name, Reader { read, size, backing }, false)
     }
 
-    #[cfg(unix)]
     #[staticmethod]
     fn from_file(name: PathBuf, file: &Bound<'_, PyAny>) -> PyResult<Self> {
         Self::from_source(file.py(), name, crate::sources::duplicate(file)?, true)

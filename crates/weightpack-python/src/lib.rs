@@ -39,9 +39,15 @@ mod _native {
     #[pymodule_export]
     use crate::resident::{Bundle, GpuPacker, Kernels, Packed, Prefetcher};
     #[pymodule_export]
-    use crate::sources::address_of;
+    use crate::sources::{address_of, is_url, name_without_secrets};
     #[pymodule_export]
     use crate::transfer::{load, save, save_file};
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        weightpack_cli::print_notices();
+        Ok(())
+    }
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,13 +1,27 @@
 //! Python's buffers and files as sources of bytes.
 #![allow(unsafe_code)]
 
+use std::ffi::OsString;
+use std::fs::File;
 use std::io;
+use std::path::PathBuf;
+use std::time::SystemTime;
 
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
-use weightpack::Source;
+use weightpack::{Address, Source};
+
+#[pyfunction]
+pub(crate) fn is_url(path: PathBuf) -> bool {
+    Address::new(path).is_remote()
+}
+
+#[pyfunction]
+pub(crate) fn name_without_secrets(path: PathBuf) -> OsString {
+    Address::new(path).name().into()
+}
 
 /// An object with the buffer protocol, read in place.
 pub(crate) struct Buffer(PyUntypedBuffer);
@@ -50,11 +64,20 @@ impl Source for Buffer {
 pub(crate) struct Reader {
     pub(crate) read: Py<PyAny>,
     pub(crate) size: u64,
+    /// The regular file that the bytes come from, if there is one. It is only asked when it was last written.
+    pub(crate) backing: Option<File>,
 }
 
 impl Source for Reader {
     fn size(&self) -> io::Result<u64> {
         Ok(self.size)
+    }
+
+    fn modified(&self) -> io::Result<Option<SystemTime>> {
+        match &self.backing {
+            Some(file) => file.modified(),
+            None => Ok(None),
+        }
     }
 
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
@@ -80,8 +103,13 @@ impl Source for Reader {
 
 /// A second handle to a file that Python has open. It reads by position, so the first one does not move.
 #[cfg(unix)]
-pub(crate) fn duplicate(file: &Bound<'_, PyAny>) -> PyResult<std::fs::File> {
+pub(crate) fn duplicate(file: &Bound<'_, PyAny>) -> PyResult<File> {
     let descriptor: u32 = file.call_method0("fileno")?.extract()?;
     // SAFETY: the file has just reported the descriptor, and closing it needs the lock that this thread holds.
     Ok(unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor.try_into()?) }.try_clone_to_owned()?.into())
+}
+
+#[cfg(not(unix))]
+pub(crate) fn duplicate(_: &Bound<'_, PyAny>) -> PyResult<File> {
+    Err(PyValueError::new_err("descriptors are shared only on POSIX systems"))
 }

@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
+use crate::address::Address;
+
 /// The kinds of failure that a caller may want to tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -35,7 +37,23 @@ pub enum ErrorKind {
     Cancelled,
 }
 
-/// A failure, with the file and tensor that it concerns. It prints as one line, free of control codes.
+/// A way past a failure. Each interface words it for itself, since a flag of the command is an argument in Python.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Hint {
+    /// Allow the output to be replaced, as [`Options::force`](crate::Options::force) does.
+    Overwrite,
+    /// Accept that the file of this name was changed on purpose.
+    Accept(String),
+    /// Allow links that lead out of the folder.
+    FollowLinks,
+    /// Name the output, in place of the default.
+    NameOutput,
+    /// Give the shape that the file lacks.
+    Shape,
+}
+
+/// A failure, with the file and tensor that it concerns. It prints as one line, free of control codes and of the
+/// secrets in a URL.
 #[derive(Clone, Debug)]
 pub struct Error(Box<Details>);
 
@@ -45,12 +63,25 @@ struct Details {
     file: Option<PathBuf>,
     tensor: Option<String>,
     cause: String,
+    notes: Vec<String>,
+    os_error: Option<i32>,
+    http_status: Option<u16>,
+    hint: Option<Hint>,
 }
 
 impl Error {
     /// An error that names no file yet.
     pub fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
-        Self(Box::new(Details { kind, file: None, tensor: None, cause: cause.to_string() }))
+        Self(Box::new(Details {
+            kind,
+            file: None,
+            tensor: None,
+            cause: cause.to_string(),
+            notes: Vec::new(),
+            os_error: None,
+            http_status: None,
+            hint: None,
+        }))
     }
 
     /// What kind of failure it is.
@@ -68,9 +99,46 @@ impl Error {
         self.0.tensor.as_deref()
     }
 
-    /// Names the file, unless one is named already.
+    /// What went wrong, without the file, the tensor and the notes.
+    pub fn cause(&self) -> &str {
+        &self.0.cause
+    }
+
+    /// What the message adds after the cause: the circumstances, and what follows from it.
+    pub fn notes(&self) -> &[String] {
+        &self.0.notes
+    }
+
+    /// The system's code for the failure, if the system reported it.
+    pub fn os_error(&self) -> Option<i32> {
+        self.0.os_error
+    }
+
+    /// The status with which a server refused a request.
+    pub fn http_status(&self) -> Option<u16> {
+        self.0.http_status
+    }
+
+    /// What the caller could ask for to get past the failure. It is no part of the message.
+    pub fn hint(&self) -> Option<&Hint> {
+        self.0.hint.as_ref()
+    }
+
+    /// Sets the hint.
+    pub fn with_hint(mut self, hint: Hint) -> Self {
+        self.0.hint = Some(hint);
+        self
+    }
+
+    #[cfg(feature = "remote")]
+    pub(crate) fn with_http_status(mut self, status: u16) -> Self {
+        self.0.http_status = Some(status);
+        self
+    }
+
+    /// Names the file, unless one is named already. A URL loses its secrets.
     pub fn in_file(mut self, file: impl AsRef<Path>) -> Self {
-        self.0.file.get_or_insert_with(|| file.as_ref().to_owned());
+        self.0.file.get_or_insert_with(|| Address::new(file).name().to_owned());
         self
     }
 
@@ -80,10 +148,19 @@ impl Error {
         self
     }
 
-    /// Adds what follows from the failure.
-    pub(crate) fn and(mut self, consequence: impl fmt::Display) -> Self {
-        self.0.cause = format!("{}; {consequence}", self.0.cause);
+    /// Adds a note.
+    pub(crate) fn and(mut self, note: impl fmt::Display) -> Self {
+        self.0.notes.push(note.to_string());
         self
+    }
+
+    #[cfg(feature = "remote")]
+    pub(crate) fn bad_address(cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::BadArgument, format_args!("not a valid address: {cause}"))
+    }
+
+    pub(crate) fn changed() -> Self {
+        Self::new(ErrorKind::Io(io::ErrorKind::Other), "it changed while being read")
     }
 
     pub(crate) fn corrupt(cause: impl fmt::Display) -> Self {
@@ -123,10 +200,18 @@ impl<T, E: Into<Error>> InFile<T> for Result<T, E> {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let file = self.file().map(|file| format!("{}: ", file.display()));
-        let tensor = self.tensor().map(|tensor| format!("tensor \"{tensor}\": "));
-        let line = [file.as_deref(), tensor.as_deref(), Some(&self.0.cause)].map(Option::unwrap_or_default);
-        f.write_str(&printable(line.concat()))
+        let mut line = String::new();
+        if let Some(file) = self.file() {
+            line += &format!("{}: ", file.display());
+        }
+        if let Some(tensor) = self.tensor() {
+            line += &format!("tensor \"{tensor}\": ");
+        }
+        line += self.cause();
+        for note in self.notes() {
+            line += &format!("; {note}");
+        }
+        f.write_str(&printable(line))
     }
 }
 
@@ -147,7 +232,12 @@ impl std::error::Error for Error {}
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        error.downcast().unwrap_or_else(|error| Self::new(ErrorKind::Io(error.kind()), error))
+        // A reader or a source carries one of ours inside the system's type.
+        error.downcast().unwrap_or_else(|error| {
+            let mut ours = Self::new(ErrorKind::Io(error.kind()), &error);
+            ours.0.os_error = error.raw_os_error();
+            ours
+        })
     }
 }
 

@@ -19,6 +19,7 @@
 //! # Ok::<(), weightpack::Error>(())
 //! ```
 
+mod address;
 mod archive;
 mod checkpoint;
 mod commands;
@@ -34,6 +35,7 @@ mod report;
 pub mod resident;
 mod workers;
 
+pub use address::Address;
 pub use archive::Loss;
 pub use checkpoint::{Checkpoint, CodecUse, Folder, Tensor};
 #[cfg(feature = "async")]
@@ -42,7 +44,7 @@ pub use commands::{FileInfo, Output, compress, copy, decompress, hct, inspect, v
 pub use dtype::Dtype;
 #[doc(hidden)]
 pub use error::printable;
-pub use error::{Error, ErrorKind};
+pub use error::{Error, ErrorKind, Hint};
 pub use io::{HostBuffer, Source};
 pub use load::{GpuLoader, Stats, apply, load, load_into};
 pub use options::{Codec, Device, Options};

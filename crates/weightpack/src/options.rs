@@ -196,12 +196,12 @@ impl Options {
     }
 
     /// How to share out this many bytes. `batch_len` is the best for a source that is close by.
-    pub(crate) fn pace(&self, is_distant: bool, batch_len: usize, bytes: u64) -> Pace {
-        let batch_len = if is_distant { DISTANT.batch_len } else { batch_len };
+    pub(crate) fn pace(&self, is_remote: bool, batch_len: usize, bytes: u64) -> Pace {
+        let batch_len = if is_remote { DISTANT.batch_len } else { batch_len };
         let batches = bytes.div_ceil(batch_len as u64) as usize;
         let threads = match self.threads {
             _ if batches <= 1 => 1,
-            0 if is_distant => DISTANT.threads,
+            0 if is_remote => DISTANT.threads,
             0 => std::thread::available_parallelism().map_or(1, usize::from).min(MAX_DEFAULT_THREADS),
             threads => threads,
         };

@@ -1,5 +1,6 @@
 //! Watching and cancelling a call from another thread.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -19,6 +20,21 @@ struct Counts {
     parent: Option<Progress>,
 }
 
+thread_local! {
+    /// The progress of the call that this thread is working for. A [`Source`](crate::Source) is given no options,
+    /// and learns of a cancel from here.
+    static CURRENT: RefCell<Option<Progress>> = const { RefCell::new(None) };
+}
+
+/// Puts back the thread's earlier progress.
+struct Restore(Option<Progress>);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        CURRENT.set(self.0.take());
+    }
+}
+
 impl Progress {
     /// The bytes finished.
     pub fn done(&self) -> u64 {
@@ -33,6 +49,27 @@ impl Progress {
     /// Makes the calls stop soon, remove their unfinished files and fail.
     pub fn cancel(&self) {
         self.0.cancelled.store(true, Relaxed);
+    }
+
+    /// Runs `work` so that [`cancel`](Self::cancel) also ends its waits for a server. That is for calls that take no
+    /// options, such as [`Checkpoint::open`](crate::Checkpoint::open).
+    pub fn scope<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _restore = Restore(CURRENT.replace(Some(self.clone())));
+        work()
+    }
+
+    /// The progress of the innermost [`scope`](Self::scope) on this thread.
+    pub(crate) fn current() -> Option<Self> {
+        CURRENT.with_borrow(Clone::clone)
+    }
+
+    /// Fails if the call that this thread is working for is cancelled.
+    #[cfg(feature = "remote")]
+    pub(crate) fn check_current() -> Result<()> {
+        match Self::current() {
+            Some(progress) => progress.advance(0),
+            None => Ok(()),
+        }
     }
 
     /// A progress that can be cancelled without cancelling this one.

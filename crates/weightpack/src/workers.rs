@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
-use crate::{Error, Result};
+use crate::{Error, Progress, Result};
 
 /// A panic is passed on when its thread is joined, so the poison adds nothing.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -28,8 +28,9 @@ pub(crate) fn run<I: Iterator + Send>(
     worker: impl Fn(&Queue<I>) -> Result<()> + Sync,
 ) -> Result<()> {
     let queue = Queue(Mutex::new(Ok(jobs)));
+    let progress = Progress::current().unwrap_or_default();
     let work = || {
-        if let Err(error) = worker(&queue) {
+        if let Err(error) = progress.scope(|| worker(&queue)) {
             let mut state = lock(&queue.0);
             if state.is_ok() {
                 *state = Err(error);

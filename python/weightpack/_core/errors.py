@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import sys
 import traceback
 import warnings
@@ -75,35 +74,6 @@ class WeightpackWarning(UserWarning):
 
 SafetensorError = WeightpackError
 
-_CLASSES: dict[str, type[WeightpackError]] = {
-    "WrongFormat": FormatError,
-    "Truncated": FormatError,
-    "Corrupt": FormatError,
-    "OverLimit": FormatError,
-    "TooNew": TooNewError,
-    "NoSuchTensor": MissingTensorError,
-    "WrongBase": WrongBaseError,
-    "BadArgument": ArgumentError,
-    "NoGpu": GpuError,
-    "Gpu": GpuError,
-}
-_ERRNOS = {
-    "Io.NotFound": errno.ENOENT,
-    "Io.PermissionDenied": errno.EACCES,
-    "Io.AlreadyExists": errno.EEXIST,
-    "Io.IsADirectory": errno.EISDIR,
-    "Io.NotADirectory": errno.ENOTDIR,
-    "Io.ReadOnlyFilesystem": errno.EROFS,
-    "Io.StorageFull": errno.ENOSPC,
-    "Io.QuotaExceeded": errno.EDQUOT,
-    "Io.InvalidFilename": errno.ENAMETOOLONG,
-    "Io.ResourceBusy": errno.EBUSY,
-    "Io.FileTooLarge": errno.EFBIG,
-    "Io.TimedOut": errno.ETIMEDOUT,
-    "Io.ConnectionRefused": errno.ECONNREFUSED,
-    "Io.ConnectionReset": errno.ECONNRESET,
-}
-
 
 def describe(file: str | None, tensor: str | None, cause: object) -> str:
     """One line in the library's own pattern. Names can be any text, so control codes are escaped."""
@@ -126,16 +96,12 @@ def warn(file: str | None, tensor: str | None, cause: object) -> None:
     warnings.warn(describe(file, tensor, cause), WeightpackWarning, stacklevel=level)
 
 
-def from_native(kind: str, message: str, file: str | None, tensor: str | None) -> Exception:
-    """The compiled module raises what this returns."""
-    if kind in ("OutOfMemory", "Io.OutOfMemory"):
-        return MemoryError(message)
-    if kind.startswith("Io."):
-        cause = message.removeprefix(f"{file}: ").replace("use --force", "pass force=True")
-        # Rust has no kind for many codes, such as that for too many open files.
-        given = re.search(r" \(os error (\d+)\)$", cause) if os.name == "posix" else None
-        code = int(given[1]) if given else _ERRNOS.get(kind, errno.EIO)
-        return OSError(code, cause.replace(f" (os error {code})", ""), file)
-    error = _CLASSES.get(kind, WeightpackError)(message)
-    error.file, error.tensor = file, tensor
-    return error
+def os_error(
+    code: int | None, errno_name: str, cause: str, notes: list[str], file: str | None, tensor: str | None
+) -> OSError:
+    """The compiled module raises what this returns. `code` is the system's own, if it reported the failure."""
+    if code is None:
+        code = getattr(errno, errno_name)
+    else:
+        cause = os.strerror(code)
+    return OSError(code, describe(None, tensor, "; ".join([cause, *notes])), file)

@@ -1,11 +1,14 @@
 """Opening a checkpoint from a path, a URL, a buffer or a file object."""
 
 import io
+import mmap
 import os
-import re
+import stat
+import tempfile
 import threading
 from typing import IO, Any, TypeAlias
 
+from .. import _native
 from .._native import Checkpoint, Options
 from .errors import misuse
 
@@ -15,16 +18,15 @@ Source: TypeAlias = Path | Data | IO[bytes]
 
 
 def name_of(source: Source) -> str:
-    """What errors call it. A web address loses its user, password and query."""
+    """What errors call it. A URL loses its user, password and query."""
     name = os.fsdecode(source) if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
     if not isinstance(name, str):
         return f"<{type(source).__name__}>"
-    address = re.match(r"(https?://)(?:[^/?#]*@)?([^?#]*)", name)
-    return "".join(address.groups()) if address else name
+    return _native.name_without_secrets(name)
 
 
 def is_url(path: Path) -> bool:
-    return re.match(r"[a-z][a-z0-9]+://", os.fsdecode(path)) is not None
+    return _native.is_url(os.fsdecode(path))
 
 
 def open_base(base: Source | None) -> Checkpoint | None:
@@ -52,20 +54,46 @@ def _open_file_object(name: str, file: Any) -> Checkpoint:
     if not (file.seekable() if hasattr(file, "seekable") else hasattr(file, "seek")):
         return Checkpoint.from_buffer(name, b"".join(iter(lambda: file.read(1 << 24), b"")))
     # Exact types, since a subclass or wrapper may change the bytes, as gzip's does.
-    if type(file) is io.BytesIO:
-        return Checkpoint.from_buffer(name, file.getvalue())
-    raw = file.raw if type(file) in (io.BufferedReader, io.BufferedRandom) else file
+    inner: Any = file
+    if type(inner) is tempfile.SpooledTemporaryFile:
+        inner = inner._file
+    if type(inner) is tempfile._TemporaryFileWrapper:
+        inner = inner.file
+    if type(inner) is io.BytesIO:
+        return Checkpoint.from_buffer(name, inner.getvalue())
+    raw = inner.raw if type(inner) in (io.BufferedReader, io.BufferedRandom) else inner
     if type(raw) is io.FileIO and os.name == "posix":
-        file.flush()
+        inner.flush()
         return Checkpoint.from_file(name, raw)
 
-    turn = threading.Lock()
-
-    def read(offset: int, length: int) -> bytes:
-        with turn:
-            file.seek(offset)
-            piece: bytes = file.read(length)
-        return piece
-
     file.seek(0, os.SEEK_END)
-    return Checkpoint.from_reader(name, file.tell(), read)
+    backing = file if _is_backed_by_regular_file(file) else None
+    return Checkpoint.from_reader(name, file.tell(), _SeekingReader(file).read, backing)
+
+
+def _is_backed_by_regular_file(file: Any) -> bool:
+    try:
+        return os.name == "posix" and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    except (AttributeError, NotImplementedError, OSError, TypeError, ValueError):
+        return False
+
+
+class _SeekingReader:
+    """Reads a file object at any position, for many threads of the process that made it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+
+    def read(self, offset: int, length: int) -> bytes:
+        if os.getpid() != self._process:
+            # The processes share the position of any descriptor that the object reads, so that one's seek
+            # would give another the wrong bytes.
+            if not isinstance(self._file, io.BytesIO | mmap.mmap):
+                raise OSError("a forked process must open the file again, and not use its parent's object")
+            self._lock = threading.Lock()
+            self._process = os.getpid()
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(length)

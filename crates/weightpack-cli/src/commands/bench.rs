@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde_json::json;
 use weightpack::cuda::DeviceBuffer;
 use weightpack::{
-    Checkpoint, Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Result, Stats, Tensor,
+    Address, Checkpoint, Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Result, Stats, Tensor,
 };
 
-use super::files::{base_name, cpu_share, is_address};
+use super::files::{base_name, cpu_share};
 use crate::arguments::{Bench, Common};
 use crate::console::{Console, printable, warn};
 use crate::units::{bytes_per_second, percent, rate, size};
@@ -50,7 +50,7 @@ fn download(console: &Console<'_>, address: &Path, scratch: &Path) -> Result<Pat
         Checkpoint::open(address)?.tensors().iter().map(|tensor| tensor.file().to_owned()).collect();
     files.dedup();
     // A repository often holds the same weights in other formats too, so a lone file is fetched alone.
-    let is_web = address.to_string_lossy().starts_with("http");
+    let is_web = matches!(Address::new(address).scheme(), Some("http" | "https"));
     let source = if files.len() == 1 && !is_web { &files[0] } else { address };
     let copy = scratch.join(base_name(source)?);
     console.watch("downloading", |options| weightpack::copy(source, &copy, &options))?;
@@ -80,8 +80,11 @@ pub fn run(arguments: &Bench) -> Result<()> {
     let console = Console(common);
     let (gpu, no_gpu) = choose_device(*device)?;
     let scratch = tempfile::Builder::new().prefix("weightpack-").tempdir()?;
-    let source =
-        &if is_address(source) { download(&console, source, scratch.path())? } else { source.clone() };
+    let source = &if Address::new(source).is_remote() {
+        download(&console, source, scratch.path())?
+    } else {
+        source.clone()
+    };
     let original = Checkpoint::open(source)?;
     if let Some(archive) = weightpack::inspect(source)?.iter().find(|file| file.version.is_some()) {
         return Err(Error::new(ErrorKind::BadArgument, "it is packed already; give the plain model")

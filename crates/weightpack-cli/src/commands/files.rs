@@ -4,27 +4,18 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde_json::json;
-use weightpack::{EXTENSION, Error, ErrorKind, Report, Result};
+use weightpack::{Address, EXTENSION, Error, ErrorKind, Hint, Report, Result};
 
 use crate::arguments::{Compress, Decompress, Verify};
 use crate::console::{Console, printable, warn};
 use crate::modes::loss_json;
 use crate::units::{percent, rate, size};
 
-pub fn is_address(source: &Path) -> bool {
-    source.to_str().and_then(|text| text.split_once("://")).is_some_and(|(scheme, _)| !scheme.contains('/'))
-}
-
 /// What the output's name is made from: the source's path or, for an address, its last name alone.
 pub fn base_name(source: &Path) -> Result<PathBuf> {
-    let name = if is_address(source) {
-        let address = source.to_string_lossy();
-        let last =
-            address.split(['?', '#']).next().unwrap_or_default().trim_end_matches('/').rsplit('/').next();
-        let mut words = last.unwrap_or_default().split('@');
-        PathBuf::from(
-            if address.starts_with("hf:") { words.next() } else { words.next_back() }.unwrap_or_default(),
-        )
+    let address = Address::new(source);
+    let name = if address.is_remote() {
+        address.file_name().unwrap_or(Path::new("")).to_owned()
     } else if source.file_name().is_some() {
         source.components().collect()
     } else {
@@ -34,7 +25,8 @@ pub fn base_name(source: &Path) -> Result<PathBuf> {
 }
 
 pub fn needs_output(name: &Path) -> Error {
-    Error::new(ErrorKind::BadArgument, "the output's name does not follow from it; give one with -o")
+    Error::new(ErrorKind::BadArgument, "the output's name does not follow from it")
+        .with_hint(Hint::NameOutput)
         .in_file(name)
 }
 

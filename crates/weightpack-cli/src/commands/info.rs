@@ -106,7 +106,9 @@ fn file_text(file: &FileInfo, most: usize) -> String {
     }
     let tensors = match &file.checkpoint {
         Ok(checkpoint) => checkpoint.tensors(),
-        Err(error) => return format!("{}\nno tensors to list: {error}", lines.join("\n")),
+        Err(error) => {
+            return format!("{}\nno tensors to list: {}", lines.join("\n"), crate::messages::describe(error));
+        }
     };
     lines.push(format!("{} tensors", tensors.len()));
     for tensor in tensors.iter().take(most) {

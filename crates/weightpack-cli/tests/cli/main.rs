@@ -3,6 +3,8 @@
 
 mod commands;
 mod faults;
+#[cfg(feature = "remote")]
+mod hub;
 mod limits;
 #[cfg(feature = "remote")]
 mod remote;

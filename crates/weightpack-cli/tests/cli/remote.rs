@@ -94,8 +94,9 @@ fn a_repository_resumes_only_while_its_entity_tags_stand() {
             ("/api/models/o/n/revision/main", _) => Reply::status(200).body(
                 br#"{"sha": "c", "siblings": [{"rfilename": "a.safetensors"}, {"rfilename": "b.safetensors"}]}"#,
             ),
+            ("/api/models/o/n/tree/c", _) => Reply::status(404),
             // The second file opens, and then fails.
-            ("/o/n/resolve/c/b.safetensors", false) if !request.headers["range"].starts_with("bytes=0-131071") => {
+            ("/o/n/resolve/c/b.safetensors", false) if request.headers.get("range").is_some_and(|range| range != "bytes=0-131071") => {
                 Reply::status(403)
             }
             (_, is_whole) => request.serve(&served).header("ETag", if is_whole { after } else { before }),

@@ -19,7 +19,7 @@ pub use tensor::Tensor;
 pub(crate) use crate::formats::LOSSY_KEY;
 use crate::formats::store::Store;
 use crate::formats::{self, FileListing, Metadata};
-use crate::io::place::Place;
+use crate::io::location::Location;
 use crate::{Error, ErrorKind, Result, Source};
 
 /// An open checkpoint, packed or plain. Opening reads and checks the headers of all its files, and no weights.
@@ -43,7 +43,7 @@ impl Checkpoint {
     ///
     /// With the `remote` feature, the path may be an `https://`, `s3://` or `hf://` address.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        shards::open(&Place::new(path.as_ref())?)
+        shards::open(&Location::new(path.as_ref())?)
     }
 
     /// Opens one file of any of those formats from any source. Errors use the name.

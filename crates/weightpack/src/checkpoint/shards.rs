@@ -11,7 +11,8 @@ use super::folder::names::{ShardName, is_index, original_name};
 use super::folder::{Folder, split};
 use crate::error::InFile;
 use crate::formats::store::Store;
-use crate::io::place::{Place, is_contained};
+use crate::io::is_contained;
+use crate::io::location::Location;
 use crate::{Checkpoint, Error, ErrorKind, Result};
 
 /// What is looked for in a folder that cannot be listed and has no manifest.
@@ -21,7 +22,7 @@ const MAX_INDEX_LEN: u64 = 256 << 20;
 const MAX_ABSENT_SHARDS: usize = 16;
 
 /// Opens a file or folder, with all the other files that belong to its model.
-pub(super) fn open(place: &Place) -> Result<Checkpoint> {
+pub(super) fn open(place: &Location) -> Result<Checkpoint> {
     let folder;
     let name = split(&place.name).1;
     let checkpoint = if place.is_folder()? {

@@ -9,7 +9,7 @@ use super::base::{BaseRef, base_refs};
 use super::codec_use::{CodecUse, codec_uses};
 use crate::formats::store::Store;
 use crate::formats::{Storage, TensorEntry};
-use crate::io::place::Place;
+use crate::io::location::Location;
 use crate::{Dtype, Error, ErrorKind, Result};
 
 /// A tensor, or some of its rows, that can be loaded. It keeps its file open.
@@ -25,7 +25,7 @@ impl Tensor {
     /// All the bytes that a file stands for, as a vector of `U8`: those of an archive's source, or a plain file's own.
     /// The file may be of any format. With [`Tensor::rows`], the loaders then read any range of it.
     pub fn whole_file(path: impl AsRef<Path>) -> Result<Self> {
-        let store = Store::open(&Place::new(path.as_ref())?)?;
+        let store = Store::open(&Location::new(path.as_ref())?)?;
         let entry = TensorEntry {
             name: store.name.file_name().unwrap_or_default().to_string_lossy().into_owned(),
             dtype: Dtype::U8,

@@ -4,13 +4,14 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use super::folder;
-use super::output::{Output, write_at};
+use super::output::Output;
 use crate::error::InFile;
 use crate::formats::store::Store;
-use crate::io::place::{Place, packed_name};
+use crate::io::location::Location;
+use crate::io::{packed_name, write_at};
 use crate::load::unpack::Unpacker;
 use crate::pack::{copy_store, pack_store};
-use crate::{Error, ErrorKind, Options, Report, Result};
+use crate::{Address, Error, ErrorKind, Options, Report, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Action<'a> {
@@ -23,7 +24,7 @@ pub(crate) enum Action<'a> {
 /// An action that another module defines. It tells the progress what to expect as it goes.
 pub(crate) trait Conversion {
     fn rename(&self, path: &Path) -> PathBuf;
-    fn run(&self, source: &Place, output: &File, name: &Path, options: &Options) -> Result<Report>;
+    fn run(&self, source: &Location, output: &File, name: &Path, options: &Options) -> Result<Report>;
 }
 
 impl Action<'_> {
@@ -36,12 +37,12 @@ impl Action<'_> {
         }
     }
 
-    pub(super) fn open(self, source: &Place) -> Result<Store<'static>> {
+    pub(super) fn open(self, source: &Location) -> Result<Store<'static>> {
         if let Self::Unpack(_) = self { Store::open(source) } else { Store::open_plain(source) }
     }
 
     /// The bytes that the file will count for in the progress. An archive that does not open fails here.
-    pub(super) fn measure(self, source: &Place) -> Result<u64> {
+    pub(super) fn measure(self, source: &Location) -> Result<u64> {
         match self {
             Self::Unpack(unpacker) => unpacker.measure(&self.open(source)?),
             Self::Other(_) => Ok(0),
@@ -52,7 +53,7 @@ impl Action<'_> {
     /// `store` is the source as [`Action::open`] gives it, and `name` is what the output will be called.
     pub(super) fn run(
         self,
-        source: &Place,
+        source: &Location,
         store: &Store<'_>,
         output: &File,
         name: &Path,
@@ -79,10 +80,11 @@ pub(crate) fn convert<'a>(
     source: &Path,
     output: &Path,
     alone: Action<'a>,
-    in_folder: impl Fn(&Place) -> Result<Action<'a>>,
+    in_folder: impl Fn(&Location) -> Result<Action<'a>>,
     options: &Options,
 ) -> Result<Report> {
-    let source = &Place::new(source)?;
+    Address::new(output).local()?;
+    let source = &Location::new(source)?;
     if source.is_folder()? {
         return folder::convert(source, output, in_folder, options);
     }

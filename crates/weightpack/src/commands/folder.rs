@@ -11,7 +11,7 @@ use super::partial::PartialFolder;
 use crate::checkpoint::base;
 use crate::error::InFile;
 use crate::formats::store::Store;
-use crate::io::place::Place;
+use crate::io::location::Location;
 use crate::io::tree::{Node, Tree};
 use crate::{Error, ErrorKind, Options, Report, Result};
 
@@ -27,7 +27,7 @@ fn resolve(path: &Path) -> PathBuf {
 }
 
 struct Job<'a> {
-    source: Place,
+    source: Location,
     /// The source with its links resolved.
     origin: PathBuf,
     /// The output's path within its folder.
@@ -47,9 +47,9 @@ struct Plan<'a> {
 }
 
 pub(super) fn convert<'a>(
-    source: &Place,
+    source: &Location,
     output: &Path,
-    choose: impl Fn(&Place) -> Result<Action<'a>>,
+    choose: impl Fn(&Location) -> Result<Action<'a>>,
     options: &Options,
 ) -> Result<Report> {
     if resolve(output).starts_with(resolve(&source.name)) {
@@ -69,7 +69,11 @@ pub(super) fn convert<'a>(
 }
 
 impl<'a> Plan<'a> {
-    fn new(folder: &Place, choose: impl Fn(&Place) -> Result<Action<'a>>, options: &Options) -> Result<Self> {
+    fn new(
+        folder: &Location,
+        choose: impl Fn(&Location) -> Result<Action<'a>>,
+        options: &Options,
+    ) -> Result<Self> {
         let mut plan = Self::default();
         for (relative, node) in Tree::new(folder.clone())?.nodes()? {
             match node {
@@ -179,7 +183,7 @@ impl Job<'_> {
     /// All that decides the output's content, if that is known and the output is worth keeping.
     fn recipe(&self, source: &Store<'_>, options: &Options) -> Option<String> {
         let identify =
-            |store: &Store<'_>| Some(format!("{:?} {}", resolve(&store.name), store.version.stamp()?));
+            |store: &Store<'_>| Some(format!("{:?} {}", resolve(&store.name), store.fingerprint.stamp()?));
         let how = match self.action {
             _ if self.len < WORTH_KEEPING => return None,
             Action::Pack => {
@@ -198,7 +202,7 @@ impl Job<'_> {
 
     /// The report of a file that an earlier run finished, unless there is none or it has been cut since.
     fn adopt(&self, source: &Store<'_>, kept: &Path) -> Option<Report> {
-        let kept = Place::new(kept).ok()?;
+        let kept = Location::new(kept).ok()?;
         let report = match self.action {
             Action::Pack => {
                 let archive = Store::open(&kept).ok().filter(|archive| archive.index.is_some())?;

@@ -7,7 +7,7 @@ use crate::checkpoint::codec_uses;
 use crate::commands::weight_files;
 use crate::formats::store::Store;
 use crate::formats::{self, Storage};
-use crate::io::place::Place;
+use crate::io::location::Location;
 use crate::{Checkpoint, CodecUse, ErrorKind, Loss, Result};
 
 /// What a file holds.
@@ -36,7 +36,7 @@ pub struct FileInfo {
 
 /// Describes a checkpoint file or an archive, or each of those in a folder and below.
 pub fn inspect(path: impl AsRef<Path>) -> Result<Vec<FileInfo>> {
-    let place = Place::new(path.as_ref())?;
+    let place = Location::new(path.as_ref())?;
     if place.is_folder()? {
         return weight_files(&place)?.iter().map(inspect_file).collect();
     }
@@ -46,7 +46,7 @@ pub fn inspect(path: impl AsRef<Path>) -> Result<Vec<FileInfo>> {
     }
 }
 
-fn inspect_file(file: &Place) -> Result<FileInfo> {
+fn inspect_file(file: &Location) -> Result<FileInfo> {
     let store = Store::open(file)?;
     let listing = formats::list(&store);
     let version = store.index.as_ref().map(|_| VERSION);

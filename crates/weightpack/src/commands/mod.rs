@@ -22,7 +22,7 @@ use crate::checkpoint::folder::names::is_index;
 use crate::checkpoint::folder::{Folder, split};
 use crate::checkpoint::shards;
 use crate::formats::store::Store;
-use crate::io::place::Place;
+use crate::io::location::Location;
 use crate::io::tree::{Node, Tree};
 use crate::load::unpack::Unpacker;
 use crate::{Error, ErrorKind, Options, Report, Result};
@@ -34,7 +34,7 @@ use crate::{Error, ErrorKind, Options, Report, Result};
 /// keeps its finished files in a work folder, and the same call resumes from them.
 pub fn compress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
     options.check_for_packing().map_err(|error| error.in_file(&output))?;
-    let in_folder = |file: &Place| Ok(if is_weights(file)? { Action::Pack } else { Action::Copy });
+    let in_folder = |file: &Location| Ok(if is_weights(file)? { Action::Pack } else { Action::Copy });
     convert(source.as_ref(), output.as_ref(), Action::Pack, in_folder, options)
 }
 
@@ -43,7 +43,7 @@ pub fn compress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Op
 pub fn decompress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
     let unpacker = Unpacker::new(options)?;
     let unpack = Action::Unpack(&unpacker);
-    let in_folder = |file: &Place| Ok(if is_archive_name(&file.name) { unpack } else { Action::Copy });
+    let in_folder = |file: &Location| Ok(if is_archive_name(&file.name) { unpack } else { Action::Copy });
     convert(source.as_ref(), output.as_ref(), unpack, in_folder, options)
 }
 
@@ -57,7 +57,7 @@ pub fn copy(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Option
 /// Decodes and checks an archive, or all those in a folder and below, and writes nothing. It also checks
 /// that each shard index finds its tensors.
 pub fn verify(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
-    let source = Place::new(source.as_ref())?;
+    let source = Location::new(source.as_ref())?;
     let (mut archives, mut indexes) = (vec![source.clone()], Vec::new());
     if source.is_folder()? {
         let files =

@@ -45,7 +45,7 @@ pub async fn run<T: Send + 'static>(
 ) -> Result<T> {
     let guard = CancelOnDrop(options.progress.child());
     let options = options.progress(&guard.0);
-    match tokio::task::spawn_blocking(move || call(&options))
+    match tokio::task::spawn_blocking(move || options.progress.scope(|| call(&options)))
         .await
         .map_err(tokio::task::JoinError::try_into_panic)
     {

@@ -8,7 +8,7 @@ use tempfile::{Builder, NamedTempFile};
 
 use crate::checkpoint::base;
 use crate::error::InFile;
-use crate::{Error, ErrorKind, Options, Result};
+use crate::{Address, Error, ErrorKind, Hint, Options, Result};
 
 pub(super) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
@@ -30,7 +30,8 @@ pub(super) fn without_name(error: io::Error, path: &Path) -> Error {
 }
 
 pub(super) fn exists_error(path: &Path) -> Error {
-    Error::new(ErrorKind::Io(io::ErrorKind::AlreadyExists), "it exists already; use --force to replace it")
+    Error::new(ErrorKind::Io(io::ErrorKind::AlreadyExists), "it exists already")
+        .with_hint(Hint::Overwrite)
         .in_file(path)
 }
 
@@ -68,6 +69,7 @@ impl Output {
     /// never replaced.
     pub fn create(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let (path, force) = (path.as_ref(), options.force);
+        Address::new(path).local()?;
         base::refuse_to_overwrite_base(path, options.base.as_deref())?;
         check_vacant(path, force)?;
         let file =
@@ -90,18 +92,5 @@ impl Output {
             io::ErrorKind::AlreadyExists => exists_error(&self.path),
             _ => Error::from(failure.error).in_file(&self.path),
         })
-    }
-}
-
-pub(super) fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    #[cfg(unix)]
-    return std::os::unix::fs::FileExt::write_all_at(file, bytes, offset);
-    #[cfg(windows)]
-    {
-        let mut done = 0;
-        while done < bytes.len() {
-            done += std::os::windows::fs::FileExt::seek_write(file, &bytes[done..], offset + done as u64)?;
-        }
-        Ok(())
     }
 }

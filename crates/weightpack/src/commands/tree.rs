@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::formats::safetensors::Header;
 use crate::formats::store::Store;
-use crate::io::place::Place;
+use crate::io::location::Location;
 use crate::io::tree::{Node, Tree};
 use crate::{EXTENSION, Error, ErrorKind, Result};
 
@@ -16,14 +16,14 @@ pub(super) fn is_archive_name(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == EXTENSION)
 }
 
-pub(super) fn is_weights(file: &Place) -> Result<bool> {
+pub(super) fn is_weights(file: &Location) -> Result<bool> {
     let by_name =
         file.name.extension().is_some_and(|found| WEIGHT_EXTENSIONS.split(' ').any(|known| found == known));
     Ok(by_name || Header::read(&Store::open_plain(file)?).is_ok())
 }
 
 /// The archives and other weight files in a folder and below.
-pub(crate) fn weight_files(folder: &Place) -> Result<Vec<Place>> {
+pub(crate) fn weight_files(folder: &Location) -> Result<Vec<Location>> {
     let mut files = Vec::new();
     for (relative, node) in Tree::new(folder.clone())?.nodes()? {
         let file = folder.join(relative);

@@ -141,7 +141,7 @@ impl From<weightpack_dct::Error> for Error {
             NotHct | Unsupported | WrongShape => ErrorKind::WrongFormat,
             Truncated => ErrorKind::Truncated,
             TooLarge => ErrorKind::OverLimit,
-            MissingShape => return Self::new(ErrorKind::WrongFormat, format_args!("{error} (--shape R,C)")),
+            MissingShape => return Self::new(ErrorKind::WrongFormat, error).with_hint(crate::Hint::Shape),
             InvalidArgument => ErrorKind::BadArgument,
             _ => ErrorKind::Corrupt,
         };

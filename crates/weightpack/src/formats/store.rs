@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 
 use crate::archive::{Index, MAGIC};
 use crate::error::InFile;
-use crate::io::place::Place;
-use crate::io::version::Version;
-use crate::{Error, ErrorKind, Loss, Result, Source};
+use crate::io::fingerprint::Fingerprint;
+use crate::io::location::Location;
+use crate::io::{Opened, last_write};
+use crate::{Address, Error, ErrorKind, Loss, Result, Source};
 
 pub(crate) struct Store<'a> {
     pub(crate) name: PathBuf,
     source: Box<dyn Source + 'a>,
     pub(crate) file_len: u64,
-    pub(crate) version: Version,
+    pub(crate) fingerprint: Fingerprint,
     /// The archive's index, unless the file is plain.
     pub(crate) index: Option<Index>,
 }
@@ -22,12 +23,13 @@ pub(crate) struct Store<'a> {
 impl<'a> Store<'a> {
     /// Takes the bytes as they are, even if they are an archive.
     pub(crate) fn plain(name: &Path, source: impl Source + 'a) -> Result<Self> {
+        let fingerprint = Fingerprint::of_source(last_write(&source).in_file(name)?);
         let file_len = source.size().in_file(name)?;
         Ok(Self {
-            name: name.to_owned(),
+            name: Address::new(name).name().to_owned(),
             source: Box::new(source),
             file_len,
-            version: Version::Unknown,
+            fingerprint,
             index: None,
         })
     }
@@ -43,23 +45,26 @@ impl<'a> Store<'a> {
         Ok(store)
     }
 
-    pub(crate) fn open(file: &Place) -> Result<Self> {
-        let (source, version) = file.open()?;
-        Ok(Self { version, ..Self::new(&file.name, source)? })
+    pub(crate) fn open(file: &Location) -> Result<Self> {
+        let Opened { source, fingerprint } = file.open()?;
+        Ok(Self { fingerprint, ..Self::new(&file.name, source)? })
     }
 
-    pub(crate) fn open_plain(file: &Place) -> Result<Self> {
-        let (source, version) = file.open()?;
-        Ok(Self { version, ..Self::plain(&file.name, source)? })
+    pub(crate) fn open_plain(file: &Location) -> Result<Self> {
+        let Opened { source, fingerprint } = file.open()?;
+        Ok(Self { fingerprint, ..Self::plain(&file.name, source)? })
     }
 
     /// Fails if the file has been written to since it was opened, unless checksums would show that.
     pub(crate) fn check_unchanged(&self) -> Result<()> {
-        if self.index.is_some() { Ok(()) } else { self.version.check().in_file(&self.name) }
+        if self.index.is_some() {
+            return Ok(());
+        }
+        self.fingerprint.check(last_write(&self.source).in_file(&self.name)?).in_file(&self.name)
     }
 
-    pub(crate) fn is_distant(&self) -> bool {
-        self.source.is_distant()
+    pub(crate) fn is_remote(&self) -> bool {
+        self.source.is_remote()
     }
 
     /// The number of bytes that the file stands for.

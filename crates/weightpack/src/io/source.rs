@@ -1,7 +1,13 @@
 //! Bytes that many threads can read at once.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
+use std::path::Path;
+use std::time::SystemTime;
+
+use super::fingerprint::{Fingerprint, LastWrite};
+use crate::error::InFile;
+use crate::{Error, ErrorKind, Result};
 
 /// A file, a buffer, or anything else that can be read at any position from many threads.
 pub trait Source: Send + Sync {
@@ -11,13 +17,65 @@ pub trait Source: Send + Sync {
     /// Fills all of `buffer` with the bytes from `offset` on.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
 
+    /// When the bytes were last written, if they can change. A load of a plain file fails if this or the size is
+    /// not what it was on opening.
+    fn modified(&self) -> io::Result<Option<SystemTime>> {
+        Ok(None)
+    }
+
     /// Whether each read takes long to start, as over a network. Reads are then larger, and more are in flight.
-    fn is_distant(&self) -> bool {
+    fn is_remote(&self) -> bool {
         false
     }
 }
 
+/// The source's size and the time of its last write, if it knows that time.
+pub(crate) fn last_write(source: &dyn Source) -> io::Result<Option<LastWrite>> {
+    let Some(time) = source.modified()? else { return Ok(None) };
+    Ok(Some(LastWrite { size: source.size()?, time }))
+}
+
+/// A file that has just been opened.
+pub(crate) struct Opened {
+    pub(crate) source: Box<dyn Source>,
+    pub(crate) fingerprint: Fingerprint,
+}
+
+impl Opened {
+    /// Opens a regular file. Anything else could block, and cannot be read by position.
+    pub(crate) fn file(path: &Path) -> Result<Self> {
+        let metadata = fs::metadata(path).map_err(|error| match fs::read_link(path) {
+            Ok(target) => Error::from(error).and(format_args!("it is a link to {}", target.display())),
+            Err(_) => error.into(),
+        });
+        if !metadata.in_file(path)?.is_file() {
+            return Err(Error::new(ErrorKind::BadArgument, "it is not a regular file").in_file(path));
+        }
+        let file = File::open(path).in_file(path)?;
+        let fingerprint = Fingerprint::of_file(&file.metadata().in_file(path)?);
+        Ok(Self { source: Box::new(file), fingerprint })
+    }
+}
+
+/// Writes at a position, so that many threads may share the file.
+pub(crate) fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::write_all_at(file, bytes, offset);
+    #[cfg(windows)]
+    {
+        let mut done = 0;
+        while done < bytes.len() {
+            done += std::os::windows::fs::FileExt::seek_write(file, &bytes[done..], offset + done as u64)?;
+        }
+        Ok(())
+    }
+}
+
 impl Source for File {
+    fn modified(&self) -> io::Result<Option<SystemTime>> {
+        Ok(self.metadata()?.modified().ok())
+    }
+
     fn size(&self) -> io::Result<u64> {
         Ok(self.metadata()?.len())
     }
@@ -63,8 +121,12 @@ macro_rules! forward {
                 <$inner as Source>::read_at(self, offset, buffer)
             }
 
-            fn is_distant(&self) -> bool {
-                <$inner as Source>::is_distant(self)
+            fn modified(&self) -> io::Result<Option<SystemTime>> {
+                <$inner as Source>::modified(self)
+            }
+
+            fn is_remote(&self) -> bool {
+                <$inner as Source>::is_remote(self)
             }
         }
     )*};

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::place::Place;
+use super::location::Location;
 use crate::error::InFile;
 use crate::{Error, ErrorKind, Result};
 
@@ -38,7 +38,7 @@ pub(crate) type Children = BTreeMap<OsString, Node>;
 
 /// A folder and all below it. A local one is listed anew each time, and a remote one only once.
 pub(crate) struct Tree {
-    pub(crate) root: Place,
+    pub(crate) root: Location,
     listing: Listing,
 }
 
@@ -51,7 +51,7 @@ enum Listing {
 }
 
 impl Tree {
-    pub(crate) fn new(root: Place) -> Result<Self> {
+    pub(crate) fn new(root: Location) -> Result<Self> {
         if root.is_local() {
             return Ok(Self { root, listing: Listing::Local });
         }
@@ -74,12 +74,12 @@ impl Tree {
     }
 
     /// A tree that is never listed.
-    pub(crate) fn unlisted(root: Place) -> Self {
+    pub(crate) fn unlisted(root: Location) -> Self {
         Self { root, listing: Listing::Unavailable }
     }
 
     /// The file or folder at a relative path, which may be empty.
-    pub(crate) fn place(&self, relative: &Path) -> Place {
+    pub(crate) fn place(&self, relative: &Path) -> Location {
         if relative.as_os_str().is_empty() { self.root.clone() } else { self.root.join(relative) }
     }
 

@@ -178,7 +178,7 @@ impl<'o> Worker<'o> {
     fn fill(&mut self, batch: &mut Batch<'_, &mut [u8]>) -> Result<()> {
         let store = batch.store;
         if store.index.is_none()
-            && !store.is_distant()
+            && !store.is_remote()
             && batch.items.iter().map(|item| item.pieces.len()).sum::<usize>() <= 2
         {
             // One or two pieces of a plain file need no staging.

@@ -70,7 +70,7 @@ impl LzChunks {
         if let Some(event) = after {
             lane.stream.wait(event)?;
         }
-        let limit = if store.is_distant() { Codec::MIN_SCRATCH_LIMIT } else { SCRATCH_LIMIT };
+        let limit = if store.is_remote() { Codec::MIN_SCRATCH_LIMIT } else { SCRATCH_LIMIT };
         let codec = self.codec.clone().scratch_limit(limit);
         let formats = [(ChunkCodec::Zstd, Format::Zstd), (ChunkCodec::Lz4, Format::Lz4Block)];
         let result = formats.into_iter().try_for_each(|(wanted, format)| {

@@ -150,7 +150,7 @@ impl<'a, T> Batch<'a, T> {
         }
         let has_base = self.store.index.as_ref().is_some_and(|index| index.base.is_some());
         let overflows_scratch =
-            has_base && !self.store.is_distant() && self.output + span.len() > FILTER_SCRATCH;
+            has_base && !self.store.is_remote() && self.output + span.len() > FILTER_SCRATCH;
         free < FILTER_PLAN || overflows_scratch
     }
 
@@ -161,7 +161,7 @@ impl<'a, T> Batch<'a, T> {
             return Ok(wanted.start);
         }
         let end =
-            if self.store.is_distant() { self.staged } else { wanted.end.max(wanted.start + CACHED_READ) };
+            if self.store.is_remote() { self.staged } else { wanted.end.max(wanted.start + CACHED_READ) };
         for Read { offset, staged: range } in &self.reads {
             let share = range.start.max(wanted.start)..range.end.min(end);
             if !share.is_empty() {
@@ -198,7 +198,7 @@ impl<'a, T: Target> Plan<'a, T> {
         requests
             .sort_by(|a, b| (b.store.name.as_os_str(), b.start).cmp(&(a.store.name.as_os_str(), a.start)));
         let output = requests.iter().map(|request| request.target.len() as u64).sum();
-        let pace = options.pace(requests.iter().any(|request| request.store.is_distant()), batch_len, output);
+        let pace = options.pace(requests.iter().any(|request| request.store.is_remote()), batch_len, output);
         Self { requests, capacity: pace.batch_len - reserved, pace }
     }
 }

@@ -13,7 +13,7 @@ pub(crate) fn copy_store(
     name: &Path,
     options: &Options,
 ) -> Result<Report> {
-    let pace = options.pace(store.is_distant(), 1 << 20, store.len());
+    let pace = options.pace(store.is_remote(), 1 << 20, store.len());
     let starts = (0..store.len()).step_by(pace.batch_len);
     workers::run_in_order(
         pace.threads,

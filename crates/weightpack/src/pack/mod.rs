@@ -84,7 +84,7 @@ pub(crate) fn pack_store<'a>(
     warnings.extend(treatment::drop_unfit_bases(&mut treatments)?);
     let job = Job { store, regions: &regions, treatments: &treatments };
 
-    let mut pace = options.pace(store.is_distant(), gpu.map_or(RUN_LEN, |_| gpu::RUN_LEN), store.len());
+    let mut pace = options.pace(store.is_remote(), gpu.map_or(RUN_LEN, |_| gpu::RUN_LEN), store.len());
     pace.threads = gpu.map_or(pace.threads, |_| pace.threads.min(gpu::MOST_THREADS));
     if options.has_filters() && options.threads == 0 {
         pace.threads = pace.threads.min(MOST_FILTERING_THREADS);

@@ -127,7 +127,7 @@ pub(super) fn drop_unfit_bases(treatments: &mut [Treatment]) -> Result<Option<St
 fn keep_finite(store: &Store<'_>, regions: &[Region], flags: &[AtomicBool], options: &Options) -> Result<()> {
     let flagged: Vec<_> = regions.iter().zip(flags).filter(|(_, flag)| flag.load(Relaxed)).collect();
     let total = flagged.iter().map(|(region, _)| region.range.end - region.range.start).sum();
-    let pace = options.pace(store.is_distant(), 1 << 20, total);
+    let pace = options.pace(store.is_remote(), 1 << 20, total);
     options.progress.expect(total);
     let pieces = flagged.into_iter().flat_map(|(region, flag)| {
         region.range.clone().step_by(pace.batch_len).map(move |start| (region, flag, start))

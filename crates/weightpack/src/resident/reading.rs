@@ -31,7 +31,7 @@ impl Packed {
 /// The tensor's chunks, if it shares none and needs no base. A distant source is left to the loader, which knows
 /// how to read it quickly.
 fn own_chunks(tensor @ Tensor { store, entry, .. }: &Tensor) -> Option<&[Entry]> {
-    let suits = tensor.content_range().is_some() && !store.is_distant() && !entry.range.is_empty();
+    let suits = tensor.content_range().is_some() && !store.is_remote() && !entry.range.is_empty();
     let entries = store.index.as_ref().filter(|index| suits && index.base.is_none())?.covering(&entry.range);
     let are_aligned =
         entries.iter().all(|chunk| chunk.start.wrapping_sub(entry.range.start).is_multiple_of(8));

@@ -48,7 +48,7 @@ fn existing_output_is_replaced_only_by_force_and_only_when_complete() {
     let (before, cancelled) = (tree(folder.path()), Progress::default());
     cancelled.cancel();
     for (source, output) in [("in/m.safetensors", "out/m.safetensors.wpk"), ("in", "out")] {
-        assert_says(compress(at(source), at(output), &Options::new()), &[output, "--force"]);
+        assert_says(compress(at(source), at(output), &Options::new()), &[output, "exists already"]);
         assert_says(
             compress(at(source), at(output), &Options::new().force(true).progress(&cancelled)),
             &["cancelled"],

@@ -1,5 +1,6 @@
 //! The crate as its users see it.
 
+mod addresses;
 mod checkpoints;
 mod containers;
 mod damage;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::formats::Region;
-use crate::{Checkpoint, Dtype, Tensor};
+use crate::{Address, Checkpoint, Dtype, Tensor};
 
 /// A name may gain or lose this many leading parts, as in `base_model.model.`.
 const MAX_PREFIX_PARTS: usize = 4;
@@ -42,13 +42,14 @@ impl<'a> Matcher<'a> {
 /// What an archive calls its base. That is no more of a path than tells models apart, and none of an address's query,
 /// since archives travel.
 pub(crate) fn display_name(base: &Checkpoint) -> String {
-    let whole = base.name().to_string_lossy();
-    if whole.starts_with("hf://") {
-        return whole.into_owned();
-    }
-    let path = whole.split_once("://").map_or(&*whole, |(_, address)| {
-        address.split('?').next().and_then(|address| address.split_once('/')).map_or("", |(_, path)| path)
-    });
+    let address = Address::new(base.name());
+    let whole = address.to_string();
+    let path = match address.scheme() {
+        Some("hf") => return whole,
+        // What follows the scheme's two slashes and the host.
+        Some(_) => whole.splitn(4, '/').nth(3).unwrap_or_default(),
+        None => &whole,
+    };
     let parts: Vec<_> = path.split(['/', '\\']).filter(|part| !matches!(*part, "" | "." | "..")).collect();
     match parts.iter().find_map(|part| part.strip_prefix("models--")) {
         Some(cached) => format!("hf://{}", cached.replace("--", "/")),

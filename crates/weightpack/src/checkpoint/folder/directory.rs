@@ -7,12 +7,12 @@ use std::path::Path;
 
 use super::manifest::{self, Entry, MANIFEST, Manifest};
 use super::names::{ModelName, PACKED_EXTENSIONS, is_index, original_name};
-use crate::io::place::Place;
+use crate::io::location::Location;
 use crate::io::tree::{Children, Node};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Directory {
-    pub(crate) place: Place,
+    pub(crate) place: Location,
     /// `None` if the folder cannot be listed.
     pub(crate) children: Option<Children>,
     pub(crate) manifest: Option<Manifest>,
@@ -26,7 +26,7 @@ fn possible_forms(name: &OsStr) -> impl Iterator<Item = OsString> {
 
 impl Directory {
     /// A manifest is dropped if each of its archives has been unpacked where it lay: that is a plain folder again.
-    pub(super) fn new(place: Place, children: Option<Children>, mut manifest: Option<Manifest>) -> Self {
+    pub(super) fn new(place: Location, children: Option<Children>, mut manifest: Option<Manifest>) -> Self {
         if let (Some(children), Some(Manifest { entries, .. })) = (&children, &manifest) {
             let mut archives =
                 entries.iter().filter(|(_, entry)| matches!(entry, Entry::Archive(_))).peekable();

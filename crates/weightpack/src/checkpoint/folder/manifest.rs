@@ -13,7 +13,7 @@ use twox_hash::XxHash3_128;
 
 use crate::error::InFile;
 use crate::formats::store::Store;
-use crate::io::place::{is_contained, packed_name};
+use crate::io::{is_contained, packed_name};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) const MANIFEST: &str = ".weightpack-manifest";

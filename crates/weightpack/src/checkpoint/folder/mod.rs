@@ -20,7 +20,8 @@ pub(crate) use twins::check_same_content;
 
 use super::Checkpoint;
 use crate::formats::store::Store;
-use crate::io::place::{Place, is_contained};
+use crate::io::is_contained;
+use crate::io::location::Location;
 use crate::io::tree::{Children, Tree, resolve};
 use crate::workers::lock;
 use crate::{Error, ErrorKind, Result};
@@ -51,21 +52,21 @@ pub(crate) fn changed_while_read(path: &Path) -> Error {
 impl Folder {
     /// Opens a local folder or, with the `remote` feature, one at an address.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let folder = Self::at(Place::new(path.as_ref())?)?;
+        let folder = Self::at(Location::new(path.as_ref())?)?;
         folder.directory(Path::new(""))?;
         Ok(folder)
     }
 
-    pub(crate) fn at(mut place: Place) -> Result<Self> {
+    pub(crate) fn at(mut place: Location) -> Result<Self> {
         // A link such as `latest` may be pointed at another folder, and back, between the opening of two shards.
         if place.is_local() && place.name.components().as_path().is_symlink() {
-            place = Place::new(&resolve(&place.name))?;
+            place = Location::new(&resolve(&place.name))?;
         }
         Ok(Self::of(Tree::new(place)?))
     }
 
     /// The folder of a file that was named. The right to read a bucket's file does not bring the right to list it.
-    pub(super) fn around(file: &Place) -> Result<Self> {
+    pub(super) fn around(file: &Location) -> Result<Self> {
         let parent = file.parent();
         if parent.is_local() || parent.is_pinned() {
             Self::at(parent)
@@ -122,7 +123,7 @@ impl Folder {
         }
         for (relative, stamp) in stamps {
             let file = self.tree.place(&relative);
-            if Store::open_plain(&file)?.version.stamp() != stamp {
+            if Store::open_plain(&file)?.fingerprint.stamp() != stamp {
                 return Err(changed_while_read(&file.name));
             }
         }
@@ -192,7 +193,7 @@ impl Folder {
     }
 
     fn note_stamp(&self, relative: PathBuf, file: &Store<'_>) -> Result<()> {
-        let stamp = file.version.stamp();
+        let stamp = file.fingerprint.stamp();
         if is_model_file(&relative) && *lock(&self.stamps).entry(relative).or_insert(stamp.clone()) != stamp {
             return Err(changed_while_read(&file.name));
         }

@@ -11,7 +11,7 @@ use crate::error::InFile;
 use crate::formats::safetensors::{HeaderEntry, write_header};
 use crate::formats::store::Store;
 use crate::formats::{Storage, hct};
-use crate::io::place::Place;
+use crate::io::location::Location;
 use crate::{Checkpoint, Device, Error, ErrorKind, GpuLoader, Options, Report, Result, Tensor};
 
 /// Tensors are decoded in groups of about this many bytes.
@@ -27,20 +27,20 @@ pub fn decompress(
 ) -> Result<Report> {
     let decoding = Decoding::new(reading, options)?;
     let decode = Action::Other(&decoding);
-    let in_folder = |file: &Place| Ok(if is_hct(file)? { decode } else { Action::Copy });
+    let in_folder = |file: &Location| Ok(if is_hct(file)? { decode } else { Action::Copy });
     convert(source.as_ref(), output.as_ref(), decode, in_folder, options)
 }
 
 /// Decodes and checks an HCT file, or all those in a folder and below, and writes nothing.
 pub fn verify(source: impl AsRef<Path>, reading: &ReadOptions, options: &Options) -> Result<Report> {
     let (decoding, mut report) = (Decoding::new(reading, options)?, Report::default());
-    for file in hct_files_of(&Place::new(source.as_ref())?)? {
+    for file in hct_files_of(&Location::new(source.as_ref())?)? {
         report.add(decoding.decode(&file, io::sink(), &file.name, options)?);
     }
     Ok(report)
 }
 
-pub(super) fn open(file: &Place, reading: &ReadOptions) -> Result<Checkpoint> {
+pub(super) fn open(file: &Location, reading: &ReadOptions) -> Result<Checkpoint> {
     let store = Store::open_plain(file)?;
     let listing = hct::list(&store, reading)?;
     let has_hct = listing.tensors.iter().any(|tensor| matches!(tensor.storage, Storage::Hct(_)));
@@ -79,7 +79,7 @@ impl<'a> Decoding<'a> {
 
     fn decode(
         &self,
-        source: &Place,
+        source: &Location,
         mut output: impl Write,
         name: &Path,
         options: &Options,
@@ -121,7 +121,7 @@ impl Conversion for Decoding<'_> {
         }
     }
 
-    fn run(&self, source: &Place, output: &File, name: &Path, options: &Options) -> Result<Report> {
+    fn run(&self, source: &Location, output: &File, name: &Path, options: &Options) -> Result<Report> {
         self.decode(source, output, name, options)
     }
 }

@@ -7,7 +7,7 @@ use weightpack_dct::hct::{self, Content, Layout};
 use super::{ReadOptions, decompress, hct_files_of, pool};
 use crate::formats::Storage;
 use crate::formats::store::Store;
-use crate::io::place::Place;
+use crate::io::location::Location;
 use crate::{Options, Result, Tensor};
 
 /// What an HCT file holds.
@@ -42,12 +42,12 @@ pub struct TensorInfo {
 
 /// Describes an HCT file, or each of those in a folder and below. Every stream is read and checked.
 pub fn inspect(source: impl AsRef<Path>, reading: &ReadOptions, options: &Options) -> Result<Vec<FileInfo>> {
-    let describe_file = |file: &Place| {
+    let describe_file = |file: &Location| {
         let tensors =
             decompress::open(file, reading)?.tensors().iter().map(describe).collect::<Result<_>>()?;
         Ok(FileInfo { path: file.name.clone(), stored_bytes: Store::open_plain(file)?.file_len, tensors })
     };
-    let files = hct_files_of(&Place::new(source.as_ref())?)?;
+    let files = hct_files_of(&Location::new(source.as_ref())?)?;
     pool(options)?.install(|| files.iter().map(describe_file).collect())
 }
 

@@ -16,7 +16,7 @@ pub use write::{TensorLoss, compress};
 
 use crate::formats::sniff;
 use crate::formats::store::Store;
-use crate::io::place::Place;
+use crate::io::location::Location;
 use crate::io::tree::{Node, Tree};
 use crate::load::hct::pool;
 use crate::{Error, ErrorKind, Result};
@@ -26,7 +26,7 @@ pub const EXTENSION: &str = "hct";
 
 /// Whether this is an HCT file, even a damaged one, or a folder with some of those and no archives.
 pub fn recognise(source: impl AsRef<Path>) -> Result<bool> {
-    let source = Place::new(source.as_ref())?;
+    let source = Location::new(source.as_ref())?;
     let files = files_of(&source)?;
     if source.is_folder()? && files.iter().any(|file| has_extension(&file.name, crate::EXTENSION)) {
         return Ok(false);
@@ -40,7 +40,7 @@ pub fn recognise(source: impl AsRef<Path>) -> Result<bool> {
 }
 
 /// The file itself, or the files in a folder and below.
-fn files_of(source: &Place) -> Result<Vec<Place>> {
+fn files_of(source: &Location) -> Result<Vec<Location>> {
     if !source.is_folder()? {
         return Ok(vec![source.clone()]);
     }
@@ -50,7 +50,7 @@ fn files_of(source: &Place) -> Result<Vec<Place>> {
 }
 
 /// The same, less those of a folder that are not HCT.
-fn hct_files_of(source: &Place) -> Result<Vec<Place>> {
+fn hct_files_of(source: &Location) -> Result<Vec<Location>> {
     let (is_folder, mut files) = (source.is_folder()?, Vec::new());
     for file in files_of(source)? {
         if !is_folder || is_hct(&file)? {
@@ -68,7 +68,7 @@ fn has_extension(path: &Path, extension: &str) -> bool {
 }
 
 /// A file that is named as HCT counts whatever it holds, so that its damage gets HCT's errors.
-fn is_hct(file: &Place) -> Result<bool> {
+fn is_hct(file: &Location) -> Result<bool> {
     Ok(has_extension(&file.name, EXTENSION)
         || match sniff(&Store::open_plain(file)?) {
             Err(error) if error.is_about_content() => false,

@@ -17,7 +17,7 @@ use crate::commands::{Action, Conversion, convert};
 use crate::error::InFile;
 use crate::formats::safetensors::{HeaderEntry, write_header};
 use crate::formats::store::Store;
-use crate::io::place::Place;
+use crate::io::location::Location;
 use crate::workers::lock;
 use crate::{Checkpoint, Device, Dtype, Error, ErrorKind, Options, Report, Result, Tensor, cuda};
 
@@ -74,7 +74,7 @@ pub fn compress(
     };
     let encode = Action::Other(&encoding);
     let in_folder =
-        |file: &Place| Ok(if has_extension(&file.name, "safetensors") { encode } else { Action::Copy });
+        |file: &Location| Ok(if has_extension(&file.name, "safetensors") { encode } else { Action::Copy });
     let mut report = convert(source.as_ref(), output.as_ref(), encode, in_folder, options)?;
     let losses = std::mem::take(&mut *lock(&encoding.losses));
     if losses.is_empty() {
@@ -141,7 +141,7 @@ impl Conversion for Encoding {
         path.to_owned()
     }
 
-    fn run(&self, source: &Place, mut output: &File, name: &Path, options: &Options) -> Result<Report> {
+    fn run(&self, source: &Location, mut output: &File, name: &Path, options: &Options) -> Result<Report> {
         let store = Store::open(source)?;
         let mut report = Report { files: 1, bytes: store.len(), ..Report::default() };
         let checkpoint = Checkpoint::from_store(store)?;

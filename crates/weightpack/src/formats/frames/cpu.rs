@@ -47,7 +47,7 @@ impl Frames {
     ) -> Result<u64> {
         on_read(self.start() as usize)?;
         let input = InOrder { store, offset: self.start(), on_read };
-        let mut input = BufReader::with_capacity(if store.is_distant() { 4 << 20 } else { 256 << 10 }, input);
+        let mut input = BufReader::with_capacity(if store.is_remote() { 4 << 20 } else { 256 << 10 }, input);
         let mut len = 0;
         let mut take = |bytes: &[u8]| {
             let offset = len;

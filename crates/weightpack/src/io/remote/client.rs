@@ -1,142 +1,147 @@
-//! Making requests from ordinary threads, and keeping secrets out of their errors.
+//! Making requests from ordinary threads: connections, waiting, retrying and cancelling.
 
-use std::error::Error as StdError;
 use std::io;
-use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::pin::pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
 
-use futures_util::{Stream, TryStreamExt};
-use object_store::aws::AmazonS3Builder;
-use object_store::client::{HttpClient, HttpConnector};
-use object_store::http::HttpBuilder;
-use object_store::{ClientOptions, ObjectStore, RetryConfig};
-use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use reqwest::{Url, redirect};
+use reqwest::redirect;
+use rustls::crypto::CryptoProvider;
+use rustls_platform_verifier::BuilderVerifierExt;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::{Error, ErrorKind, Result};
+use super::retry::{Attempt, Backoff, Failure, Retry, Timeouts};
+use crate::workers::lock;
+use crate::{Error, ErrorKind, Progress, Result};
 
-const AWS_SECRETS: [&str; 3] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
+/// How long a cancel may go unnoticed.
+const POLL: Duration = Duration::from_millis(50);
+/// A pause of this length is logged, so that the user knows why nothing moves.
+const LONG_PAUSE: Duration = Duration::from_secs(2);
 
 pub(super) struct Client {
-    pub(super) store: Arc<dyn ObjectStore>,
+    /// It follows no redirects, since each kind of server has its own rule for them.
     pub(super) http: reqwest::Client,
-    /// Our own, so that callers may be on another runtime's threads or on none. `None` only while dropping.
+    pub(super) timeouts: Timeouts,
+    /// It drives the connections. It is our own, so that callers may be on another runtime's threads or on none.
+    /// `None` only while dropping.
     runtime: Option<Runtime>,
     process: u32,
-    secrets: Vec<String>,
+    has_succeeded: AtomicBool,
+    /// The end of the last pause that was logged. Parallel requests pause together, and make one line.
+    logged_until: Mutex<Instant>,
 }
 
-#[derive(Debug)]
-struct Connector(reqwest::Client);
-
-impl HttpConnector for Connector {
-    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(self.0.clone()))
-    }
-}
-
-fn retries() -> RetryConfig {
-    RetryConfig { max_retries: 6, retry_timeout: Duration::from_secs(120), ..RetryConfig::default() }
-}
-
-fn http_client(headers: HeaderMap, redirects: redirect::Policy) -> Result<reqwest::Client> {
-    // This fails only if the program has chosen a provider already. ring has no post-quantum key exchange, for
-    // which rustls frowns on it, and builds in a tenth of the alternative's time.
+/// Uses the program's cryptography if it has chosen one, and never makes that choice for it.
+fn tls_config() -> std::result::Result<rustls::ClientConfig, rustls::Error> {
+    // rustls deprecates ring for its lack of post-quantum key exchange. The alternative takes ten times as long to
+    // build.
     #[allow(deprecated)]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    reqwest::Client::builder()
-        .user_agent(concat!("weightpack/", env!("CARGO_PKG_VERSION")))
-        .default_headers(headers)
-        .redirect(redirects)
-        // Parallel requests are fast only on separate connections.
-        .http1_only()
-        .no_gzip()
-        .connect_timeout(Duration::from_secs(5))
-        .read_timeout(Duration::from_secs(60))
-        .build()
-        .map_err(|error| describe(&error, &[]))
+    let ring = || Arc::new(rustls::crypto::ring::default_provider());
+    let provider = CryptoProvider::get_default().cloned().unwrap_or_else(ring);
+    let builder =
+        rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let mut config = builder.with_platform_verifier()?.with_no_client_auth();
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    Ok(config)
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
 }
 
 impl Client {
-    /// A client for the files under a web address. A redirect to another host does not get the token.
-    pub(super) fn for_web(base: Url, token: Option<String>) -> Result<Self> {
-        let mut headers = HeaderMap::new();
-        if let Some(token) = &token {
-            let value = HeaderValue::try_from(format!("Bearer {token}"));
-            headers.insert(
-                AUTHORIZATION,
-                value.map_err(|_| Error::new(ErrorKind::BadArgument, "the token is malformed"))?,
-            );
-        }
-        let in_url = base.query_pairs().map(|(_, value)| value.into_owned()).filter(|value| value.len() >= 8);
-        let secrets = in_url
-            .chain(token)
-            .chain([base.username(), base.password().unwrap_or_default()].map(str::to_owned))
-            .collect();
-        let http = http_client(headers, redirect::Policy::default())?;
-        Self::new(web_store(&http, base), http, secrets)
-    }
-
-    /// Redirects are not followed, since they would carry the session token along.
-    pub(super) fn for_s3(builder: AmazonS3Builder) -> Result<Self> {
-        let secrets = AWS_SECRETS.iter().filter_map(|name| std::env::var(name).ok()).collect();
-        let http = http_client(HeaderMap::new(), redirect::Policy::none())?;
-        let store = builder.with_retry(retries()).with_http_connector(Connector(http.clone())).build();
-        Self::new(store.map(|store| Arc::new(store) as _), http, secrets)
-    }
-
-    fn new(
-        store: object_store::Result<Arc<dyn ObjectStore>>,
-        http: reqwest::Client,
-        secrets: Vec<String>,
-    ) -> Result<Self> {
-        let store = store.map_err(|error| describe(&error, &secrets))?;
-        let threads = std::thread::available_parallelism().map_or(2, |count| count.get().min(8));
+    pub(super) fn new(timeouts: Timeouts) -> Result<Arc<Self>> {
+        let http = reqwest::Client::builder()
+            .tls_backend_preconfigured(tls_config().map_err(io::Error::other)?)
+            .user_agent(concat!("weightpack/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
+            // Parallel requests are fast only on separate connections.
+            .http1_only()
+            .no_gzip()
+            .connect_timeout(Duration::from_secs(5))
+            .build()
+            .map_err(|error| Failure::from(error).error)?;
+        let threads = thread::available_parallelism().map_or(2, |count| count.get().min(8));
         let runtime = Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-        Ok(Self { store, http, runtime: Some(runtime), process: std::process::id(), secrets })
+        Ok(Arc::new(Self {
+            http,
+            timeouts,
+            runtime: Some(runtime),
+            process: std::process::id(),
+            has_succeeded: AtomicBool::new(false),
+            logged_until: Mutex::new(Instant::now()),
+        }))
     }
 
-    /// Moves a web client to another folder.
-    pub(super) fn rebase(&mut self, base: Url) -> Result<()> {
-        self.store = web_store(&self.http, base).map_err(|error| describe(&error, &self.secrets))?;
+    /// Fails in a forked child, which has the parent's connections and locks and none of its threads.
+    pub(super) fn runtime(&self) -> Result<&Runtime> {
+        match &self.runtime {
+            Some(runtime) if self.process == std::process::id() => Ok(runtime),
+            _ => Err(Error::new(ErrorKind::BadArgument, "a forked process must open the address again")),
+        }
+    }
+
+    /// Polls a future on this thread until it is ready, `limit` has passed, or the call is cancelled. The runtime's
+    /// own `block_on` would panic on a thread of another runtime.
+    pub(super) fn wait<T>(&self, limit: Duration, future: impl Future<Output = T>) -> Attempt<T> {
+        let _entered = self.runtime()?.enter();
+        let deadline = Instant::now() + limit;
+        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        // Within another runtime's task, that task's budget would run out and never be refilled.
+        let mut future = pin!(tokio::task::coop::unconstrained(future));
+        loop {
+            Progress::check_current()?;
+            if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+                return Ok(value);
+            }
+            if Instant::now() >= deadline {
+                return Err(Failure::transient(io::ErrorKind::TimedOut, "the server has stalled"));
+            }
+            thread::park_timeout(POLL);
+        }
+    }
+
+    /// Makes attempts until one succeeds or [`Backoff`] gives up.
+    pub(super) fn retry<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
+        let has_succeeded = self.has_succeeded.load(Relaxed);
+        let mut backoff =
+            Backoff::new(if has_succeeded { self.timeouts.outage } else { self.timeouts.first_contact });
+        loop {
+            match attempt() {
+                Ok(value) => {
+                    self.has_succeeded.store(true, Relaxed);
+                    return Ok(value);
+                }
+                Err(failure) => self.pause(backoff.pause_after(&failure)?, &failure, has_succeeded)?,
+            }
+        }
+    }
+
+    fn pause(&self, pause: Duration, failure: &Failure, has_succeeded: bool) -> Result<()> {
+        let end = Instant::now() + pause;
+        let is_stated = matches!(failure.retry, Retry::After(_));
+        if pause >= LONG_PAUSE && (has_succeeded || is_stated) {
+            let mut logged_until = lock(&self.logged_until);
+            if *logged_until <= Instant::now() {
+                *logged_until = end;
+                log::warn!("{failure}; trying again in {} s", pause.as_secs());
+            }
+        }
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            Progress::check_current()?;
+            thread::sleep(left.min(POLL));
+        }
         Ok(())
     }
-
-    /// Waits for a request.
-    pub(super) fn run<T: Send + 'static, E: StdError + Send + 'static>(
-        &self,
-        request: impl Future<Output = std::result::Result<T, E>> + Send + 'static,
-    ) -> Result<T> {
-        let Some(runtime) = self.runtime.as_ref().filter(|_| self.process == std::process::id()) else {
-            return Err(Error::new(ErrorKind::BadArgument, "a forked process must open the address again"));
-        };
-        let (sender, receiver) = mpsc::channel();
-        runtime.spawn(async move { sender.send(request.await).is_ok() });
-        let answer = receiver.recv().map_err(|_| io::Error::other("the request was dropped"))?;
-        answer.map_err(|error| describe(&error, &self.secrets))
-    }
-}
-
-/// The pieces of an answer's body, or `None` as soon as they make more than `limit` bytes.
-pub(super) async fn receive<P: AsRef<[u8]>, E>(
-    mut body: impl Stream<Item = std::result::Result<P, E>> + Unpin,
-    limit: u64,
-) -> std::result::Result<Option<Vec<P>>, E> {
-    let (mut pieces, mut len) = (Vec::new(), 0);
-    while let Some(piece) = body.try_next().await? {
-        len += piece.as_ref().len() as u64;
-        if len > limit {
-            return Ok(None);
-        }
-        pieces.push(piece);
-    }
-    Ok(Some(pieces))
-}
-
-fn web_store(http: &reqwest::Client, base: Url) -> object_store::Result<Arc<dyn ObjectStore>> {
-    let builder = HttpBuilder::new().with_url(base).with_retry(retries());
-    Ok(Arc::new(builder.with_http_connector(Connector(http.clone())).build()?))
 }
 
 impl Drop for Client {
@@ -147,38 +152,4 @@ impl Drop for Client {
             inherited => std::mem::forget(inherited),
         }
     }
-}
-
-fn describe(error: &(dyn StdError + 'static), secrets: &[String]) -> Error {
-    let mut text = String::new();
-    for cause in std::iter::successors(Some(error), |&error| error.source()).map(ToString::to_string) {
-        if !text.contains(&cause) {
-            text = if text.is_empty() { cause } else { format!("{text}: {cause}") };
-        }
-    }
-    // The store gives a status only in its text.
-    let status = error.downcast_ref().and_then(reqwest::Error::status);
-    let has_status = |code: u16| {
-        status.is_some_and(|status| status == code) || text.contains(&format!("status code: {code}"))
-    };
-    let (kind, text) = match error.downcast_ref() {
-        Some(object_store::Error::NotFound { .. }) => {
-            (io::ErrorKind::NotFound, "the server has no such file".into())
-        }
-        Some(object_store::Error::NotSupported { .. }) => {
-            (io::ErrorKind::Unsupported, "the server ignores range requests".into())
-        }
-        _ if has_status(416) => (io::ErrorKind::UnexpectedEof, "it is shorter than it was".into()),
-        _ if has_status(404) => (io::ErrorKind::NotFound, text),
-        _ if has_status(401) || has_status(403) => (io::ErrorKind::PermissionDenied, text),
-        _ => (io::ErrorKind::Other, text),
-    };
-    let hidden = secrets
-        .iter()
-        .filter(|secret| !secret.is_empty())
-        .fold(text, |text, secret| text.replace(secret, "***"));
-    // A signed address, which a redirect may have supplied, keeps its secret in its query.
-    let words: Vec<_> =
-        hidden.split_whitespace().map(|word| word.split('?').next().unwrap_or_default()).take(80).collect();
-    Error::new(ErrorKind::Io(kind), words.join(" "))
 }

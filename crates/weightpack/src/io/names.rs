@@ -1,0 +1,17 @@
+//! Rules for the names of files.
+
+use std::path::{Component, Path, PathBuf};
+
+use crate::EXTENSION;
+
+/// Whether a name from a shard index or a server stays within its folder.
+pub(crate) fn is_contained(name: &str) -> bool {
+    Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
+/// The usual name of a file's archive.
+pub(crate) fn packed_name(path: &Path) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(format!(".{EXTENSION}"));
+    name.into()
+}
