@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from support import ROOT, needs_gpu, unavailable, weights
+from support import ROOT, needs_gpu, weights
 from weightpack.torch import save_file
 
 
@@ -33,9 +33,7 @@ def saved(path):
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """Ordinary but awkward checkpoints, folders and bad downloads."""
-    script = ROOT.parent / "shared/testdata/make_checkpoints.py"
-    if not script.exists():
-        unavailable("it needs ../shared")
+    script = ROOT / "crates/weightpack-testkit/make_checkpoints.py"
     folder = tmp_path_factory.mktemp("corpus")
     subprocess.run([sys.executable, script, folder], check=True, capture_output=True)
     return folder

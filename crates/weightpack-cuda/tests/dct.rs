@@ -5,7 +5,7 @@ use weightpack_cuda::Gpu;
 use weightpack_cuda::dct::{Dct, Error, Method, Options, cache_stats};
 use weightpack_dct::Real;
 use weightpack_testkit::gpu::{is_real, on_gpu, on_mock};
-use weightpack_testkit::skip;
+use weightpack_testkit::{skip, skip_for_hardware};
 
 trait Float: Real + Pod + Into<f64> {
     const TOLERANCE: f64;
@@ -174,7 +174,7 @@ fn a_card_with_64_kib_of_shared_memory_is_enough() {
 #[test]
 fn large_matrices_are_accurate() {
     if !is_real() {
-        return skip("it is too slow for the mock driver");
+        return skip_for_hardware("it is too slow for the mock driver");
     }
     let (gpu, _plans) = open();
     for shape in
@@ -195,7 +195,7 @@ fn without_nvrtc_the_shipped_kernels_are_used_and_named() {
 #[test]
 fn specialised_kernels_are_accurate_and_compiled_once() {
     if !is_real() {
-        return skip("the mock driver cannot run machine code");
+        return skip_for_hardware("the mock driver cannot run machine code");
     }
     on_gpu(|| {
         let (gpu, options) = (Gpu::open(0).unwrap(), Options::new().fft_threshold(0).specialise(true));

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use weightpack_rans::layout::Part;
 use weightpack_rans::{Chunk, Encoder, Isa};
 use weightpack_testkit::samples::{BF16, KINDS, NOISE, Rng};
-use weightpack_testkit::{reference, skip};
+use weightpack_testkit::{reference, skip_for_hardware};
 
 fn encode(isa: Isa, data: &[u8], width: usize) -> Option<Vec<u8>> {
     Encoder::new(isa).encode(data, width).map(<[u8]>::to_vec)
@@ -17,7 +17,9 @@ fn decode(isa: Isa, payload: &[u8], len: usize) -> Option<Vec<u8>> {
 }
 
 fn round_trips_with(name: &str) {
-    let Some(isa) = Isa::named(name) else { return skip("this processor lacks the instruction set") };
+    let Some(isa) = Isa::named(name) else {
+        return skip_for_hardware("this processor lacks the instruction set");
+    };
     let portable = Isa::named("portable").unwrap();
     let mut encoder = Encoder::new(isa);
     for kind in &KINDS {

@@ -43,7 +43,7 @@ fn mock() -> &'static (PathBuf, String) {
 /// The settings are the mock's variables, and `MOCK_CUDA_OLD` picks the driver that lacks a symbol.
 pub fn use_mock(command: &mut Command, settings: &[(&str, &str)]) -> bool {
     if is_real() || !cfg!(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")) {
-        crate::skip("it needs the mock driver");
+        crate::skip_for_hardware("it needs the mock driver");
         return false;
     }
     let (folder, sanitizer) = mock();

@@ -30,7 +30,7 @@ fn an_archive_is_limited_in_its_index_and_its_content() {
     }
     // What could not be read is never written.
     if !folder.shell("truncate -s 8193G long").output().unwrap().status.success() {
-        return weightpack_testkit::skip("the file system has no files of 8 TiB");
+        return weightpack_testkit::skip_for_hardware("the file system has no files of 8 TiB");
     }
     refused(&folder, "compress long", &["long: its content", "limit of 8 TiB"]);
 }

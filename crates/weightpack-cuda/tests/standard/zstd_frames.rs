@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 use weightpack_cuda::standard::{Dictionary, Format::Zstd, Input, Item, ItemError};
@@ -11,16 +10,9 @@ use weightpack_testkit::samples::{BF16, KINDS, NOISE, Rng};
 
 use crate::support::*;
 
-/// The public frames. `WEIGHTPACK_TEST_FRAMES` names their folder for a test binary that has been moved.
-fn public_frames() -> Option<PathBuf> {
-    std::env::var_os("WEIGHTPACK_TEST_FRAMES")
-        .map(PathBuf::from)
-        .or_else(|| weightpack_testkit::shared("testdata/zstd"))
-}
-
 #[test]
 fn public_frames_decode_singly_and_as_a_batch() {
-    let Some(folder) = public_frames() else { return };
+    let Some(folder) = weightpack_testkit::shared("testdata/zstd") else { return };
     on_gpu(|| {
         let manifest = fs::read_to_string(folder.join("MANIFEST.tsv")).unwrap();
         let mut groups = BTreeMap::<_, Vec<_>>::new();
@@ -174,7 +166,7 @@ fn zeros_with_no_declared_size_are_measured_and_decoded() {
 #[test]
 fn a_frame_of_over_four_gib_round_trips() {
     if !is_real() {
-        return weightpack_testkit::skip("it needs a real GPU");
+        return weightpack_testkit::skip_for_hardware("it needs a real GPU");
     }
     // The period is no power of two, so a position that wraps shows.
     let period = [NOISE.values(900_001, 1), prose(1, 100_000)].concat();

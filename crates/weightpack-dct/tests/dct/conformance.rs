@@ -2,8 +2,6 @@ use serde_json::Value;
 use weightpack_dct::conformance::{TOLERANCE, run};
 use weightpack_dct::{Dct, Error};
 
-use crate::support::shared;
-
 /// Which vectors pass when `spoil` is applied to the CPU's output.
 fn passes(spoil: impl Fn(&mut Vec<f32>)) -> Vec<bool> {
     let outcomes = run(|spectrum| {
@@ -29,7 +27,7 @@ fn a_right_decoder_passes_and_wrong_ones_fail() {
 
 #[test]
 fn the_vectors_are_the_published_ones() {
-    let Some(folder) = shared("the_vectors_are_the_published_ones") else { return };
+    let Some(folder) = weightpack_testkit::shared("testdata/hct") else { return };
     let vectors: Vec<Value> =
         serde_json::from_slice(&std::fs::read(folder.join("hct_vectors.json")).unwrap()).unwrap();
     let mut seen = Vec::new();

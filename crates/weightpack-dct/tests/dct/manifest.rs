@@ -7,7 +7,7 @@ use serde_json::Value;
 use weightpack_dct::ErrorKind;
 use weightpack_dct::hct::{self, Content, Dtype, ReadOptions, Tensor, WriteOptions};
 
-use crate::support::{assert_refused, shared};
+use crate::support::assert_refused;
 
 fn read(folder: &Path, name: &Value) -> Vec<u8> {
     fs::read(folder.join(name.as_str().unwrap())).unwrap()
@@ -46,7 +46,7 @@ fn check_encoder(folder: &Path, facts: &Value, retention: &Value, frame: &[u8], 
 
 #[test]
 fn every_file_decodes_or_is_refused() {
-    let Some(folder) = shared("every_file_decodes_or_is_refused") else { return };
+    let Some(folder) = weightpack_testkit::shared("testdata/hct") else { return };
     let manifest: Value = serde_json::from_slice(&read(&folder, &"manifest.json".into())).unwrap();
     let files = manifest["files"].as_array().unwrap();
     assert!(files.len() >= 8);

@@ -2,25 +2,11 @@
 
 use std::f64::consts::PI;
 use std::fmt::Debug;
-use std::io::Write;
-use std::path::{Path, PathBuf};
 
 use half::f16;
 use twox_hash::XxHash3_64;
 use weightpack_dct::hct::{self, Content, ReadOptions};
 use weightpack_dct::{Error, ErrorKind};
-
-/// The folder of outside HCT files, or `None` after saying that the test is skipped.
-pub fn shared(test: &str) -> Option<PathBuf> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/testdata/hct");
-    if folder.is_dir() {
-        return Some(folder);
-    }
-    assert!(std::env::var("CI").as_deref() != Ok("true"), "{} is missing", folder.display());
-    // The harness would capture `eprintln!`.
-    std::io::stderr().write_all(format!("skipped {test}: ../shared is absent\n").as_bytes()).unwrap();
-    None
-}
 
 /// Repeatable values between -1 and 1.
 pub fn noise(len: usize, seed: u64) -> Vec<f32> {

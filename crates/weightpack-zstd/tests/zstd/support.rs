@@ -1,6 +1,6 @@
 //! Test data and the oracle.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed};
@@ -38,14 +38,7 @@ pub fn read_stream(frames: &[u8], options: &DecompressOptions) -> Result<Vec<u8>
 
 /// The folder of public frames, or `None` after saying that the test is skipped.
 pub fn shared() -> Option<PathBuf> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/testdata/zstd");
-    if folder.is_dir() {
-        return Some(folder);
-    }
-    assert!(std::env::var("CI").as_deref() != Ok("true"), "{} is missing", folder.display());
-    // Written directly, because the harness hides what a passing test prints.
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), b"skipped: ../shared is absent\n");
-    None
+    weightpack_testkit::shared("testdata/zstd")
 }
 
 /// A seeded generator (SplitMix64).

@@ -1,37 +1,35 @@
-//! The shared set of awkward checkpoints, folders and bad downloads.
+//! A generated set of awkward checkpoints, folders and bad downloads.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
+use twox_hash::XxHash3_64;
 use weightpack::{Checkpoint, GpuLoader, Options};
 use weightpack_testkit::gpu::{is_real, on_gpu};
 
 use crate::support::*;
 
-/// The set's folder: the one that `WEIGHTPACK_TEST_CHECKPOINTS` names, or one made once for each build folder.
-fn set() -> Option<&'static Path> {
+const GENERATOR: &str = include_str!("../../../weightpack-testkit/make_checkpoints.py");
+
+/// The set's folder. It is made once for each build folder and version of the generator.
+fn set() -> &'static Path {
     static SET: OnceLock<PathBuf> = OnceLock::new();
-    if let Some(given) = std::env::var_os("WEIGHTPACK_TEST_CHECKPOINTS") {
-        return Some(SET.get_or_init(|| given.into()));
-    }
-    let script = weightpack_testkit::shared("testdata/make_checkpoints.py")?;
-    Some(SET.get_or_init(|| {
-        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("checkpoints");
+    SET.get_or_init(|| {
+        let parent = Path::new(env!("CARGO_TARGET_TMPDIR"));
+        let folder = parent.join(format!("checkpoints-{:x}", XxHash3_64::oneshot(GENERATOR.as_bytes())));
         if !folder.exists() {
             // The tests may run on another machine than built them.
-            std::fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
-            let made = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-            assert!(
-                Command::new("python3").arg(script).arg(made.path()).status().unwrap().success(),
-                "it needs NumPy"
-            );
+            fs::create_dir_all(parent).unwrap();
+            let made = tempfile::tempdir_in(parent).unwrap();
+            let status = Command::new("python3").args(["-c", GENERATOR]).arg(made.path()).status();
+            assert!(status.expect("the generator needs python3").success());
             // Another test's process may have got there first.
             let _ = fs::rename(made.path(), &folder);
         }
         folder
-    }))
+    })
 }
 
 fn valid_files_load(gpu: Option<&GpuLoader>, set: &Path) {
@@ -57,17 +55,18 @@ fn valid_files_load(gpu: Option<&GpuLoader>, set: &Path) {
 
 #[test]
 fn valid_files_load_on_the_cpu() {
-    set().inspect(|set| valid_files_load(None, set));
+    valid_files_load(None, set());
 }
 
 #[test]
 fn valid_files_load_on_the_gpu() {
-    set().inspect(|set| on_gpu(|| valid_files_load(Some(&GpuLoader::new(0).unwrap()), set)));
+    let set = set();
+    on_gpu(|| valid_files_load(Some(&GpuLoader::new(0).unwrap()), set));
 }
 
 #[test]
 fn the_whole_set_comes_back_as_a_folder() {
-    let (Some(set), folder, options) = (set(), tempfile::tempdir().unwrap(), Options::new()) else { return };
+    let (set, folder, options) = (set(), tempfile::tempdir().unwrap(), Options::new());
     let (packed, restored) = (folder.path().join("packed"), folder.path().join("restored"));
     let report = weightpack::compress(set, &packed, &options).unwrap();
     assert!(
@@ -84,7 +83,7 @@ fn the_whole_set_comes_back_as_a_folder() {
 
 #[test]
 fn files_that_do_not_parse_come_back_with_a_warning() {
-    let (Some(set), folder) = (set(), tempfile::tempdir().unwrap()) else { return };
+    let (set, folder) = (set(), tempfile::tempdir().unwrap());
     let (packed, restored, options) =
         (folder.path().join("packed"), folder.path().join("restored"), Options::new().force(true));
     for group in ["invalid", "other"] {
@@ -112,7 +111,7 @@ fn files_that_do_not_parse_come_back_with_a_warning() {
 
 #[test]
 fn a_bad_download_is_told_for_what_it_is() {
-    let Some(set) = set() else { return };
+    let set = set();
     for (name, cause) in [
         ("truncated_in_length", "at least 3 bytes are missing"),
         ("truncated_in_header", "bytes are missing"),
@@ -139,7 +138,7 @@ fn a_bad_download_is_told_for_what_it_is() {
 
 #[test]
 fn the_index_picks_each_tensors_shard() {
-    let (Some(set), folder) = (set(), tempfile::tempdir().unwrap()) else { return };
+    let (set, folder) = (set(), tempfile::tempdir().unwrap());
     let expected =
         oracle(&fs::read(set.join("folders/sharded_plus_consolidated/consolidated.safetensors")).unwrap());
     let snapshots = set.join("folders/hf_cache/models--example--tiny/snapshots");
@@ -162,13 +161,19 @@ fn the_index_picks_each_tensors_shard() {
 
 #[test]
 fn a_missing_shard_is_named_on_opening() {
-    let Some(set) = set() else { return };
-    let snapshots = set.join("invalid/hf_cache_dangling/models--example--tiny/snapshots");
-    for (folder, cause) in [
-        (set.join("invalid/sharded_missing_shard"), "No such file"),
-        (set.join("invalid/sharded_lfs_pointer"), "Git LFS"),
-        (fs::read_dir(snapshots).unwrap().next().unwrap().unwrap().path(), "a link to"),
-    ] {
-        assert_says(Checkpoint::open(folder), &["model-00002-of-00003.safetensors", cause]);
+    let shard = "model-00002-of-00003.safetensors";
+    let missing = set().join("invalid/sharded_missing_shard");
+    assert_says(Checkpoint::open(&missing), &[shard, "No such file"]);
+    assert_says(Checkpoint::open(set().join("invalid/sharded_lfs_pointer")), &[shard, "Git LFS"]);
+
+    // A hub cache whose download stopped has a link to a blob that is not there.
+    #[cfg(unix)]
+    {
+        let snapshot = tempfile::tempdir().unwrap();
+        for entry in fs::read_dir(missing).unwrap().map(Result::unwrap) {
+            fs::copy(entry.path(), snapshot.path().join(entry.file_name())).unwrap();
+        }
+        std::os::unix::fs::symlink("../../blobs/5a5a", snapshot.path().join(shard)).unwrap();
+        assert_says(Checkpoint::open(snapshot.path()), &[shard, "a link to"]);
     }
 }
