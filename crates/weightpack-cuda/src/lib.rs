@@ -53,3 +53,7 @@ mod gpu_codecs_guide {}
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/hct.md")]
 mod hct_guide {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/dct.md")]
+mod dct_guide {}
