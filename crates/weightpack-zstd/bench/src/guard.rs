@@ -11,8 +11,8 @@ const BUDGET: Duration = Duration::from_millis(25);
 /// A speed fails only if it is under its floor this many times running.
 const ATTEMPTS: usize = 3;
 
-/// Bounds on ratios to libzstd. Sizes are exact; `docs/zstd.md` gives the noise that the floors allow for.
-struct Band {
+/// Bounds on ratios to libzstd. Sizes are exact; `docs/contributing.md` gives the noise that the floors allow for.
+pub struct Band {
     /// libzstd's level, and ours.
     levels: [i32; 2],
     total_size: f64,
@@ -21,13 +21,21 @@ struct Band {
     decode: f64,
 }
 
-const BANDS: [Band; 6] = [
+pub const CORPUS_BANDS: [Band; 6] = [
     Band { levels: [-1, -1], total_size: 0.96, encode: 0.9, decode: 1.05 },
     Band { levels: [1, 1], total_size: 0.992, encode: 0.87, decode: 1.05 },
     Band { levels: [3, 3], total_size: 0.997, encode: 0.87, decode: 1.05 },
     Band { levels: [5, 4], total_size: 0.993, encode: 1.12, decode: 1.05 },
     Band { levels: [5, 5], total_size: 0.991, encode: 1.05, decode: 1.05 },
     Band { levels: [9, 9], total_size: 0.995, encode: 1.12, decode: 1.05 },
+];
+pub const GENERATED_BANDS: [Band; 6] = [
+    Band { levels: [-1, -1], total_size: 0.972, encode: 0.78, decode: 0.95 },
+    Band { levels: [1, 1], total_size: 0.999, encode: 0.84, decode: 0.95 },
+    Band { levels: [3, 3], total_size: 0.999, encode: 0.82, decode: 0.95 },
+    Band { levels: [5, 4], total_size: 0.998, encode: 1.0, decode: 0.95 },
+    Band { levels: [5, 5], total_size: 0.993, encode: 0.94, decode: 0.95 },
+    Band { levels: [9, 9], total_size: 0.999, encode: 1.0, decode: 0.95 },
 ];
 /// The most for any one input, beside libzstd at the same level.
 const ONE_SIZE: f64 = 1.01;
@@ -64,7 +72,7 @@ fn check(band: &Band, inputs: &[Input]) -> Vec<(String, f64, bool)> {
     all
 }
 
-pub fn run(mut inputs: Vec<Input>) -> Result<()> {
+pub fn run(mut inputs: Vec<Input>, bands: &[Band]) -> Result<()> {
     inputs.push(Input::bell_bf16());
     let holds = |band: &Band| {
         let figures = check(band, &inputs);
@@ -74,7 +82,7 @@ pub fn run(mut inputs: Vec<Input>) -> Result<()> {
         println!("level {:2}: {}", band.levels[1], shown.collect::<Vec<_>>().join(", "));
         figures.iter().all(|&(.., ok)| ok)
     };
-    match BANDS.iter().find(|band| !(0..ATTEMPTS).any(|_| holds(band))) {
+    match bands.iter().find(|band| !(0..ATTEMPTS).any(|_| holds(band))) {
         Some(band) => Err(format!("the guard failed at level {}", band.levels[1]).into()),
         None => Ok(()),
     }

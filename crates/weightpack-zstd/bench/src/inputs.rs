@@ -18,7 +18,7 @@ pub struct Input {
 }
 
 impl Input {
-    fn new(name: &str, messages: Vec<Vec<u8>>) -> Self {
+    pub fn new(name: &str, messages: Vec<Vec<u8>>) -> Self {
         Self { name: name.into(), messages, dictionary: Vec::new(), original: None }
     }
 
@@ -52,8 +52,8 @@ impl Input {
     }
 }
 
-/// The corpus, z000033, and messages with and without a dictionary.
-pub fn standard(folder: &Path) -> Result<Vec<Input>> {
+/// The public corpus: real files, z000033, and messages with and without a dictionary.
+pub fn corpus(folder: &Path) -> Result<Vec<Input>> {
     let read = |name: &str| {
         fs::read(folder.join(name)).map_err(|error| format!("{}: {error}", folder.join(name).display()))
     };
