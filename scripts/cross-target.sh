@@ -4,7 +4,6 @@
 #     scripts/cross-target.sh x86_64-unknown-linux-musl build --release
 #     scripts/cross-target.sh aarch64-unknown-linux-gnu test -p weightpack-zstd     # under QEMU
 #     scripts/cross-target.sh aarch64-apple-darwin clippy -p weightpack-cli         # macOS and Windows: types only
-#     scripts/cross-target.sh aarch64-unknown-linux-gnu set-up                      # runs nothing
 #
 # The standard library comes from rustup if it can. If not, it is built once from conda-forge's rust-src and
 # kept in ~/.cache/weightpack. A missing C compiler or emulator is installed with apt-get.
@@ -32,6 +31,11 @@ need() {
     local apt=(apt-get -qq -o DPkg::Lock::Timeout=300)
     "${apt[@]}" update >&2
     DEBIAN_FRONTEND=noninteractive "${apt[@]}" install -y --no-install-recommends "${@:2}" >&2
+}
+
+# A setting for ring's library takes the place of its build script, which would compile C.
+ring_without_c() {
+    echo "target.$target.ring_core_$(cargo pkgid ring | sed 's/.*@//; s/\./_/g')_.rustc-link-lib=[]"
 }
 
 # What rustup's musl target ships beside the standard library: musl itself, start files and an unwinder.
@@ -78,7 +82,12 @@ x86_64-unknown-linux-musl)
     export "CC_$name=musl-gcc"
     ;;
 aarch64-unknown-linux-gnu)
-    need aarch64-linux-gnu-gcc gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+    if [[ $command =~ ^(check|clippy)$ ]]; then
+        # Types alone need no C compiler.
+        set -- --config "$(ring_without_c)" "$@"
+    else
+        need aarch64-linux-gnu-gcc gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+    fi
     export "CARGO_TARGET_${name^^}_LINKER=aarch64-linux-gnu-gcc"
     if [[ $command =~ ^(run|test|bench)$ ]]; then
         need qemu-aarch64 qemu-user
@@ -91,9 +100,7 @@ aarch64-unknown-linux-gnu)
         exit 2
     fi
     [[ -d $(rustc --print sysroot)/lib/rustlib/$target ]] || rustup target add "$target"
-    # ring's C needs the SDK too. A setting for its library takes the place of its build script.
-    ring=$(cargo pkgid ring | sed 's/.*@//; s/\./_/g')
-    set -- --config "target.$target.ring_core_${ring}_.rustc-link-lib=[]" "$@"
+    set -- --config "$(ring_without_c)" "$@"
     ;;
 *)
     echo "$0: the target must be $host, x86_64-unknown-linux-musl, aarch64-unknown-linux-gnu, or macOS or MSVC" >&2
@@ -112,5 +119,4 @@ if [[ ! -d $(rustc --print sysroot)/lib/rustlib/$target ]]; then
         export RUSTFLAGS="${RUSTFLAGS:-} --sysroot=$sysroot" RUSTDOCFLAGS="${RUSTDOCFLAGS:-} --sysroot=$sysroot"
     fi
 fi
-[[ $command != set-up ]] || exit 0
 exec cargo "$command" --target "$target" "$@"

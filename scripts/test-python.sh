@@ -22,10 +22,6 @@ fi
 [ "${1:-}" != --set-up-only ] || exit 0
 export PATH=$main/bin:$PATH
 
-ruff check .
-ruff format --check .
-mypy
-
 cargo build --quiet --locked --workspace --all-features --all-targets
 wheel_around "${CARGO_TARGET_DIR:-target}/debug/libweightpack_native.so" .cache/wheel
 pip install -q --force-reinstall .cache/wheel/*.whl
@@ -37,4 +33,11 @@ if [ "${WEIGHTPACK_TEST_VLLM:-}" = 1 ]; then
     "$WEIGHTPACK_VLLM_PYTHON" -m pip install -q --no-compile vllm
     "$WEIGHTPACK_VLLM_PYTHON" -m pip install -q --force-reinstall .cache/wheel/*.whl
 fi
-pytest -q "$@"
+
+(ruff check . && ruff format --check . && mypy) >.cache/python-lints.log 2>&1 &
+lints=$! status=0
+# PyTorch's idle threads would spin, on cores that other tests need.
+OMP_WAIT_POLICY=PASSIVE pytest -q "$@" || status=$?
+wait $lints || status=$?
+cat .cache/python-lints.log
+exit $status
