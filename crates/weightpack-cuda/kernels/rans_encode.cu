@@ -12,7 +12,7 @@ struct Job {
     u64 source, out;
     u32 len, width;
     u32 start, payload_len;
-    u64 witness;
+    u64 checksum;
 };
 
 struct alignas(16) Scratch {
@@ -22,7 +22,7 @@ struct alignas(16) Scratch {
 
 struct Totals {
     u32 words[MOST_BLOCKS], patches[MOST_BLOCKS];
-    u64 witnesses[MOST_BLOCKS];
+    u64 checksums[MOST_BLOCKS];
     u32 overflowed;
 };
 
@@ -45,7 +45,7 @@ struct BlockEncoder {
     u32 pending_end, next = pending_end;  // byte offsets in `pending_words`
     u32 words_start = WORD_ROOM, patches_start = PATCH_ROOM;
     u32 lower_lanes = lower_lanes_factor();
-    u64 witness = 0;
+    u64 checksum = 0;
 
     template <class T>
     static INLINE T& pending(u32 offset) {
@@ -86,7 +86,7 @@ struct BlockEncoder {
 #pragma unroll
             for (u32 i = 0; i < AT_ONCE; i++) {
                 const u32 row = first + i, word = words[i] ^ flip;
-                witness += u64(words[i]) * (2 * (index + row * LANES) + 1);
+                checksum += u64(words[i]) * (2 * (index + row * LANES) + 1);
                 // A key below the base borrows from its neighbour, but then the row is done again anyway.
                 const u32 keys = (word >> split.shift & key_mask) - base;
                 if ((keys & ~(31 * SPREAD)) | (word & low_mask)) misfit_rows |= 1u << row;
@@ -256,12 +256,12 @@ INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* 
         u32* states = reinterpret_cast<u32*>(out + fixed + block * (states_len + BLOCK_GROUPS * raw_rows * 128));
         const bool fits = encoder.encode(reinterpret_cast<const u32*>(source), block * BLOCK_GROUPS * GROUP_LEN / 4,
                                          min(BLOCK_GROUPS, groups - block * BLOCK_GROUPS), states);
-        const u64 witness = warp_sum(encoder.witness);
+        const u64 checksum = warp_sum(encoder.checksum);
         if (lane == 0) {
             if (!fits) atomicOr(&totals.overflowed, 1);
             totals.words[block] = encoder.word_count();
             totals.patches[block] = PATCH_ROOM - encoder.patches_start;
-            totals.witnesses[block] = witness;
+            totals.checksums[block] = checksum;
         }
     }
     __syncthreads();
@@ -281,8 +281,11 @@ INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* 
         if (lane == 0 && directory % 2) front[streams - 1] = 0;
         if (end + lane < front_len) front[end + lane] = 0;
         warp_copy(out + fixed + fixed_len, source + len - tail, tail);
-        const u64 witness = warp_sum(lane < blocks ? totals.witnesses[lane] : 0);
-        if (lane == 0) job.start = fixed - front_len, job.payload_len = front_len + fixed_len + tail, job.witness = witness;
+        // The tail is in no group, so its bytes join the checksum here, each at its place in its word.
+        u64 checksum = lane < blocks ? totals.checksums[lane] : 0;
+        for (u32 at = len - tail + lane; at < len; at += LANES) checksum += (u64(source[at]) << 8 * (at % 4)) * (at / 4 * 2 + 1);
+        checksum = warp_sum(checksum);
+        if (lane == 0) job.start = fixed - front_len, job.payload_len = front_len + fixed_len + tail, job.checksum = checksum;
     }
     for (u32 block = warp; block < blocks; block += WARPS) {
         const u32 word_count = totals.words[block], patch_count = totals.patches[block];

@@ -167,7 +167,7 @@ fn what_the_gpu_encodes_is_valid_and_about_as_small() {
             let payloads = slot.finish().unwrap();
             assert!(payloads[0].is_none());
             for (data, payload) in data.iter().zip(&payloads) {
-                let Some(rans::Payload { bytes, witness }) = payload else { continue };
+                let Some(rans::Payload { bytes, source_checksum }) = payload else { continue };
                 let bytes = bytes.to_vec().unwrap();
                 assert!(
                     reference::chunk(&bytes, data.len()).as_ref() == Some(data),
@@ -175,8 +175,13 @@ fn what_the_gpu_encodes_is_valid_and_about_as_small() {
                     data.len(),
                     kind.0
                 );
-                assert!(bytes.len() < data.len() && witness.confirms(data));
-                assert!(!witness.confirms(&[&[!data[0]], &data[1..]].concat()));
+                assert!(bytes.len() < data.len() && source_checksum.confirms(data));
+                // The last values are in no whole group, unless their count is a multiple of 1,024.
+                for changed in [0, data.len() - 5, data.len() - 1] {
+                    let mut other = data.clone();
+                    other[changed] ^= 1;
+                    assert!(!source_checksum.confirms(&other));
+                }
             }
             let Some(payload) = payloads[3] else {
                 declined.push(kind.0);

@@ -46,7 +46,7 @@ pub use dtype::Dtype;
 pub use error::printable;
 pub use error::{Error, ErrorKind, Hint};
 pub use io::{HostBuffer, Source};
-pub use load::{GpuLoader, Stats, apply, load, load_into};
+pub use load::{GpuLoader, Stats, apply, check_stored, load, load_into};
 pub use options::{Codec, Device, Options};
 pub use pack::{Contents, TensorData, pack};
 pub use progress::Progress;

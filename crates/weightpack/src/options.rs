@@ -10,7 +10,7 @@ use crate::{Checkpoint, Error, ErrorKind, Isa, Progress, Result};
 const MAX_DEFAULT_THREADS: usize = 48;
 
 /// A connection is slow to start and limited in speed, so each carries much and there are many.
-const DISTANT: Pace = Pace { threads: 24, batch_len: 4 << 20 };
+const REMOTE: Pace = Pace { threads: 24, batch_len: 4 << 20 };
 
 /// How chunks are compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -197,11 +197,11 @@ impl Options {
 
     /// How to share out this many bytes. `batch_len` is the best for a source that is close by.
     pub(crate) fn pace(&self, is_remote: bool, batch_len: usize, bytes: u64) -> Pace {
-        let batch_len = if is_remote { DISTANT.batch_len } else { batch_len };
+        let batch_len = if is_remote { REMOTE.batch_len } else { batch_len };
         let batches = bytes.div_ceil(batch_len as u64) as usize;
         let threads = match self.threads {
             _ if batches <= 1 => 1,
-            0 if is_remote => DISTANT.threads,
+            0 if is_remote => REMOTE.threads,
             0 => std::thread::available_parallelism().map_or(1, usize::from).min(MAX_DEFAULT_THREADS),
             threads => threads,
         };

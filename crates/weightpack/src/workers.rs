@@ -44,7 +44,8 @@ pub(crate) fn run<I: Iterator + Send>(
         }
         work();
     });
-    queue.0.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop)
+    queue.0.into_inner().unwrap_or_else(PoisonError::into_inner)?;
+    Ok(())
 }
 
 /// Like [`run`], for jobs whose results must be used in order. Each thread keeps a `Work`: `prepare` does a job
@@ -57,28 +58,40 @@ pub(crate) fn run_in_order<Job, Work, Shared: Send>(
     prepare: impl Fn(&mut Work, Job) -> Result<()> + Sync,
     finish: impl Fn(&mut Shared, &mut Work) -> Result<()> + Sync,
 ) -> Result<Shared> {
-    let turns = Turns { state: Mutex::new((Some(0), shared)), changed: Condvar::new() };
+    let turns = Turns { state: Mutex::new(Turn { next: Some(0), shared }), changed: Condvar::new() };
     run(threads, jobs.enumerate(), |jobs| {
-        let (mut work, guard) = (start(), EndTurns(&turns));
+        let mut work = start();
+        let on_failure = EndTurns(&turns);
         for (number, job) in jobs {
             prepare(&mut work, job)?;
-            let is_early = |(next, _): &mut (Option<usize>, Shared)| next.is_some_and(|next| next != number);
-            let state = turns.changed.wait_while(lock(&turns.state), is_early);
-            let (Some(next), shared) = &mut *state.unwrap_or_else(PoisonError::into_inner) else { break };
-            finish(shared, &mut work)?;
-            *next += 1;
+            let is_early = |turn: &mut Turn<Shared>| turn.next.is_some_and(|next| next != number);
+            let mut turn = turns
+                .changed
+                .wait_while(lock(&turns.state), is_early)
+                .unwrap_or_else(PoisonError::into_inner);
+            if turn.next.is_none() {
+                break;
+            }
+            finish(&mut turn.shared, &mut work)?;
+            turn.next = Some(number + 1);
+            drop(turn);
             turns.changed.notify_all();
         }
-        std::mem::forget(guard);
+        std::mem::forget(on_failure);
         Ok(())
     })?;
-    Ok(turns.state.into_inner().unwrap_or_else(PoisonError::into_inner).1)
+    Ok(turns.state.into_inner().unwrap_or_else(PoisonError::into_inner).shared)
 }
 
 struct Turns<T> {
-    /// The next job's number, or `None` once a thread has failed and its turn will never come.
-    state: Mutex<(Option<usize>, T)>,
+    state: Mutex<Turn<T>>,
     changed: Condvar,
+}
+
+struct Turn<T> {
+    /// The next job's number, or `None` once a thread has failed and its turn will never come.
+    next: Option<usize>,
+    shared: T,
 }
 
 /// Releases the waiting threads when one fails or panics.
@@ -86,7 +99,54 @@ struct EndTurns<'a, T>(&'a Turns<T>);
 
 impl<T> Drop for EndTurns<'_, T> {
     fn drop(&mut self) {
-        lock(&self.0.state).0 = None;
+        lock(&self.0.state).next = None;
         self.0.changed.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    /// Runs 200 jobs on 4 threads, and collects their numbers as they finish.
+    fn in_order(prepare: impl Fn(usize) -> Result<()> + Sync) -> Result<Vec<usize>> {
+        let prepare = |held: &mut usize, job| {
+            *held = job;
+            thread::yield_now();
+            prepare(job)
+        };
+        let finish = |finished: &mut Vec<usize>, held: &mut usize| {
+            finished.push(*held);
+            Ok(())
+        };
+        run_in_order(4, 0..200, Vec::new(), || 0, prepare, finish)
+    }
+
+    #[test]
+    fn jobs_finish_in_order() {
+        assert_eq!(in_order(|_| Ok(())).unwrap(), Vec::from_iter(0..200));
+    }
+
+    #[test]
+    fn a_failure_releases_the_threads_that_wait_for_its_turn() {
+        let result = in_order(|job| if job == 7 { Err(Error::corrupt("seven")) } else { Ok(()) });
+        assert!(result.unwrap_err().to_string().contains("seven"));
+    }
+
+    #[test]
+    #[should_panic]
+    fn a_panic_releases_them_too() {
+        let _ = in_order(|job| if job == 7 { panic!("seven") } else { Ok(()) });
+    }
+
+    #[test]
+    fn an_endless_queue_stops_at_the_first_error() {
+        let result = run(4, 0u64.., |mut jobs| {
+            jobs.try_for_each(
+                |job| if job == 50 { Err(Error::new(ErrorKind::Cancelled, "")) } else { Ok(()) },
+            )
+        });
+        assert_eq!(result.unwrap_err().kind(), ErrorKind::Cancelled);
     }
 }

@@ -24,7 +24,7 @@ struct Job {
     /// The kernel fills in the rest.
     start: u32,
     payload_len: u32,
-    witness: u64,
+    checksum: u64,
 }
 
 /// The encode kernel, loaded on one GPU. Every decoder reads its payloads, though they are not the same bytes
@@ -40,23 +40,29 @@ pub struct Payload<'a> {
     /// Its bytes.
     pub bytes: DeviceSlice<'a>,
     /// A sum over the values that were encoded.
-    pub witness: Witness,
+    pub source_checksum: SourceChecksum,
 }
 
-/// A cheap checksum by which the host can confirm a payload without fetching its source.
+/// A cheap checksum of all of a chunk's bytes, by which the host can confirm a payload without fetching its source.
+///
+/// It is the sum of the chunk's 32-bit words, each times an odd number that grows with its place.
 #[derive(Clone, Copy, Debug)]
-pub struct Witness {
+pub struct SourceChecksum {
     sum: u64,
-    covered: usize,
+    len: usize,
 }
 
-impl Witness {
+impl SourceChecksum {
     /// Whether these bytes can be the chunk that the GPU read.
     pub fn confirms(self, decoded: &[u8]) -> bool {
-        let Some(covered) = decoded.get(..self.covered) else { return false };
-        let words = covered.as_chunks().0.iter().map(|&word| u64::from(u32::from_le_bytes(word)));
-        let terms = words.enumerate().map(|(index, word)| word * u64::from(2 * index as u32 + 1));
-        terms.fold(0, u64::wrapping_add) == self.sum
+        let term = |index: usize, word: [u8; 4]| {
+            u64::from(u32::from_le_bytes(word)) * u64::from(2 * index as u32 + 1)
+        };
+        let (words, rest) = decoded.as_chunks();
+        let mut last = [0; 4];
+        last[..rest.len()].copy_from_slice(rest);
+        let terms = words.iter().enumerate().map(|(index, &word)| term(index, word));
+        decoded.len() == self.len && terms.fold(term(words.len(), last), u64::wrapping_add) == self.sum
     }
 }
 
@@ -159,11 +165,7 @@ impl EncodeSlot {
         let payload = |job: &Job| {
             let bytes =
                 self.out.slice(job.out as usize + job.start as usize..).slice(..job.payload_len as usize);
-            let group_len = GROUP * job.width as usize;
-            Payload {
-                bytes,
-                witness: Witness { sum: job.witness, covered: job.len as usize / group_len * group_len },
-            }
+            Payload { bytes, source_checksum: SourceChecksum { sum: job.checksum, len: job.len as usize } }
         };
         Ok(jobs.iter().map(|job| (job.payload_len > 0).then(|| payload(job))).collect())
     }

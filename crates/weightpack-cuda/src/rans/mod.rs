@@ -19,7 +19,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use batch::Batch;
 pub use bundle::Bundle;
-pub use encoder::{EncodeSlot, Encoder, Payload, Witness};
+pub use encoder::{EncodeSlot, Encoder, Payload, SourceChecksum};
 pub use image::{Form, Piece, Run};
 pub use multiply::{Multiplier, Product};
 pub use prefetch::Prefetcher;

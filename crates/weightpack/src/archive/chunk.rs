@@ -50,9 +50,13 @@ impl ChunkCodec {
                 out.copy_from_slice(payload);
                 out.len()
             }
-            Self::Rans => Chunk::parse(payload, out.len())?.decode(isa, out).map(|()| out.len())?,
+            Self::Rans => {
+                Chunk::parse(payload, out.len())?.decode(isa, out)?;
+                out.len()
+            }
             Self::Filtered => {
-                Filtered::parse(payload, out.len())?.decode(isa, base, out).map(|()| out.len())?
+                Filtered::parse(payload, out.len())?.decode(isa, base, out)?;
+                out.len()
             }
             Self::Zstd => weightpack_zstd::decompress_into(payload, out).map_err(Error::corrupt)?,
             Self::Lz4 => lz4_flex::block::decompress_into(payload, out).map_err(Error::corrupt)?,

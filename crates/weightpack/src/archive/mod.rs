@@ -11,4 +11,4 @@ pub(crate) use chunk::{ChunkCodec, Entry, PAYLOAD_ALIGNMENT, checksum};
 pub(crate) use index::{ENTRY_LEN, Index, MAGIC, MAX_CHUNK_LEN, VERSION, source_hash};
 pub use sections::Loss;
 pub(crate) use sections::{Link, Links};
-pub(crate) use writer::Writer;
+pub(crate) use writer::{NewChunk, Writer};

@@ -7,6 +7,19 @@ use super::sections::{BASE_TAG, LOSS_TAG};
 use super::{ChunkCodec, Index, Links, Loss, MAGIC, VERSION, checksum, source_hash};
 use crate::Result;
 
+/// A chunk to be written.
+pub(crate) struct NewChunk<'a> {
+    /// The length of what it decodes to.
+    pub(crate) len: usize,
+    /// The checksum of what it decodes to.
+    pub(crate) hash: u64,
+    pub(crate) codec: ChunkCodec,
+    pub(crate) payload_len: usize,
+    /// The payload with its padding.
+    pub(crate) padded: &'a [u8],
+    pub(crate) padded_checksum: u64,
+}
+
 pub(crate) struct Writer<W: Write> {
     sink: BufWriter<W>,
     /// Where the archive starts in the sink.
@@ -23,8 +36,14 @@ impl<W: Write + Seek> Writer<W> {
         let origin = sink.stream_position()?;
         let mut sink = BufWriter::with_capacity(64 << 10, sink);
         sink.write_all(&[0; Index::HEADER_LEN])?;
-        let (entries, chunk_hashes) = Default::default();
-        Ok(Self { sink, origin, file_len: Index::HEADER_LEN as u64, source_len: 0, entries, chunk_hashes })
+        Ok(Self {
+            sink,
+            origin,
+            file_len: Index::HEADER_LEN as u64,
+            source_len: 0,
+            entries: Vec::new(),
+            chunk_hashes: Vec::new(),
+        })
     }
 
     /// The number that the next chunk gets.
@@ -32,25 +51,18 @@ impl<W: Write + Seek> Writer<W> {
         self.chunk_hashes.len()
     }
 
-    /// Adds a chunk of `len` bytes whose checksum is `hash`.
-    pub(crate) fn add(
-        &mut self,
-        (len, hash): (usize, u64),
-        codec: ChunkCodec,
-        payload_len: usize,
-        padded: &[u8],
-        padded_checksum: u64,
-    ) -> io::Result<()> {
-        self.add_entry(codec as u8, (len, hash), payload_len, padded_checksum);
-        self.file_len += padded.len() as u64;
-        self.sink.write_all(padded)
+    pub(crate) fn add(&mut self, chunk: NewChunk<'_>) -> io::Result<()> {
+        self.add_entry(chunk.codec as u8, chunk.len, chunk.hash, chunk.payload_len, chunk.padded_checksum);
+        self.file_len += chunk.padded.len() as u64;
+        self.sink.write_all(chunk.padded)
     }
 
     pub(crate) fn add_duplicate(&mut self, len: usize, original: usize) {
-        self.add_entry(DUPLICATE, (len, self.chunk_hashes[original]), 0, original as u64);
+        self.add_entry(DUPLICATE, len, self.chunk_hashes[original], 0, original as u64);
     }
 
-    fn add_entry(&mut self, codec: u8, (len, hash): (usize, u64), payload_len: usize, last: u64) {
+    /// `last` is the entry's last field: the payload's checksum, or the number of a duplicate's original.
+    fn add_entry(&mut self, codec: u8, len: usize, hash: u64, payload_len: usize, last: u64) {
         self.entries.push(codec);
         self.entries.extend((len as u32).to_le_bytes());
         self.entries.extend((payload_len as u32).to_le_bytes());
@@ -61,10 +73,15 @@ impl<W: Write + Seek> Writer<W> {
 
     /// Writes the index and the header, and returns the archive's length.
     pub(crate) fn finish(mut self, base: &Links, loss: Option<Loss>) -> Result<u64> {
-        let base = (!base.links.is_empty()).then(|| (BASE_TAG, base.to_bytes()));
-        let sections = [Some((CHUNKS_TAG, self.entries)), base, loss.map(|loss| (LOSS_TAG, loss.to_bytes()))];
+        let mut sections = vec![(CHUNKS_TAG, self.entries)];
+        if !base.links.is_empty() {
+            sections.push((BASE_TAG, base.to_bytes()));
+        }
+        if let Some(loss) = loss {
+            sections.push((LOSS_TAG, loss.to_bytes()));
+        }
         let mut index = Vec::new();
-        for (tag, body) in sections.into_iter().flatten() {
+        for (tag, body) in sections {
             index.extend([&tag[..], &(body.len() as u64).to_le_bytes(), &body].concat());
         }
         Index::check_len(index.len() as u64)?;

@@ -1,5 +1,7 @@
 //! Loading into host memory. Nothing here touches the CUDA driver.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 
@@ -17,7 +19,7 @@ use crate::workers::{self, lock};
 use crate::{HostBuffer, Options, Result, Stats, Tensor};
 
 /// The largest chunk fits, and a batch is still in the core's cache when it is decoded.
-const STAGING: usize = 1 << 20;
+pub(super) const STAGING: usize = 1 << 20;
 
 /// Loads tensors into new host buffers, in the order given.
 pub fn load<'a>(
@@ -41,7 +43,7 @@ pub fn load_into<'a>(
     pairs: impl IntoIterator<Item = (&'a Tensor, &'a mut [u8])>,
     options: &Options,
 ) -> Result<Stats> {
-    run(Routes::new(pairs)?, BaseLocation::InOptions, options)
+    options.progress.scope(|| run(Routes::new(pairs)?, BaseLocation::InOptions, options))
 }
 
 /// As [`load_into`], where each slice already holds the tensor's [base](Tensor::base), if it has one. A wrong base is
@@ -50,7 +52,7 @@ pub fn apply<'a>(
     pairs: impl IntoIterator<Item = (&'a Tensor, &'a mut [u8])>,
     options: &Options,
 ) -> Result<Stats> {
-    run(Routes::new(pairs)?, BaseLocation::InTargets, options)
+    options.progress.scope(|| run(Routes::new(pairs)?, BaseLocation::InTargets, options))
 }
 
 fn run(routes: Routes<'_, &mut [u8]>, base: BaseLocation, options: &Options) -> Result<Stats> {
@@ -106,28 +108,43 @@ pub(super) fn load_content(
     Ok(*lock(&total))
 }
 
-/// Decodes all of an archive, and hands over its chunks, each with its offset in the source, in any order.
-pub(super) fn for_each_chunk(
+/// A chunk that has passed its checksum, and decoded.
+pub(crate) struct DecodedChunk<'a> {
+    /// Where it starts in the archive's source.
+    pub(crate) start: u64,
+    pub(crate) codec: ChunkCodec,
+    pub(crate) payload: &'a [u8],
+    pub(crate) bytes: &'a [u8],
+}
+
+/// Decodes the chunks that hold a range of an archive's source, in batches, on several threads. Each batch gets a new
+/// `T`, to which `add` adds its chunks in order. Those come back in order too.
+pub(crate) fn fold_chunks<T: Default + Send>(
     store: &Store<'_>,
+    range: Range<u64>,
     options: &Options,
-    take: impl Fn(u64, &[u8]) -> Result<()> + Sync,
-) -> Result<()> {
-    let plan =
-        Plan::new(vec![Request { store, start: 0, target: store.len() as usize }], options, STAGING, 0);
-    workers::run(plan.pace.threads, plan, |batches| {
+    add: impl Fn(&mut T, DecodedChunk<'_>) -> Result<()> + Sync,
+) -> Result<Vec<T>> {
+    let request = Request { store, start: range.start, target: (range.end - range.start) as usize };
+    let plan = Plan::new(vec![request], options, STAGING, 0);
+    let done = Mutex::new(BTreeMap::new());
+    workers::run(plan.pace.threads, plan.enumerate(), |batches| {
         let mut worker = Worker::new(BaseLocation::InOptions, options);
-        for batch in batches {
+        for (number, batch) in batches {
             worker.stage(&batch)?;
+            let mut folded = T::default();
             for item in &batch.items {
                 let chunk = worker
                     .decode(store, item)
                     .map_err(|error| store.name_tensor_at(error, item.position()))?;
-                take(item.span.range().start, chunk)?;
+                add(&mut folded, chunk)?;
             }
+            lock(&done).insert(number, folded);
             options.progress.advance(batch.output)?;
         }
         Ok(())
-    })
+    })?;
+    Ok(std::mem::take(&mut *lock(&done)).into_values().collect())
 }
 
 struct Worker<'o> {
@@ -165,14 +182,17 @@ impl<'o> Worker<'o> {
         Ok(())
     }
 
-    fn decode<T>(&mut self, store: &Store<'_>, item: &Item<'_, T>) -> Result<&[u8]> {
+    fn decode<T>(&mut self, store: &Store<'_>, item: &Item<'_, T>) -> Result<DecodedChunk<'_>> {
         let payload = item.payload(&self.staging)?;
-        if item.span.codec() == ChunkCodec::Stored {
-            return Ok(payload);
-        }
-        let chunk = grow_to(&mut self.chunk, item.span.len());
-        decode(store, item.span, payload, chunk, BaseLocation::InOptions, self.options)?;
-        Ok(chunk)
+        let codec = item.span.codec();
+        let bytes = if codec == ChunkCodec::Stored {
+            payload
+        } else {
+            let chunk = grow_to(&mut self.chunk, item.span.len());
+            decode(store, item.span, payload, chunk, BaseLocation::InOptions, self.options)?;
+            chunk
+        };
+        Ok(DecodedChunk { start: item.span.range().start, codec, payload, bytes })
     }
 
     fn fill(&mut self, batch: &mut Batch<'_, &mut [u8]>) -> Result<()> {
@@ -212,7 +232,7 @@ impl<'o> Worker<'o> {
         }
         let chunk = self.decode(store, item)?;
         for (at, target) in &mut item.pieces {
-            target.copy_from_slice(&chunk[*at..][..target.len()]);
+            target.copy_from_slice(&chunk.bytes[*at..][..target.len()]);
         }
         Ok(())
     }

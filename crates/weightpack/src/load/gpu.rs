@@ -117,12 +117,14 @@ impl GpuLoader {
         let Routes { content, frames, views, hct, totals } = routes;
         options.progress.expect(totals.bytes);
         let mut stats = Stats { tensors: totals.tensors, ..Stats::default() };
-        // The content comes first, so that a wrong base is refused before anything is written.
-        stats.add_bytes(&self.load_content(content, base, after, options)?);
-        stats.add_bytes(&hct::load_on_gpu(self.gpu(), &self.hct, hct, after, options)?);
-        stats.add_bytes(&frames::load_on_gpu(self, frames, after, options)?);
-        stats.add_bytes(&views::load_on_gpu(self.gpu(), views, after, options)?);
-        totals.check_unchanged()?;
+        options.progress.scope(|| {
+            // The content comes first, so that a wrong base is refused before anything is written.
+            stats.add_bytes(&self.load_content(content, base, after, options)?);
+            stats.add_bytes(&hct::load_on_gpu(self.gpu(), &self.hct, hct, after, options)?);
+            stats.add_bytes(&frames::load_on_gpu(self, frames, after, options)?);
+            stats.add_bytes(&views::load_on_gpu(self.gpu(), views, after, options)?);
+            totals.check_unchanged()
+        })?;
         Ok(Stats { elapsed: started.elapsed(), ..stats })
     }
 

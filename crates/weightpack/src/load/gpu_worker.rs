@@ -82,7 +82,7 @@ impl InFlight<'_> {
 pub(super) struct Worker<'a> {
     loader: &'a GpuLoader,
     after: Option<&'a Event>,
-    /// A distant source has larger slots than usual. The network is so much slower than the GPU that a thread then
+    /// A remote source has larger slots than usual. The network is so much slower than the GPU that a thread then
     /// needs only one, and none is kept for the next load.
     slot_len: usize,
     /// At most two, the older first.

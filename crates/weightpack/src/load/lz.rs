@@ -13,7 +13,7 @@ use crate::{Error, Result};
 
 /// It holds two of the largest chunks.
 const SPARE_LEN: usize = 2 << 20;
-/// Enough for a whole batch from a source that is close by. A distant one has more threads, and gets the least.
+/// Enough for a whole batch from a source that is close by. A remote one has more threads, and gets the least.
 const SCRATCH_LIMIT: usize = 6 << 20;
 
 /// What a loader keeps for these chunks. It takes nothing from the GPU until one comes.

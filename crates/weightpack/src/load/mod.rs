@@ -1,6 +1,7 @@
 //! Loading: each request is routed by its tensor's storage. Those for a file's content are cut into batches, and each
 //! thread reads, checks and decodes whole batches.
 
+mod check;
 mod cpu;
 mod frames;
 mod gpu;
@@ -15,6 +16,8 @@ mod stats;
 pub(crate) mod unpack;
 mod views;
 
+pub use check::check_stored;
+pub(crate) use cpu::{DecodedChunk, fold_chunks};
 pub use cpu::{apply, load, load_into};
 pub use gpu::GpuLoader;
 pub use stats::Stats;

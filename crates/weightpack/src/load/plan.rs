@@ -249,3 +249,43 @@ impl<'a, T: Target> Plan<'a, T> {
         Span::Plain { start, len: (end.min(limit) - start) as usize }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    const CAPACITY: usize = 1 << 20;
+
+    /// The reads of each batch, as ranges of the file, for requests of these ranges of a plain file.
+    fn reads_for(ranges: &[Range<u64>]) -> Vec<Vec<Range<u64>>> {
+        let store = Store::plain(Path::new("plain"), vec![0; 4 * CAPACITY]).unwrap();
+        let request = |range: &Range<u64>| Request {
+            store: &store,
+            start: range.start,
+            target: (range.end - range.start) as usize,
+        };
+        let batches =
+            Vec::from_iter(Plan::new(ranges.iter().map(request).collect(), &Options::new(), CAPACITY, 0));
+        let wanted: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+        assert_eq!(batches.iter().map(|batch| batch.output as u64).sum::<u64>(), wanted);
+        assert!(batches.iter().all(|batch| batch.staged <= CAPACITY));
+        let in_file = |read: &Read| read.offset..read.offset + read.staged.len() as u64;
+        batches.iter().map(|batch| batch.reads.iter().map(in_file).collect()).collect()
+    }
+
+    #[test]
+    fn requests_are_sorted_and_share_a_read_across_a_short_gap_only() {
+        let far = 300 + MAX_GAP + 1;
+        assert_eq!(reads_for(&[far..far + 10, 200..300, 0..100, 50..60, 7..7]), [[0..300, far..far + 10]]);
+    }
+
+    #[test]
+    fn a_long_request_fills_whole_batches() {
+        let full = CAPACITY as u64;
+        let reads = reads_for(&[5..full, full..2 * full + 100]);
+        assert_eq!(reads.len(), 3);
+        assert_eq!(reads.concat(), [5..full + 5, full + 5..2 * full + 5, 2 * full + 5..2 * full + 100]);
+    }
+}

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::cpu::for_each_chunk;
+use super::cpu::fold_chunks;
 use super::route::{BaseLocation, Request};
 use crate::archive::{Entry, Index, checksum, source_hash};
 use crate::checkpoint::base;
@@ -133,7 +133,10 @@ impl<'a> Unpacker<'a> {
             write(offset, bytes)
         };
         match &self.loader {
-            None => for_each_chunk(store, self.options, take),
+            None => {
+                fold_chunks(store, 0..store.len(), self.options, |(), chunk| take(chunk.start, chunk.bytes))
+                    .map(drop)
+            }
             Some(loader) => self.through_gpu(loader, store, index, take),
         }
         .in_file(&store.name)?;

@@ -1,6 +1,7 @@
 //! Copying a file's bytes as they are, with several reads in flight.
 
 use std::io::Write;
+use std::ops::Range;
 use std::path::Path;
 
 use crate::error::InFile;
@@ -13,19 +14,30 @@ pub(crate) fn copy_store(
     name: &Path,
     options: &Options,
 ) -> Result<Report> {
-    let pace = options.pace(store.is_remote(), 1 << 20, store.len());
-    let starts = (0..store.len()).step_by(pace.batch_len);
+    copy_range(store, 0..store.len(), output, name, options)?;
+    Ok(Report::of(store))
+}
+
+/// `name` is the output's, for errors.
+pub(super) fn copy_range(
+    store: &Store<'_>,
+    range: Range<u64>,
+    output: impl Write + Send,
+    name: &Path,
+    options: &Options,
+) -> Result<()> {
+    let pace = options.pace(store.is_remote(), 1 << 20, range.end - range.start);
     workers::run_in_order(
         pace.threads,
-        starts,
+        range.clone().step_by(pace.batch_len),
         output,
         Vec::new,
         |bytes, start| {
-            bytes.resize(pace.batch_len.min((store.len() - start) as usize), 0);
+            bytes.resize(pace.batch_len.min((range.end - start) as usize), 0);
             store.read_at(start, bytes)?;
             options.progress.advance(bytes.len())
         },
         |output, bytes| output.write_all(bytes).in_file(name),
     )?;
-    Ok(Report::of(store))
+    Ok(())
 }

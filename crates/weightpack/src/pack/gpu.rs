@@ -1,62 +1,59 @@
-//! Encoding the chunks of tensors that are in GPU memory, so that only their payloads cross the bus.
+//! Encoding chunks that are in GPU memory, so that only their payloads cross the bus.
 
 use std::ops::Range;
 
-use weightpack_cuda::rans::{EncodeSlot, Encoder, Witness};
+use weightpack_cuda::rans::{EncodeSlot, Encoder, SourceChecksum};
 use weightpack_cuda::{DeviceSlice, PinnedBuffer};
 
-use super::cut::Cut;
 use crate::Result;
 
-/// What a thread takes at a time. A run passes that by less than one chunk.
-pub(super) const RUN_LEN: usize = 3 << 20;
-const SLOT_LEN: usize = 4 << 20;
-/// The sink takes one thread's output at a time, and this many keep it busy.
-pub(super) const MOST_THREADS: usize = 8;
-const MOST_CHUNKS: usize = 1024;
-
-/// The GPU's part in packing a source.
-pub(crate) struct GpuPart<'a> {
-    pub(crate) encoder: Encoder,
+/// The tensors of a source that are on a GPU.
+pub(crate) struct GpuSource<'a> {
+    pub(super) encoder: Encoder,
     /// Where these bytes of the source are on that GPU, if they are there in one piece.
-    pub(crate) locate: &'a (dyn Fn(&Range<u64>) -> Option<DeviceSlice<'a>> + Sync),
+    pub(super) locate: &'a (dyn Fn(&Range<u64>) -> Option<DeviceSlice<'a>> + Sync),
 }
 
-pub(super) struct GpuWorker<'a> {
-    part: &'a GpuPart<'a>,
+/// What one thread needs to encode batches of chunks on a GPU.
+#[derive(Debug)]
+pub(crate) struct GpuEncoder {
     slot: EncodeSlot,
     host: PinnedBuffer,
 }
 
-/// A payload from the GPU, which has yet to be confirmed.
-pub(super) type Draft<'a> = (&'a [u8], Witness);
+/// A chunk as it comes back from the GPU. `ChunkEncoder::accept` makes a confirmed payload of it.
+pub(crate) enum FromGpu<'a> {
+    Encoded {
+        payload: &'a [u8],
+        source_checksum: SourceChecksum,
+    },
+    /// The chunk's own bytes, which the kernel does not take or cannot shrink.
+    Declined(&'a [u8]),
+}
 
-impl<'a> GpuWorker<'a> {
-    pub(super) fn new(part: &'a GpuPart<'a>) -> Result<Self> {
-        Ok(Self {
-            part,
-            slot: part.encoder.slot(MOST_CHUNKS, SLOT_LEN)?,
-            host: part.encoder.gpu().allocate_pinned(SLOT_LEN)?,
-        })
+impl GpuEncoder {
+    /// Allocates for batches of up to this many chunks and bytes.
+    pub(crate) fn new(encoder: &Encoder, max_chunks: usize, max_len: usize) -> Result<Self> {
+        Ok(Self { slot: encoder.slot(max_chunks, max_len)?, host: encoder.gpu().allocate_pinned(max_len)? })
     }
 
-    /// For each cut, the GPU's payload if it made one.
-    pub(super) fn encode(&mut self, cuts: &[Cut]) -> Result<Vec<Option<Draft<'_>>>> {
-        let found = cuts
-            .iter()
-            .enumerate()
-            .filter_map(|(index, cut)| Some((index, ((self.part.locate)(&cut.range)?, cut.width?))));
-        let (indices, chunks): (Vec<_>, Vec<_>) = found.take(MOST_CHUNKS).unzip();
-        self.slot.submit(chunks)?;
-        let (mut places, mut end) = (vec![None; cuts.len()], 0);
-        for (index, payload) in indices.into_iter().zip(self.slot.finish()?) {
-            if let Some(payload) = payload {
-                self.host.receive(end, payload.bytes)?;
-                places[index] = Some((end..end + payload.bytes.len(), payload.witness));
-                end += payload.bytes.len();
-            }
+    /// Encodes chunks, each with the width of its values, and fetches the results.
+    pub(crate) fn encode(&mut self, chunks: &[(DeviceSlice<'_>, usize)]) -> Result<Vec<FromGpu<'_>>> {
+        self.slot.submit(chunks.iter().copied())?;
+        let mut fetched = Vec::new();
+        let mut end = 0;
+        for (&(source, _), payload) in chunks.iter().zip(self.slot.finish()?) {
+            let payload = payload.filter(|payload| payload.bytes.len() < source.len());
+            let bytes = payload.map_or(source, |payload| payload.bytes);
+            self.host.receive(end, bytes)?;
+            fetched.push((end..end + bytes.len(), payload.map(|payload| payload.source_checksum)));
+            end += bytes.len();
         }
-        let bytes = &*self.host.bytes()?;
-        Ok(places.into_iter().map(|place| place.map(|(range, witness)| (&bytes[range], witness))).collect())
+        let host = &*self.host.bytes()?;
+        let results = fetched.into_iter().map(|(range, checksum)| match checksum {
+            Some(source_checksum) => FromGpu::Encoded { payload: &host[range], source_checksum },
+            None => FromGpu::Declined(&host[range]),
+        });
+        Ok(results.collect())
     }
 }

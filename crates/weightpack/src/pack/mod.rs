@@ -1,33 +1,41 @@
 //! Packing: threads read and encode runs of chunks, and take turns to write them in order.
 
-mod archive;
-mod choose;
+mod builder;
 mod copy;
 mod cut;
+mod encoder;
+mod filter_choice;
 mod gpu;
+mod input;
 mod save;
-mod treatment;
 mod worker;
 
+use std::fmt::Display;
 use std::io::{Seek, Write};
 use std::path::Path;
 
-use archive::Archive;
+use builder::ArchiveBuilder;
 pub(crate) use copy::copy_store;
-pub(crate) use gpu::GpuPart;
+pub(crate) use encoder::ChunkEncoder;
+pub(crate) use gpu::GpuEncoder;
+use gpu::GpuSource;
+use input::{Input, SEGMENT_LEN};
 pub use save::{Contents, TensorData};
-use worker::{Job, Worker};
+use worker::{GPU_RUN_LEN, Job, Worker};
 
 use crate::archive::Index;
 use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::formats::{self, Layout};
+use crate::options::Pace;
 use crate::{Error, ErrorKind, Options, Report, Result, Source, workers};
 
 /// A thread takes chunks until it has this much.
 const RUN_LEN: usize = 1 << 20;
 /// A thread that filters holds several copies of a run, and more of them would pass the documented memory limit.
-const MOST_FILTERING_THREADS: usize = 16;
+const MAX_FILTERING_THREADS: usize = 16;
+/// With a GPU encoding, this many threads keep the sink busy, which takes one thread's output at a time.
+const MAX_GPU_THREADS: usize = 8;
 
 /// Writes an archive of any source into any sink. Errors and warnings use the name. The bytes depend only
 /// on the source and on how the options say to compress.
@@ -54,12 +62,12 @@ pub fn pack(
 ) -> Result<Report> {
     let store = Store::plain(name.as_ref(), source)?;
     options.progress.expect(store.len());
-    pack_store(&store, None, sink, name.as_ref(), options)
+    options.progress.scope(|| pack_store(&store, None, sink, name.as_ref(), options))
 }
 
 pub(crate) fn pack_store<'a>(
     store: &Store<'_>,
-    gpu: Option<&'a GpuPart<'a>>,
+    gpu: Option<&'a GpuSource<'a>>,
     sink: impl Write + Seek + Send,
     sink_name: &Path,
     options: &Options,
@@ -76,66 +84,91 @@ pub(crate) fn pack_store<'a>(
     };
     if let Some(mark) = lossy_mark {
         let cause = format_args!("its weights are lossy already, and stay marked so: {mark}");
-        warnings.push(Error::new(ErrorKind::BadArgument, cause).in_file(&store.name).to_string());
+        warnings.push(warning(store, cause).to_string());
     }
     // Other containers may have checksums of their own, which rounding would break.
     let bits = options.bits.filter(|_| is_safetensors);
-    let mut treatments = treatment::treatments(store, &regions, bits, options)?;
-    warnings.extend(treatment::drop_unfit_bases(&mut treatments)?);
-    let job = Job { store, regions: &regions, treatments: &treatments };
+    let mut choices = filter_choice::choose_filters(&regions, bits, options);
+    warnings.extend(filter_choice::drop_unusable_bases(&mut choices)?);
 
-    let mut pace = options.pace(store.is_remote(), gpu.map_or(RUN_LEN, |_| gpu::RUN_LEN), store.len());
-    pace.threads = gpu.map_or(pace.threads, |_| pace.threads.min(gpu::MOST_THREADS));
-    if options.has_filters() && options.threads == 0 {
-        pace.threads = pace.threads.min(MOST_FILTERING_THREADS);
+    let bytes_to_round = filter_choice::bytes_to_round(&regions, &choices);
+    let downloads_first = store.is_remote() && bytes_to_round > 0;
+    options.progress.expect(bytes_to_round + if downloads_first { store.len() } else { 0 });
+    let segment_len = if downloads_first { SEGMENT_LEN } else { u64::MAX };
+
+    let mut builder = ArchiveBuilder::new(store, sink, options).in_file(sink_name)?;
+    let mut spans = cut::chunk_spans(&regions, store.len()).peekable();
+    for segment in input::segments(&regions, store.len(), segment_len) {
+        let input = match downloads_first {
+            true => Input::download(store, segment.bytes.clone(), options)?,
+            false => Input::Source(store),
+        };
+        filter_choice::keep_non_finite_exact(
+            &input,
+            &regions[segment.regions.clone()],
+            &mut choices[segment.regions],
+            options,
+        )?;
+        let job =
+            Job { input: &input, regions: &regions, choices: &choices, takes_digests: store.is_remote() };
+        let pace = pace(&input, gpu.is_some(), segment.bytes.end - segment.bytes.start, options);
+        let in_segment = std::iter::from_fn(|| spans.next_if(|span| span.range.end <= segment.bytes.end));
+        let groups = cut::groups(in_segment, |region| choices[region].wants_long_chunks());
+        builder = workers::run_in_order(
+            pace.threads,
+            cut::runs(groups, pace.batch_len),
+            builder,
+            || Worker::new(job, gpu, options),
+            |worker, groups| {
+                worker.encode(&groups).in_file(&store.name)?;
+                options.progress.advance(worker.data.len())
+            },
+            |builder, worker| builder.append(worker).in_file(sink_name),
+        )?;
     }
-    let mut groups =
-        cut::groups(cut::cuts(&regions, store.len()), |region| treatments[region].wants_long_chunks());
-    let runs = std::iter::from_fn(move || {
-        let mut run = vec![groups.next()?];
-        while cut::span(&run[run.len() - 1]).end - run[0][0].range.start < pace.batch_len as u64
-            && let Some(group) = groups.next()
-        {
-            run.push(group);
-        }
-        Some(run)
-    });
-    let archive = workers::run_in_order(
-        pace.threads,
-        runs,
-        Archive::new(store, sink, options).in_file(sink_name)?,
-        || Worker::new(job, gpu, options),
-        |worker, groups| {
-            worker.encode(&groups).in_file(&store.name)?;
-            options.progress.advance(worker.data.len())
-        },
-        |archive, worker| archive.append(worker).in_file(sink_name),
-    )?;
-    if let Some(&first) = archive.unrounded.first() {
+    if let Some(&first) = builder.unrounded.first() {
         let cause = format!(
             "it has values too extreme to round, so some or all of it stays exact, above the rate ({} such in all)",
-            archive.unrounded.len()
+            builder.unrounded.len()
         );
-        let warning = Error::new(ErrorKind::BadArgument, cause).in_tensor(&regions[first].name);
-        warnings.push(warning.in_file(&store.name).to_string());
+        warnings.push(warning(store, cause).in_tensor(&regions[first].name).to_string());
     }
-    // Differences from a base that was written to meanwhile would fit neither its old content nor its new.
-    options.base.iter().flat_map(|base| base.stores()).try_for_each(Store::check_unchanged)?;
-    let report = archive.finish().in_file(sink_name)?;
-    let unmet = match options {
-        Options { base: Some(_), .. } if report.bytes_from_base == 0 => {
-            Some("no tensor gains from the base, so the archive does not need it")
-        }
-        Options { bits: Some(_), .. } if bits.is_none() => {
-            Some("only safetensors files are rounded, so the archive is exact")
-        }
-        Options { bits: Some(_), .. } if report.loss.is_none() => {
-            Some("no tensor is fit to be rounded, so the archive is exact")
-        }
-        _ => None,
-    };
-    warnings.extend(
-        unmet.map(|cause| Error::new(ErrorKind::BadArgument, cause).in_file(&store.name).to_string()),
-    );
+    if let Some(base) = &options.base {
+        // Deltas from a base that was written to meanwhile would fit neither its old content nor its new.
+        base.stores().try_for_each(Store::check_unchanged)?;
+    }
+    let report = builder.finish().in_file(sink_name)?;
+    if let Some(cause) = option_without_effect(options, is_safetensors, &report) {
+        warnings.push(warning(store, cause).to_string());
+    }
     Ok(Report { warnings, ..report })
+}
+
+fn pace(input: &Input<'_>, uses_gpu: bool, len: u64, options: &Options) -> Pace {
+    let mut pace = options.pace(input.is_remote(), if uses_gpu { GPU_RUN_LEN } else { RUN_LEN }, len);
+    if uses_gpu {
+        pace.threads = pace.threads.min(MAX_GPU_THREADS);
+    }
+    if options.has_filters() && options.threads == 0 {
+        pace.threads = pace.threads.min(MAX_FILTERING_THREADS);
+    }
+    pace
+}
+
+/// A warning is worded as an error is, with its file.
+fn warning(store: &Store<'_>, cause: impl Display) -> Error {
+    Error::new(ErrorKind::BadArgument, cause).in_file(&store.name)
+}
+
+/// Why a base or a bit rate that was asked for made no difference to the archive, if it made none.
+fn option_without_effect(options: &Options, is_safetensors: bool, report: &Report) -> Option<&'static str> {
+    if options.base.is_some() && report.bytes_from_base == 0 {
+        Some("no tensor gains from the base, so the archive does not need it")
+    } else if options.bits.is_some() && !is_safetensors {
+        Some("only safetensors files are rounded, so the archive is exact")
+    } else if options.bits.is_some() && report.loss.is_none() {
+        Some("no tensor is fit to be rounded, so the archive is exact")
+    } else {
+        None
+    }
 }

@@ -2,33 +2,46 @@
 
 use std::ops::Range;
 
+use sha2::{Digest, Sha256};
 use weightpack_rans::filter::{FilterEncoder, Number, digest, squared_error};
 
-use super::choose::ChunkEncoder;
-use super::cut::{Cut, span};
-use super::gpu::{GpuPart, GpuWorker};
-use super::treatment::{Treatment, grid};
+use super::cut::{ChunkSpan, covered_by};
+use super::encoder::ChunkEncoder;
+use super::filter_choice::{FilterChoice, grid};
+use super::gpu::{GpuEncoder, GpuSource};
+use super::input::Input;
 use crate::archive::{ChunkCodec, ENTRY_LEN, PAYLOAD_ALIGNMENT, checksum};
 use crate::formats::Region;
-use crate::formats::store::Store;
 use crate::{Isa, Options, Result, Tensor};
 
 /// About what a link to a base adds to the index.
 const LINK_LEN: usize = 64;
+/// A payload under this size is cheaper to repeat than to fetch from elsewhere in the file.
+pub(super) const MIN_DUPLICATE_LEN: usize = 1024;
+
+/// What a thread takes at a time from a GPU. A run passes that by less than one chunk, so it fits a slot.
+pub(super) const GPU_RUN_LEN: usize = 3 << 20;
+const GPU_SLOT_LEN: usize = 4 << 20;
+const MAX_GPU_CHUNKS: usize = 1024;
+
+pub(super) type Sha256Digest = [u8; 32];
 
 /// What is being packed.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
-    pub(super) store: &'a Store<'a>,
+    pub(super) input: &'a Input<'a>,
     pub(super) regions: &'a [Region],
-    pub(super) treatments: &'a [Treatment],
+    /// One for each region.
+    pub(super) choices: &'a [FilterChoice],
+    /// Whether duplicates are told by a cryptographic digest, which spares reading a remote source's original again.
+    pub(super) takes_digests: bool,
 }
 
 /// What a chunk decodes from, and to.
 #[derive(Clone, Copy)]
 pub(super) enum Form<'a> {
     Exact,
-    Difference { base: &'a Tensor, offset: u64, digest: u64 },
+    Delta { base: &'a Tensor, offset: u64, digest: u64 },
     Lossy { number: Number, weights: u64, errors: f64, squares: f64 },
 }
 
@@ -38,6 +51,8 @@ pub(super) struct Encoded<'a> {
     pub(super) data: Range<usize>,
     /// The checksum of what it decodes to.
     pub(super) hash: u64,
+    /// That of its bytes in the source, if the job takes digests and it may be a duplicate.
+    pub(super) digest: Option<Sha256Digest>,
     pub(super) codec: ChunkCodec,
     pub(super) form: Form<'a>,
     pub(super) payload_len: usize,
@@ -47,20 +62,20 @@ pub(super) struct Encoded<'a> {
     is_confirmed: bool,
 }
 
-/// A filtered form of a group of cuts.
+/// A filtered form of a group of spans.
 struct Candidate<'a> {
     /// What it adds to the archive. A lossy one counts as its whole allowance, so that an exact form within that wins.
     size: usize,
     form: Form<'a>,
-    /// The bytes that it is a difference from, if any.
+    /// The bytes that it is a delta from, if any.
     base: Vec<u8>,
 }
 
 pub(super) struct Worker<'a, 'g> {
     job: Job<'a>,
     isa: Isa,
-    gpu_part: Option<&'g GpuPart<'g>>,
-    gpu: Option<GpuWorker<'g>>,
+    gpu_source: Option<&'g GpuSource<'g>>,
+    gpu: Option<GpuEncoder>,
     encoder: ChunkEncoder,
     filters: FilterEncoder,
     filtered: Vec<u8>,
@@ -75,52 +90,38 @@ pub(super) struct Worker<'a, 'g> {
 }
 
 impl<'a, 'g> Worker<'a, 'g> {
-    pub(super) fn new(job: Job<'a>, gpu_part: Option<&'g GpuPart<'g>>, options: &Options) -> Self {
-        let (encoder, filters) =
-            (ChunkEncoder::new(options.isa, options.codec), FilterEncoder::new(options.isa));
-        let (filtered, data, payloads, chunks) = Default::default();
+    pub(super) fn new(job: Job<'a>, gpu_source: Option<&'g GpuSource<'g>>, options: &Options) -> Self {
         Self {
             job,
             isa: options.isa,
-            gpu_part,
+            gpu_source,
             gpu: None,
-            encoder,
-            filters,
-            filtered,
+            encoder: ChunkEncoder::new(options.isa, options.codec),
+            filters: FilterEncoder::new(options.isa),
+            filtered: Vec::new(),
             encoded_on_gpu: 0,
             unrounded: Vec::new(),
             origin: 0,
-            data,
-            payloads,
-            chunks,
+            data: Vec::new(),
+            payloads: Vec::new(),
+            chunks: Vec::new(),
         }
     }
 
-    /// Each group becomes a chunk for each of its cuts, or one filtered chunk if that is smaller.
-    pub(super) fn encode(&mut self, groups: &[Vec<Cut>]) -> Result<()> {
-        let cuts = groups.concat();
-        self.origin = cuts[0].range.start;
-        self.data.resize((span(&cuts).end - self.origin) as usize, 0);
+    /// Each group becomes a chunk for each of its spans, or one filtered chunk if that is smaller.
+    pub(super) fn encode(&mut self, groups: &[Vec<ChunkSpan>]) -> Result<()> {
+        let spans = groups.concat();
+        self.origin = spans[0].range.start;
+        self.data.resize((covered_by(&spans).end - self.origin) as usize, 0);
         self.payloads.clear();
         self.chunks.clear();
-        if let Some(part) = self.gpu_part {
-            let mut gpu = self.gpu.take().map_or_else(|| GpuWorker::new(part), Ok)?;
-            self.encode_on_gpu(&mut gpu, &cuts)?;
-            self.gpu = Some(gpu);
-        } else {
-            self.job.store.read_at(self.origin, &mut self.data)?;
-            for group in groups {
-                let (parts, at) = (self.by_precision(group), self.payloads.len());
-                if parts.len() > 1 {
-                    parts.chunks(1).try_for_each(|part| self.add_group(part))
-                } else {
-                    self.add_group(group)
-                }?;
-                self.note_excess(group, self.payloads.len() - at);
-            }
+        match self.gpu_source {
+            Some(source) => self.encode_on_gpu(source, &spans)?,
+            None => self.encode_on_cpu(groups)?,
         }
         for chunk in &mut self.chunks {
-            let (data, padded) = (&self.data[chunk.data.clone()], &self.payloads[chunk.padded.clone()]);
+            let data = &self.data[chunk.data.clone()];
+            let padded = &self.payloads[chunk.padded.clone()];
             if !chunk.is_confirmed {
                 self.encoder.confirm(chunk.codec, &padded[..chunk.payload_len], &[], data)?;
             }
@@ -128,10 +129,61 @@ impl<'a, 'g> Worker<'a, 'g> {
                 chunk.hash = checksum(data);
             }
             chunk.checksum = checksum(padded);
+            if self.job.takes_digests && chunk.payload_len >= MIN_DUPLICATE_LEN {
+                chunk.digest = Some(Sha256::digest(data).into());
+            }
         }
         Ok(())
     }
 
+    fn encode_on_cpu(&mut self, groups: &[Vec<ChunkSpan>]) -> Result<()> {
+        self.job.input.read_at(self.origin, &mut self.data)?;
+        for group in groups {
+            let start = self.payloads.len();
+            let parts = self.by_precision(group);
+            if parts.len() > 1 {
+                for part in parts.chunks(1) {
+                    self.add_group(part)?;
+                }
+            } else {
+                self.add_group(group)?;
+            }
+            self.note_if_unrounded(group, self.payloads.len() - start);
+        }
+        Ok(())
+    }
+
+    /// The GPU gets the spans that lie on it and have one width, and the CPU the rest.
+    fn encode_on_gpu(&mut self, source: &GpuSource<'_>, spans: &[ChunkSpan]) -> Result<()> {
+        let mut gpu = match self.gpu.take() {
+            Some(gpu) => gpu,
+            None => GpuEncoder::new(&source.encoder, MAX_GPU_CHUNKS, GPU_SLOT_LEN)?,
+        };
+        for spans in spans.chunks(MAX_GPU_CHUNKS) {
+            let on_gpu: Vec<_> =
+                spans.iter().map(|span| (source.locate)(&span.range).zip(span.width)).collect();
+            let mut results = gpu.encode(&Vec::from_iter(on_gpu.iter().flatten().copied()))?.into_iter();
+            for (span, on_gpu) in spans.iter().zip(on_gpu) {
+                let place = self.place(&span.range);
+                let Some((_, width)) = on_gpu else {
+                    self.job.input.read_at(span.range.start, &mut self.data[place])?;
+                    self.add_plain(std::slice::from_ref(span));
+                    continue;
+                };
+                let result = results.next().expect("there is one for each span on the GPU");
+                let accepted =
+                    self.encoder.accept(result, width, &mut self.data[place], &mut self.payloads)?;
+                if accepted.is_from_gpu {
+                    self.encoded_on_gpu += span.len();
+                }
+                self.add(&span.range, accepted.codec).is_confirmed = true;
+            }
+        }
+        self.gpu = Some(gpu);
+        Ok(())
+    }
+
+    /// Where these bytes of the source are in `data`.
     fn place(&self, range: &Range<u64>) -> Range<usize> {
         (range.start - self.origin) as usize..(range.end - self.origin) as usize
     }
@@ -139,16 +191,16 @@ impl<'a, 'g> Worker<'a, 'g> {
     /// Adds the chunk whose payload has just been appended.
     fn add(&mut self, range: &Range<u64>, codec: ChunkCodec) -> &mut Encoded<'a> {
         let at = self.chunks.last().map_or(0, |last| last.padded.end);
-        let (payload_len, padded) =
-            (self.payloads.len() - at, at..self.payloads.len().next_multiple_of(PAYLOAD_ALIGNMENT));
+        let payload_len = self.payloads.len() - at;
+        let padded = at..self.payloads.len().next_multiple_of(PAYLOAD_ALIGNMENT);
         self.payloads.resize(padded.end, 0);
-        let (start, data, form) = (range.start, self.place(range), Form::Exact);
         self.chunks.push(Encoded {
-            start,
-            data,
+            start: range.start,
+            data: self.place(range),
             hash: 0,
+            digest: None,
             codec,
-            form,
+            form: Form::Exact,
             payload_len,
             padded,
             checksum: 0,
@@ -157,34 +209,20 @@ impl<'a, 'g> Worker<'a, 'g> {
         self.chunks.last_mut().expect("one was added")
     }
 
-    fn add_plain(&mut self, cut: &Cut) {
-        let place = self.place(&cut.range);
-        let codec = self.encoder.encode(&self.data[place], cut.width, &mut self.payloads);
-        self.add(&cut.range, codec);
-    }
-
-    fn encode_on_gpu(&mut self, gpu: &mut GpuWorker<'_>, cuts: &[Cut]) -> Result<()> {
-        for (cut, draft) in cuts.iter().zip(gpu.encode(cuts)?) {
-            let place = self.place(&cut.range);
-            let stands = match draft {
-                Some(draft) => self.encoder.adopt(draft, &mut self.data[place], &mut self.payloads)?,
-                None => self.job.store.read_at(cut.range.start, &mut self.data[place]).map(|()| false)?,
-            };
-            if stands {
-                self.encoded_on_gpu += cut.len();
-                self.add(&cut.range, ChunkCodec::Rans).is_confirmed = true;
-            } else {
-                self.add_plain(cut);
-            }
+    /// Adds a chunk with no filter for each span.
+    fn add_plain(&mut self, spans: &[ChunkSpan]) {
+        for span in spans {
+            let data = &self.data[self.place(&span.range)];
+            let codec = self.encoder.encode_unconfirmed(data, span.width, &mut self.payloads);
+            self.add(&span.range, codec);
         }
-        Ok(())
     }
 
     /// In the best mode, the group cut anew where its f32 values change between short and full mantissas.
-    fn by_precision(&self, cuts: &[Cut]) -> Vec<Cut> {
-        let whole = Cut { range: span(cuts), ..cuts[0] };
-        match whole.region.map(|region| &self.job.treatments[region]) {
-            Some(Treatment { offsets: true, base: None, bits: None, .. }) if whole.width == Some(4) => {
+    fn by_precision(&self, spans: &[ChunkSpan]) -> Vec<ChunkSpan> {
+        let whole = ChunkSpan { range: covered_by(spans), ..spans[0] };
+        match whole.region.map(|region| &self.job.choices[region]) {
+            Some(FilterChoice { offsets: true, base: None, bits: None, .. }) if whole.width == Some(4) => {
                 whole.by_precision(&self.data[self.place(&whole.range)])
             }
             _ => Vec::new(),
@@ -194,41 +232,56 @@ impl<'a, 'g> Worker<'a, 'g> {
     /// The bytes that a group may take, if it is to be rounded.
     fn allowance(&self, region: usize, range: &Range<u64>) -> Option<usize> {
         let weights = (range.end - range.start) / self.job.regions[region].dtype.value_width() as u64;
-        self.job.treatments[region].bits.map(|bits| (bits * weights as f64 / 8.0) as usize)
+        self.job.choices[region].bits.map(|bits| (bits * weights as f64 / 8.0) as usize)
     }
 
-    fn note_excess(&mut self, cuts: &[Cut], size: usize) {
-        let is_over = |&region: &usize| {
-            self.allowance(region, &span(cuts)).is_some_and(|allowance| size > allowance + allowance / 100)
+    /// Notes a group that was to be rounded, and takes more than its allowance.
+    fn note_if_unrounded(&mut self, spans: &[ChunkSpan], size: usize) {
+        if let Some(region) = spans[0].region
+            && let Some(allowance) = self.allowance(region, &covered_by(spans))
+            && size > allowance + allowance / 100
+        {
+            self.unrounded.push(region);
+        }
+    }
+
+    /// Adds one filtered chunk for the spans, or a plain one for each, whichever is smaller.
+    fn add_group(&mut self, spans: &[ChunkSpan]) -> Result<()> {
+        let range = covered_by(spans);
+        let candidate = match spans[0].region {
+            Some(region) => self.filter(region, &range)?,
+            None => None,
         };
-        self.unrounded.extend(cuts[0].region.filter(is_over));
-    }
-
-    fn add_group(&mut self, cuts: &[Cut]) -> Result<()> {
-        let (first, at, range) = (self.chunks.len(), self.payloads.len(), span(cuts));
-        let Some(mut candidate) = cuts[0].region.map_or(Ok(None), |region| self.filter(region, &range))?
-        else {
-            cuts.iter().for_each(|cut| self.add_plain(cut));
+        let Some(candidate) = candidate else {
+            self.add_plain(spans);
             return Ok(());
         };
-        let place =
-            |range: &Range<u64>| (range.start - self.origin) as usize..(range.end - self.origin) as usize;
-        if candidate.size
-            >= cuts.iter().map(|cut| self.encoder.floor(&self.data[place(&cut.range)], cut.width)).sum()
-        {
-            cuts.iter().for_each(|cut| self.add_plain(cut));
-            if candidate.size >= self.payloads.len() - at + (cuts.len() - 1) * ENTRY_LEN {
+        let mut plain_lower_bound = 0;
+        for span in spans {
+            let data = &self.data[self.place(&span.range)];
+            plain_lower_bound += self.encoder.lower_bound(data, span.width);
+        }
+        if candidate.size >= plain_lower_bound {
+            let first_chunk = self.chunks.len();
+            let start = self.payloads.len();
+            self.add_plain(spans);
+            if candidate.size >= self.payloads.len() - start + (spans.len() - 1) * ENTRY_LEN {
                 return Ok(());
             }
-            self.chunks.truncate(first);
-            self.payloads.truncate(at);
+            self.chunks.truncate(first_chunk);
+            self.payloads.truncate(start);
         }
+        self.add_filtered(&range, candidate)
+    }
 
-        let (data, mut hash) = (&self.data[self.place(&range)], 0);
+    /// Adds the payload in `filtered`. An exact one is confirmed, and a lossy one is decoded to measure its error.
+    fn add_filtered(&mut self, range: &Range<u64>, mut candidate: Candidate<'a>) -> Result<()> {
+        let data = &self.data[self.place(range)];
+        let mut hash = 0;
         if let Form::Lossy { number, errors, squares, .. } = &mut candidate.form {
             let rounded = self.encoder.decode(ChunkCodec::Filtered, &self.filtered, &[], data.len())?;
-            ((*errors, *squares), hash) =
-                (squared_error(self.isa, *number, data, rounded), checksum(rounded));
+            (*errors, *squares) = squared_error(self.isa, *number, data, rounded);
+            hash = checksum(rounded);
         } else {
             self.encoder.confirm(ChunkCodec::Filtered, &self.filtered, &candidate.base, data)?;
         }
@@ -237,16 +290,20 @@ impl<'a, 'g> Worker<'a, 'g> {
         } else {
             self.payloads.extend_from_slice(&self.filtered);
         }
-        let chunk = self.add(&range, ChunkCodec::Filtered);
-        (chunk.form, chunk.hash, chunk.is_confirmed) = (candidate.form, hash, true);
+        let chunk = self.add(range, ChunkCodec::Filtered);
+        chunk.form = candidate.form;
+        chunk.hash = hash;
+        chunk.is_confirmed = true;
         Ok(())
     }
 
     /// Tries a region's filters on this range of it, and leaves the smallest payload in `filtered`.
     fn filter(&mut self, region: usize, range: &Range<u64>) -> Result<Option<Candidate<'a>>> {
         let allowance = self.allowance(region, range);
-        let (treatment, region) = (&self.job.treatments[region], &self.job.regions[region]);
-        let (data, grid) = (&self.data[self.place(range)], grid(region, range));
+        let choice = &self.job.choices[region];
+        let region = &self.job.regions[region];
+        let data = &self.data[self.place(range)];
+        let grid = grid(region, range);
         let mut best: Option<Candidate<'a>> = None;
         let mut offer = |payload: Option<&[u8]>, extra: usize, form, base| {
             let Some(payload) = payload else { return false };
@@ -266,17 +323,17 @@ impl<'a, 'g> Worker<'a, 'g> {
                 return Ok(best.map(|best| Candidate { size: best.size.max(allowance), ..best }));
             }
         }
-        if let Some(records) = &treatment.records {
+        if let Some(records) = &choice.records {
             offer(self.filters.records(data, records), 0, Form::Exact, Vec::new());
         }
-        if treatment.offsets {
+        if choice.offsets {
             offer(Some(self.filters.offsets(data, grid)), 0, Form::Exact, Vec::new());
         }
-        if let Some(base) = &treatment.base {
+        if let Some(base) = &choice.base {
             let offset = range.start - region.range.start;
             let start = base.entry.range.start + offset;
             let bytes = base.store.read(start..start + data.len() as u64)?;
-            let form = Form::Difference { base, offset, digest: digest(self.isa, &bytes) };
+            let form = Form::Delta { base, offset, digest: digest(self.isa, &bytes) };
             let payload = self.filters.difference(data, &bytes, grid);
             offer(Some(payload), LINK_LEN + base.name().len(), form, bytes);
         }

@@ -2,10 +2,11 @@
 
 use std::sync::Mutex;
 
-use weightpack_cuda::rans::{EncodeSlot, Encoder, Form, Run};
-use weightpack_cuda::{DeviceSlice, Gpu, PinnedBuffer, Stream};
+use weightpack_cuda::rans::{Encoder, Run};
+use weightpack_cuda::{DeviceSlice, Gpu, Stream};
 
 use super::packed::{self, CHUNK_LEN, Packed, RUN_LEN};
+use crate::pack::{ChunkEncoder, GpuEncoder};
 use crate::workers::lock;
 use crate::{Isa, Options, Result};
 
@@ -21,8 +22,7 @@ pub struct GpuPacker {
 
 #[derive(Debug)]
 struct Worker {
-    slot: EncodeSlot,
-    host: PinnedBuffer,
+    gpu: GpuEncoder,
     decoded: Vec<u8>,
 }
 
@@ -55,8 +55,8 @@ impl GpuPacker {
     }
 
     fn worker(&self) -> Result<Worker> {
-        let slot = self.encoder.slot(RUN_LEN / CHUNK_LEN, RUN_LEN)?;
-        Ok(Worker { slot, host: self.encoder.gpu().allocate_pinned(RUN_LEN)?, decoded: vec![0; CHUNK_LEN] })
+        let gpu = GpuEncoder::new(&self.encoder, RUN_LEN / CHUNK_LEN, RUN_LEN)?;
+        Ok(Worker { gpu, decoded: vec![0; CHUNK_LEN] })
     }
 }
 
@@ -66,28 +66,15 @@ fn parts(whole: DeviceSlice<'_>, len: usize) -> impl Iterator<Item = DeviceSlice
 
 impl Worker {
     fn encode(&mut self, source: DeviceSlice<'_>, width: usize, isa: Isa) -> Result<Run> {
-        self.slot.submit(parts(source, CHUNK_LEN).map(|chunk| (chunk, width)))?;
-        let mut fetched = Vec::new();
-        for (chunk, payload) in parts(source, CHUNK_LEN).zip(self.slot.finish()?) {
-            let payload = payload.filter(|payload| payload.bytes.len() < chunk.len());
-            let bytes = payload.map_or(chunk, |payload| payload.bytes);
-            self.host.receive(fetched.len() * CHUNK_LEN, bytes)?;
-            fetched.push((bytes.len(), chunk.len(), payload.map(|payload| payload.witness)));
-        }
+        let chunks: Vec<_> = parts(source, CHUNK_LEN).map(|chunk| (chunk, width)).collect();
+        let mut encoder = ChunkEncoder::tensor_codec_only(isa);
         let mut run = Run::default();
-        run.bytes.reserve_exact(fetched.iter().map(|(len, ..)| len.next_multiple_of(32)).sum());
-        for (place, (fetched_len, len, witness)) in self.host.bytes()?.chunks(CHUNK_LEN).zip(fetched) {
-            let (bytes, decoded) = (&place[..fetched_len], &mut self.decoded[..len]);
-            match witness {
-                None => packed::encode(&mut run, &mut weightpack_rans::Encoder::new(isa), bytes, width, isa)?,
-                Some(witness)
-                    if packed::decode(isa, Form::Coded, bytes, decoded).is_ok()
-                        && witness.confirms(decoded) =>
-                {
-                    packed::append(&mut run, Form::Coded, bytes, len);
-                }
-                Some(_) => return Err(packed::mismatch()),
-            }
+        run.bytes.reserve_exact(source.len());
+        for ((chunk, _), result) in chunks.iter().zip(self.gpu.encode(&chunks)?) {
+            let decoded = &mut self.decoded[..chunk.len()];
+            packed::append_encoded(&mut run, chunk.len(), |out| {
+                Ok(encoder.accept(result, width, decoded, out)?.codec)
+            })?;
         }
         Ok(run)
     }

@@ -3,10 +3,10 @@
 use std::sync::Mutex;
 
 use weightpack_cuda::rans::{Bundle, Form, Piece, Run};
-use weightpack_rans::Encoder;
 use weightpack_rans::layout::ALIGNMENT;
 
 use crate::archive::ChunkCodec;
+use crate::pack::ChunkEncoder;
 use crate::workers::{self, lock};
 use crate::{Error, ErrorKind, Isa, Options, Result};
 
@@ -25,10 +25,12 @@ impl Packed {
     pub fn from_bytes(bytes: &[u8], width: usize, options: &Options) -> Result<Self> {
         check_width(bytes.len(), width)?;
         Self::build(bytes.chunks(RUN_LEN), threads(options, bytes.len()), |data| {
-            let (mut run, mut encoder) = (Run::default(), Encoder::new(options.isa));
+            let mut run = Run::default();
+            let mut encoder = ChunkEncoder::tensor_codec_only(options.isa);
             run.bytes.reserve_exact(data.len());
-            data.chunks(CHUNK_LEN)
-                .try_for_each(|chunk| encode(&mut run, &mut encoder, chunk, width, options.isa))?;
+            for chunk in data.chunks(CHUNK_LEN) {
+                append_encoded(&mut run, chunk.len(), |out| encoder.encode(chunk, Some(width), out))?;
+            }
             options.progress.advance(data.len())?;
             Ok(run)
         })
@@ -63,6 +65,11 @@ impl Packed {
         let mut runs = std::mem::take(&mut *lock(&made));
         runs.sort_by_key(|&(number, _)| number);
         Ok(Self { runs: runs.into_iter().map(|(_, run)| run).collect() })
+    }
+
+    pub(super) fn from_runs(mut runs: Vec<Run>) -> Self {
+        runs.iter_mut().for_each(|run| run.bytes.shrink_to_fit());
+        Self { runs }
     }
 
     /// Its size once decoded.
@@ -143,24 +150,15 @@ pub(super) fn append(run: &mut Run, form: Form, payload: &[u8], len: usize) {
     run.pieces.push(Piece { form, payload: start..run.bytes.len(), len });
 }
 
-/// Appends a chunk, and decodes it again, since its source is about to be freed.
-pub(super) fn encode(
+/// Appends a chunk of `len` bytes. `write` adds its payload, which a [`ChunkEncoder`] has confirmed, and gives the codec.
+pub(super) fn append_encoded(
     run: &mut Run,
-    encoder: &mut Encoder,
-    data: &[u8],
-    width: usize,
-    isa: Isa,
+    len: usize,
+    write: impl FnOnce(&mut Vec<u8>) -> Result<ChunkCodec>,
 ) -> Result<()> {
-    let (form, payload) =
-        encoder.encode(data, width).map_or((Form::Raw, data), |payload| (Form::Coded, payload));
-    let mut decoded = vec![0; data.len()];
-    if decode(isa, form, payload, &mut decoded).is_err() || decoded != data {
-        return Err(mismatch());
-    }
-    append(run, form, payload, data.len());
+    let start = run.bytes.len().next_multiple_of(ALIGNMENT);
+    run.bytes.resize(start, 0);
+    let form = if write(&mut run.bytes)? == ChunkCodec::Stored { Form::Raw } else { Form::Coded };
+    run.pieces.push(Piece { form, payload: start..run.bytes.len(), len });
     Ok(())
-}
-
-pub(super) fn mismatch() -> Error {
-    Error::new(ErrorKind::Corrupt, "a chunk did not decode to its source: faulty memory, or a bug")
 }

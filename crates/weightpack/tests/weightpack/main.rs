@@ -10,13 +10,19 @@ mod first_release;
 mod format;
 mod frames;
 mod frozen;
+mod layers;
 mod loading;
+mod lossy_marks;
 mod modes;
 #[cfg(feature = "async")]
 mod nonblocking;
+mod refused_options;
 #[cfg(feature = "remote")]
 mod remote;
+#[cfg(feature = "remote")]
+mod remote_packing;
 mod resident;
 mod saving;
 mod scale;
+mod stored_bytes;
 mod support;

@@ -11,9 +11,9 @@ use layout::Layout;
 use weightpack_cuda::DeviceSlice;
 use weightpack_cuda::rans::Encoder;
 
+use super::{GpuSource, copy_store, pack_store};
 use crate::error::InFile;
 use crate::formats::store::Store;
-use crate::pack::{GpuPart, copy_store, pack_store};
 use crate::{Codec, Dtype, Error, ErrorKind, Options, Report, Result};
 
 /// A tensor to save. Its bytes are only read.
@@ -107,8 +107,9 @@ impl<'a> Contents<'a> {
         }
         .in_file(self.name)?;
         let encoder = gpu.map(Encoder::new).transpose().in_file(self.name)?;
-        let part = encoder.map(|encoder| GpuPart { encoder, locate: &locate });
-        pack_store(&self.store(options)?, part.as_ref(), sink, self.name, &options.on_cpu())
+        let on_gpu = encoder.map(|encoder| GpuSource { encoder, locate: &locate });
+        let store = self.store(options)?;
+        options.progress.scope(|| pack_store(&store, on_gpu.as_ref(), sink, self.name, &options.on_cpu()))
     }
 
     /// Writes a plain safetensors file. It refuses a codec, the best mode, a base and a bit rate.
@@ -119,6 +120,8 @@ impl<'a> Contents<'a> {
     }
 
     fn store(&self, options: &Options) -> Result<Store<'_>> {
-        Store::plain(self.name, &self.layout).inspect(|store| options.progress.expect(store.len()))
+        let store = Store::plain(self.name, &self.layout)?;
+        options.progress.expect(store.len());
+        Ok(store)
     }
 }
