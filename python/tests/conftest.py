@@ -37,3 +37,18 @@ def corpus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("corpus")
     subprocess.run([sys.executable, script, folder], check=True, capture_output=True)
     return folder
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty mock of the Hub, and an empty cache."""
+    import huggingface_hub.constants
+
+    import mock_hub
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    # transformers would ask a service to convert each repository that has only pickles.
+    monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "1")
+    with mock_hub.serving() as hub:
+        yield hub

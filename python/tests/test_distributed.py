@@ -1,5 +1,6 @@
 """`torch.distributed.checkpoint`, with real processes over gloo and in one process."""
 
+import gc
 import multiprocessing
 
 import pytest
@@ -109,6 +110,8 @@ def test_a_new_save_replaces_the_old_only_when_it_succeeds(tmp_path):
     with pytest.raises(dcp.CheckpointException):
         dcp.save({"w": torch.full([5], 2.0)}, storage_writer=Crashing(tmp_path), planner=planner)
     assert stored() == 1
+    # Until its writer is gone, a save that failed cannot be told from one that is slow.
+    gc.collect()
     dcp.save({"w": torch.full([5], 3.0)}, storage_writer=writer, planner=planner)
     assert stored() == 3
     assert len(list(tmp_path.glob("*.wpk"))) == 2

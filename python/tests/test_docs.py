@@ -13,6 +13,7 @@ import shlex
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -22,6 +23,7 @@ import torch
 import made_up
 import weightpack
 from support import ROOT
+from weightpack._integrations import transformers, view
 
 FENCE = re.compile(r"^( *)```(python|py|sh|bash|shell|console)\b.*\n((?s:.*?))^\1```", re.MULTILINE)
 ABOUT_THE_PROJECT = re.compile(
@@ -56,7 +58,11 @@ def blocks(page):
 def run_python(code):
     """Returns the complaint about a missing file, if there is one. So does `run_shell`."""
     try:
-        exec(compile(code, "<example>", "exec"), {"weightpack": weightpack, "model": made_up.model()})
+        with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+            # The real one would last into other tests.
+            transformers.hooks.install()
+            patch.setattr(weightpack, "enable", lambda: stack.enter_context(view.showing()))
+            exec(compile(code, "<example>", "exec"), {"weightpack": weightpack, "model": made_up.model()})
     except OSError as error:
         return str(error)
     return None
@@ -95,7 +101,9 @@ def run_example(run, code, folder, monkeypatch):
     code, needed = for_this_machine(code), []
     words = {word.rstrip("/") for word in re.findall(r"\w[\w./@-]*", re.sub(r"#.*", "", code))}
     # A model that is no folder here is made up, and not fetched.
-    monkeypatch.setattr("weightpack._integrations.transformers.pretrained._check_hub_id", os.stat)
+    monkeypatch.setattr(
+        "weightpack._integrations.transformers.pretrained._check_hub_id", lambda name, _: os.stat(name)
+    )
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     while True:
         (attempt := folder / str(len(needed))).mkdir()

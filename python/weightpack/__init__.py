@@ -19,6 +19,7 @@ from ._core.errors import (
 from ._core.files import compress, decompress, verify
 from ._core.open import TensorSlice, safe_open
 from ._core.reports import Loss, Report, Stats
+from ._integrations.enable import enable
 from ._integrations.transformers.pretrained import from_pretrained
 from ._native import VERSION as __version__
 from ._resident import compress_model
@@ -41,6 +42,7 @@ __all__ = [
     "compress",
     "compress_model",
     "decompress",
+    "enable",
     "from_pretrained",
     "safe_open",
     "verify",

@@ -47,7 +47,8 @@ def load_into(
     """Loads the named tensors into existing ones, such as a model's `state_dict()`, with no second copy.
 
     Dtypes and shapes must be the file's. A name that the file lacks is an error, unless its tensor is part
-    of one that is loaded.
+    of one that is loaded. So are two values for tied tensors. These, and a damaged file, are found before
+    anything is written.
     """
     with safe_open(filename, "pt", base=base, threads=threads) as file:
         file.load_into(_untied(tensors, file))
@@ -56,8 +57,8 @@ def load_into(
 def apply_file(tensors: Mapping[str, torch.Tensor], filename: Source, *, threads: int = 0) -> None:
     """Turns a base model's tensors into a fine-tune's, in place, reading only the differences.
 
-    It is `load_into` for tensors that hold the base. They go by the fine-tune's names. On each device, a
-    wrong base is refused before anything is written.
+    It is `load_into` for tensors that hold the base. They go by the fine-tune's names. A wrong base
+    is refused before anything is written.
     """
     with safe_open(filename, "pt", threads=threads) as file:
         file.apply(_untied(tensors, file))
@@ -66,7 +67,9 @@ def apply_file(tensors: Mapping[str, torch.Tensor], filename: Source, *, threads
 def _untied(tensors: Mapping[str, torch.Tensor], file: safe_open) -> dict[str, torch.Tensor]:
     stored = set(file.offset_keys())
     tied = aliases(tensors, prefer=stored)
-    return {name: tensor for name, tensor in tensors.items() if tied.get(name) not in stored}
+    return {
+        name: tensor for name, tensor in tensors.items() if name in stored or tied.get(name) not in stored
+    }
 
 
 def load_model(

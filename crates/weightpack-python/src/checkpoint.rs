@@ -8,7 +8,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use weightpack::{Options, Source};
 
-use crate::calls::abandonable;
+use crate::calls::{abandonable, cancellable};
 use crate::errors::OrRaise;
 use crate::sources::{Buffer, Reader};
 
@@ -109,6 +109,14 @@ impl Checkpoint {
     }
 }
 
+/// Compares the checksums of all that a load of the tensors would read.
+#[pyfunction]
+pub(crate) fn check(py: Python<'_>, tensors: Vec<Py<Tensor>>) -> PyResult<()> {
+    cancellable(py, Tensor::options(&tensors), |options| {
+        weightpack::check_stored(tensors.iter().map(|tensor| &tensor.get().inner), options)
+    })
+}
+
 impl Tensor {
     /// The options for loading tensors of one checkpoint.
     pub(crate) fn options(tensors: &[Py<Self>]) -> Options {
@@ -118,6 +126,13 @@ impl Tensor {
 
 #[pymethods]
 impl Tensor {
+    /// All the bytes that a local file stands for.
+    #[staticmethod]
+    fn whole_file(py: Python<'_>, path: PathBuf, options: &crate::options::Options) -> PyResult<Self> {
+        let inner = py.detach(|| weightpack::Tensor::whole_file(&path)).or_raise(py)?;
+        Ok(Self { inner, options: options.to_library().into(), is_local: options.is_local })
+    }
+
     #[getter]
     fn name(&self) -> &str {
         self.inner.name()

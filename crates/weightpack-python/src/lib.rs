@@ -13,6 +13,7 @@ mod files;
 mod folder;
 mod gpus;
 mod memory;
+mod memory_file;
 mod options;
 mod resident;
 mod sources;
@@ -23,7 +24,7 @@ mod _native {
     #[pymodule_export]
     use crate::batch::{BatchCodec, compress_bound};
     #[pymodule_export]
-    use crate::checkpoint::{Checkpoint, Tensor};
+    use crate::checkpoint::{Checkpoint, Tensor, check};
     #[pymodule_export]
     use crate::command::run_command;
     #[pymodule_export]
@@ -34,6 +35,8 @@ mod _native {
     use crate::files::{compress, decompress, verify};
     #[pymodule_export]
     use crate::folder::Folder;
+    #[pymodule_export]
+    use crate::memory_file::memory_file;
     #[pymodule_export]
     use crate::options::Options;
     #[pymodule_export]

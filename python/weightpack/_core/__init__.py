@@ -1,1 +1,35 @@
-"""Opening, loading and saving checkpoints, for any array library."""
+"""Opening, loading and saving checkpoints, for any array library.
+
+The names below are all that an integration may use of the core.
+"""
+
+from .._native import Checkpoint, Folder, Options, Packed, Tensor
+from .errors import FormatError, WeightpackError, misuse
+from .loading import Loader, batches, target_memory
+from .open import OpenCheckpoint
+from .original import OriginalFile
+from .read_ahead import ReadAhead
+from .sources import Path, Source, is_url, name_of, open_base, open_checkpoint
+
+__all__ = [
+    "Checkpoint",
+    "Folder",
+    "FormatError",
+    "Loader",
+    "OpenCheckpoint",
+    "Options",
+    "OriginalFile",
+    "Packed",
+    "Path",
+    "ReadAhead",
+    "Source",
+    "Tensor",
+    "WeightpackError",
+    "batches",
+    "is_url",
+    "misuse",
+    "name_of",
+    "open_base",
+    "open_checkpoint",
+    "target_memory",
+]

@@ -99,7 +99,8 @@ def warn(file: str | None, tensor: str | None, cause: object) -> None:
 def os_error(
     code: int | None, errno_name: str, cause: str, notes: list[str], file: str | None, tensor: str | None
 ) -> OSError:
-    """The compiled module raises what this returns. `code` is the system's own, if it reported the failure."""
+    """The compiled module raises what this returns. `code` is the system's own, if it reported the
+    failure."""
     if code is None:
         code = getattr(errno, errno_name)
     else:

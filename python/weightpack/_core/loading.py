@@ -8,7 +8,7 @@ from .. import _native
 from .._frameworks import memory_of
 from .._frameworks.base import Framework, Layout, Memory, NoGpu, Region, Unsuitable
 from .._frameworks.indexing import narrow
-from .._native import Checkpoint, Tensor
+from .._native import Tensor
 from .errors import BadIndexError, GpuError, describe, misuse, warn
 from .reports import Stats
 
@@ -16,10 +16,6 @@ from .reports import Stats
 _NOTICEABLE = 1 << 20
 # The bytes loaded at once on the way to somewhere else, and so about the memory that this needs.
 BATCH = 256 << 20
-
-
-def by_name(checkpoint: Checkpoint) -> list[Tensor]:
-    return sorted(checkpoint.tensors(), key=lambda tensor: tensor.name)
 
 
 def batches(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
@@ -78,14 +74,10 @@ class Loader:
         except IndexError as cause:
             raise BadIndexError._about(tensor.file, tensor.name, cause) from None
 
-    def load_into(self, pairs: Iterable[tuple[Tensor, Any]], hold_base: bool = False) -> None:
-        """Checks every target before it writes to any. Of tensors with one target, the last is loaded."""
-        chosen: dict[Region, tuple[Tensor, Memory]] = {}
-        for tensor, array in pairs:
-            memory = _target(tensor, array)
-            chosen[memory.region] = tensor, memory
-        self._fill([tensor for tensor, _ in chosen.values()], list(chosen), hold_base)
-        for _, memory in chosen.values():
+    def fill(self, pairs: Sequence[tuple[Tensor, Memory]], hold_base: bool = False) -> None:
+        """Loads into the results of `target_memory`, which must not overlap. It may fail midway."""
+        self._fill([tensor for tensor, _ in pairs], [memory.region for _, memory in pairs], hold_base)
+        for _, memory in pairs:
             if memory.write_back:
                 memory.write_back()
 
@@ -111,7 +103,8 @@ class Loader:
             warn(tensors[0].file, None, cause)
 
 
-def _target(tensor: Tensor, array: Any) -> Memory:
+def target_memory(tensor: Tensor, array: Any) -> Memory:
+    """The bytes of an array that the tensor fits."""
     try:
         memory = memory_of(array, writable=True)
     except Unsuitable as cause:

@@ -10,6 +10,7 @@ from .errors import misuse
 from .loading import Loader
 from .reports import Stats
 from .sources import Source, name_of, open_checkpoint
+from .updating import Update
 
 
 class TensorSlice:
@@ -43,6 +44,8 @@ class safe_open:
     cores. `backend` has no effect, since nothing is ever mapped.
     """
 
+    _has_base = False
+
     def __init__(
         self,
         filename: Source,
@@ -53,14 +56,19 @@ class safe_open:
         threads: int = 0,
         backend: str = "pread",
     ) -> None:
-        self._name, self._device = name_of(filename), device
+        name = name_of(filename)
         if backend not in ("mmap", "pread"):
-            raise misuse(self._name, None, f"the backend is {backend!r}, and not mmap or pread")
+            raise misuse(name, None, f"the backend is {backend!r}, and not mmap or pread")
+        self._set_up(name, open_checkpoint(filename, base, threads), framework, device)
+        self._has_base = base is not None
+
+    def _set_up(self, name: str, checkpoint: Checkpoint, framework: str, device: Any) -> None:
+        self._name, self._device = name, device
+        self._checkpoint: Checkpoint | None = checkpoint
         try:
             self._loader = Loader(framework_named(framework))
         except Unsuitable as cause:
             raise misuse(self._name, None, cause) from None
-        self._checkpoint: Checkpoint | None = open_checkpoint(filename, base, threads)
         if not callable(device):
             self._device = self._loader.device(device, self._name)
 
@@ -120,14 +128,15 @@ class safe_open:
     def load_into(self, targets: Mapping[str, Any]) -> None:
         """Loads the named tensors into existing arrays of the same dtypes and shapes, wherever those are.
 
-        A target is an array of PyTorch, NumPy or CuPy, or has DLPack or the CUDA array interface. All are
-        checked before any is written. If the file then proves damaged, they hold nothing of use.
+        A target is an array of PyTorch, NumPy or CuPy, or has DLPack or the CUDA array interface. None is
+        written until all have been checked, and the file's checksums too. Targets may share memory if the
+        file gives them the same values there.
         """
-        self._loader.load_into(self._pairs(targets))
+        Update(self._loader, hold_base=False, reads_base=self._has_base).run(self._pairs(targets))
 
     def apply(self, targets: Mapping[str, Any]) -> None:
         """As `load_into`, for targets that hold the base model's weights. Only the differences are read."""
-        self._loader.load_into(self._pairs(targets), hold_base=True)
+        Update(self._loader, hold_base=True, reads_base=False).run(self._pairs(targets))
 
     def _pairs(self, targets: Mapping[str, Any]) -> list[tuple[Tensor, Any]]:
         checkpoint = self._open()
@@ -142,3 +151,10 @@ class safe_open:
         if not callable(self._device):
             return self._device
         return self._loader.device(self._device(tensor.name), tensor.file, tensor.name)
+
+
+class OpenCheckpoint(safe_open):
+    """A `safe_open` of a checkpoint that is open already. Errors call it `name`."""
+
+    def __init__(self, name: str, checkpoint: Checkpoint, framework: str, device: Any) -> None:
+        self._set_up(name, checkpoint, framework, device)

@@ -31,7 +31,9 @@ def aliases(state: Mapping[str, Any], prefer: Container[str] = ()) -> dict[str, 
         is_dense = (
             isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_nested
         )
-        if is_dense and tensor.numel() > 0 and tensor.data_ptr() != 0:
+        # A subclass that dispatches for itself, such as a compressed weight, has no memory of its own.
+        has_memory = is_dense and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if has_memory and tensor.numel() > 0 and tensor.data_ptr() != 0:
             by_device.setdefault(tensor.device, []).append(_span(name, tensor))
     found = {}
     for spans in by_device.values():

@@ -140,7 +140,8 @@ def memory_of(tensor: torch.Tensor, writable: bool) -> Memory:
         if writable:
 
             def write_back() -> None:
-                original.copy_(copy)
+                with torch.inference_mode(original.is_inference()):
+                    original.copy_(copy)
 
     elif writable and not tensor.is_inference():
         # So that autograd refuses a backward pass that needs the old values.

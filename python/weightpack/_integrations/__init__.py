@@ -1,1 +1,2 @@
-"""Serving other libraries: transformers, vLLM and `torch.distributed.checkpoint`."""
+"""Serving other libraries. `view` shows them packed folders as they were before packing, and the other
+packages add what one library needs besides."""

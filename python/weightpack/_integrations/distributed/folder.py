@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
-from ..._core.errors import FormatError, misuse
-from ..._core.sources import is_url, name_of
+from ..._core import FormatError, is_url, misuse, name_of
 from ..._frameworks.torch import NAMES
+from .unpickling import load_metadata
 
 # PyTorch's own name for it would make its reader fail obscurely on these folders.
 METADATA = "weightpack.metadata"
@@ -34,7 +34,7 @@ def is_stored_as_bytes(dtype: torch.dtype) -> bool:
 
 
 def write_metadata(folder: Path, metadata: Metadata) -> None:
-    partial = folder / f".{METADATA}.partial"
+    partial = folder / f".{METADATA}.{uuid.uuid4().hex}.partial"
     try:
         with open(partial, "wb") as file:
             pickled = pickle.dumps(metadata)
@@ -53,14 +53,40 @@ def write_metadata(folder: Path, metadata: Metadata) -> None:
             os.close(descriptor)
 
 
-def read_metadata(folder: Path) -> Metadata:
+def read_metadata(folder: Path, weights_only: bool = True) -> Metadata:
     path = folder / METADATA
     data = path.read_bytes()
     pickled, digest = data[:-32], data[-32:]
     if hashlib.sha256(pickled).digest() != digest:
         raise FormatError._about(str(path), None, "the file is damaged: it fails its checksum")
-    metadata: Metadata = pickle.loads(pickled)
+    metadata = load_metadata(str(path), pickled) if weights_only else pickle.loads(pickled)
+    if not (isinstance(metadata, Metadata) and _names_only_archives(getattr(metadata, "storage_data", None))):
+        raise FormatError._about(str(path), None, "it is not the metadata of a distributed checkpoint")
     return metadata
+
+
+def _names_only_archives(storage_data: object) -> bool:
+    """Any other name could lead out of the folder."""
+    return isinstance(storage_data, dict) and all(
+        isinstance(place, tuple) and len(place) == 2 and ARCHIVE.fullmatch(str(place[0]))
+        for place in storage_data.values()
+    )
+
+
+def archives_of(metadata: Metadata) -> set[str]:
+    return {file for file, _ in metadata.storage_data.values()}
+
+
+def published_archives(folder: Path) -> set[str] | None:
+    """Those of the checkpoint that the folder holds, if its metadata is there and whole. Nothing is
+    unpickled, since the metadata may have classes of the user's. A pickle holds each string as it is."""
+    try:
+        data = (folder / METADATA).read_bytes()
+    except FileNotFoundError:
+        return None
+    if hashlib.sha256(data[:-32]).digest() != data[-32:]:
+        return None
+    return set(ARCHIVE.findall(data.decode("latin-1")))
 
 
 class InFolder:

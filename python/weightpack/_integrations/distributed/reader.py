@@ -1,6 +1,7 @@
 """Loading a rank's share, however the checkpoint was divided."""
 
 import io
+import os
 from functools import cache
 from typing import Any
 
@@ -10,23 +11,31 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from ..._core.errors import FormatError, misuse
-from ..._core.loading import Loader, batches
+from ..._core import Checkpoint, FormatError, Loader, Tensor, batches, misuse, target_memory
 from ..._frameworks.torch import Torch
-from ..._native import Checkpoint, Tensor
 from . import folder
+from .unpickling import screened
 
 
 class Reader(folder.InFolder, StorageReader):
-    """The `storage_reader` for `load`. Like PyTorch's own, it unpickles the metadata, so trust the folder."""
+    """The `storage_reader` for `load`. It runs no code from the checkpoint.
+
+    Values that are not tensors may be plain data, or of classes given to
+    `torch.serialization.add_safe_globals`. `weights_only=False` unpickles anything, as PyTorch's own reader
+    does, and is for folders that you trust.
+    """
 
     _metadata: Metadata
     _failure: Exception | None = None
 
+    def __init__(self, path: str | os.PathLike[str], *, weights_only: bool = True) -> None:
+        super().__init__(path)
+        self._weights_only = weights_only
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         self._failure = None
         try:
-            return folder.read_metadata(self.path)
+            return folder.read_metadata(self.path, self._weights_only)
         except (OSError, FormatError) as error:
             if "rank" not in kwargs:
                 raise
@@ -54,10 +63,7 @@ class Reader(folder.InFolder, StorageReader):
             file, name = self._metadata.storage_data[item.storage_index]
             stored = archive(file).tensor(name)
             if item.type == LoadItemType.BYTE_IO:
-                data = bytearray(stored.nbytes)
-                if data:
-                    loader.load_into([(stored, torch.frombuffer(data, dtype=torch.uint8))])
-                planner.load_bytes(item, io.BytesIO(data))
+                planner.load_bytes(item, self._read_value(stored, item, loader))
             elif item.lengths:
                 items[stored.rows(item.storage_offsets[0], item.storage_offsets[0] + item.lengths[0])] = item
             else:
@@ -67,6 +73,12 @@ class Reader(folder.InFolder, StorageReader):
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+    def _read_value(self, stored: Tensor, item: ReadItem, loader: Loader) -> io.BytesIO:
+        data = bytearray(stored.nbytes)
+        if data:
+            loader.fill([(stored, target_memory(stored, torch.frombuffer(data, dtype=torch.uint8)))])
+        return screened(stored.file, item.storage_index.fqn, data) if self._weights_only else io.BytesIO(data)
 
     def _read_batch(self, items: dict[Tensor, ReadItem], planner: LoadPlanner, loader: Loader) -> None:
         """Rows go straight to their target where it takes all of them, and through a buffer where not."""
@@ -91,7 +103,9 @@ class Reader(folder.InFolder, StorageReader):
                 part = part.narrow(axis, item.storage_offsets[axis], item.lengths[axis])
             pairs.append((rows, buffer))
             copies.append((target, part))
-        loader.load_into(pairs)
+        # Tied parameters are one target. It gets the last of their values, as with PyTorch's own reader.
+        memories = [(rows, target_memory(rows, target)) for rows, target in pairs]
+        loader.fill(list({memory.region: (rows, memory) for rows, memory in memories}.values()))
         for target, part in copies:
             target.copy_(part)
         for rows, item in items.items():

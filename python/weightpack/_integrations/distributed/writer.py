@@ -1,6 +1,8 @@
 """Saving a rank's share."""
 
 import io
+import threading
+import weakref
 from typing import Any
 
 import torch
@@ -9,9 +11,14 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from ..._core.errors import misuse
+from ..._core import misuse
 from ...torch import save_file
+from ..view import hidden
 from . import folder
+from .sweeping import SaveInProgress
+
+# For each writer, its saves by their threads. They are not in the writer, which `async_save` may pickle.
+_in_progress: "weakref.WeakKeyDictionary[Writer, dict[int, SaveInProgress]]" = weakref.WeakKeyDictionary()
 
 
 def _as_stored(data: torch.Tensor | io.BytesIO) -> torch.Tensor:
@@ -32,7 +39,8 @@ def _name(item: WriteItem) -> str:
 class Writer(folder.InFolder, StorageWriter):
     """The `storage_writer` for `save` and `async_save`. Every rank must be able to reach the folder.
 
-    A checkpoint that is there already stays whole until the new one is complete, and is then removed.
+    A checkpoint that is there already stays whole until the new one is complete, and is then removed. Of
+    saves that overlap, the last to finish is the one that stays.
     """
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
@@ -40,6 +48,9 @@ class Writer(folder.InFolder, StorageWriter):
             raise misuse(
                 str(self.path), None, "the ranks must agree on one checkpoint, so use_collectives is needed"
             )
+        if is_coordinator:
+            self.path.mkdir(parents=True, exist_ok=True)
+            _in_progress.setdefault(self, {})[threading.get_ident()] = SaveInProgress(self.path)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -62,8 +73,15 @@ class Writer(folder.InFolder, StorageWriter):
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         metadata.storage_data = {result.index: result.storage_data for rank in results for result in rank}
-        folder.write_metadata(self.path, metadata)
-        current = {file for file, _ in metadata.storage_data.values()}
-        for path in self.path.iterdir():
-            if folder.ARCHIVE.fullmatch(path.name) and path.name not in current:
-                path.unlink(missing_ok=True)
+        ours = folder.archives_of(metadata)
+        with hidden():
+            for name in ours:
+                # Opening asks the server, where a network file system might remember an older listing.
+                (self.path / name).open("rb").close()
+            # The save that published these has finished, so no one will publish them again.
+            replaced = folder.published_archives(self.path) or set()
+            folder.write_metadata(self.path, metadata)
+            for name in replaced - ours:
+                (self.path / name).unlink(missing_ok=True)
+            if save := _in_progress.get(self, {}).pop(threading.get_ident(), None):
+                save.finish()

@@ -1,21 +1,18 @@
-"""A state dict for transformers whose tensors are decoded on the device where they are wanted.
+"""Weights for transformers that are decoded on the device where they are wanted.
 
 transformers takes each weight as `value[...].to(device, dtype)`, in the natural order of the names, from a
-few threads. Only at `to` is the device known, so `[...]` loads nothing. One small weight cannot keep the
-pipeline full, so each load also fetches the weights that come next.
+few threads. Only at `to` is the device known, so `[...]` loads nothing.
 """
 
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from ..._core.loading import Loader, batches, by_name
+from ..._core import Loader, OpenCheckpoint, ReadAhead, Tensor
 from ..._frameworks.torch import DTYPES, Torch
-from ..._native import Checkpoint, Tensor
+from ..view import Opened, View
 
 
 def _natural_order(tensor: Tensor) -> list[tuple[int, int, str]]:
@@ -25,40 +22,59 @@ def _natural_order(tensor: Tensor) -> list[tuple[int, int, str]]:
     ]
 
 
-class _Supply:
-    """Hands out whole tensors, each in memory of its own. Two batches can be waiting to be taken."""
+class Weights:
+    """Supplies the weights of all the files of one checkpoint, which transformers lists before it takes
+    any."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, view: View) -> None:
+        self.view = view
         self.loader = Loader(Torch())
-        self._batches = list(batches(sorted(tensors, key=_natural_order)))
-        self._batch_of = {tensor.name: n for n, batch in enumerate(self._batches) for tensor in batch}
-        self._waiting: dict[int, dict[str, torch.Tensor]] = {}
-        self._turn = threading.Lock()
+        self.files: list[Opened] = []
+        self._listed: list[Tensor] = []
+        self._ahead: ReadAhead | None = None
+        self._lock = threading.Lock()
 
-    def take(self, tensor: Tensor, device: torch.device) -> torch.Tensor:
-        number = self._batch_of[tensor.name]
-        with self._turn:
-            if number not in self._waiting:
-                # The model has no use for what was passed over. If it asks after all, that is read again.
-                for earlier, left in self._waiting.items():
-                    if earlier != number - 1:
-                        left.clear()
-                batch = self._batches[number]
-                loaded = self.loader.load(batch, device)
-                self._waiting[number] = dict(zip((member.name for member in batch), loaded, strict=True))
-            found = self._waiting[number].pop(tensor.name, None)
-            return self.loader.load([tensor], device)[0] if found is None else found
+    def check(self, model: Any) -> None:
+        """Refuses a model that cannot take these weights."""
 
-    def clear(self) -> None:
-        with self._turn:
-            self._waiting.clear()
+    def open(self, file: Opened) -> OpenCheckpoint:
+        self.files.append(file)
+        return _DeferringFile(file, self)
+
+    def defer(self, tensor: Tensor) -> "Deferred":
+        with self._lock:
+            self._listed.append(tensor)
+            self._ahead = None
+        return Deferred(tensor, self)
+
+    def load(self, tensor: Tensor, device: Any, dtype: torch.dtype | None) -> torch.Tensor:
+        device = self.loader.device(device, tensor.file, tensor.name)
+        with self._lock:
+            if self._ahead is None:
+                self._ahead = ReadAhead(self.loader, sorted(self._listed, key=_natural_order))
+            ahead = self._ahead
+        values: torch.Tensor = ahead.take(tensor, device)
+        return values.to(device=device, dtype=dtype)
+
+    def close(self) -> None:
+        if self._ahead is not None:
+            self._ahead.clear()
 
 
-class _Deferred:
+class _DeferringFile(OpenCheckpoint):
+    def __init__(self, file: Opened, weights: Weights) -> None:
+        super().__init__(file.path, file.checkpoint, "pt", "cpu")
+        self._file, self._weights = file, weights
+
+    def get_slice(self, name: str) -> Any:
+        return self._weights.defer(self._file.checkpoint.tensor(name))
+
+
+class Deferred:
     """As much of a tensor, and of a safetensors slice, as transformers uses before it has the values."""
 
-    def __init__(self, tensor: Tensor, supply: _Supply) -> None:
-        self._tensor, self._supply = tensor, supply
+    def __init__(self, tensor: Tensor, weights: Weights) -> None:
+        self._tensor, self._weights = tensor, weights
         self.dtype, self.shape = DTYPES.get(tensor.dtype, torch.uint8), torch.Size(tensor.shape)
 
     def get_dtype(self) -> str:
@@ -74,19 +90,9 @@ class _Deferred:
         if index is Ellipsis:
             return self
         # A rank's share. Only that much should reach its GPU.
-        return self._supply.loader.load_part(self._tensor, index, torch.device("cpu"))
+        with self._weights.view.serving():
+            return self._weights.loader.load_part(self._tensor, index, torch.device("cpu"))
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
-        device = self._supply.loader.device(device, self._tensor.file, self._tensor.name)
-        return self._supply.take(self._tensor, device).to(device=device, dtype=dtype)
-
-
-@contextmanager
-def deferred_state_dict(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
-    # Sorted, since transformers takes a model's dtype from the first weight if the configuration has none.
-    tensors = by_name(checkpoint)
-    supply = _Supply(tensors)
-    try:
-        yield {tensor.name: _Deferred(tensor, supply) for tensor in tensors}
-    finally:
-        supply.clear()
+        with self._weights.view.serving():
+            return self._weights.load(self._tensor, device, dtype)

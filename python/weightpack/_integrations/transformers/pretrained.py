@@ -1,22 +1,28 @@
-"""`from_pretrained`: transformers builds the model, and takes its weights from us.
+"""`from_pretrained`: transformers' own, shown the folder as it was before packing.
 
 Imports are local, to keep `import weightpack` quick.
 """
 
 import errno
+import json
 import os
-from collections.abc import Callable
-from functools import partial
+import re
+from contextlib import ExitStack
 from typing import Any
+from urllib.parse import unquote
 
-from ..._core.errors import misuse
-from ..._core.sources import Path, Source, is_url, name_of, open_checkpoint
-from ..._native import Checkpoint
+from ..._core import Path, Source, is_url, misuse, name_of, open_base
 from ..._resident import Mode
+from ..view import showing
+from . import hooks
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
-# A configuration would swallow these, though they are meant for the model.
-_MODEL_OPTIONS = ("dtype", "torch_dtype", "quantization_config")
+# The arguments that say where a configuration is.
+_WHERE = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_ADDRESS = re.compile(
+    r"hf://(?:models/)?(?P<id>[^/@]+(?:/[^/@]+)?)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?"
+    r"(?:/(?P<subfolder>.*))?"
+)
 
 
 def from_pretrained(
@@ -28,113 +34,97 @@ def from_pretrained(
     resident: Mode | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Loads a transformers model from a packed or plain folder, or from the Hub. Nothing is unpacked to disk.
+    """Loads from a packed or plain folder, or from the Hub, the model that transformers would load from the
+    original. Nothing is unpacked to disk.
 
     The class is the one that `config.json` names, unless `model_class` gives another, or an `Auto` class.
     `base` is the model that an archive of differences needs: a path, or an address such as `hf://owner/name`.
     With `resident`, the weights stay compressed, and the options of `compress_model` apply. The other
     arguments are those of transformers' own `from_pretrained`.
     """
-    import transformers
+    from .deferred import Weights
+    from .resident import ResidentLoad
 
-    from ..hub import find_weights
-
-    name = os.fsdecode(source)
-    if resident is None:
-        load: Callable[..., Any] = _load
-    else:
-        from .resident import load_resident, take_settings
-
-        load = partial(load_resident, name, take_settings(name, resident, kwargs))
-    if name.startswith("hf://"):
-        name, _, revision = name.removeprefix("hf://").partition("@")
-        kwargs.update({"revision": revision} if revision else {})
-    elif not os.path.isdir(name):
-        _check_hub_id(name)
-    hub = {key: kwargs.pop(key) for key in _HUB_OPTIONS if key in kwargs}
-    subfolder, variant = kwargs.pop("subfolder", ""), kwargs.pop("variant", None)
-    where = {**hub, "subfolder": subfolder}
-    trusted = kwargs.pop("trust_remote_code", None)
-    code = {"code_revision": kwargs.pop("code_revision", None), **where}
-
-    config = kwargs.pop("config", None)
-    if not isinstance(config, transformers.PreTrainedConfig):
-        for_model = {key: kwargs.pop(key) for key in _MODEL_OPTIONS if key in kwargs}
-        config, kwargs = transformers.AutoConfig.from_pretrained(
-            config or name, return_unused_kwargs=True, trust_remote_code=trusted, **code, **kwargs
-        )
-        kwargs = {key: value for key, value in kwargs.items() if key != "name_or_path"} | for_model
-    model_class = _choose_class(name, config, model_class, code if trusted else None)
-    if not issubclass(model_class, transformers.PreTrainedModel):
-        model_class, config = _resolve_auto_class(model_class, config)
-    if kwargs.get("generation_config") is None:
-        kwargs["generation_config"] = _generation_config(name, where)
-
-    checkpoint = open_checkpoint(find_weights(name, subfolder, variant, **hub), base)
-    loaded = load(checkpoint, partial(model_class.from_pretrained, None, config=config, **kwargs))
-    model = loaded[0] if isinstance(loaded, tuple) else loaded
-    model.name_or_path = model.config.name_or_path = name
+    hooks.install()
+    name = _model_name(os.fsdecode(source), kwargs)
+    compressing = None if resident is None else ResidentLoad(name, resident, kwargs)
+    with ExitStack() as stack:
+        stack.enter_context(showing(open_base(base)))
+        model_class = model_class or _named_class(name, kwargs)
+        stack.enter_context(hooks.supplying(Weights if compressing is None else compressing.weights))
+        if compressing is not None:
+            stack.enter_context(compressing.watching())
+        loaded = model_class.from_pretrained(name, **kwargs)
+    if compressing is not None:
+        compressing.finish(loaded[0] if isinstance(loaded, tuple) else loaded)
     return loaded
 
 
-def _load(checkpoint: Checkpoint, build: Callable[..., Any]) -> Any:
-    from .deferred import deferred_state_dict
+def _model_name(source: str, kwargs: dict[str, Any]) -> str:
+    """What transformers calls the model. The other parts of an `hf://` address become arguments."""
+    if address := _ADDRESS.fullmatch(source):
+        if address["revision"]:
+            kwargs["revision"] = unquote(address["revision"])
+        if address["subfolder"]:
+            kwargs["subfolder"] = "/".join(
+                filter(None, [address["subfolder"].rstrip("/"), kwargs.get("subfolder")])
+            )
+        return address["id"]
+    if not os.path.isdir(source):
+        _check_hub_id(source, kwargs)
+    return source
 
-    with deferred_state_dict(checkpoint) as state_dict:
-        return build(state_dict=state_dict)
 
-
-def _check_hub_id(name: str) -> None:
-    if os.path.exists(name):
-        raise misuse(name, None, "a model's folder is needed, with its config.json")
+def _check_hub_id(name: str, kwargs: dict[str, Any]) -> None:
     if is_url(name):
         raise misuse(name_of(name), None, "a model must be in a folder or on the Hub")
-    if os.path.isabs(name) or name.startswith(".") or name.count("/") > 1:
+    if os.path.exists(name) or os.path.isfile(f"{name}.wpk"):
+        # transformers takes one weight file if it is given the configuration.
+        if kwargs.get("config") is None or name.endswith(".wpk"):
+            raise misuse(name, None, "a model's folder is needed, with its config.json")
+    elif os.path.isabs(name) or name.startswith(".") or name.count("/") > 1:
         raise FileNotFoundError(errno.ENOENT, "there is no such folder", name)
 
 
-def _choose_class(name: str, config: Any, wanted: Any, code: dict[str, Any] | None) -> Any:
-    """`code` says where the repository's own code is, if the caller trusts it."""
+def _named_class(name: str, kwargs: dict[str, Any]) -> Any:
+    """The class that the configuration names, or the `Auto` class that leads to the model's own code."""
     import transformers
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    architecture = (config.architectures or ["AutoModel"])[0]
-    if code is not None:
-        for auto, reference in getattr(config, "auto_map", {}).items():
-            by_name = isinstance(reference, str) and architecture in (auto, reference.rpartition(".")[2])
-            if by_name if wanted is None else auto == wanted.__name__:
-                return get_class_from_dynamic_module(reference, name, **code)
-    found = wanted or getattr(transformers, architecture, None)
-    if found is None:
+    config = _configuration(name, kwargs)
+    architectures = config.get("architectures")
+    if not architectures and kwargs.get("gguf_file"):
+        # A GGUF file names no class, and holds a language model with its head.
+        is_causal = config.get("model_type") not in ("t5", "umt5")
+        return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSeq2SeqLM
+    architecture = (architectures or ["AutoModel"])[0]
+    if kwargs.get("trust_remote_code"):
+        for auto, reference in (config.get("auto_map") or {}).items():
+            if isinstance(reference, str) and architecture in (auto, reference.rpartition(".")[2]):
+                where = {key: kwargs[key] for key in (*_WHERE, "code_revision") if key in kwargs}
+                return getattr(transformers, auto, None) or get_class_from_dynamic_module(
+                    reference, name, **where
+                )
+    if (found := getattr(transformers, architecture, None)) is None:
         raise misuse(name, None, f"transformers has no {architecture}; pass model_class or trust_remote_code")
+    # Only an `Auto` class takes it.
+    kwargs.pop("code_revision", None)
     return found
 
 
-def _resolve_auto_class(auto: Any, config: Any) -> tuple[Any, Any]:
-    """An `Auto` class cannot load without a path, but it can show which class it would choose."""
-    import copy
+def _configuration(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """It serves only to name the class. That class then reads the configuration for itself."""
+    from transformers import PreTrainedConfig
+    from transformers.utils import find_adapter_config_file
 
-    import torch
-
-    with torch.device("meta"):
-        probe = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
-    if type(probe.config) is type(config):
-        return type(probe), config
-    # The language model within a multimodal one.
-    text = copy.deepcopy(config.get_text_config())
-    if hasattr(config, "quantization_config"):
-        text.quantization_config = config.quantization_config
-    return type(probe), text
-
-
-def _generation_config(name: str, where: dict[str, Any]) -> Any:
-    from transformers import GenerationConfig
-
-    try:
-        return GenerationConfig.from_pretrained(name, **where)
-    except OSError:
-        # Older models keep these settings in config.json.
-        try:
-            return GenerationConfig.from_pretrained(name, "config.json", _from_model_config=True, **where)
-        except (OSError, ValueError):
-            return None
+    config = kwargs.get("config")
+    if isinstance(config, PreTrainedConfig):
+        return dict(config.to_dict())
+    where = {key: kwargs[key] for key in _WHERE if kwargs.get(key) is not None}
+    found, _ = PreTrainedConfig.get_config_dict(config or name, gguf_file=kwargs.get("gguf_file"), **where)
+    if not found and (
+        adapter := find_adapter_config_file(name, **where | (kwargs.get("adapter_kwargs") or {}))
+    ):
+        with open(adapter, encoding="utf-8") as file:
+            found, _ = PreTrainedConfig.get_config_dict(json.load(file)["base_model_name_or_path"], **where)
+    return dict(found)

@@ -1,6 +1,15 @@
 """The vLLM plugin. Importing it imports nothing of vLLM; `register` does."""
 
+import os
+import sys
 from functools import cache
+from typing import Any
+
+from .. import hooks
+from ..enable import enable
+
+# An engine's other processes also look for files, before they have been told the load format.
+_IN_USE = "WEIGHTPACK_SERVES_VLLM"
 
 
 @cache
@@ -11,3 +20,29 @@ def register() -> None:
     from .loader import WeightpackModelLoader
 
     register_model_loader("weightpack")(WeightpackModelLoader)
+    entries = ("EngineArgs.create_engine_config", "EngineArgs.create_model_config")
+    hooks.install({"vllm.engine.arg_utils": dict.fromkeys(entries, _if_asked_for)})
+    if os.environ.get(_IN_USE):
+        show_originals()
+
+
+@cache
+def show_originals() -> None:
+    """vLLM reads weight files outside its loader too, for the dtype, ties, quantised layers, Mistral's layout
+    and projectors, and takes their absence for an answer. So all of it must see the original files."""
+    enable()
+    os.environ[_IN_USE] = "1"
+    # It remembers what it has found in each folder.
+    for name in ("vllm.transformers_utils.config", "vllm.transformers_utils.repo_utils"):
+        for value in list(vars(sys.modules[name]).values()) if name in sys.modules else []:
+            if hasattr(value, "cache_clear"):
+                value.cache_clear()
+
+
+def _if_asked_for(real: Any) -> Any:
+    def create(self: Any, *arguments: Any, **options: Any) -> Any:
+        if str(self.load_format).lower() == "weightpack":
+            show_originals()
+        return real(self, *arguments, **options)
+
+    return create

@@ -1,40 +1,63 @@
 """The model loader behind `--load-format weightpack`."""
 
-import time
+import copy
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from ..._core.loading import Loader, batches, by_name
-from ..._core.sources import open_checkpoint
+from ..._core import Loader, OpenCheckpoint, ReadAhead
 from ..._frameworks.torch import Torch
-from ..hub import find_weights
+from ..view import Opened, reading_with, showing
+from . import show_originals
+
+
+class _FileOnDevice(OpenCheckpoint):
+    """vLLM takes a file's tensors one at a time, in the order of their names."""
+
+    def __init__(self, file: Opened, device: torch.device) -> None:
+        super().__init__(file.path, file.checkpoint, "pt", device)
+        self._tensors = {tensor.name: tensor for tensor in file.checkpoint.tensors()}
+        self._ahead = ReadAhead(Loader(Torch()), (self._tensors[name] for name in self.keys()))
+        self._target = device
+
+    def get_tensor(self, name: str) -> Any:
+        if name not in self._tensors:
+            return super().get_tensor(name)
+        return self._ahead.take(self._tensors[name], self._target)
+
+    def close(self) -> None:
+        self._ahead.clear()
+        super().close()
 
 
 class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
-    """Changes only where the weights come from, so vLLM still checks that it has been given all of them."""
+    """vLLM's default loader, which chooses the files and checks the weights. We decode them on its GPU."""
 
-    def download_model(self, model_config: Any) -> None:
-        self._find(model_config.model, model_config.revision)
+    def __init__(self, load_config: Any) -> None:
+        show_originals()
+        load_config = copy.copy(load_config)
+        load_config.load_format = "auto"
+        # On a network file system vLLM would otherwise read each file once more, to warm the page cache.
+        load_config.safetensors_load_strategy = load_config.safetensors_load_strategy or "lazy"
+        super().__init__(load_config)
+
+    def load_model(self, *arguments: Any, **options: Any) -> Any:
+        # vLLM logs a failure to read a projector, and goes on without it. This makes it stop the load.
+        with showing():
+            return super().load_model(*arguments, **options)
 
     def get_all_weights(
         self, model_config: Any, model: torch.nn.Module
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        self.counter_before_loading_weights = time.perf_counter()
         device = next((weight.device for weight in model.parameters() if weight.is_cuda), torch.device("cpu"))
-        loader = Loader(Torch())
-        sources = [
-            self.Source(model_config.model, model_config.revision),
-            *getattr(model, "secondary_weights", ()),
-        ]
-        for source in sources:
-            path = self._find(source.model_or_path, source.revision, getattr(source, "subfolder", None))
-            # By name, since some models rely on a module's weights being adjacent.
-            for batch in batches(by_name(open_checkpoint(path))):
-                names = [source.prefix + tensor.name for tensor in batch]
-                yield from zip(names, loader.load(batch, device), strict=True)
-
-    def _find(self, model: str, revision: str | None, subfolder: str | None = None) -> str:
-        return find_weights(model, subfolder, revision=revision, cache_dir=self.load_config.download_dir)
+        weights = iter(super().get_all_weights(model_config, model))
+        while True:
+            # Between two weights the model's code runs, and any file that it opens must be an ordinary one.
+            with reading_with(partial(_FileOnDevice, device=device)):
+                weight = next(weights, None)
+            if weight is None:
+                return
+            yield weight

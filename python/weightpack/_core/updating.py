@@ -1,0 +1,121 @@
+"""Loading into existing arrays, which then hold either all their new values or all their old ones."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._frameworks import sharing
+from .._frameworks.base import Memory
+from .._frameworks.sharing import Footprint
+from .._native import Tensor
+from .errors import ArgumentError, misuse
+from .loading import Loader, batches, target_memory
+
+
+class _Target(NamedTuple):
+    tensor: Tensor
+    array: Any
+    memory: Memory
+    footprint: Footprint | None
+
+
+class Update:
+    """With `hold_base`, the targets hold the base that the tensors are differences from. With `reads_base`,
+    that comes from another checkpoint."""
+
+    def __init__(self, loader: Loader, *, hold_base: bool, reads_base: bool) -> None:
+        self._loader, self._hold_base, self._reads_base = loader, hold_base, reads_base
+        # What is loaded only to be checked does not count in the statistics.
+        self._trial = Loader(loader.framework)
+
+    def run(self, pairs: list[tuple[Tensor, Any]]) -> None:
+        targets = self._without_twins([_checked(tensor, array) for tensor, array in pairs])
+        overlapping = [target for group in _overlapping(targets) for target in group]
+        written_apart = {target.tensor for target in overlapping}
+        separate = [target for target in targets if target.tensor not in written_apart]
+        self._check_source(separate)
+        with self._writing_overlapping(overlapping):
+            self._loader.fill([(target.tensor, target.memory) for target in separate], self._hold_base)
+
+    def _check_source(self, targets: list[_Target]) -> None:
+        _native.check([target.tensor for target in targets])
+        # A load confirms the base in its targets before it writes, but for one device at a time. A base in a
+        # file is confirmed only as it is read.
+        devices = {target.memory.region[2] for target in targets}
+        if self._reads_base or (self._hold_base and len(devices) > 1):
+            arrays = {target.tensor: target.array for target in targets if target.footprint is not None}
+            for batch in batches(arrays):
+                self._load_copies(self._trial, [(tensor, arrays[tensor]) for tensor in batch])
+
+    def _load_copies(self, loader: Loader, pairs: list[tuple[Tensor, Any]]) -> list[Any]:
+        """What each array would hold after the load, in memory of its own."""
+        copies = [(tensor, sharing.copy_of(array)) for tensor, array in pairs]
+        loader.fill([(tensor, target_memory(tensor, copy)) for tensor, copy in copies], self._hold_base)
+        return [copy for _, copy in copies]
+
+    def _without_twins(self, targets: list[_Target]) -> list[_Target]:
+        """Of targets that are one array, it keeps the first, if the file has the same values for them all."""
+        kept: list[_Target] = []
+        seen: dict[Footprint, _Target] = {}
+        for target in targets:
+            first = target if target.footprint is None else seen.setdefault(target.footprint, target)
+            if first is target:
+                kept.append(target)
+                continue
+            pairs = [(first.tensor, first.array), (target.tensor, first.array)]
+            if not sharing.have_same_bits(*self._load_copies(self._trial, pairs)):
+                raise _conflict(first, target)
+        return kept
+
+    @contextmanager
+    def _writing_overlapping(self, targets: list[_Target]) -> Iterator[None]:
+        """Such targets agree if each still has its values after all have been written. They get their old
+        values back if not, or if the block fails."""
+        new = self._load_copies(self._loader, [(target.tensor, target.array) for target in targets])
+        old = [sharing.copy_of(target.array) for target in targets]
+        try:
+            for target, values in zip(targets, new, strict=True):
+                sharing.assign(target.array, values)
+            for target, values in zip(targets, new, strict=True):
+                if not sharing.have_same_bits(sharing.copy_of(target.array), values):
+                    raise _conflict(target, next(other for other in targets if _overlap(target, other)))
+            yield
+        except BaseException:
+            for target, values in zip(targets, old, strict=True):
+                sharing.assign(target.array, values)
+            raise
+
+
+def _checked(tensor: Tensor, array: Any) -> _Target:
+    memory, footprint = target_memory(tensor, array), sharing.footprint(array)
+    if footprint is not None and footprint.repeats_values:
+        raise misuse(tensor.file, tensor.name, "its target is expanded, and has no room for all its values")
+    return _Target(tensor, array, memory, footprint)
+
+
+def _overlap(first: _Target, second: _Target) -> bool:
+    one, other = first.footprint, second.footprint
+    if first is second or one is None or other is None:
+        return False
+    return one.device == other.device and one.start < other.end and other.start < one.end
+
+
+def _overlapping(targets: list[_Target]) -> list[list[_Target]]:
+    """The groups of targets that reach into each other's memory."""
+    placed = [(target.footprint, target) for target in targets if target.footprint is not None]
+    placed.sort(key=lambda pair: (pair[0].device, pair[0].start))
+    groups: list[list[_Target]] = []
+    device, end = None, 0
+    for footprint, target in placed:
+        if footprint.device != device or footprint.start >= end:
+            groups.append([])
+            device, end = footprint.device, 0
+        groups[-1].append(target)
+        end = max(end, footprint.end)
+    return [group for group in groups if len(group) > 1]
+
+
+def _conflict(first: _Target, second: _Target) -> ArgumentError:
+    cause = f'its target overlaps that of "{second.tensor.name}", and the file gives them different values'
+    return misuse(first.tensor.file, first.tensor.name, cause)
