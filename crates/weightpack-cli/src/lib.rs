@@ -53,6 +53,7 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Bench(arguments) => commands::bench::run(&arguments)?,
         Command::Zstd(arguments) => return commands::zstd::run(&arguments),
         Command::Conformance(arguments) => return commands::conformance::run(&arguments),
+        Command::Run { program } => return commands::run::run(&program),
         Command::Doctor(common) => commands::doctor::run(&common)?,
         Command::Completions { shell } => {
             // The generator would panic on a closed pipe.

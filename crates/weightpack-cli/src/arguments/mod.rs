@@ -2,6 +2,7 @@
 
 mod zstd;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
@@ -38,6 +39,12 @@ pub enum Command {
     Verify(Verify),
     /// List tensors, codecs and sizes
     Info(Info),
+    /// Run a program so that its Python libraries open packed models, as after weightpack.enable()
+    Run {
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+        program: Vec<OsString>,
+    },
     /// Compress, load, compare every byte, and print size and speeds
     Bench(Bench),
     /// Show the CPU path, the driver, the GPUs, and what is missing

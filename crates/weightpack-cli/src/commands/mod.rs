@@ -7,4 +7,5 @@ pub mod files;
 pub mod hct;
 pub mod info;
 mod picture;
+pub mod run;
 pub mod zstd;

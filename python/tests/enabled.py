@@ -1,0 +1,225 @@
+"""Tests that `test_enable.py` runs in a process of their own, under `weightpack run`.
+
+Nothing here asks weightpack to open anything: each library gets a packed folder through its own call.
+"""
+
+import glob
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import peft
+import pytest
+import safetensors
+import safetensors.numpy
+import safetensors.torch
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM
+
+from support import assert_same, damage, weights
+from weightpack import FormatError, compress
+
+TOKENS = torch.tensor([[5, 9, 2, 4]])
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "to", "be", "or", "not", "pack"]
+SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.fixture
+def raw(tmp_path):
+    (tmp_path / "raw").mkdir()
+    return tmp_path / "raw"
+
+
+@pytest.fixture(params=["folder", "hub"])
+def pack(request, hub):
+    """Packs a folder, and gives the name to load it by."""
+
+    def pack(folder):
+        compress(folder, output := folder.with_name(f"{folder.name}-packed"))
+        hub.publish(f"owner/{folder.name}", output)
+        return str(output) if request.param == "folder" else f"owner/{folder.name}"
+
+    return pack
+
+
+def packed(folder):
+    compress(folder, output := folder.with_name("packed"))
+    return output
+
+
+def llama():
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE, vocab_size=10)).eval()
+
+
+def save_bert(folder):
+    transformers.BertModel(transformers.BertConfig(**SHAPE, vocab_size=len(WORDS))).save_pretrained(folder)
+    transformers.BertTokenizer(vocab={word: n for n, word in enumerate(WORDS)}).save_pretrained(folder)
+
+
+def test_python_sees_the_original_files(raw):
+    (raw / "part").mkdir()
+    np.save(raw / "part/values.npy", np.arange(500_000))
+    (raw / "notes.txt").write_text("text")
+    folder, original = packed(raw), (raw / "part/values.npy").read_bytes()
+    file = folder / "part/values.npy"
+
+    def listings(root):
+        walked = [(os.path.relpath(path, root), sorted(files)) for path, _, files in os.walk(root)]
+        found = sorted(str(path.relative_to(root)) for path in root.rglob("*") if path.is_file())
+        return walked, found, glob.glob("*/*.npy", root_dir=root), sorted(os.listdir(root / "part"))
+
+    assert listings(folder) == listings(raw)
+    assert (file.stat().st_size, os.access(file, os.R_OK), file.is_symlink()) == (len(original), True, False)
+    assert file.read_bytes() == original
+    with open(file, "rb") as opened:
+        assert (opened.seek(-10, os.SEEK_END), opened.read(99), opened.read()) == (
+            len(original) - 10,
+            original[-10:],
+            b"",
+        )
+    for mmap_mode in None, "r":
+        assert_same(np.load(file, mmap_mode), np.arange(500_000))
+    assert not (folder / "part/other.npy").exists()
+    assert os.stat in os.supports_fd
+    assert pickle.loads(pickle.dumps(os.stat)) is os.stat
+    assert Path(shutil.copytree(folder, raw.with_name("copy")), "part/values.npy").read_bytes() == original
+    shutil.rmtree(folder)
+    assert not folder.exists()
+
+
+def test_safetensors(raw, device):
+    tensors = {"w": weights(300, 200), "b": weights(200).float()}
+    safetensors.torch.save_file(tensors, raw / "model.safetensors", {"by": "us"})
+    for path in packed(raw) / "model.safetensors", raw / "model.safetensors":
+        assert_same(safetensors.torch.load_file(path, device), tensors)
+        with safetensors.safe_open(path, framework="pt", device=device) as file:
+            assert isinstance(file, safetensors.safe_open)
+            assert (file.keys(), file.metadata()) == (["b", "w"], {"by": "us"})
+            assert_same(file.get_slice("w")[5:9, ::2], tensors["w"][5:9, ::2])
+        with safetensors.safe_open(path, "np") as file:
+            assert_same(file.get_tensor("b"), tensors["b"].numpy())
+    damage(raw.with_name("packed") / "model.safetensors.wpk")
+    with pytest.raises(FormatError, match="checksum"):
+        safetensors.torch.load_file(raw.with_name("packed") / "model.safetensors")
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_torch_load(raw, is_zip):
+    weight = weights(900, 900)
+    state = {"model": {"w": weight, "row": weight[3]}, "epoch": 3}
+    torch.save(state, raw / "state.pt", _use_new_zipfile_serialization=is_zip)
+    folder = packed(raw)
+    with open(folder / "state.pt", "rb") as file:
+        for loaded in torch.load(folder / "state.pt", mmap=is_zip), torch.load(file):
+            assert_same(loaded["model"], state["model"])
+            assert loaded["epoch"] == 3
+            assert loaded["model"]["row"].data_ptr() == loaded["model"]["w"][3].data_ptr()
+    damage(folder / "state.pt.wpk")
+    with pytest.raises(FormatError, match="checksum"):
+        torch.load(folder / "state.pt")
+
+
+def test_auto_model_and_pipeline(raw, pack, device):
+    save_bert(raw)
+    name = pack(raw)
+    ours, theirs = (AutoModel.from_pretrained(source, device_map=device) for source in (name, raw))
+    assert_same(dict(ours.state_dict()), dict(theirs.state_dict()))
+    ours, theirs = (transformers.pipeline("feature-extraction", str(source)) for source in (name, raw))
+    assert ours("to be or not") == theirs("to be or not")
+
+
+def test_peft(raw, pack, tmp_path):
+    llama().save_pretrained(tmp_path / "base", max_shard_size="4KB")
+    tuned = peft.get_peft_model(llama(), peft.LoraConfig(init_lora_weights=False, target_modules=["q_proj"]))
+    tuned.peft_config["default"].base_model_name_or_path = pack(tmp_path / "base")
+    tuned.save_pretrained(raw, save_embedding_layers=False)
+    name, added = pack(raw), llama()
+    added.load_adapter(name)
+    for ours in (
+        peft.PeftModel.from_pretrained(llama(), name),
+        AutoModelForCausalLM.from_pretrained(name),
+        added,
+    ):
+        assert_same(ours(TOKENS).logits, tuned(TOKENS).logits)
+
+
+def test_the_trainer_resumes(tmp_path):
+    def train(output, resume=None):
+        settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 1, "use_cpu": True}
+        arguments = transformers.TrainingArguments(
+            tmp_path / output, report_to=[], disable_tqdm=True, **settings
+        )
+        examples = [{"input_ids": TOKENS[0].roll(n), "labels": TOKENS[0]} for n in range(4)]
+        trainer = transformers.Trainer(llama(), arguments, train_dataset=examples)
+        trainer.train(resume_from_checkpoint=resume)
+        return dict(trainer.model.state_dict())
+
+    whole = train("first")
+    assert_same(train("second", str(packed(tmp_path / "first/checkpoint-2"))), whole)
+
+
+def test_sentence_transformers(raw, pack, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+
+    save_bert(tmp_path / "bert")
+    theirs = library.SentenceTransformer(
+        modules=[Transformer(str(tmp_path / "bert")), Pooling(16), Dense(16, 8)]
+    )
+    theirs.save(str(raw), create_model_card=False)
+    assert_same(library.SentenceTransformer(pack(raw)).encode("to be"), theirs.encode("to be"))
+
+
+def test_timm(raw, pack):
+    timm = pytest.importorskip("timm")
+    theirs = timm.create_model("test_resnet").eval()
+    timm.models._hub.save_for_hf(theirs, raw, safe_serialization="both")
+    name = pack(raw)
+    ours = timm.create_model(f"{'local-dir' if os.path.isdir(name) else 'hf-hub'}:{name}", pretrained=True)
+    assert_same(dict(ours.state_dict()), dict(theirs.state_dict()))
+
+
+@pytest.mark.parametrize("variant", [None, "fp16"])
+def test_diffusers(raw, pack, variant):
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {
+        "down_block_types": ["DownBlock2D"],
+        "up_block_types": ["UpBlock2D"],
+        "block_out_channels": [32],
+    }
+    for saved, size in (None, "10GB"), ("fp16", "100KB"):
+        unet = diffusers.UNet2DModel(sample_size=8, layers_per_block=1, **blocks)
+        diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(
+            raw, variant=saved, max_shard_size=size
+        )
+    name = pack(raw)
+    ours, theirs = (
+        diffusers.DiffusionPipeline.from_pretrained(source, variant=variant) for source in (name, raw)
+    )
+    assert_same(dict(ours.unet.state_dict()), dict(theirs.unet.state_dict()))
+    part = diffusers.UNet2DModel.from_pretrained(name, subfolder="unet", variant=variant)
+    assert_same(dict(part.state_dict()), dict(theirs.unet.state_dict()))
+
+
+def test_the_hubs_listings_and_headers(raw, hub):
+    llama().save_pretrained(raw, max_shard_size="4KB")
+    hub.publish("owner/raw", raw)
+    hub.publish("owner/packed", packed(raw))
+
+    def answers(name):
+        return (
+            sorted(huggingface_hub.list_repo_files(name)),
+            sorted(file.rfilename for file in huggingface_hub.model_info(name).siblings),
+            sorted(path.removeprefix(name) for path in huggingface_hub.HfFileSystem().ls(name, detail=False)),
+            huggingface_hub.get_safetensors_metadata(name),
+            sorted(
+                os.listdir(huggingface_hub.snapshot_download(name, ignore_patterns="*01-of-*.safetensors"))
+            ),
+        )
+
+    assert answers("owner/packed") == answers("owner/raw")
