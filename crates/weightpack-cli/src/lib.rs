@@ -34,18 +34,6 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
 
 fn dispatch(command: Command) -> Result<u8> {
     match command {
-        Command::Compress(arguments) if commands::hct::is_wanted(&arguments)? => {
-            commands::hct::compress(&arguments)?
-        }
-        Command::Decompress(arguments) if commands::hct::applies(&arguments.hct, &arguments.source)? => {
-            commands::hct::decompress(&arguments)?
-        }
-        Command::Verify(arguments) if commands::hct::applies(&arguments.hct, &arguments.source)? => {
-            commands::hct::verify(&arguments)?
-        }
-        Command::Info(arguments) if commands::hct::applies(&arguments.hct, &arguments.source)? => {
-            commands::hct::info(&arguments)?
-        }
         Command::Compress(arguments) => commands::files::compress(&arguments)?,
         Command::Decompress(arguments) => commands::files::decompress(&arguments)?,
         Command::Verify(arguments) => commands::files::verify(&arguments)?,

@@ -35,10 +35,6 @@ pub struct Modes {
 }
 
 impl Modes {
-    pub fn any(&self) -> bool {
-        self.best || self.base.base.is_some() || self.bits.is_some()
-    }
-
     pub fn apply(&self, options: Options) -> Result<Options> {
         let mut options = self.base.apply(options.best(self.best))?;
         if let Some(bits) = self.bits {

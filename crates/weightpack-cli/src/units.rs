@@ -22,3 +22,8 @@ pub fn bytes_per_second(bytes: u64, time: Duration) -> f64 {
 pub fn rate(bytes: u64, time: Duration) -> String {
     format!("{:.2} GB/s", bytes_per_second(bytes, time) / 1e9)
 }
+
+/// "1 file" or "2 files".
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

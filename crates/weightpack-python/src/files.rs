@@ -59,9 +59,11 @@ pub(crate) fn compress(
     source: PathBuf,
     output: PathBuf,
     options: &Options,
+    accept: Vec<PathBuf>,
+    follow_links: bool,
 ) -> PyResult<Report> {
-    cancellable(py, options.to_library(), |options| weightpack::compress(source, output, options))
-        .map(Report::from)
+    let options = options.to_library().accept(accept).follow_links(follow_links);
+    Ok(cancellable(py, options, |options| weightpack::compress(source, output, options))?.into())
 }
 
 #[pyfunction]
@@ -70,12 +72,20 @@ pub(crate) fn decompress(
     source: PathBuf,
     output: PathBuf,
     options: &Options,
+    accept: Vec<PathBuf>,
+    follow_links: bool,
 ) -> PyResult<Report> {
-    cancellable(py, options.to_library(), |options| weightpack::decompress(source, output, options))
-        .map(Report::from)
+    let options = options.to_library().accept(accept).follow_links(follow_links);
+    Ok(cancellable(py, options, |options| weightpack::decompress(source, output, options))?.into())
 }
 
 #[pyfunction]
-pub(crate) fn verify(py: Python<'_>, source: PathBuf, options: &Options) -> PyResult<Report> {
-    cancellable(py, options.to_library(), |options| weightpack::verify(source, options)).map(Report::from)
+pub(crate) fn verify(
+    py: Python<'_>,
+    source: PathBuf,
+    options: &Options,
+    accept: Vec<PathBuf>,
+) -> PyResult<Report> {
+    let options = options.to_library().accept(accept);
+    Ok(cancellable(py, options, |options| weightpack::verify(source, options))?.into())
 }

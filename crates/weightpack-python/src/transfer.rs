@@ -136,13 +136,9 @@ pub(crate) fn save_file(
 ) -> PyResult<Report> {
     cancellable(py, options.to_library(), |options| {
         let contents = contents(&path, &entries, &metadata)?;
-        let output = Output::create(&path, options)?;
-        let report = if plain {
-            contents.write_plain(output.file(), options)
-        } else {
-            contents.write_packed(output.file(), options)
-        }?;
-        output.commit()?;
+        let report = Output::write(&path, options, |file| {
+            if plain { contents.write_plain(file, options) } else { contents.write_packed(file, options) }
+        })?;
         Ok(report.into())
     })
 }

@@ -40,12 +40,12 @@ pub use archive::Loss;
 pub use checkpoint::{Checkpoint, CodecUse, Folder, Tensor};
 #[cfg(feature = "async")]
 pub use commands::nonblocking;
-pub use commands::{FileInfo, Output, compress, copy, decompress, hct, inspect, verify};
+pub use commands::{FileInfo, compress, copy, decompress, hct, inspect, inspect_with, verify};
 pub use dtype::Dtype;
 #[doc(hidden)]
 pub use error::printable;
 pub use error::{Error, ErrorKind, Hint};
-pub use io::{HostBuffer, Source};
+pub use io::{HostBuffer, Output, Source};
 pub use load::{GpuLoader, Stats, apply, check_stored, load, load_into};
 pub use options::{Codec, Device, Options};
 pub use pack::{Contents, TensorData, pack};

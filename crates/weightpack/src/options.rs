@@ -1,8 +1,11 @@
 //! Settings that calls share.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
+
+use weightpack_dct::hct::ReadOptions;
 
 use crate::{Checkpoint, Error, ErrorKind, Isa, Progress, Result};
 
@@ -65,10 +68,15 @@ impl fmt::Display for Device {
 pub struct Options {
     pub(crate) threads: usize,
     pub(crate) force: bool,
+    pub(crate) keep_exact: bool,
+    pub(crate) follow_links: bool,
+    pub(crate) accepted: Vec<PathBuf>,
     pub(crate) codec: Codec,
     pub(crate) best: bool,
     pub(crate) base: Option<Arc<Checkpoint>>,
     pub(crate) bits: Option<f64>,
+    pub(crate) hct_retention: Option<f32>,
+    pub(crate) hct_reading: Option<ReadOptions>,
     pub(crate) device: Device,
     pub(crate) isa: Isa,
     pub(crate) progress: Progress,
@@ -86,10 +94,15 @@ impl Options {
         Self {
             threads: 0,
             force: false,
+            keep_exact: false,
+            follow_links: false,
+            accepted: Vec::new(),
             codec: Codec::default(),
             best: false,
             base: None,
             bits: None,
+            hct_retention: None,
+            hct_reading: None,
             device: Device::default(),
             isa: Isa::best(),
             progress: Progress::default(),
@@ -104,6 +117,24 @@ impl Options {
     /// Whether existing output may be replaced. The source and the base never are.
     pub fn force(self, force: bool) -> Self {
         Self { force, ..self }
+    }
+
+    /// Whether to refuse, even with [`force`](Self::force), to replace an exact file with lossy weights. It is for an
+    /// output whose name the user did not choose.
+    pub fn keep_exact(self, keep_exact: bool) -> Self {
+        Self { keep_exact, ..self }
+    }
+
+    /// Whether to follow every link that leaves a source folder. Otherwise only those to weights, and those into a hub
+    /// cache, are followed, and any other is an error.
+    pub fn follow_links(self, follow_links: bool) -> Self {
+        Self { follow_links, ..self }
+    }
+
+    /// Files of a source folder, by relative path, that were changed or removed on purpose. They are taken as they are,
+    /// whatever its manifest or a shard index says.
+    pub fn accept(self, names: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
+        Self { accepted: names.into_iter().map(|name| name.as_ref().to_owned()).collect(), ..self }
     }
 
     /// How to compress.
@@ -126,6 +157,18 @@ impl Options {
         Self { bits: Some(bits), ..self }
     }
 
+    /// Makes [`compress`](crate::compress) write [HCT](crate::hct), which is **lossy**, with the DCT on the options'
+    /// device. Floating-point tensors of two or more dimensions keep the share `retention` of their coefficients. The
+    /// others are stored as they are. So, with a warning, is one that HCT's f16 cannot hold.
+    pub fn hct(self, retention: f32) -> Self {
+        Self { hct_retention: Some(retention), ..self }
+    }
+
+    /// How to read HCT. The source must then be HCT, or a folder with some, which is all decoded.
+    pub fn hct_reading(self, reading: ReadOptions) -> Self {
+        Self { hct_reading: Some(reading), ..self }
+    }
+
     /// Where [`decompress`](crate::decompress) and [`verify`](crate::verify) decode. To load to a GPU, use a
     /// [`GpuLoader`](crate::GpuLoader), which refuses to be given another GPU than its own.
     pub fn device(self, device: Device) -> Self {
@@ -144,6 +187,11 @@ impl Options {
 
     pub(crate) fn has_filters(&self) -> bool {
         self.best || self.base.is_some() || self.bits.is_some()
+    }
+
+    /// The same options with another base, or none.
+    pub(crate) fn with_base(&self, base: Option<Arc<Checkpoint>>) -> Self {
+        Self { base, ..self.clone() }
     }
 
     /// The same options, for a step of a call that runs on the CPU whatever the call's device.
@@ -172,6 +220,7 @@ impl Options {
     /// Fails if a way of packing is asked for. `output` names what is written in place of an archive.
     pub(crate) fn refuse_packing(&self, output: &str) -> Result<()> {
         let setting = match self {
+            Self { hct_retention: Some(_), .. } => return Err(hct_needs_compress()),
             Self { bits: Some(_), .. } => "a bit rate",
             Self { base: Some(_), .. } => "a base",
             Self { best: true, .. } => "the best mode",
@@ -183,6 +232,9 @@ impl Options {
 
     /// Fails unless a file can be packed with these settings.
     pub(crate) fn check_for_packing(&self) -> Result<()> {
+        if self.hct_retention.is_some() {
+            return Err(hct_needs_compress());
+        }
         self.refuse_gpu("packing a file")?;
         let cause = match self.bits {
             Some(bits) if !(3.0..=8.0).contains(&bits) => "the bits for each weight must be from 3 to 8",
@@ -207,6 +259,10 @@ impl Options {
         };
         Pace { threads: threads.min(batches.max(1)), batch_len }
     }
+}
+
+fn hct_needs_compress() -> Error {
+    bad_argument("HCT is written only by compressing a file or folder")
 }
 
 fn bad_argument(cause: impl fmt::Display) -> Error {

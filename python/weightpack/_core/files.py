@@ -1,6 +1,7 @@
 """Compressing, decompressing and verifying files and folders."""
 
 import os
+from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 from .. import _native
@@ -21,6 +22,8 @@ def compress(
     bits: float | None = None,
     force: bool = False,
     threads: int = 0,
+    accept: Path | Iterable[Path] = (),
+    follow_links: bool = False,
 ) -> Report:
     """Packs a file, or makes a folder in which weight files are packed and the others copied.
 
@@ -29,9 +32,13 @@ def compress(
 
     The output appears only when complete, and replaces nothing without `force`. A folder that was
     interrupted resumes from its finished files. The default of `threads` follows the number of cores.
+
+    A link that leaves the folder is followed if it leads to weights or into a hub cache. Any other is an
+    error without `follow_links`. So is a dead link that stands for weights, unless `accept` names it.
     """
     options = Options(codec=codec, best=best, base=open_base(base), bits=bits, force=force, threads=threads)
-    return report_from(_native.compress(os.fsdecode(source), os.fsdecode(output), options))
+    report = _native.compress(os.fsdecode(source), os.fsdecode(output), options, _names(accept), follow_links)
+    return report_from(report)
 
 
 def decompress(
@@ -42,19 +49,40 @@ def decompress(
     device: object = "cpu",
     force: bool = False,
     threads: int = 0,
+    accept: Path | Iterable[Path] = (),
+    follow_links: bool = False,
 ) -> Report:
     """Undoes `compress`, and checks the result against the hash of the original.
 
     `device` is where it decodes: `"cpu"`, `"cuda:N"` or N, or `"cuda"` for the first GPU.
+
+    A folder must have every file that was packed, unchanged. `accept` names those that were edited or
+    removed on purpose, such as `"config.json"`. `follow_links` is as in `compress`.
     """
     options = Options(base=open_base(base), device=_device_name(device), force=force, threads=threads)
-    return report_from(_native.decompress(os.fsdecode(source), os.fsdecode(output), options))
+    report = _native.decompress(
+        os.fsdecode(source), os.fsdecode(output), options, _names(accept), follow_links
+    )
+    return report_from(report)
 
 
-def verify(source: Path, *, base: Source | None = None, device: object = "cpu", threads: int = 0) -> Report:
-    """Decodes and checks an archive, or all those in a folder, and writes nothing. It raises if one fails."""
+def verify(
+    source: Path,
+    *,
+    base: Source | None = None,
+    device: object = "cpu",
+    threads: int = 0,
+    accept: Path | Iterable[Path] = (),
+) -> Report:
+    """Makes the checks of `decompress`, and writes nothing. It raises if one fails."""
     options = Options(base=open_base(base), device=_device_name(device), threads=threads)
-    return report_from(_native.verify(os.fsdecode(source), options))
+    return report_from(_native.verify(os.fsdecode(source), options, _names(accept)))
+
+
+def _names(paths: Path | Iterable[Path]) -> list[str]:
+    if isinstance(paths, str | bytes | os.PathLike):
+        return [os.fsdecode(paths)]
+    return [os.fsdecode(path) for path in paths]
 
 
 def _device_name(device: object) -> str:

@@ -131,6 +131,12 @@ pub struct Compress {
     pub common: Common,
     #[command(flatten, next_help_heading = "Smaller files")]
     pub modes: Modes,
+    /// Follow all links that leave the folder, and not only those to weights or into a hub cache
+    #[arg(long, help_heading = "Folders")]
+    pub follow_links: bool,
+    /// Keep this dead link as a link, though weights should be behind it. May be repeated
+    #[arg(long, value_name = "NAME", help_heading = "Folders")]
+    pub accept: Vec<PathBuf>,
     /// How to compress
     #[arg(long, value_enum, default_value = "auto", help_heading = "Other codecs")]
     pub codec: Codec,
@@ -153,15 +159,18 @@ pub struct HctReading {
 }
 
 impl HctReading {
-    pub fn options(&self) -> ReadOptions {
-        let mut options = ReadOptions::new();
+    pub fn apply(&self, options: Options) -> Options {
+        if self.shape.is_none() && self.fragments.is_none() {
+            return options;
+        }
+        let mut reading = ReadOptions::new();
         if let Some(shape) = &self.shape {
-            options = options.shape(shape);
+            reading = reading.shape(shape);
         }
         if let Some(count) = self.fragments {
-            options = options.first_fragments(count);
+            reading = reading.first_fragments(count);
         }
-        options
+        options.hct_reading(reading)
     }
 }
 
@@ -181,6 +190,12 @@ pub struct Decompress {
     /// Where to decode: cpu, cuda or cuda:N
     #[arg(long, default_value = "cpu")]
     pub device: Device,
+    /// Take this file as it is, though it was edited or removed after packing. May be repeated
+    #[arg(long, value_name = "NAME", help_heading = "Folders")]
+    pub accept: Vec<PathBuf>,
+    /// Follow all links that leave the folder, and not only those to weights or into a hub cache
+    #[arg(long, help_heading = "Folders")]
+    pub follow_links: bool,
     #[command(flatten)]
     pub hct: HctReading,
     #[command(flatten)]
@@ -197,6 +212,9 @@ pub struct Verify {
     /// Where to decode: cpu, cuda or cuda:N
     #[arg(long, default_value = "cpu")]
     pub device: Device,
+    /// Take this file as it is, though it was edited or removed after packing. May be repeated
+    #[arg(long, value_name = "NAME", help_heading = "Folders")]
+    pub accept: Vec<PathBuf>,
     #[command(flatten)]
     pub hct: HctReading,
     #[command(flatten)]

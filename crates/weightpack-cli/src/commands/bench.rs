@@ -9,7 +9,8 @@ use weightpack::{
     Address, Checkpoint, Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Result, Stats, Tensor,
 };
 
-use super::files::{base_name, cpu_share};
+use super::files::cpu_share;
+use super::names::base_name;
 use crate::arguments::{Bench, Common};
 use crate::console::{Console, printable, warn};
 use crate::units::{bytes_per_second, percent, rate, size};
@@ -93,7 +94,12 @@ pub fn run(arguments: &Bench) -> Result<()> {
 
     let archive = scratch.path().join("packed");
     let (report, compress_time) = console.watch("compressing", |options| {
-        weightpack::compress(source, &archive, &base.apply(options)?.best(*best).codec((*codec).try_into()?))
+        // The packed copy is thrown away, so a link can leak nothing into it.
+        weightpack::compress(
+            source,
+            &archive,
+            &base.apply(options)?.follow_links(true).best(*best).codec((*codec).try_into()?),
+        )
     })?;
     report.warnings.iter().for_each(warn);
     let timed_load = |path: &Path| {

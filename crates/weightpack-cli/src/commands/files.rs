@@ -1,107 +1,88 @@
 //! `compress`, `decompress` and `verify`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use serde_json::json;
-use weightpack::{Address, EXTENSION, Error, ErrorKind, Hint, Report, Result};
+use serde_json::{Value, json};
+use weightpack::hct::TensorLoss;
+use weightpack::{Error, ErrorKind, Options, Report, Result};
 
-use crate::arguments::{Compress, Decompress, Verify};
+use super::names::{compressed_name, restored_name};
+use crate::arguments::{Codec, Compress, Decompress, Verify};
 use crate::console::{Console, printable, warn};
 use crate::modes::loss_json;
-use crate::units::{percent, rate, size};
+use crate::units::{count, percent, rate, size};
 
-/// What the output's name is made from: the source's path or, for an address, its last name alone.
-pub fn base_name(source: &Path) -> Result<PathBuf> {
-    let address = Address::new(source);
-    let name = if address.is_remote() {
-        address.file_name().unwrap_or(Path::new("")).to_owned()
-    } else if source.file_name().is_some() {
-        source.components().collect()
-    } else {
-        source.canonicalize().map_err(|error| Error::from(error).in_file(source))?
-    };
-    if name.file_name().is_some() { Ok(name) } else { Err(needs_output(&name)) }
-}
-
-pub fn needs_output(name: &Path) -> Error {
-    Error::new(ErrorKind::BadArgument, "the output's name does not follow from it")
-        .with_hint(Hint::NameOutput)
-        .in_file(name)
-}
-
-pub fn with_extension_added(path: &Path, extension: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(format!(".{extension}"));
-    name.into()
-}
+const DEFAULT_RETENTION: f32 = 0.7;
 
 pub fn compress(arguments: &Compress) -> Result<()> {
-    let Compress { source, output, codec, modes, force, common, .. } = arguments;
-    let output = output
-        .clone()
-        .map_or_else(|| base_name(source).map(|name| with_extension_added(&name, EXTENSION)), Ok)?;
+    let Compress { source, output, force, follow_links, accept, modes, codec, retention, device, common } =
+        arguments;
+    let is_hct = matches!(codec, Codec::Hct);
+    if retention.is_some() && !is_hct {
+        return Err(Error::new(ErrorKind::BadArgument, "--retention needs --codec hct"));
+    }
+    let path = match output {
+        Some(output) => output.clone(),
+        None => compressed_name(source, is_hct)?,
+    };
     let console = Console(common);
     let (report, time) = console.watch("compressing", |options| {
-        weightpack::compress(
-            source,
-            &output,
-            &modes.apply(options)?.force(*force).codec((*codec).try_into()?),
-        )
+        let options = for_writing(modes.apply(options)?, *force, output.is_some());
+        let options = options.follow_links(*follow_links).accept(accept).device(*device);
+        let options = match codec {
+            Codec::Hct => options.hct(retention.unwrap_or(DEFAULT_RETENTION)),
+            codec => options.codec((*codec).try_into()?),
+        };
+        weightpack::compress(source, &path, &options)
     })?;
-    let (before, after) = (report.bytes, report.stored_bytes);
-    let outcome = format!("{} -> {} ({})", size(before), size(after), percent(after, before));
-    summarise(&console, &report, time, Some(&output), &outcome)
+    let Report { bytes, stored_bytes, .. } = report;
+    let mut outcome = format!("{} -> {} ({})", size(bytes), size(stored_bytes), percent(stored_bytes, bytes));
+    if report.bytes_encoded_on_gpu > 0 {
+        outcome += &format!(" on {device}");
+    }
+    summarise(&console, &report, time, Some(&path), &outcome)
 }
 
 pub fn decompress(arguments: &Decompress) -> Result<()> {
-    let Decompress { source, output, base, device, force, common, .. } = arguments;
-    let usual_output = || {
-        let name = base_name(source)?;
-        let is_known = name
-            .extension()
-            .is_some_and(|found| [EXTENSION, "zst", "lz4"].iter().any(|known| found == *known));
-        if is_known {
-            return Ok(name.with_extension(""));
-        }
-        match weightpack::inspect(source).as_deref() {
-            Ok([file]) if file.format == Some("layer blob") && !source.is_dir() => {
-                Ok(name.with_extension("safetensors"))
-            }
-            Err(error) if error.kind() == ErrorKind::Corrupt => Err(error.clone()),
-            _ => Err(needs_output(&name)),
-        }
+    let Decompress { source, output, force, follow_links, accept, base, device, hct, common } = arguments;
+    let path = match output {
+        Some(output) => output.clone(),
+        None => restored_name(source)?,
     };
-    let output = output.clone().map_or_else(usual_output, Ok)?;
     let console = Console(common);
     let (report, time) = console.watch("decompressing", |options| {
-        weightpack::decompress(source, &output, &base.apply(options)?.force(*force).device(*device))
+        let options = for_writing(hct.apply(base.apply(options)?), *force, output.is_some());
+        weightpack::decompress(
+            source,
+            &path,
+            &options.follow_links(*follow_links).accept(accept).device(*device),
+        )
     })?;
-    summarise(
-        &console,
-        &report,
-        time,
-        Some(&output),
-        &format!("{} -> {}", size(report.stored_bytes), size(report.bytes)),
-    )
+    let from = if report.hct_files > 0 { " of HCT" } else { "" };
+    let outcome = format!("{}{from} -> {}", size(report.stored_bytes), size(report.bytes));
+    summarise(&console, &report, time, Some(&path), &outcome)
 }
 
 pub fn verify(arguments: &Verify) -> Result<()> {
-    let Verify { source, base, device, common, .. } = arguments;
+    let Verify { source, accept, base, device, hct, common } = arguments;
     let console = Console(common);
-    let (report, time) = console
-        .watch("verifying", |options| weightpack::verify(source, &base.apply(options)?.device(*device)))?;
-    let files = if report.files == 1 { "1 file".into() } else { format!("{} files", report.files) };
-    summarise(
-        &console,
-        &report,
-        time,
-        None,
-        &format!("intact: {files}, {}, decoded on {device}", size(report.bytes)),
-    )
+    let (report, time) = console.watch("verifying", |options| {
+        weightpack::verify(source, &hct.apply(base.apply(options)?).accept(accept).device(*device))
+    })?;
+    // HCT has no hash of its source, so a file that decodes is only known to be well formed.
+    let verdict = if report.hct_files > 0 { "valid HCT" } else { "intact" };
+    let outcome =
+        format!("{verdict}: {}, {}, decoded on {device}", count(report.files, "file"), size(report.bytes));
+    summarise(&console, &report, time, None, &outcome)
 }
 
-pub fn summarise(
+/// Lossy weights replace an exact file only if the user has named the output.
+fn for_writing(options: Options, force: bool, is_output_named: bool) -> Options {
+    options.force(force).keep_exact(!is_output_named)
+}
+
+fn summarise(
     console: &Console<'_>,
     report: &Report,
     time: Duration,
@@ -109,33 +90,60 @@ pub fn summarise(
     outcome: &str,
 ) -> Result<()> {
     report.warnings.iter().for_each(warn);
-    let json = || {
-        json!({
-            "output": output.map(Path::to_string_lossy),
-            "files": report.files,
-            "files_resumed": report.files_resumed,
-            "bytes": report.bytes,
-            "stored_bytes": report.stored_bytes,
-            "bytes_decoded_on_cpu": report.bytes_decoded_on_cpu,
-            "bytes_from_base": report.bytes_from_base,
-            "loss": report.loss.map(loss_json),
-            "seconds": time.as_secs_f64(),
-            "warnings": report.warnings,
-        })
-    };
-    console.summary(json, || {
-        let output = output.map(|output| format!("{}: ", printable(output.display()))).unwrap_or_default();
-        let (seconds, rate) = (time.as_secs_f64(), rate(report.bytes, time));
-        let loss = report.loss.map(|loss| format!("\nlossy: {loss}")).unwrap_or_default();
-        let rate = match report.files_resumed {
-            0 => rate,
-            count => format!("with {count} of {} files from an earlier run", report.files),
-        };
-        format!("{output}{outcome} in {seconds:.2} s, {rate}{}{loss}", cpu_share(report.bytes_decoded_on_cpu))
-    })
+    console.summary(|| report_json(report, time, output), || report_text(report, time, output, outcome))
 }
 
-/// Owns up to the bytes that were meant for the GPU and decoded on the CPU.
+fn report_json(report: &Report, time: Duration, output: Option<&Path>) -> Value {
+    let mut json = json!({
+        "output": output.map(Path::to_string_lossy),
+        "files": report.files,
+        "files_resumed": report.files_resumed,
+        "bytes": report.bytes,
+        "stored_bytes": report.stored_bytes,
+        "bytes_decoded_on_cpu": report.bytes_decoded_on_cpu,
+        "bytes_encoded_on_gpu": report.bytes_encoded_on_gpu,
+        "bytes_from_base": report.bytes_from_base,
+        "loss": report.loss.map(loss_json),
+        "seconds": time.as_secs_f64(),
+        "warnings": report.warnings,
+    });
+    if !report.tensor_losses.is_empty() {
+        let tensor = |loss: &TensorLoss| json!({ "name": loss.tensor, "relative_error": loss.relative_error, "cosine": loss.cosine });
+        json["relative_error"] = TensorLoss::overall(&report.tensor_losses).into();
+        json["tensors"] = report.tensor_losses.iter().map(tensor).collect();
+    }
+    json
+}
+
+fn report_text(report: &Report, time: Duration, output: Option<&Path>, outcome: &str) -> String {
+    let mut text = output.map(|output| format!("{}: ", printable(output.display()))).unwrap_or_default();
+    let speed = match report.files_resumed {
+        0 => rate(report.bytes, time),
+        resumed => format!("with {resumed} of {} files from an earlier run", report.files),
+    };
+    text += &format!(
+        "{outcome} in {:.2} s, {speed}{}",
+        time.as_secs_f64(),
+        cpu_share(report.bytes_decoded_on_cpu)
+    );
+    if let Some(loss) = report.loss {
+        text += &format!("\nlossy: {loss}");
+    }
+    let losses = &report.tensor_losses;
+    if let Some(worst) = losses.iter().max_by(|a, b| a.relative_error.total_cmp(&b.relative_error)) {
+        text += &format!(
+            "\nlossy: relative RMS error {:.3e} in {}; the worst is {} with {:.3e}, cosine {:.6}",
+            TensorLoss::overall(losses),
+            count(losses.len(), "tensor"),
+            printable(&worst.tensor),
+            worst.relative_error,
+            worst.cosine,
+        );
+    }
+    text
+}
+
+/// A note of the bytes that were meant for the GPU and decoded on the CPU, if there are any.
 pub fn cpu_share(bytes: u64) -> String {
     if bytes == 0 { String::new() } else { format!("; {} of it was decoded on the CPU", size(bytes)) }
 }

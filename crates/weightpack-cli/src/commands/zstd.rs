@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use weightpack::{Error, ErrorKind, Output, Result};
 use weightpack_zstd::{CompressOptions, CompressReader, DecompressOptions, DecompressReader, Dictionary};
 
-use super::files::with_extension_added;
+use super::names::with_extension_added;
 use crate::arguments::Zstd;
 use crate::console::{complain, interrupted, printable, warn};
 use crate::units::{percent, size};

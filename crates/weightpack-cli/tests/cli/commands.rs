@@ -66,7 +66,7 @@ fn mistakes_are_explained() {
     folder.fails("weightpack compress absent", 1, &["absent: No such file"]);
     folder.fails("mkfifo pipe; weightpack compress pipe", 1, &["pipe: it is not a regular file"]);
     folder.fails("weightpack verify m.safetensors", 1, &["plain safetensors file"]);
-    folder.fails("weightpack decompress m.safetensors", 1, &["give one with -o"]);
+    folder.fails("weightpack decompress m.safetensors", 1, &["name the output with -o"]);
     folder.fails("weightpack info page.safetensors", 1, &["web page"]);
     folder.fails(
         "weightpack compress -q page.safetensors",

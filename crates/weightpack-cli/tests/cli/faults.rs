@@ -177,7 +177,7 @@ fn without_locks_each_writer_has_a_work_folder_of_its_own() {
     folder.ok(&format!("kill -INT {}", slow.id()));
     assert_eq!((finish(slow).0, quick.status.code()), (Some(130), Some(0)));
     assert_eq!(folder.names(), ["big", "in", "m.safetensors", "no-locks.so", "out"]);
-    folder.ok("diff -r in out");
+    folder.ok("diff -r -x .weightpack-manifest in out");
 }
 
 #[test]
@@ -209,7 +209,7 @@ fn a_kill_at_any_moment_never_mixes_two_models() {
                 .any(|at| read(format!("{at}/{name}")).is_some_and(|text| text == b"old"))
         };
         assert!(is_new || names.iter().all(survives), "case {case} loses an earlier file");
-        folder.ok("weightpack compress -qf new -o out; diff -r new out");
+        folder.ok("weightpack compress -qf new -o out; diff -r -x .weightpack-manifest new out");
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod commands;
 mod faults;
+mod folders;
 #[cfg(feature = "remote")]
 mod hub;
 mod limits;

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use crate::support::*;
 
 #[test]
-fn new_files_follow_the_umask_and_replaced_ones_keep_their_mode() {
+fn outputs_get_their_sources_mode_whatever_the_umask_or_the_file_replaced() {
     let folder = Folder::new();
-    let modes = folder.ok("mkdir in; cp m.safetensors in
+    let modes = folder.ok("mkdir -m 750 in; chmod 640 m.safetensors; cp -p m.safetensors in
         for mask in 022 077; do umask $mask; weightpack compress -q m.safetensors -o $mask; weightpack compress -q in -o d$mask; done
-        cp 077 kept; chmod 640 kept d022/*; weightpack compress -qf m.safetensors -o kept; weightpack compress -qf in -o d022
+        cp 077 kept; chmod 666 kept d022/*; weightpack compress -qf m.safetensors -o kept; weightpack compress -qf in -o d022
         stat -c %a 022 077 kept d022 d022/* d077 d077/*");
-    assert_eq!(Vec::from_iter(modes.lines()), ["644", "600", "640", "755", "640", "700", "600"]);
+    assert_eq!(Vec::from_iter(modes.lines()), ["640", "640", "640", "750", "640", "750", "640"]);
 }
 
 #[test]

@@ -6,9 +6,10 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::folder::models::{self, Model};
+use super::folder::manifest::MANIFEST;
+use super::folder::models::{self, Model, Models};
 use super::folder::names::{ShardName, is_index, original_name};
-use super::folder::{Folder, split};
+use super::folder::{Directory, Folder, split};
 use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::io::is_contained;
@@ -22,21 +23,21 @@ const MAX_INDEX_LEN: u64 = 256 << 20;
 const MAX_ABSENT_SHARDS: usize = 16;
 
 /// Opens a file or folder, with all the other files that belong to its model.
-pub(super) fn open(place: &Location) -> Result<Checkpoint> {
+pub(super) fn open(location: &Location) -> Result<Checkpoint> {
     let folder;
-    let name = split(&place.name).1;
-    let checkpoint = if place.is_folder()? {
-        folder = Folder::at(place.clone())?;
+    let name = split(&location.name).1;
+    let checkpoint = if location.is_folder()? {
+        folder = Folder::at(location.clone())?;
         open_folder(&folder)?
     } else if is_index(name) {
-        folder = Folder::around(place)?;
+        folder = Folder::around(location)?;
         ShardIndex::read(&folder, Path::new(name))?.open(&folder)?
     } else {
-        let file = Checkpoint::from_store(Store::open(place)?)?;
+        let file = Checkpoint::from_store(Store::open(location)?)?;
         if GgufSplit::of(&file).is_none() {
             return Ok(file);
         }
-        folder = Folder::around(place)?;
+        folder = Folder::around(location)?;
         open_gguf_parts(&folder, &original_name(name).to_string_lossy(), &file)?
     };
     folder.check_unchanged()?;
@@ -53,11 +54,29 @@ fn open_folder(folder: &Folder) -> Result<Checkpoint> {
             }
         }
     }
+    let chosen = models::choose(models::group(names)).in_file(&directory.location.name)?;
+    check_was_packed(&directory, &chosen)?;
     let mut parts = Vec::new();
-    for model in models::choose(models::group(names)).in_file(&directory.place.name)?.values() {
+    for model in chosen.values() {
         parts.push(open_model(folder, model)?);
     }
-    join(&directory.place.name, parts)
+    join(&directory.location.name, parts)
+}
+
+/// Fails if files that came into a packed folder later have changed which model it holds.
+fn check_was_packed(directory: &Directory, chosen: &Models<'_>) -> Result<()> {
+    let Some(manifest) = &directory.manifest else { return Ok(()) };
+    let packed = models::choose(models::group(manifest.entries.keys().map(|name| original_name(name))));
+    let Ok(packed) = packed else { return Ok(()) };
+    for (name, model) in chosen {
+        if let (false, Some(file)) = (packed.contains_key(name), model.files().next()) {
+            let cause = format_args!(
+                "{file} is not in its {MANIFEST}, and would change its model; remove it, or open it by name"
+            );
+            return Err(Error::new(ErrorKind::BadArgument, cause).in_file(&directory.location.name));
+        }
+    }
+    Ok(())
 }
 
 fn open_model(folder: &Folder, model: &Model<'_>) -> Result<Checkpoint> {

@@ -1,99 +1,157 @@
-//! Turning a file into another, without ever touching the source.
+//! Turning one file into another.
 
+use std::cell::OnceCell;
 use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use super::folder;
-use super::output::Output;
+use super::hct;
+use super::output::would_touch_source;
+use crate::checkpoint::folder::names::{has_weight_extension, is_archive_name};
 use crate::error::InFile;
+use crate::formats::safetensors::Header;
 use crate::formats::store::Store;
+use crate::io::access::Access;
 use crate::io::location::Location;
 use crate::io::{packed_name, write_at};
 use crate::load::unpack::Unpacker;
 use crate::pack::{copy_store, pack_store};
-use crate::{Address, Error, ErrorKind, Options, Report, Result};
+use crate::{Options, Output, Report, Result};
 
-#[derive(Clone, Copy)]
-pub(crate) enum Action<'a> {
-    Pack,
-    Unpack(&'a Unpacker<'a>),
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Conversion {
     Copy,
-    Other(&'a dyn Conversion),
+    Pack,
+    Unpack,
+    EncodeHct,
+    DecodeHct,
 }
 
-/// An action that another module defines. It tells the progress what to expect as it goes.
-pub(crate) trait Conversion {
-    fn rename(&self, path: &Path) -> PathBuf;
-    fn run(&self, source: &Location, output: &File, name: &Path, options: &Options) -> Result<Report>;
-}
+impl Conversion {
+    /// How `compress` treats a weight file.
+    pub(super) fn for_compressing(options: &Options) -> Self {
+        if options.hct_retention.is_some() { Self::EncodeHct } else { Self::Pack }
+    }
 
-impl Action<'_> {
-    pub(super) fn rename(self, path: &Path) -> PathBuf {
+    /// How `decompress` and `verify` treat a file that is named alone.
+    pub(super) fn for_restoring(file: &Store<'_>, options: &Options) -> Result<Self> {
+        let is_hct =
+            options.hct_reading.is_some() || (!is_archive_name(&file.name) && hct::is_bare_hct(file)?);
+        Ok(if is_hct { Self::DecodeHct } else { Self::Unpack })
+    }
+
+    pub(super) fn output_name(self, source: &Path) -> PathBuf {
         match self {
-            Self::Pack => packed_name(path),
-            Self::Unpack(_) => path.with_extension(""),
-            Self::Copy => path.to_owned(),
-            Self::Other(conversion) => conversion.rename(path),
+            Self::Copy | Self::EncodeHct => source.to_owned(),
+            Self::Pack => packed_name(source),
+            Self::Unpack => source.with_extension(""),
+            Self::DecodeHct => hct::decoded_name(source),
         }
     }
 
+    /// Opens a source: as the bytes that it has, or as those that it stands for if it is an archive.
     pub(super) fn open(self, source: &Location) -> Result<Store<'static>> {
-        if let Self::Unpack(_) = self { Store::open(source) } else { Store::open_plain(source) }
-    }
-
-    /// The bytes that the file will count for in the progress. An archive that does not open fails here.
-    pub(super) fn measure(self, source: &Location) -> Result<u64> {
         match self {
-            Self::Unpack(unpacker) => unpacker.measure(&self.open(source)?),
-            Self::Other(_) => Ok(0),
-            _ => Ok(self.open(source)?.len()),
+            Self::Copy | Self::Pack => Store::open_plain(source),
+            Self::Unpack | Self::EncodeHct | Self::DecodeHct => Store::open(source),
+        }
+    }
+}
+
+/// Whether a folder's file is one to pack: it has a weight format's extension, or parses as safetensors.
+pub(super) fn is_weights(file: &Location) -> Result<bool> {
+    Ok(has_weight_extension(&file.name) || Header::read(&Store::open_plain(file)?).is_ok())
+}
+
+/// Converts files with one set of options. It starts each codec, and with it the GPU, when that is first needed.
+pub(super) struct Converter<'a> {
+    pub(super) options: &'a Options,
+    unpacker: OnceCell<Result<Unpacker<'a>>>,
+    hct_encoder: OnceCell<Result<hct::Encoder<'a>>>,
+    hct_decoder: OnceCell<Result<hct::Decoder<'a>>>,
+}
+
+fn started<T>(codec: &OnceCell<Result<T>>, start: impl FnOnce() -> Result<T>) -> Result<&T> {
+    codec.get_or_init(start).as_ref().map_err(Clone::clone)
+}
+
+impl<'a> Converter<'a> {
+    pub(super) fn new(options: &'a Options) -> Self {
+        Self {
+            options,
+            unpacker: OnceCell::new(),
+            hct_encoder: OnceCell::new(),
+            hct_decoder: OnceCell::new(),
         }
     }
 
-    /// `store` is the source as [`Action::open`] gives it, and `name` is what the output will be called.
-    pub(super) fn run(
-        self,
-        source: &Location,
-        store: &Store<'_>,
+    fn unpacker(&self) -> Result<&Unpacker<'a>> {
+        started(&self.unpacker, || Unpacker::new(self.options))
+    }
+
+    fn hct_encoder(&self) -> Result<&hct::Encoder<'a>> {
+        started(&self.hct_encoder, || hct::Encoder::new(self.options))
+    }
+
+    fn hct_decoder(&self) -> Result<&hct::Decoder<'a>> {
+        started(&self.hct_decoder, || hct::Decoder::new(self.options))
+    }
+
+    /// The bytes that a file will count for in the progress. An archive that cannot be unpacked fails here.
+    pub(super) fn measure(&self, conversion: Conversion, source: &Store<'_>) -> Result<u64> {
+        match conversion {
+            Conversion::Copy | Conversion::Pack => Ok(source.len()),
+            Conversion::Unpack => self.unpacker()?.measure(source),
+            // These load tensors, and each load adds its own bytes to the progress.
+            Conversion::EncodeHct | Conversion::DecodeHct => Ok(0),
+        }
+    }
+
+    /// `source` is as [`Conversion::open`] gives it, and `name` is what the output will be called.
+    pub(super) fn convert(
+        &self,
+        conversion: Conversion,
+        source: Store<'static>,
         output: &File,
         name: &Path,
-        options: &Options,
     ) -> Result<Report> {
-        let report = match self {
-            Self::Pack => pack_store(store, None, output, name, options),
-            Self::Other(conversion) => conversion.run(source, output, name, options),
-            Self::Copy => copy_store(store, output, name, options),
-            Self::Unpack(unpacker) => {
-                unpacker.unpack(store, |offset, bytes| write_at(output, offset, bytes).in_file(name))
-            }
-        }?;
-        store.check_unchanged().map(|()| report)
+        let report = match conversion {
+            Conversion::Copy => copy_store(&source, output, name, self.options)?,
+            Conversion::Pack => pack_store(&source, None, output, name, self.options)?,
+            Conversion::Unpack => self
+                .unpacker()?
+                .unpack(&source, |offset, bytes| write_at(output, offset, bytes).in_file(name))?,
+            Conversion::EncodeHct => return self.hct_encoder()?.encode(source, output, name),
+            Conversion::DecodeHct => return self.hct_decoder()?.decode(source, output, name),
+        };
+        source.check_unchanged()?;
+        Ok(report)
+    }
+
+    /// Decodes and checks an archive or an HCT file, and writes nothing.
+    pub(super) fn verify(&self, conversion: Conversion, source: Store<'static>) -> Result<Report> {
+        if conversion == Conversion::DecodeHct {
+            let name = source.name.clone();
+            return self.hct_decoder()?.decode(source, io::sink(), &name);
+        }
+        self.unpacker()?.unpack(&source, |_, _| Ok(()))
     }
 }
 
-pub(super) fn would_touch_source(output: &Path, how: &str) -> Error {
-    Error::new(ErrorKind::BadArgument, format_args!("the output {how}")).in_file(output)
-}
-
-/// `alone` applies if the source is a file, and `in_folder` chooses for each file of a folder.
-pub(crate) fn convert<'a>(
-    source: &Path,
+/// Converts a file that is named alone. `file` is `source` as [`Conversion::open`] gives it.
+pub(super) fn convert_file(
+    conversion: Conversion,
+    source: &Location,
+    file: Store<'static>,
     output: &Path,
-    alone: Action<'a>,
-    in_folder: impl Fn(&Location) -> Result<Action<'a>>,
     options: &Options,
 ) -> Result<Report> {
-    Address::new(output).local()?;
-    let source = &Location::new(source)?;
-    if source.is_folder()? {
-        return folder::convert(source, output, in_folder, options);
-    }
-    options.progress.expect(alone.measure(source)?);
+    let converter = Converter::new(options);
+    options.progress.expect(converter.measure(conversion, &file)?);
     if output.is_file() && same_file::is_same_file(&source.name, output).unwrap_or(false) {
         return Err(would_touch_source(output, "is the source"));
     }
-    let file = Output::create(output, options)?;
-    let report = alone.run(source, &alone.open(source)?, file.file(), output, options)?;
-    file.commit()?;
-    Ok(report)
+    Output::write_with(output, Access::of(&source.name), options, |written| {
+        converter.convert(conversion, file, written, output)
+    })
 }

@@ -2,13 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
+use super::hct::{self, TensorInfo};
 use crate::archive::VERSION;
 use crate::checkpoint::codec_uses;
-use crate::commands::weight_files;
+use crate::checkpoint::folder::names::has_weight_extension;
+use crate::formats::safetensors::Header;
 use crate::formats::store::Store;
 use crate::formats::{self, Storage};
 use crate::io::location::Location;
-use crate::{Checkpoint, CodecUse, ErrorKind, Loss, Result};
+use crate::io::tree::{Node, Tree};
+use crate::{Checkpoint, CodecUse, Error, ErrorKind, Loss, Options, Result};
 
 /// What a file holds.
 #[derive(Clone, Debug)]
@@ -26,49 +29,111 @@ pub struct FileInfo {
     pub stored_bytes: u64,
     /// The name of the base model that it needs, if it does.
     pub base: Option<String>,
-    /// What was lost, if it is lossy.
+    /// What was lost, if it is a lossy archive. [`Checkpoint::lossy`] covers other lossy files too.
     pub loss: Option<Loss>,
     /// Where its bytes go.
     pub codecs: Vec<CodecUse>,
     /// Its tensors, or why none can be listed.
     pub checkpoint: Result<Checkpoint>,
+    /// If it is an HCT file, how each of the checkpoint's tensors is stored. Otherwise it is empty.
+    pub tensors: Vec<TensorInfo>,
+    /// Whether it is a layer blob, which is restored as a safetensors file.
+    pub is_layer_blob: bool,
 }
 
 /// Describes a checkpoint file or an archive, or each of those in a folder and below.
 pub fn inspect(path: impl AsRef<Path>) -> Result<Vec<FileInfo>> {
-    let place = Location::new(path.as_ref())?;
-    if place.is_folder()? {
-        return weight_files(&place)?.iter().map(inspect_file).collect();
-    }
-    match inspect_file(&place)? {
-        FileInfo { version: None, checkpoint: Err(error), .. } => Err(error),
-        info => Ok(vec![info]),
+    inspect_with(path, &Options::new())
+}
+
+/// Like [`inspect`], with options for HCT files, whose every stream is read and checked.
+pub fn inspect_with(path: impl AsRef<Path>, options: &Options) -> Result<Vec<FileInfo>> {
+    options.progress.scope(|| {
+        let location = Location::new(path.as_ref())?;
+        let mut files = Vec::new();
+        if location.is_folder()? {
+            let tree = Tree::new(location.clone())?;
+            for (relative, _) in tree.nodes()?.into_iter().filter(|(_, node)| *node == Node::File) {
+                let store = Store::open(&tree.location(&relative));
+                if store.as_ref().is_ok_and(|store| hct::is_bare_hct(store).unwrap_or(false)) {
+                    files.push(inspect_hct(store?, options));
+                } else if has_weight_extension(&relative)
+                    || store.as_ref().is_ok_and(|store| Header::read(store).is_ok())
+                {
+                    files.push(inspect_file(store?)?);
+                }
+            }
+        } else {
+            let store = Store::open(&location)?;
+            let is_hct = options.hct_reading.is_some() || hct::is_bare_hct(&store)?;
+            files.push(if is_hct { inspect_hct(store, options) } else { inspect_file(store)? });
+        }
+
+        let is_hct = |file: &FileInfo| file.version.is_none() && file.format == Some(hct::FORMAT);
+        if files.is_empty() {
+            return Err(
+                Error::new(ErrorKind::BadArgument, "it holds no weight files").in_file(&location.name)
+            );
+        }
+        if options.hct_reading.is_some() && !files.iter().any(is_hct) {
+            return Err(Error::new(ErrorKind::WrongFormat, "it holds no HCT file").in_file(&location.name));
+        }
+        // A file that does not list is only noted if it is an archive, or one among a folder's other weights.
+        if files[0].path == location.name || files.iter().all(is_hct) {
+            for file in files.iter().filter(|file| file.version.is_none()) {
+                file.checkpoint.as_ref().map_err(Clone::clone)?;
+            }
+        }
+        Ok(files)
+    })
+}
+
+fn inspect_file(store: Store<'static>) -> Result<FileInfo> {
+    let listing = formats::list(&store);
+    let frames = listing.as_ref().ok().and_then(|listing| listing.frames);
+    let bytes = frames.and_then(|frames| frames.content_len).unwrap_or(store.len());
+    let info = FileInfo {
+        path: store.name.clone(),
+        version: store.index.as_ref().map(|_| VERSION),
+        format: listing.as_ref().ok().and_then(|listing| listing.format),
+        bytes,
+        stored_bytes: store.file_len,
+        base: store.index.as_ref().and_then(|index| Some(index.base.as_ref()?.name.clone())),
+        loss: store.loss(),
+        codecs: codec_uses(&store, &frames.map_or(Storage::Content, Storage::Frames), &(0..bytes)),
+        checkpoint: listing.and_then(|listing| Checkpoint::listed(store, listing)),
+        tensors: Vec::new(),
+        is_layer_blob: frames.is_some_and(|frames| frames.is_blob()),
+    };
+    match info.checkpoint {
+        Err(error) if error.kind() == ErrorKind::Corrupt || !error.is_about_content() => Err(error),
+        _ => Ok(info),
     }
 }
 
-fn inspect_file(file: &Location) -> Result<FileInfo> {
-    let store = Store::open(file)?;
-    let listing = formats::list(&store);
-    let version = store.index.as_ref().map(|_| VERSION);
-    let format = listing.as_ref().ok().and_then(|listing| listing.format);
-    let frames = listing.as_ref().ok().and_then(|listing| listing.frames);
-    let bytes = frames.and_then(|frames| frames.content_len).unwrap_or(store.len());
+fn inspect_hct(store: Store<'static>, options: &Options) -> FileInfo {
+    let path = store.name.clone();
     let stored_bytes = store.file_len;
-    let codecs = codec_uses(&store, &frames.map_or(Storage::Content, Storage::Frames), &(0..bytes));
-    let base = store.index.as_ref().and_then(|index| index.base.as_ref()).map(|links| links.name.clone());
-    let loss = store.loss();
-    match listing.and_then(|listing| Checkpoint::listed(store, listing)) {
-        Err(error) if error.kind() == ErrorKind::Corrupt || !error.is_about_content() => Err(error),
-        checkpoint => Ok(FileInfo {
-            path: file.name.clone(),
-            version,
-            format,
-            bytes,
-            stored_bytes,
-            base,
-            loss,
-            codecs,
-            checkpoint,
-        }),
+    let mut tensors = Vec::new();
+    let checkpoint = hct::open(store, options).and_then(|checkpoint| {
+        tensors = hct::describe(&checkpoint, options)?;
+        Ok(checkpoint)
+    });
+    let bytes = match checkpoint {
+        Ok(_) => tensors.iter().map(|info| info.tensor.byte_len() as u64).sum(),
+        Err(_) => stored_bytes,
+    };
+    FileInfo {
+        path,
+        version: None,
+        format: Some(hct::FORMAT),
+        bytes,
+        stored_bytes,
+        base: None,
+        loss: None,
+        codecs: vec![CodecUse { codec: "hct", bytes, stored_bytes }],
+        checkpoint,
+        tensors,
+        is_layer_blob: false,
     }
 }

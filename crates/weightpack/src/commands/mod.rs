@@ -1,4 +1,4 @@
-//! Compressing, decompressing and verifying files and folders.
+//! Whole jobs on files and folders: compressing, decompressing, verifying and describing them.
 
 mod convert;
 mod folder;
@@ -7,86 +7,127 @@ mod inspect;
 #[cfg(feature = "async")]
 pub mod nonblocking;
 mod output;
-mod partial;
-mod tree;
 
 use std::path::Path;
 
-pub(crate) use convert::{Action, Conversion, convert};
-pub use inspect::{FileInfo, inspect};
-pub use output::Output;
-pub(crate) use tree::weight_files;
-use tree::{is_archive_name, is_weights};
+use convert::{Conversion, Converter, convert_file};
+use folder::Plan;
+pub use inspect::{FileInfo, inspect, inspect_with};
 
-use crate::checkpoint::folder::names::is_index;
-use crate::checkpoint::folder::{Folder, split};
-use crate::checkpoint::shards;
+use crate::checkpoint::base::refuse_to_overwrite_base;
 use crate::formats::store::Store;
 use crate::io::location::Location;
-use crate::io::tree::{Node, Tree};
-use crate::load::unpack::Unpacker;
-use crate::{Error, ErrorKind, Options, Report, Result};
+use crate::io::tree::{resolve, resolve_parent};
+use crate::{Address, Error, ErrorKind, Options, Report, Result};
 
-/// Packs a file, or makes a folder in which weight files are packed and the others copied. A file that is
-/// damaged or of no known format is archived exactly, with a warning.
+/// Packs a file, or makes a folder in which weight files are packed, the others copied, and all listed in a manifest.
+/// A file that is damaged or of no known format is archived exactly, with a warning.
 ///
 /// The output appears only when it is complete, and the source is never changed. A folder that fails or is cancelled
 /// keeps its finished files in a work folder, and the same call resumes from them.
 pub fn compress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
-    options.check_for_packing().map_err(|error| error.in_file(&output))?;
-    let in_folder = |file: &Location| Ok(if is_weights(file)? { Action::Pack } else { Action::Copy });
-    convert(source.as_ref(), output.as_ref(), Action::Pack, in_folder, options)
+    let output = output.as_ref();
+    options.progress.scope(|| {
+        Address::new(output).local()?;
+        let conversion = Conversion::for_compressing(options);
+        match options.hct_retention {
+            Some(retention) => hct::check_for_encoding(retention, options)?,
+            None => options.check_for_packing()?,
+        }
+        let source = Location::new(source.as_ref())?;
+        let mut report = if source.is_folder()? {
+            Plan::for_compressing(source, conversion, options)?.write(output, options)?
+        } else {
+            compress_file(conversion, &source, output, options)?
+        };
+        if conversion == Conversion::EncodeHct && report.tensor_losses.is_empty() {
+            report.warnings.push("no tensor was encoded: HCT takes floats of two or more dimensions".into());
+        }
+        Ok(report)
+    })
 }
 
-/// Undoes [`compress`], and checks the result against the hash of the source. It also decodes a single Zstandard
-/// or LZ4 file, and makes a layer blob a safetensors file of one tensor, named `tensor`.
+fn compress_file(
+    conversion: Conversion,
+    source: &Location,
+    output: &Path,
+    options: &Options,
+) -> Result<Report> {
+    refuse_folder_options(source, options)?;
+    let file = conversion.open(source)?;
+    let own_path = resolve_parent(&source.name);
+    let is_source =
+        |base: &Store<'_>| own_path == resolve(&base.name) || own_path == resolve_parent(&base.name);
+    if !options.base.as_ref().is_some_and(|base| base.stores().any(is_source)) {
+        return convert_file(conversion, source, file, output, options);
+    }
+    // An archive of differences from its own source could never be restored without that source.
+    refuse_to_overwrite_base(output, options.base.as_deref())?;
+    let mut report = convert_file(conversion, source, file, output, &options.with_base(None))?;
+    report.warnings.push(warning(&source.name, "it is the base itself, so it is packed with no base"));
+    Ok(report)
+}
+
+/// Undoes [`compress`], and checks the result against the hash of the source, and a folder against its manifest. It
+/// also decodes HCT, and a single Zstandard or LZ4 file, and makes a layer blob a safetensors file of one tensor, named
+/// `tensor`.
 pub fn decompress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
-    let unpacker = Unpacker::new(options)?;
-    let unpack = Action::Unpack(&unpacker);
-    let in_folder = |file: &Location| Ok(if is_archive_name(&file.name) { unpack } else { Action::Copy });
-    convert(source.as_ref(), output.as_ref(), unpack, in_folder, options)
+    let output = output.as_ref();
+    options.progress.scope(|| {
+        Address::new(output).local()?;
+        let source = Location::new(source.as_ref())?;
+        if source.is_folder()? {
+            return Plan::for_restoring(source, options)?.write(output, options);
+        }
+        refuse_folder_options(&source, options)?;
+        let file = Store::open(&source)?;
+        convert_file(Conversion::for_restoring(&file, options)?, &source, file, output, options)
+    })
 }
 
 /// Copies a file or folder as it is, with the same care. Its use is to download from an address.
 pub fn copy(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
-    options.refuse_gpu("a copy")?;
-    options.refuse_packing("a copy")?;
-    convert(source.as_ref(), output.as_ref(), Action::Copy, |_| Ok(Action::Copy), options)
+    let output = output.as_ref();
+    options.progress.scope(|| {
+        Address::new(output).local()?;
+        options.refuse_packing("a copy")?;
+        options.refuse_gpu("a copy")?;
+        let source = Location::new(source.as_ref())?;
+        if source.is_folder()? {
+            return Plan::for_compressing(source, Conversion::Copy, options)?.write(output, options);
+        }
+        refuse_folder_options(&source, options)?;
+        convert_file(Conversion::Copy, &source, Store::open_plain(&source)?, output, options)
+    })
 }
 
-/// Decodes and checks an archive, or all those in a folder and below, and writes nothing. It also checks
-/// that each shard index finds its tensors.
+/// Makes all the checks of [`decompress`], and writes nothing. In a folder, it also checks that each model has all its
+/// shards, and that each shard index finds its tensors.
 pub fn verify(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
-    let source = Location::new(source.as_ref())?;
-    let (mut archives, mut indexes) = (vec![source.clone()], Vec::new());
-    if source.is_folder()? {
-        let files =
-            Tree::new(source.clone())?.nodes()?.into_iter().filter(|(_, node)| !matches!(node, Node::Folder));
-        (archives, indexes) =
-            files.map(|(relative, _)| source.join(relative)).partition(|file| is_archive_name(&file.name));
-        if archives.is_empty() {
-            return Err(
-                Error::new(ErrorKind::WrongFormat, "it holds no weightpack archive").in_file(&source.name)
-            );
+    options.progress.scope(|| {
+        let source = Location::new(source.as_ref())?;
+        if source.is_folder()? {
+            // Nothing is written, so following a link can leak nothing.
+            return Plan::for_restoring(source, &options.clone().follow_links(true))?.verify(options);
         }
+        refuse_folder_options(&source, options)?;
+        let file = Store::open(&source)?;
+        let conversion = Conversion::for_restoring(&file, options)?;
+        let converter = Converter::new(options);
+        options.progress.expect(converter.measure(conversion, &file)?);
+        converter.verify(conversion, file)
+    })
+}
+
+fn refuse_folder_options(file: &Location, options: &Options) -> Result<()> {
+    if options.accepted.is_empty() {
+        return Ok(());
     }
-    let (unpacker, mut report) = (Unpacker::new(options)?, Report::default());
-    for archive in &archives {
-        options.progress.expect(unpacker.measure(&Store::open(archive)?)?);
-    }
-    for archive in &archives {
-        report.add(unpacker.unpack(&Store::open(archive)?, |_, _| Ok(()))?);
-    }
-    for index in &indexes {
-        let is_superseded =
-            || Folder::at(index.parent())?.names().map(|names| names.contains(&"model.safetensors".into()));
-        if is_index(&index.name)
-            && index.name.to_string_lossy().contains(".safetensors.")
-            && !is_superseded()?
-        {
-            let folder = Folder::at(index.parent())?;
-            shards::ShardIndex::read(&folder, Path::new(split(&index.name).1))?.open(&folder)?;
-        }
-    }
-    Ok(report)
+    let cause = "changes can be accepted only in a folder, and this is not one";
+    Err(Error::new(ErrorKind::BadArgument, cause).in_file(&file.name))
+}
+
+/// A line for a report's warnings, which names the file as an error would.
+fn warning(file: &Path, cause: impl std::fmt::Display) -> String {
+    Error::new(ErrorKind::BadArgument, cause).in_file(file).to_string()
 }

@@ -84,10 +84,7 @@ pub async fn save<T: Send + 'static>(
 ) -> Result<Report> {
     let path = path.into();
     run(options, move |options| {
-        let output = Output::create(path, options)?;
-        let report = describe(&owner)?.write_packed(output.file(), options)?;
-        options.progress.advance(0)?;
-        output.commit().map(|()| report)
+        Output::write(path, options, |file| describe(&owner)?.write_packed(file, options))
     })
     .await
 }

@@ -1,96 +1,63 @@
-//! Writing a file so that nothing unfinished ever has the final name.
+//! What an output may replace.
 
-use std::fs::{self, File};
-use std::io;
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::path::Path;
 
-use tempfile::{Builder, NamedTempFile};
-
-use crate::checkpoint::base;
-use crate::error::InFile;
-use crate::{Address, Error, ErrorKind, Hint, Options, Result};
-
-pub(super) fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// Temporary names that get the usual permissions, less the umask.
-pub(super) fn temporary(_mode: u32) -> Builder<'static, 'static> {
-    let mut builder = Builder::new();
-    builder.prefix(".weightpack-").suffix(".partial");
-    #[cfg(unix)]
-    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(_mode));
-    builder
-}
-
-/// The library adds the temporary name to its errors, which would only confuse.
-pub(super) fn without_name(error: io::Error, path: &Path) -> Error {
-    let cause = format!("cannot write in {}: {}", folder_of(path).display(), error.kind());
-    Error::new(ErrorKind::Io(error.kind()), cause).in_file(path)
-}
-
-pub(super) fn exists_error(path: &Path) -> Error {
-    Error::new(ErrorKind::Io(io::ErrorKind::AlreadyExists), "it exists already")
-        .with_hint(Hint::Overwrite)
-        .in_file(path)
-}
-
-/// Fails if something is in the way of a new file.
-pub(super) fn check_vacant(path: &Path, force: bool) -> Result<()> {
-    match fs::metadata(path) {
-        Ok(found) if !found.is_file() => {
-            Err(Error::new(ErrorKind::BadArgument, "it exists and is not a regular file").in_file(path))
-        }
-        _ if !force && path.symlink_metadata().is_ok() => Err(exists_error(path)),
-        _ => Ok(()),
-    }
-}
-
-/// A replaced file's successor keeps its permissions.
-pub(super) fn inherit_permissions(old: &Path, new: &Path) -> Result<()> {
-    fs::metadata(old).map_or(Ok(()), |found| fs::set_permissions(new, found.permissions()).in_file(old))
-}
-
-/// Waits for a folder's names to reach the disk, so that the user may then delete the source. Not every system can.
-pub(super) fn sync_folder(path: &Path) {
-    let _ = File::open(path).and_then(|folder| folder.sync_all());
-}
-
-/// A file that gets its name only when it is complete. Dropped before that, it leaves nothing.
-#[derive(Debug)]
-pub struct Output {
-    file: NamedTempFile,
-    path: PathBuf,
-    force: bool,
-}
+use crate::checkpoint::base::refuse_to_overwrite_base;
+use crate::formats::store::Store;
+use crate::io::access::Access;
+use crate::io::location::Location;
+use crate::{Checkpoint, Error, ErrorKind, Hint, Options, Output, Result};
 
 impl Output {
     /// Starts a file. Without the options' `force`, an existing one is an error, now and at the end. Their base is
     /// never replaced.
     pub fn create(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        let (path, force) = (path.as_ref(), options.force);
-        Address::new(path).local()?;
-        base::refuse_to_overwrite_base(path, options.base.as_deref())?;
-        check_vacant(path, force)?;
-        let file =
-            temporary(0o666).tempfile_in(folder_of(path)).map_err(|error| without_name(error, path))?;
-        inherit_permissions(path, file.path())?;
-        Ok(Self { file, path: path.to_owned(), force })
+        Self::create_with(path.as_ref(), None, options)
     }
 
-    /// The file to write to.
-    pub fn file(&self) -> &File {
-        self.file.as_file()
+    /// Creates a file, has `write` fill it, and commits it.
+    pub fn write<T>(
+        path: impl AsRef<Path>,
+        options: &Options,
+        write: impl FnOnce(&File) -> Result<T>,
+    ) -> Result<T> {
+        Self::write_with(path.as_ref(), None, options, write)
     }
 
-    /// Waits for the bytes to reach the disk, and gives the file its name.
-    pub fn commit(self) -> Result<()> {
-        self.file().sync_all().in_file(&self.path)?;
-        let named =
-            if self.force { self.file.persist(&self.path) } else { self.file.persist_noclobber(&self.path) };
-        named.map(|_| sync_folder(folder_of(&self.path))).map_err(|failure| match failure.error.kind() {
-            io::ErrorKind::AlreadyExists => exists_error(&self.path),
-            _ => Error::from(failure.error).in_file(&self.path),
-        })
+    fn create_with(path: &Path, access: Option<Access>, options: &Options) -> Result<Self> {
+        refuse_to_overwrite_base(path, options.base.as_deref())?;
+        Self::begin(path, options.force, access, &options.progress)
     }
+
+    pub(super) fn write_with<T>(
+        path: &Path,
+        access: Option<Access>,
+        options: &Options,
+        write: impl FnOnce(&File) -> Result<T>,
+    ) -> Result<T> {
+        let output = Self::create_with(path, access, options)?;
+        let written = write(output.file())?;
+        refuse_to_lose_exact(output.temporary_path(), path, options)?;
+        output.commit()?;
+        Ok(written)
+    }
+}
+
+pub(super) fn would_touch_source(output: &Path, how: &str) -> Error {
+    Error::new(ErrorKind::BadArgument, format_args!("the output {how}")).in_file(output)
+}
+
+/// Fails if the options keep exact files, and `old` is one that the lossy file `new` is about to replace.
+pub(super) fn refuse_to_lose_exact(new: &Path, old: &Path, options: &Options) -> Result<()> {
+    if options.keep_exact && old.is_file() && is_lossy(new) && !is_lossy(old) {
+        let error = Error::new(ErrorKind::BadArgument, "it is exact, and lossy weights would replace it");
+        return Err(error.with_hint(Hint::NameOutput).in_file(old));
+    }
+    Ok(())
+}
+
+pub(super) fn is_lossy(file: &Path) -> bool {
+    let open = || Checkpoint::from_store(Store::open(&Location::new(file)?)?);
+    open().is_ok_and(|checkpoint| checkpoint.lossy().is_some())
 }

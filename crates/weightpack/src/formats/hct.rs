@@ -11,7 +11,7 @@ use super::{FileListing, LOSSY_KEY, Metadata, Storage, TensorEntry};
 use crate::error::InFile;
 use crate::{Dtype, Error, ErrorKind, Result};
 
-const FORMAT: &str = "HCT";
+pub(crate) const FORMAT: &str = "HCT";
 /// Enough of a file's start to recognise a tensor.
 const START_LEN: u64 = 256 << 10;
 /// What the lossy mark says of tensors that went through the DCT.

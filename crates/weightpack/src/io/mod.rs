@@ -1,16 +1,20 @@
 //! Where bytes come from and go to: addresses, sources, change stamps and host memory.
 
+pub(crate) mod access;
 pub(crate) mod fingerprint;
 mod host_buffer;
 pub(crate) mod location;
 mod names;
+pub(crate) mod output;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
 mod source;
 pub(crate) mod tree;
+pub(crate) mod work_folder;
 
 pub use host_buffer::HostBuffer;
 pub(crate) use host_buffer::grow_to;
 pub(crate) use names::{is_contained, packed_name};
+pub use output::Output;
 pub use source::Source;
 pub(crate) use source::{Opened, last_write, write_at};

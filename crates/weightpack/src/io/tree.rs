@@ -79,13 +79,13 @@ impl Tree {
     }
 
     /// The file or folder at a relative path, which may be empty.
-    pub(crate) fn place(&self, relative: &Path) -> Location {
+    pub(crate) fn location(&self, relative: &Path) -> Location {
         if relative.as_os_str().is_empty() { self.root.clone() } else { self.root.join(relative) }
     }
 
     /// What is directly in a folder, unless that cannot be listed. It fails for a folder that is half replaced.
     pub(crate) fn list(&self, relative: &Path) -> Result<Option<Children>> {
-        let path = self.place(relative).name;
+        let path = self.location(relative).name;
         let children = match &self.listing {
             Listing::Local => list_local(&path).in_file(&path)?,
             Listing::Remote(folders) => folders.get(relative).cloned().unwrap_or_default(),
@@ -113,7 +113,7 @@ impl Tree {
         ancestors: &mut Vec<PathBuf>,
         visit: &mut dyn FnMut(&Path, &mut Children) -> Result<()>,
     ) -> Result<()> {
-        let path = self.place(folder).name;
+        let path = self.location(folder).name;
         let Some(mut children) = self.list(folder)? else {
             let cause = "a web folder cannot be listed; name a file in it";
             return Err(Error::new(ErrorKind::BadArgument, cause).in_file(path));

@@ -158,7 +158,9 @@ fn a_finished_file_is_made_again_if_it_or_its_source_has_changed() {
     let date = first.metadata().unwrap().modified().unwrap();
     fs::copy(second, shards.at("copy")).and(fs::rename(shards.at("copy"), &first)).unwrap();
     File::options().write(true).open(first).unwrap().set_modified(date).unwrap();
-    assert_eq!(shards.restore(false).unwrap().files_resumed, 1);
+    let options = Options::new().accept(["1.safetensors"]);
+    assert_eq!(decompress(shards.at("packed"), shards.at("out"), &options).unwrap().files_resumed, 1);
+    fs::remove_file(shards.at("packed/.weightpack-manifest")).unwrap();
     assert!(fs::read(shards.at("out/1.safetensors")).unwrap() == one_tensor(600_000, 2));
 
     let before = tree(&shards.at("out"));

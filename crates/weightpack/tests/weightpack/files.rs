@@ -62,7 +62,7 @@ fn existing_output_is_replaced_only_by_force_and_only_when_complete() {
     assert!(tree(folder.path()) == before);
     compress(at("in"), at("out"), &Options::new().force(true)).unwrap();
     let after: Vec<_> = tree(&at("out")).into_values().flatten().collect();
-    assert!(after == [pack(&one_tensor(100, 1)), b"unrelated".to_vec()]);
+    assert!(after[1..] == [pack(&one_tensor(100, 1)), b"unrelated".to_vec()]);
 }
 
 #[test]
@@ -74,6 +74,7 @@ fn archives_and_loops_in_a_source_folder_come_back_as_they_were() {
     fs::write(at("in/m.safetensors.wpk"), pack(&one_tensor(100, 2))).unwrap();
     symlink(".", at("in/again")).unwrap();
     assert_eq!(compress(at("in"), at("packed"), &Options::new()).unwrap().warnings.len(), 2);
+    assert_says(Checkpoint::open(at("packed")), &["m.safetensors.wpk.wpk", "contents differ"]);
     decompress(at("packed"), at("out"), &Options::new()).unwrap();
     assert!(tree(&at("out")) == tree(&at("in")));
 }

@@ -7,6 +7,8 @@ mod damage;
 mod faults;
 mod files;
 mod first_release;
+#[cfg(unix)]
+mod folders;
 mod format;
 mod frames;
 mod frozen;

@@ -12,7 +12,7 @@ use crate::io::tree::{Children, Node};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Directory {
-    pub(crate) place: Location,
+    pub(crate) location: Location,
     /// `None` if the folder cannot be listed.
     pub(crate) children: Option<Children>,
     pub(crate) manifest: Option<Manifest>,
@@ -26,7 +26,11 @@ fn possible_forms(name: &OsStr) -> impl Iterator<Item = OsString> {
 
 impl Directory {
     /// A manifest is dropped if each of its archives has been unpacked where it lay: that is a plain folder again.
-    pub(super) fn new(place: Location, children: Option<Children>, mut manifest: Option<Manifest>) -> Self {
+    pub(super) fn new(
+        location: Location,
+        children: Option<Children>,
+        mut manifest: Option<Manifest>,
+    ) -> Self {
         if let (Some(children), Some(Manifest { entries, .. })) = (&children, &manifest) {
             let mut archives =
                 entries.iter().filter(|(_, entry)| matches!(entry, Entry::Archive(_))).peekable();
@@ -37,7 +41,7 @@ impl Directory {
                 manifest = None;
             }
         }
-        Self { place, children, manifest }
+        Self { location, children, manifest }
     }
 
     /// The original names of its files. Weights and shard indexes that the manifest lists count even if they are
@@ -45,7 +49,7 @@ impl Directory {
     pub(crate) fn names(&self) -> BTreeSet<&OsStr> {
         let mut stored = Vec::new();
         for (name, node) in self.children.iter().flatten() {
-            if *node != Node::Folder && name != MANIFEST {
+            if *node != Node::Folder {
                 stored.push(name);
             }
         }
@@ -54,7 +58,7 @@ impl Directory {
                 stored.push(name);
             }
         }
-        stored.into_iter().map(|name| original_name(name)).collect()
+        stored.into_iter().map(|name| original_name(name)).filter(|&name| name != MANIFEST).collect()
     }
 
     pub(crate) fn entry(&self, stored: &OsStr) -> Option<&Entry> {
@@ -71,13 +75,15 @@ impl Directory {
                 // Each question to a server costs a request, so it is asked only until one form is found.
                 None if self.manifest.is_some() && is_required => true,
                 None => {
-                    forms.is_empty() && !self.is_listed(name, &stored) && self.place.join(&stored).exists()?
+                    forms.is_empty()
+                        && !self.is_listed(name, &stored)
+                        && self.location.join(&stored).exists()?
                 }
             };
             if is_present {
                 forms.push(stored);
             } else if is_required {
-                return Err(manifest::missing(&self.place.name.join(stored)));
+                return Err(manifest::missing(&self.location.name.join(stored)));
             }
         }
         Ok(forms)
@@ -104,12 +110,12 @@ impl Directory {
             Path::new(listed).display()
         );
         let stored = self.forms(name)?.into_iter().next().unwrap_or_else(|| name.to_owned());
-        Err(Error::new(ErrorKind::BadArgument, cause).in_file(self.place.name.join(stored)))
+        Err(Error::new(ErrorKind::BadArgument, cause).in_file(self.location.name.join(stored)))
     }
 
     pub(super) fn no_such_file(&self, name: &OsStr) -> Error {
         Error::new(ErrorKind::Io(io::ErrorKind::NotFound), "No such file, plain or packed")
-            .in_file(self.place.name.join(name))
+            .in_file(self.location.name.join(name))
     }
 }
 

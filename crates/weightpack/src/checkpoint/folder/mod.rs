@@ -1,7 +1,6 @@
 //! A folder as it was before packing, of one moment.
 
 mod directory;
-#[expect(dead_code, reason = "the commands write no manifest yet")]
 pub(crate) mod manifest;
 pub(crate) mod models;
 pub(crate) mod names;
@@ -16,15 +15,19 @@ use std::{fmt, io};
 pub(crate) use directory::Directory;
 use manifest::{Digest, Entry, MANIFEST, Manifest};
 use names::{has_extension, is_weights_name};
-pub(crate) use twins::check_same_content;
+pub(crate) use twins::{check_same_content, inner_file};
 
 use super::Checkpoint;
 use crate::formats::store::Store;
 use crate::io::is_contained;
 use crate::io::location::Location;
+use crate::io::packed_name;
 use crate::io::tree::{Children, Tree, resolve};
-use crate::workers::lock;
+use crate::workers::{self, lock};
 use crate::{Error, ErrorKind, Result};
+
+/// How many remote files are looked at again at once.
+const MAX_REQUESTS: usize = 24;
 
 /// A plain or packed folder, by the names that its files had before packing. It is for programs that have their own
 /// rules for which files are the model.
@@ -57,12 +60,12 @@ impl Folder {
         Ok(folder)
     }
 
-    pub(crate) fn at(mut place: Location) -> Result<Self> {
+    pub(crate) fn at(mut location: Location) -> Result<Self> {
         // A link such as `latest` may be pointed at another folder, and back, between the opening of two shards.
-        if place.is_local() && place.name.components().as_path().is_symlink() {
-            place = Location::new(&resolve(&place.name))?;
+        if location.is_local() && location.name.components().as_path().is_symlink() {
+            location = Location::new(&resolve(&location.name))?;
         }
-        Ok(Self::of(Tree::new(place)?))
+        Ok(Self::of(Tree::new(location)?))
     }
 
     /// The folder of a file that was named. The right to read a bucket's file does not bring the right to list it.
@@ -75,7 +78,7 @@ impl Folder {
         }
     }
 
-    fn of(tree: Tree) -> Self {
+    pub(crate) fn of(tree: Tree) -> Self {
         Self { tree, directories: Mutex::default(), stamps: Mutex::default() }
     }
 
@@ -121,13 +124,16 @@ impl Folder {
         } else if self.tree.root.is_pinned() || stamps.len() == 1 {
             return Ok(());
         }
-        for (relative, stamp) in stamps {
-            let file = self.tree.place(&relative);
-            if Store::open_plain(&file)?.fingerprint.stamp() != stamp {
-                return Err(changed_while_read(&file.name));
+        let threads = if self.tree.root.is_local() { 1 } else { stamps.len().min(MAX_REQUESTS) };
+        workers::run(threads, stamps.into_iter(), |stamps| {
+            for (relative, stamp) in stamps {
+                let file = self.tree.location(&relative);
+                if Store::open_plain(&file)?.fingerprint.stamp() != stamp {
+                    return Err(changed_while_read(&file.name));
+                }
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     /// One level of the folder, which is listed when it is first asked for.
@@ -137,7 +143,7 @@ impl Folder {
         }
         let children = self.tree.list(relative)?;
         let manifest = self.read_manifest(relative, children.as_ref())?;
-        let directory = Directory::new(self.tree.place(relative), children, manifest);
+        let directory = Directory::new(self.tree.location(relative), children, manifest);
         Ok(lock(&self.directories).entry(relative.to_owned()).or_insert(directory.into()).clone())
     }
 
@@ -146,7 +152,7 @@ impl Folder {
             return Ok(None);
         }
         let relative = folder.join(MANIFEST);
-        let file = match Store::open_plain(&self.tree.place(&relative)) {
+        let file = match Store::open_plain(&self.tree.location(&relative)) {
             // A manifest is as private as the most private file that it lists, and the weights may be less so.
             Err(error) if error.kind() == ErrorKind::Io(io::ErrorKind::PermissionDenied) => return Ok(None),
             Err(error) if error.kind() == ErrorKind::Io(io::ErrorKind::NotFound) && children.is_none() => {
@@ -159,7 +165,7 @@ impl Folder {
     }
 
     /// Whether a file stands for this original name.
-    pub(super) fn has(&self, name: &Path) -> Result<bool> {
+    pub(crate) fn has(&self, name: &Path) -> Result<bool> {
         let (folder, name) = split(name);
         Ok(!self.directory(folder)?.forms(name)?.is_empty())
     }
@@ -175,7 +181,7 @@ impl Folder {
         let directory = self.directory(folder)?;
         let mut preferred: Option<Store<'static>> = None;
         for stored in directory.forms(name)? {
-            let file = Store::open(&directory.place.join(&stored))?;
+            let file = Store::open(&directory.location.join(&stored))?;
             if let Some(Entry::Archive(listed)) = directory.entry(&stored)
                 && Digest::of_archive(&file) != Some(listed.digest)
             {
@@ -189,6 +195,11 @@ impl Folder {
         }
         let file = preferred.ok_or_else(|| directory.no_such_file(name))?;
         directory.check_is_no_rival(name)?;
+        // The source may have held the file's archive beside it, which packing has then wrapped once more.
+        let wrapped = packed_name(&packed_name(Path::new(name)));
+        if directory.children.as_ref().is_some_and(|children| children.contains_key(wrapped.as_os_str())) {
+            check_same_content(&file, &inner_file(Store::open(&directory.location.join(wrapped))?)?)?;
+        }
         Ok(file)
     }
 
@@ -211,7 +222,7 @@ fn check_same_names(then: &Directory, now: Option<Children>) -> Result<()> {
     let gone = earlier.keys().filter(|name| !now.contains_key(*name));
     let added = now.keys().filter(|name| !earlier.contains_key(*name));
     match gone.chain(added).find(|name| is_model_file(name)) {
-        Some(name) => Err(changed_while_read(&then.place.name.join(name))),
+        Some(name) => Err(changed_while_read(&then.location.name.join(name))),
         None => Ok(()),
     }
 }

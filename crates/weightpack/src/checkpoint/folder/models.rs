@@ -20,6 +20,10 @@ impl<'a> Model<'a> {
         self.whole.iter().chain(&self.index).chain(&self.shards).copied()
     }
 
+    pub(crate) fn has_weights(&self) -> bool {
+        !(self.whole.is_empty() && self.shards.is_empty())
+    }
+
     /// The absent shards that the numbers of those present imply. Of a run of them, only the first is given.
     pub(crate) fn missing_shards(&self) -> BTreeSet<String> {
         let mut missing = BTreeSet::new();

@@ -1,14 +1,15 @@
 //! Comparing files that stand for the same name, such as `model.safetensors` and `model.safetensors.wpk`.
 
 use std::hash::Hasher;
+use std::io;
 
 use twox_hash::XxHash3_64;
 
 use super::manifest::{Digest, Hash};
-use crate::archive::source_hash;
+use crate::archive::{MAGIC, source_hash};
 use crate::formats::frames::Frames;
 use crate::formats::store::Store;
-use crate::{Error, ErrorKind, Result, workers};
+use crate::{Error, ErrorKind, Result, Source, workers};
 
 const READ_LEN: u64 = 4 << 20;
 const READ_THREADS: usize = 8;
@@ -27,6 +28,29 @@ pub(crate) fn check_same_content(first: &Store<'_>, second: &Store<'_>) -> Resul
         second.name.display()
     );
     Err(Error::new(ErrorKind::BadArgument, cause).in_file(&first.name))
+}
+
+/// The archive that an archive holds, or the file itself if it holds none.
+pub(crate) fn inner_file(file: Store<'static>) -> Result<Store<'static>> {
+    struct Content(Store<'static>);
+
+    impl Source for Content {
+        fn size(&self) -> io::Result<u64> {
+            Ok(self.0.len())
+        }
+
+        fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+            buffer.copy_from_slice(
+                &self.0.read(offset..offset + buffer.len() as u64).map_err(io::Error::other)?,
+            );
+            Ok(())
+        }
+    }
+
+    if file.read_start(MAGIC.len() as u64)? != MAGIC {
+        return Ok(file);
+    }
+    Store::new(&file.name.clone(), Content(file))
 }
 
 /// The digest that an archive of the file's content would have, if its chunks ended at these offsets.

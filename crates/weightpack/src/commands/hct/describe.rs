@@ -1,26 +1,10 @@
 //! Describing HCT files.
 
-use std::path::{Path, PathBuf};
-
 use weightpack_dct::hct::{self, Content, Layout};
 
-use super::{ReadOptions, decompress, hct_files_of, pool};
 use crate::formats::Storage;
-use crate::formats::store::Store;
-use crate::io::location::Location;
-use crate::{Options, Result, Tensor};
-
-/// What an HCT file holds.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct FileInfo {
-    /// The file.
-    pub path: PathBuf,
-    /// Its size.
-    pub stored_bytes: u64,
-    /// Its tensors, in the order of their bytes.
-    pub tensors: Vec<TensorInfo>,
-}
+use crate::load::hct::pool;
+use crate::{Checkpoint, Options, Result, Tensor};
 
 /// How one tensor is stored.
 #[derive(Clone, Debug)]
@@ -40,22 +24,16 @@ pub struct TensorInfo {
     pub kept: Option<usize>,
 }
 
-/// Describes an HCT file, or each of those in a folder and below. Every stream is read and checked.
-pub fn inspect(source: impl AsRef<Path>, reading: &ReadOptions, options: &Options) -> Result<Vec<FileInfo>> {
-    let describe_file = |file: &Location| {
-        let tensors =
-            decompress::open(file, reading)?.tensors().iter().map(describe).collect::<Result<_>>()?;
-        Ok(FileInfo { path: file.name.clone(), stored_bytes: Store::open_plain(file)?.file_len, tensors })
-    };
-    let files = hct_files_of(&Location::new(source.as_ref())?)?;
-    pool(options)?.install(|| files.iter().map(describe_file).collect())
+/// Reads and checks every stream of an HCT file.
+pub(in crate::commands) fn describe(file: &Checkpoint, options: &Options) -> Result<Vec<TensorInfo>> {
+    pool(options)?.install(|| file.tensors().iter().map(describe_tensor).collect())
 }
 
-fn describe(tensor: &Tensor) -> Result<TensorInfo> {
-    let (store, stored_bytes) = (&*tensor.store, tensor.byte_len() as u64);
+fn describe_tensor(tensor: &Tensor) -> Result<TensorInfo> {
+    let store = &*tensor.store;
     let plain = TensorInfo {
         tensor: tensor.clone(),
-        stored_bytes,
+        stored_bytes: tensor.byte_len() as u64,
         layout: None,
         zstd: false,
         fragments: 0,

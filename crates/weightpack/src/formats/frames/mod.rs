@@ -63,6 +63,10 @@ impl Frames {
         if let Kind::Blob(header) = self.kind { header.header_len as u64 } else { 0 }
     }
 
+    pub(crate) fn is_blob(self) -> bool {
+        matches!(self.kind, Kind::Blob(_))
+    }
+
     /// The name of the file's format.
     fn format(self) -> &'static str {
         match self.kind {

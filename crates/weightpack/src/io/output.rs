@@ -1,0 +1,115 @@
+//! Writing a file so that nothing unfinished ever has the final name.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tempfile::{Builder, NamedTempFile};
+
+use super::access::Access;
+use super::tree::{WORK_FILE_PREFIX, WORK_FILE_SUFFIX};
+use crate::error::InFile;
+use crate::{Address, Error, ErrorKind, Hint, Progress, Result};
+
+/// A file that gets its name only when it is complete. Dropped before that, it leaves nothing.
+#[derive(Debug)]
+pub struct Output {
+    file: NamedTempFile,
+    path: PathBuf,
+    overwrite: bool,
+    progress: Progress,
+}
+
+impl Output {
+    /// With no `access`, the file gets that of the one that it replaces, or else follows the umask.
+    pub(crate) fn begin(
+        path: &Path,
+        overwrite: bool,
+        access: Option<Access>,
+        progress: &Progress,
+    ) -> Result<Self> {
+        Address::new(path).local()?;
+        check_vacant(path, overwrite)?;
+        let access = access.or_else(|| Access::of(path));
+        let file = temporary(if access.is_some() { 0o600 } else { 0o666 })
+            .tempfile_in(folder_of(path))
+            .map_err(|error| cannot_write(error, path))?;
+        if let Some(access) = access {
+            access.apply(file.as_file());
+        }
+        Ok(Self { file, path: path.to_owned(), overwrite, progress: progress.clone() })
+    }
+
+    /// The file to write to.
+    pub fn file(&self) -> &File {
+        self.file.as_file()
+    }
+
+    /// Where the file is until it is committed.
+    pub(crate) fn temporary_path(&self) -> &Path {
+        self.file.path()
+    }
+
+    /// Waits for the bytes to reach the disk, and gives the file its name, unless the options' progress has been
+    /// cancelled by then.
+    pub fn commit(self) -> Result<()> {
+        self.file().sync_all().in_file(&self.path)?;
+        self.progress.advance(0)?;
+        let named = if self.overwrite {
+            self.file.persist(&self.path)
+        } else {
+            self.file.persist_noclobber(&self.path)
+        };
+        if let Err(failure) = named {
+            return Err(match failure.error.kind() {
+                io::ErrorKind::AlreadyExists => exists_already(&self.path),
+                _ => Error::from(failure.error).in_file(&self.path),
+            });
+        }
+        sync_folder(folder_of(&self.path));
+        Ok(())
+    }
+}
+
+pub(crate) fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Temporary names that get this mode, less the umask.
+pub(super) fn temporary(_mode: u32) -> Builder<'static, 'static> {
+    let mut builder = Builder::new();
+    builder.prefix(WORK_FILE_PREFIX).suffix(WORK_FILE_SUFFIX);
+    #[cfg(unix)]
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(_mode));
+    builder
+}
+
+/// The tempfile crate adds the temporary name to its errors, which would only confuse. This leaves it out.
+pub(super) fn cannot_write(error: io::Error, path: &Path) -> Error {
+    let cause = format!("cannot write in {}: {}", folder_of(path).display(), error.kind());
+    Error::new(ErrorKind::Io(error.kind()), cause).in_file(path)
+}
+
+pub(super) fn exists_already(path: &Path) -> Error {
+    Error::new(ErrorKind::Io(io::ErrorKind::AlreadyExists), "it exists already")
+        .with_hint(Hint::Overwrite)
+        .in_file(path)
+}
+
+/// Fails if something is in the way of a new file.
+pub(crate) fn check_vacant(path: &Path, overwrite: bool) -> Result<()> {
+    if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
+        return Err(Error::new(ErrorKind::BadArgument, "it exists and is not a regular file").in_file(path));
+    }
+    if !overwrite && path.symlink_metadata().is_ok() {
+        return Err(exists_already(path));
+    }
+    Ok(())
+}
+
+/// Waits for a folder's names to reach the disk, so that the user may then delete the source. Not every system can.
+pub(super) fn sync_folder(path: &Path) {
+    if let Ok(folder) = File::open(path) {
+        let _ = folder.sync_all();
+    }
+}
