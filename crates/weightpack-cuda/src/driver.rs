@@ -19,6 +19,44 @@ const NO_DEVICE: c_int = 100;
 /// A context, stream, event, module or function. The driver lets any thread use them.
 pub(crate) type Handle = usize;
 
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub(crate) struct LaunchConfig {
+    pub(crate) grid: [c_uint; 3],
+    pub(crate) block: [c_uint; 3],
+    pub(crate) shared_bytes: c_uint,
+    pub(crate) stream: Handle,
+    pub(crate) attributes: *const LaunchAttribute,
+    pub(crate) attribute_count: c_uint,
+}
+
+/// A `CUlaunchAttribute`. Its value is a union of 64 bytes, which starts 8 bytes in.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+pub(crate) struct LaunchAttribute {
+    id: c_int,
+    padding: c_int,
+    value: [c_uint; 16],
+}
+
+impl LaunchAttribute {
+    /// Blocks run in clusters of this size.
+    pub(crate) fn cluster(blocks: c_uint) -> Self {
+        Self::new(4, &[blocks, 1, 1])
+    }
+
+    /// The kernel may start before the previous one in its stream has ended.
+    pub(crate) fn dependent_launch() -> Self {
+        Self::new(6, &[1])
+    }
+
+    fn new(id: c_int, fields: &[c_uint]) -> Self {
+        let mut value = [0; 16];
+        value[..fields.len()].copy_from_slice(fields);
+        Self { id, padding: 0, value }
+    }
+}
+
 macro_rules! functions {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
         struct Functions {
@@ -94,6 +132,15 @@ functions! {
         function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint,
         block_z: c_uint, shared_bytes: c_uint, stream: Handle, arguments: *mut *mut c_void,
         extra: *mut *mut c_void
+    );
+    cuLaunchKernelEx(
+        config: *const LaunchConfig, function: Handle, arguments: *mut *mut c_void, extra: *mut *mut c_void
+    );
+    cuOccupancyMaxActiveClusters(clusters: *mut c_int, function: Handle, config: *const LaunchConfig);
+    cuTensorMapEncodeTiled(
+        map: *mut c_void, data_type: c_int, rank: c_uint, address: u64, extents: *const u64, strides: *const u64,
+        box_extents: *const u32, steps: *const u32, interleave: c_int, swizzle: c_int, l2_promotion: c_int,
+        fill: c_int
     );
 }
 

@@ -8,6 +8,7 @@
 //!
 //! | Module | Does |
 //! |---|---|
+//! | [`tiles`] | bf16 matrices in 12 bits a weight, and products with them |
 //! | [`standard`] | Zstandard and LZ4, in batches or as a stream |
 //! | [`blob`] | CodecLLM's layer blobs |
 //! | [`dct`] | The 2-D DCT and its inverse |
@@ -37,6 +38,8 @@ mod pinned;
 pub mod rans;
 pub mod standard;
 mod stream;
+mod tensor_map;
+pub mod tiles;
 
 pub use error::Error;
 pub use gpu::{DeviceInfo, Gpu, devices, driver_version};

@@ -4,7 +4,7 @@
 use std::ffi::{CStr, CString, c_void};
 use std::sync::Arc;
 
-use crate::driver::{Handle, output};
+use crate::driver::{Handle, LaunchAttribute, LaunchConfig, output};
 use crate::{Gpu, Result, Stream};
 
 #[derive(Debug)]
@@ -27,6 +27,36 @@ pub(crate) struct Grid {
     pub(crate) threads: u32,
     /// Bytes of dynamic shared memory for each block.
     pub(crate) shared: u32,
+}
+
+/// A launch that may use what compute capability 9.0 added.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Launch {
+    pub(crate) grid: Grid,
+    /// The blocks of a cluster, which run together and can read each other's shared memory.
+    pub(crate) cluster: u32,
+    /// Whether it may start while the previous kernel runs. The kernel must then wait for that one itself.
+    pub(crate) starts_early: bool,
+}
+
+impl Launch {
+    /// An ordinary launch.
+    pub(crate) fn of(grid: Grid) -> Self {
+        Self { grid, cluster: 1, starts_early: false }
+    }
+
+    fn with_config<T>(self, stream: Handle, call: impl FnOnce(&LaunchConfig) -> T) -> T {
+        let attributes = [LaunchAttribute::cluster(self.cluster), LaunchAttribute::dependent_launch()];
+        let attributes = &attributes[usize::from(self.cluster == 1)..1 + usize::from(self.starts_early)];
+        call(&LaunchConfig {
+            grid: [self.grid.blocks, 1, 1],
+            block: [self.grid.threads, 1, 1],
+            shared_bytes: self.grid.shared,
+            stream,
+            attributes: attributes.as_ptr(),
+            attribute_count: attributes.len() as u32,
+        })
+    }
 }
 
 impl Module {
@@ -73,6 +103,42 @@ impl Kernel {
         // SAFETY: the function's module is loaded.
         self.gpu().with(|driver| unsafe {
             driver.cuFuncSetAttribute(self.handle, MAX_DYNAMIC_SHARED, bytes as i32)
+        })
+    }
+
+    /// How many clusters of this shape the GPU can run at once.
+    pub(crate) fn resident_clusters(&self, cluster: Grid) -> Result<usize> {
+        let launch = Launch { cluster: cluster.blocks, ..Launch::of(cluster) };
+        let clusters = launch.with_config(0, |config| {
+            self.gpu().with(|driver| {
+                // SAFETY: the function's module is loaded, and the pointers are to locals.
+                output(|at| unsafe { driver.cuOccupancyMaxActiveClusters(at, self.handle, config) })
+            })
+        })?;
+        Ok(clusters as usize)
+    }
+
+    /// As [`Kernel::launch`], with each argument given as its parameter's bytes.
+    ///
+    /// # Safety
+    ///
+    /// As for that.
+    pub(crate) unsafe fn launch_bytes<const N: usize>(
+        &self,
+        stream: &Stream,
+        launch: Launch,
+        arguments: [&[u8]; N],
+    ) -> Result<()> {
+        self.gpu().expect_same(&stream.gpu)?;
+        if launch.grid.blocks == 0 {
+            return Ok(());
+        }
+        let mut pointers = arguments.map(|argument| argument.as_ptr().cast_mut().cast::<c_void>());
+        launch.with_config(stream.handle, |config| {
+            // SAFETY: the caller's duty. The driver only reads the arguments, and copies them before it returns.
+            self.gpu().with(|driver| unsafe {
+                driver.cuLaunchKernelEx(config, self.handle, pointers.as_mut_ptr(), std::ptr::null_mut())
+            })
         })
     }
 

@@ -30,7 +30,7 @@ compile() {
     objects+=("$name.o")
     stamp=$({ echo "$@"; $cxx -E "$@"; } | cksum)
     [ "$(cat "$name.stamp" 2>/dev/null)" != "$stamp" ] || return 0
-    $cxx -c "$@" -o "$name.o"
+    $cxx -Wno-psabi -c "$@" -o "$name.o"
     echo "$stamp" >"$name.stamp"
 }
 
@@ -41,6 +41,8 @@ compile old/driver "$mock/driver.cpp" -O0 -DOLD_DRIVER
 objects=()
 compile simt "$mock/simt.cpp"
 compile driver "$mock/driver.cpp" -O1
+sanitize=(-fsanitize=address,alignment,bounds,shift-exponent "${checks[@]}")
+compile tile "$mock/tile.cpp" "${sanitize[@]}"
 for source in "$kernels"/*.cu; do
     name=$(basename "$source" .cu)
     {
@@ -49,7 +51,7 @@ for source in "$kernels"/*.cu; do
         echo "#include \"$source\""
         sed -n 's/^\.visible \.entry \(.*\)($/KERNEL(\1)/p' "$kernels/ptx/$name.ptx"
     } >"$name.cpp"
-    compile "$name" "$name.cpp" -fsanitize=address,alignment,bounds,shift-exponent "${checks[@]}"
+    compile "$name" "$name.cpp" "${sanitize[@]}"
 done
 $cxx -shared "${runtime[@]}" "${objects[@]}" -o libcuda.so.1
 $cxx -shared old/driver.o simt.o -o old/libcuda.so.1

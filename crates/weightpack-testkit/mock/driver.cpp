@@ -1,7 +1,8 @@
 // A stand-in for libcuda.so.1, for tests alone. It is stricter than the real one: queued work runs only when
 // something waits for it, every call needs the right context, and each misuse aborts.
 //
-// MOCK_CUDA_DEVICES, MOCK_CUDA_MEMORY, MOCK_CUDA_SHARED, MOCK_CUDA_VERSION and MOCK_CUDA_MAJOR change what it reports.
+// MOCK_CUDA_DEVICES, MOCK_CUDA_MEMORY, MOCK_CUDA_SHARED, MOCK_CUDA_MULTIPROCESSORS, MOCK_CUDA_VERSION and
+// MOCK_CUDA_MAJOR change what it reports.
 // MOCK_CUDA_PINNED limits one pinned allocation, and MOCK_CUDA_REGISTER=0 makes it unable to register host memory.
 #include <cstdlib>
 #include <deque>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "tensor_map.h"
 
 namespace {
 
@@ -123,6 +125,37 @@ Status copy(void* to, const void* from, size_t len, uint64_t device, const void*
 
 int most_shared() { return setting("MOCK_CUDA_SHARED", 227 << 10); }
 size_t capacity() { return setting("MOCK_CUDA_MEMORY", 1L << 34); }
+int major() { return setting("MOCK_CUDA_MAJOR", 7); }
+int multiprocessors() { return setting("MOCK_CUDA_MULTIPROCESSORS", 2); }
+
+struct LaunchConfig {
+    struct Attribute {
+        int id;
+        alignas(8) unsigned value[16];
+    };
+
+    unsigned grid[3], block[3], shared;
+    Place* stream;
+    const Attribute* attributes;
+    unsigned attribute_count;
+
+    unsigned cluster() const {
+        for (unsigned i = 0; i < attribute_count; i++) if (attributes[i].id == 4) return attributes[i].value[0];
+        return 1;
+    }
+};
+
+Status launch(Binder* function, simt::Launch shape, unsigned shared, Place* stream, void** arguments) {
+    if (shared > max(48u << 10, allowed_shared[function]) || shape.cluster > simt::MAX_CLUSTER) return INVALID_VALUE;
+    queued_launches[function]++;
+    queue_of(stream)->work.push_back([=, call = (*function)(arguments)]() mutable {
+        queued_launches[function]--;
+        std::vector<std::vector<unsigned char>> memory(shape.cluster, std::vector<unsigned char>(shared, 0xcd));
+        for (unsigned rank = 0; rank < shape.cluster; rank++) shape.shared[rank] = memory[rank].data();
+        simt::run(shape, call);
+    });
+    return OK;
+}
 
 }  // namespace
 
@@ -141,7 +174,7 @@ API(cuDeviceGetCount, (int* count), *count = setting("MOCK_CUDA_DEVICES", 2))
 API(cuDeviceGet, (int* device, int ordinal), *device = ordinal)
 API(cuDeviceGetName, (char* name, int len, int), std::strncpy(name, "Mock GPU", len))
 API(cuDeviceGetAttribute, (int* value, int which, int), {
-    *value = which == 75 ? setting("MOCK_CUDA_MAJOR", 7) : which == 16 ? 2 : which == 97 ? most_shared() : 0;
+    *value = which == 75 ? major() : which == 16 ? multiprocessors() : which == 97 ? most_shared() : 0;
 })
 API(cuDeviceTotalMem_v2, (size_t* bytes, int), *bytes = capacity())
 API(cuDevicePrimaryCtxRetain, (Context** out, int device), *out = &contexts[device]; (*out)->retained++)
@@ -212,7 +245,13 @@ API(cuEventRecord, (Place* event, Place* stream), event->queue = queue_of(stream
 API(cuEventSynchronize, (Place* event), spare_capture(); require(!captured_stream || event->queue != captured_stream->queue, "a captured event is waited for"); event->queue->run_to(event->position))
 API(cuEventElapsedTime, (float* milliseconds, Place*, Place*), *milliseconds = 1)
 
-API(cuModuleLoadData, (std::string** module, const char* ptx), context(); *module = new std::string(ptx); objects++)
+API(cuModuleLoadData, (std::string** module, const char* ptx), {
+    context();
+    const char* target = std::strstr(ptx, ".target sm_");
+    require(!target || target[11] - '0' <= major(), "the PTX is for a later GPU");
+    *module = new std::string(ptx);
+    objects++;
+})
 API(cuModuleUnload, (std::string* module), require_unused(module); delete module; objects--)
 API(cuModuleGetFunction, (Binder** function, std::string* module, const char* name), {
     if (module->find(std::string(".entry ") + name + "(") == std::string::npos || !kernels().count(name)) return NOT_FOUND;
@@ -222,14 +261,22 @@ API(cuModuleGetFunction, (Binder** function, std::string* module, const char* na
 
 API(cuFuncSetAttribute, (Binder* function, int, int bytes), if (bytes > most_shared()) return INVALID_VALUE; allowed_shared[function] = bytes)
 API(cuLaunchKernel, (Binder* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned shared, Place* stream, void** arguments, void**), {
-    if (shared > max(48u << 10, allowed_shared[function])) return INVALID_VALUE;
-    queued_launches[function]++;
-    queue_of(stream)->work.push_back([=, call = (*function)(arguments)] {
-        queued_launches[function]--;
-        std::vector<unsigned char> memory(shared, 0xcd);
-        simt::dynamic_shared = memory.data();
-        simt::run(blocks, threads, call);
-    });
+    return launch(function, {blocks, threads, 1}, shared, stream, arguments);
+})
+
+API(cuLaunchKernelEx, (const LaunchConfig* config, Binder* function, void** arguments, void**), {
+    if (config->attribute_count > 0 && major() < 9) return NOT_SUPPORTED;
+    return launch(function, {config->grid[0], config->block[0], config->cluster()}, config->shared, config->stream, arguments);
+})
+
+API(cuOccupancyMaxActiveClusters, (int* clusters, Binder*, const LaunchConfig* config), {
+    *clusters = multiprocessors() * ((most_shared() + 1024) / (config->shared + 1024)) / config->cluster();
+})
+
+API(cuTensorMapEncodeTiled, (BoxedMatrix* map, int, unsigned rank, unsigned char* address, const uint64_t* extents, const uint64_t* strides, const unsigned* box, const unsigned*, int, int swizzle, int, int), {
+    if (rank != 2 || swizzle != 3 || box[0] != 64 || box[1] > 256) return INVALID_VALUE;
+    if (uint64_t(map) % 64 || uint64_t(address) % 16 || strides[0] % 16 || !extents[0] || !extents[1]) return INVALID_VALUE;
+    *map = {address, extents[0], extents[1], strides[0], box[1]};
 })
 
 // What tests may ask of the mock itself.

@@ -24,7 +24,7 @@ simt_switch:
 namespace simt {
 namespace {
 
-constexpr unsigned MAX_THREADS = 1024, STACK_WORDS = 8192 + 8;
+constexpr unsigned STACK_WORDS = 8192 + 8, BARRIERS = 16;
 
 struct Rendezvous {
     unsigned arrived = 0, round = 0;
@@ -35,36 +35,59 @@ struct Warp : Rendezvous {
     uint64_t values[2][32];
 };
 
-alignas(16) void* stacks[MAX_THREADS][STACK_WORDS];
-void* saved[MAX_THREADS];
+alignas(16) void* stacks[MAX_FIBRES][STACK_WORDS];
+void* saved[MAX_FIBRES];
 void* launcher;
-bool finished[MAX_THREADS];
-Warp warps[MAX_THREADS / 32];
-Rendezvous block;
-unsigned running, stalls;
+bool finished[MAX_FIBRES];
+Warp warps[MAX_CLUSTER][MAX_THREADS / 32];
+Rendezvous barriers[MAX_CLUSTER][BARRIERS], cluster;
+Launch launch;
+unsigned fibres, first_block, running, stalls;
 const std::function<void()>* body;
 
-void yield() {
-    if (++stalls > 2 * blockDim.x) fail("threads wait at a collective that the others never reach");
-    const unsigned me = threadIdx.x;
-    do {
-        threadIdx.x = threadIdx.x + 1 == blockDim.x ? 0 : threadIdx.x + 1;
-    } while (finished[threadIdx.x]);
-    if (threadIdx.x != me) simt_switch(&saved[me], saved[threadIdx.x]);
+unsigned rank() { return blockIdx.x - first_block; }
+
+void enter_first_fibre() {
+    fibre = 0;
+    threadIdx = {};
+    blockIdx = {first_block};
+    dynamic_shared = launch.shared[0];
 }
 
-void meet(Rendezvous& point, unsigned parties) {
+void yield() {
+    if (++stalls > 2 * fibres) fail("threads wait at a collective that the others never reach");
+    const unsigned me = fibre;
+    do {
+        if (++fibre == fibres) {
+            enter_first_fibre();
+        } else if (++threadIdx.x == blockDim.x) {
+            threadIdx.x = 0;
+            blockIdx.x++;
+            dynamic_shared = launch.shared[rank()];
+        }
+    } while (finished[fibre]);
+    if (fibre != me) simt_switch(&saved[me], saved[fibre]);
+}
+
+// The number of parties may fall while some wait.
+void meet(Rendezvous& point, const unsigned& parties) {
     const unsigned round = point.round;
     stalls = 0;
-    if (++point.arrived == parties) point = {0, round + 1};
-    while (point.round == round) yield();
+    point.arrived++;
+    while (point.round == round) {
+        if (point.arrived == parties) {
+            point = {0, round + 1};
+        } else {
+            yield();
+        }
+    }
 }
 
 void start() {
     (*body)();
-    finished[threadIdx.x] = true;
+    finished[fibre] = true;
     stalls = 0;
-    if (--running == 0) simt_switch(&saved[threadIdx.x], launcher);
+    if (--running == 0) simt_switch(&saved[fibre], launcher);
     yield();
 }
 
@@ -77,7 +100,7 @@ void fail(const char* message) {
 
 const uint64_t* exchange(unsigned mask, uint64_t value) {
     if (mask != ~0u) fail("only whole warps can take part in a collective");
-    Warp& warp = warps[threadIdx.x / 32];
+    Warp& warp = warps[rank()][threadIdx.x / 32];
     uint64_t* values = warp.values[warp.round % 2];
     values[threadIdx.x % 32] = value;
     meet(warp, 32);
@@ -85,29 +108,47 @@ const uint64_t* exchange(unsigned mask, uint64_t value) {
 }
 
 void* dynamic_shared;
+unsigned fibre;
 
 void pause() {
     stalls = 0;
     yield();
 }
 
-void block_barrier() { meet(block, blockDim.x); }
+void wait_until(const std::function<bool()>& holds) {
+    while (!holds()) yield();
+    stalls = 0;
+}
 
-void run(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
-    if (blocks == 0 || threads == 0 || threads > MAX_THREADS) fail("the launch has an invalid shape");
+void block_barrier() { numbered_barrier(0, blockDim.x); }
+void numbered_barrier(unsigned number, unsigned threads) { meet(barriers[rank()][number], threads); }
+void cluster_barrier() { meet(cluster, running); }
+
+void* shared_of_block(unsigned rank) {
+    if (rank >= launch.cluster) fail("the cluster has no such block");
+    const bool* first = finished + rank * blockDim.x;
+    if (std::find(first, first + blockDim.x, false) == first + blockDim.x) fail("a block's memory is read after its end");
+    return launch.shared[rank];
+}
+
+void run(const Launch& shape, const std::function<void()>& kernel) {
+    launch = shape;
+    fibres = launch.cluster * launch.threads;
+    const bool fits = launch.threads <= MAX_THREADS && launch.cluster <= MAX_CLUSTER && fibres <= MAX_FIBRES;
+    if (launch.blocks == 0 || fibres == 0 || !fits || launch.blocks % launch.cluster) fail("the launch has an invalid shape");
     body = &kernel;
-    gridDim = {blocks, 1, 1};
-    blockDim = {threads, 1, 1};
-    for (blockIdx = {}; blockIdx.x < blocks; blockIdx.x++) {
-        for (unsigned thread = 0; thread < threads; thread++) {
+    gridDim = {launch.blocks, 1, 1};
+    blockDim = {launch.threads, 1, 1};
+    for (first_block = 0; first_block < launch.blocks; first_block += launch.cluster) {
+        for (unsigned each = 0; each < fibres; each++) {
             // Six registers, then the address to resume at, placed so that the stack is aligned as after a call.
-            void** top = stacks[thread] + STACK_WORDS;
+            void** top = stacks[each] + STACK_WORDS;
             top[-2] = reinterpret_cast<void*>(start);
-            saved[thread] = top - 8;
-            finished[thread] = false;
+            saved[each] = top - 8;
+            finished[each] = false;
         }
-        running = threads;
-        threadIdx = {};
+        running = fibres;
+        enter_first_fibre();
         simt_switch(&launcher, saved[0]);
     }
 }

@@ -13,23 +13,41 @@
 #define __global__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-// One block runs at a time.
+// One block runs at a time, apart from those of a cluster, which have only dynamic shared memory.
 #define __shared__ static
 #define __constant__
+#define __grid_constant__
 #define DYNAMIC_SHARED(name) uint4* const name = static_cast<uint4*>(simt::dynamic_shared)
 
 struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(8) float2 { float x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct Dim3 { unsigned x, y, z; };
 
 extern Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace simt {
+constexpr unsigned MAX_THREADS = 1024, MAX_CLUSTER = 8, MAX_FIBRES = 4096;
+
+struct Launch {
+    unsigned blocks, threads, cluster;
+    // The dynamic shared memory of each block of a cluster.
+    void* shared[MAX_CLUSTER];
+};
+
 // Runs `kernel` in every thread of the grid.
-void run(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+void run(const Launch& launch, const std::function<void()>& kernel);
+// This thread's number within its cluster.
+extern unsigned fibre;
 // Gives the warp this lane's value, waits for all 32, and returns them.
 const uint64_t* exchange(unsigned mask, uint64_t value);
 void block_barrier();
+void numbered_barrier(unsigned number, unsigned threads);
+// For the threads of the cluster that have not ended.
+void cluster_barrier();
+void* shared_of_block(unsigned rank);
+// Lets other threads run until this holds. If none of them gets any further meanwhile, the test aborts.
+void wait_until(const std::function<bool()>& holds);
 // Lets the block's other threads run, for a thread that waits on memory.
 void pause();
 extern void* dynamic_shared;

@@ -2,6 +2,7 @@
 //! Wherever the document calls a file invalid, it returns `None`.
 
 mod filters;
+pub mod tiles;
 
 use std::collections::BTreeMap;
 
