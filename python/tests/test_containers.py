@@ -121,8 +121,6 @@ def test_what_cannot_be_loaded_says_why():
     big = rezipped(saved({"w": values}), lambda name, content: b"big" if "byteorder" in name else content)
     assert_refused(big, w="little-endian")
     assert_same(load(saved(values)), {"tensor": values})
-    with pytest.raises(FormatError, match=r"before version 1\.6"):
-        load(saved(values, _use_new_zipfile_serialization=False))
 
 
 def test_tensors_that_share_a_name_get_numbers_that_are_free():
@@ -271,6 +269,8 @@ def test_onnx(both):
 
 SMALL = {
     "torch": lambda _: saved({"a": torch.arange(6.0).view(2, 3).T, "b": [torch.arange(4)[1:]]}),
+    "legacy": lambda _: saved({"a": torch.arange(6.0).view(2, 3).T}, _use_new_zipfile_serialization=False),
+    "pickled": lambda _: saved({"a": MATRIX[:2, :3].T}, _use_new_zipfile_serialization=False),
     "npz": lambda _: written(lambda file: np.savez(file, a=MATRIX[:2, :3], b=np.arange(3))),
     "deflated": lambda _: written(lambda file: np.savez_compressed(file, a=MATRIX[:2, :3].T)),
     "npy": lambda _: written(lambda file: np.save(file, np.asfortranarray(MATRIX[:2, :3]))),

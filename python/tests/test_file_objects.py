@@ -1,5 +1,8 @@
 """File objects give the right bytes or an error: after a fork, and after their file is written to."""
 
+# The tests close the files that these helpers open.
+# ruff: noqa: SIM115
+
 import gzip
 import io
 import os

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::listing::{Listing, MOST_AXES, MOST_TENSORS, MOST_TEXT, Storage};
+use super::listing::{Listing, MAX_AXES, MAX_TENSORS, MAX_TEXT, Storage};
 use super::reader::Reader;
 use super::view::Unloadable;
 use super::{Record, at_most, invalid};
@@ -12,11 +12,11 @@ use crate::{Dtype, Error, Result};
 pub(super) const MAGIC: [u8; 4] = *b"GGUF";
 const FORMAT: &str = "GGUF";
 const USUAL_ALIGNMENT: u64 = 32;
-const MOST_KEYS: usize = 1 << 16;
-const MOST_NAME: usize = 1 << 16;
+const MAX_KEYS: usize = 1 << 16;
+const MAX_NAME: usize = 1 << 16;
 /// A longer string, such as a whole tokenizer, is left out of the metadata.
-const MOST_VALUE: u64 = 1 << 20;
-const MOST_DEPTH: usize = 8;
+const MAX_VALUE: u64 = 1 << 20;
+const MAX_DEPTH: usize = 8;
 const STRING: u64 = 8;
 const ARRAY: u64 = 9;
 
@@ -60,7 +60,7 @@ const QUANTISED: [(u64, &str, u64, usize, Range<usize>); 25] = [
     (41, "Q1_0", 128, 18, 0..2),
 ];
 
-/// A line of the table.
+/// A tensor, as the table has it.
 struct Listed {
     name: String,
     shape: Vec<u64>,
@@ -69,14 +69,16 @@ struct Listed {
 }
 
 pub(super) fn list(store: &Store<'_>) -> Result<Listing> {
-    let (reader, mut listing) = (&mut Reader::new(store), Listing::new(FORMAT));
+    let reader = &mut Reader::new(store);
+    let mut listing = Listing::new(FORMAT);
     if !matches!(reader.at(4).number(4)?, 2 | 3) {
         return Err(invalid(FORMAT, "only little-endian files of versions 2 and 3 are read"));
     }
-    let count = at_most(reader.number(8)?, MOST_TENSORS, "tensors")?;
+    let count = at_most(reader.number(8)?, MAX_TENSORS, "tensors")?;
     let mut alignment = USUAL_ALIGNMENT;
-    for _ in 0..at_most(reader.number(8)?, MOST_KEYS, "metadata keys")? {
-        let (key, kind) = (name(reader)?, reader.number(4)?);
+    for _ in 0..at_most(reader.number(8)?, MAX_KEYS, "metadata keys")? {
+        let key = name(reader)?;
+        let kind = reader.number(4)?;
         let Some(value) = value(reader, kind)? else { continue };
         if key == "general.alignment" {
             let stated = value.parse().ok().filter(|stated: &u32| stated.is_power_of_two());
@@ -84,10 +86,11 @@ pub(super) fn list(store: &Store<'_>) -> Result<Listing> {
         }
         listing.add_metadata(key, value)?;
     }
-    let (table_start, mut table) = (reader.position, Vec::new());
+    let table_start = reader.position;
+    let mut table = Vec::new();
     for _ in 0..count {
-        table.push(line(reader)?);
-        at_most(reader.position - table_start, MOST_TEXT, "bytes of names and shapes")?;
+        table.push(read_listed(reader)?);
+        at_most(reader.position - table_start, MAX_TEXT, "bytes of names and shapes")?;
     }
     // Of tensors at one offset, all but the last are empty.
     table.sort_by_key(|listed| (listed.offset, !listed.shape.contains(&0)));
@@ -104,12 +107,13 @@ pub(super) fn list(store: &Store<'_>) -> Result<Listing> {
 }
 
 fn name(reader: &mut Reader<'_>) -> Result<String> {
-    let len = at_most(reader.number(8)?, MOST_NAME, "bytes in a name")?;
+    let len = at_most(reader.number(8)?, MAX_NAME, "bytes in a name")?;
     reader.text(len)
 }
 
-fn line(reader: &mut Reader<'_>) -> Result<Listed> {
-    let (name, axes) = (name(reader)?, at_most(reader.number(4)?, MOST_AXES, "axes")?);
+fn read_listed(reader: &mut Reader<'_>) -> Result<Listed> {
+    let name = name(reader)?;
+    let axes = at_most(reader.number(4)?, MAX_AXES, "axes")?;
     let mut shape = (0..axes).map(|_| reader.number(8)).collect::<Result<Vec<_>>>()?;
     // The file has the fastest axis first.
     shape.reverse();
@@ -124,7 +128,8 @@ fn add(
     next: Option<u64>,
     file_len: u64,
 ) -> Result<()> {
-    let (Listed { name, shape, kind, .. }, start) = (listed, reader.position);
+    let Listed { name, shape, kind, .. } = listed;
+    let start = reader.position;
     let mut claim = |len: Option<u64>| -> Result<Range<u64>> {
         reader.skip(len.ok_or_else(|| invalid(FORMAT, "its shape does not suit its type"))?)?;
         if next.is_some_and(|next| next < reader.position) {
@@ -132,9 +137,9 @@ fn add(
         }
         Ok(start..reader.position)
     };
-    let blame = |error: Error| error.in_tensor(&name);
+    let in_tensor = |error: Error| error.in_tensor(&name);
     if let Some(&(_, dtype)) = PLAIN.iter().find(|plain| plain.0 == kind) {
-        let range = claim(dtype.byte_len(&shape)).map_err(blame)?;
+        let range = claim(dtype.byte_len(&shape)).map_err(in_tensor)?;
         return listing.add_whole(name, dtype, shape, Storage::raw(range));
     }
     let (len, what) = match QUANTISED.into_iter().find(|quantised| quantised.0 == kind) {
@@ -153,7 +158,7 @@ fn add(
             Unloadable::of_unknown_type(format!("type {kind}")),
         ),
     };
-    let range = claim(len).map_err(blame)?;
+    let range = claim(len).map_err(in_tensor)?;
     listing.add_unloadable(name, shape, range, what)
 }
 
@@ -173,12 +178,13 @@ fn value(reader: &mut Reader<'_>, kind: u64) -> Result<Option<String>> {
     match kind {
         ARRAY => skip_array(reader, 1).map(|()| None),
         STRING => match reader.number(8)? {
-            len @ ..=MOST_VALUE => reader.text(len as usize).map(Some),
+            len @ ..=MAX_VALUE => reader.text(len as usize).map(Some),
             len => reader.skip(len).map(|()| None),
         },
         _ => {
             let width = width(kind)?;
-            let (bits, spare) = (reader.number(width as usize)?, 64 - 8 * width);
+            let bits = reader.number(width as usize)?;
+            let spare = 64 - 8 * width;
             Ok(Some(match kind {
                 1 | 3 | 5 | 11 => ((bits << spare) as i64 >> spare).to_string(),
                 6 => f32::from_bits(bits as u32).to_string(),
@@ -191,7 +197,7 @@ fn value(reader: &mut Reader<'_>, kind: u64) -> Result<Option<String>> {
 }
 
 fn skip_array(reader: &mut Reader<'_>, depth: u64) -> Result<()> {
-    at_most(depth, MOST_DEPTH, "arrays within each other")?;
+    at_most(depth, MAX_DEPTH, "arrays within each other")?;
     let (kind, count) = (reader.number(4)?, reader.number(8)?);
     match kind {
         ARRAY => (0..count).try_for_each(|_| skip_array(reader, depth + 1)),

@@ -10,10 +10,10 @@ use super::view::{Coding, Unloadable, UnloadableTensor, View};
 use super::{FileListing, Region, TensorEntry, at_most, storage};
 use crate::{Dtype, Error, ErrorKind, Result};
 
-pub(super) const MOST_TENSORS: usize = 1 << 18;
-pub(super) const MOST_AXES: usize = 64;
+pub(super) const MAX_TENSORS: usize = 1 << 18;
+pub(super) const MAX_AXES: usize = 64;
 /// For the names and shapes of all the tensors, and the metadata.
-pub(super) const MOST_TEXT: usize = 32 << 20;
+pub(super) const MAX_TEXT: usize = 32 << 20;
 /// How much larger than its source a tensor may be made by strides that repeat values.
 const MAX_REPEATED: u64 = 1 << 30;
 /// With this limit, the sizes of all the tensors of a file add up within 64 bits.
@@ -27,6 +27,17 @@ struct Found {
     shape: Vec<u64>,
     stored: Range<u64>,
     form: Form,
+    purpose: Purpose,
+}
+
+/// What a tensor is listed for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Purpose {
+    Both,
+    /// The packer leaves its bytes among the file's other ones.
+    Loading,
+    /// Its bytes are packed as values, and it is no part of the checkpoint.
+    Packing,
 }
 
 /// How a tensor's stored bytes stand for it.
@@ -42,7 +53,7 @@ enum Form {
 
 impl Found {
     fn into_entry(self) -> Result<TensorEntry> {
-        let Self { name, shape, stored, form } = self;
+        let Self { name, shape, stored, form, .. } = self;
         Ok(match form {
             Form::Values { dtype, coding: Coding::Raw, strides: None } => {
                 TensorEntry { name, dtype, shape, storage: storage::Storage::Content, range: stored }
@@ -87,6 +98,7 @@ impl Storage {
     pub(super) fn len(&self) -> u64 {
         match self.coding {
             Coding::Deflated(deflated, first) => deflated.len - first,
+            Coding::Latin1 { len } => len,
             _ => self.range.end - self.range.start,
         }
     }
@@ -94,6 +106,7 @@ impl Storage {
     /// The same, from this byte of its values on.
     pub(super) fn after(&self, offset: u64) -> Self {
         match self.coding {
+            _ if offset == 0 => self.clone(),
             Coding::Deflated(deflated, first) => {
                 Self { range: self.range.clone(), coding: Coding::Deflated(deflated, first + offset) }
             }
@@ -109,16 +122,37 @@ pub(super) struct Listing {
     storages: BTreeMap<u64, Region>,
     metadata: BTreeMap<String, String>,
     text_len: u64,
+    /// That of the tensors that are being added.
+    purpose: Purpose,
 }
 
 impl Listing {
     pub(super) fn new(format: &'static str) -> Self {
-        Self { format, found: Vec::new(), storages: BTreeMap::new(), metadata: BTreeMap::new(), text_len: 0 }
+        Self {
+            format,
+            found: Vec::new(),
+            storages: BTreeMap::new(),
+            metadata: BTreeMap::new(),
+            text_len: 0,
+            purpose: Purpose::Both,
+        }
+    }
+
+    /// Gives this purpose to the tensors that `add` adds.
+    pub(super) fn only_for(
+        &mut self,
+        purpose: Purpose,
+        add: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.purpose = purpose;
+        let result = add(self);
+        self.purpose = Purpose::Both;
+        result
     }
 
     fn count_text(&mut self, len: usize) -> Result<()> {
         self.text_len += len as u64;
-        at_most(self.text_len, MOST_TEXT, "bytes of names, shapes and metadata")?;
+        at_most(self.text_len, MAX_TEXT, "bytes of names, shapes and metadata")?;
         Ok(())
     }
 
@@ -129,8 +163,8 @@ impl Listing {
     }
 
     fn push(&mut self, found: Found) -> Result<()> {
-        at_most(self.found.len() as u64 + 1, MOST_TENSORS, "tensors")?;
-        at_most(found.shape.len() as u64, MOST_AXES, "axes").map_err(|error| error.in_tensor(&found.name))?;
+        at_most(self.found.len() as u64 + 1, MAX_TENSORS, "tensors")?;
+        at_most(found.shape.len() as u64, MAX_AXES, "axes").map_err(|error| error.in_tensor(&found.name))?;
         let kind_len = if let Form::Unloadable(what) = &found.form { what.kind.len() } else { 0 };
         self.count_text(found.name.len() + kind_len + size_of_val(&found.shape[..]))?;
         self.found.push(found);
@@ -144,7 +178,7 @@ impl Listing {
         stored: Range<u64>,
         what: Unloadable,
     ) -> Result<()> {
-        self.push(Found { name, shape, stored, form: Form::Unloadable(what) })
+        self.push(Found { name, shape, stored, form: Form::Unloadable(what), purpose: self.purpose })
     }
 
     /// Adds a tensor whose values, in row order, are all of the storage.
@@ -163,7 +197,7 @@ impl Listing {
             return Err(self.misfit(&name));
         }
         let form = Form::Values { dtype, coding: storage.coding, strides: None };
-        self.push(Found { name, shape, stored: storage.range, form })
+        self.push(Found { name, shape, stored: storage.range, form, purpose: self.purpose })
     }
 
     /// Adds a tensor that starts at value `first` of the storage, and has a stride for each axis.
@@ -171,7 +205,8 @@ impl Listing {
         &mut self,
         name: String,
         dtype: Dtype,
-        (shape, strides): (Vec<u64>, Vec<u64>),
+        shape: Vec<u64>,
+        strides: Vec<u64>,
         storage: &Storage,
         first: u64,
     ) -> Result<()> {
@@ -196,6 +231,8 @@ impl Listing {
         let Storage { mut range, coding } = storage.after(first * width);
         if coding == Coding::Raw {
             range.end = range.start + span;
+        }
+        if coding == Coding::Raw && self.purpose != Purpose::Loading {
             self.storages
                 .entry(storage.range.start)
                 .or_insert_with(|| flat(&name, dtype, storage.range.clone()));
@@ -206,7 +243,13 @@ impl Listing {
         }
         let strides =
             (!is_in_row_order(shape.iter().copied().zip(strides.iter().copied()))).then_some(strides);
-        self.push(Found { name, shape, stored: range, form: Form::Values { dtype, coding, strides } })
+        self.push(Found {
+            name,
+            shape,
+            stored: range,
+            form: Form::Values { dtype, coding, strides },
+            purpose: self.purpose,
+        })
     }
 
     fn misfit(&self, name: &str) -> Error {
@@ -216,8 +259,10 @@ impl Listing {
     /// Numbers the tensors that share a name, so that none is taken for another, and sorts all by their bytes.
     pub(super) fn sort_and_make_names_unique(&mut self) {
         let mut counts = HashMap::<String, (usize, Cell<usize>)>::new();
-        self.found.iter().for_each(|found| counts.entry(found.name.clone()).or_default().0 += 1);
-        for found in &mut self.found {
+        for found in self.found.iter().filter(|found| found.purpose != Purpose::Packing) {
+            counts.entry(found.name.clone()).or_default().0 += 1;
+        }
+        for found in self.found.iter_mut().filter(|found| found.purpose != Purpose::Packing) {
             let (2.., number) = &counts[&found.name] else { continue };
             // The file may have a name with that number already.
             found.name = loop {
@@ -228,10 +273,11 @@ impl Listing {
                 }
             };
         }
-        self.found.sort_by_key(|found| (found.stored.start, Reverse(found.stored.end)));
+        self.found.sort_by_key(|found| (found.stored.start, Reverse(found.stored.end), found.purpose));
     }
 
-    pub(super) fn into_file_listing(self) -> Result<FileListing> {
+    pub(super) fn into_file_listing(mut self) -> Result<FileListing> {
+        self.found.retain(|found| found.purpose != Purpose::Packing);
         Ok(FileListing {
             format: Some(self.format),
             tensors: self.found.into_iter().map(Found::into_entry).collect::<Result<_>>()?,
@@ -241,7 +287,8 @@ impl Listing {
     }
 
     /// Where tensors overlap, the first counts. What they leave of a storage is a region too.
-    pub(super) fn into_regions(self) -> Vec<Region> {
+    pub(super) fn into_regions(mut self) -> Vec<Region> {
+        self.found.retain(|found| found.purpose != Purpose::Loading);
         let mut regions = Vec::<Region>::new();
         for region in self.found.into_iter().filter_map(region).filter(|region| !region.range.is_empty()) {
             if regions.last().is_none_or(|last| last.range.end <= region.range.start) {
@@ -268,7 +315,7 @@ impl Listing {
 }
 
 /// Each axis is an extent and a stride.
-fn is_in_row_order(axes: impl DoubleEndedIterator<Item = (u64, u64)>) -> bool {
+pub(super) fn is_in_row_order(axes: impl DoubleEndedIterator<Item = (u64, u64)>) -> bool {
     let mut axes = axes.rev().filter(|&(extent, _)| extent > 1);
     axes.try_fold(1, |expected, (extent, stride)| (stride == expected).then(|| expected * extent)).is_some()
 }
@@ -281,7 +328,7 @@ fn flat(name: &str, dtype: Dtype, range: Range<u64>) -> Region {
     Region { range, name: name.to_owned(), dtype, shape: vec![count], record: None }
 }
 
-fn region(Found { name, shape, stored, form }: Found) -> Option<Region> {
+fn region(Found { name, shape, stored, form, .. }: Found) -> Option<Region> {
     match form {
         Form::Values { dtype, coding: Coding::Raw, strides: None } => {
             Some(Region { range: stored, name, dtype, shape, record: None })

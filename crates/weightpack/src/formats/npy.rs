@@ -13,7 +13,7 @@ use crate::{Dtype, Error, Result};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 const FORMAT: &str = "NumPy .npy";
-const MOST_HEADER: usize = 1 << 20;
+const MAX_HEADER: usize = 1 << 20;
 
 pub(super) fn list(store: &Store<'_>) -> Result<Listing> {
     let mut listing = Listing::new(FORMAT);
@@ -37,56 +37,63 @@ pub(super) fn add(listing: &mut Listing, name: &str, mut content: impl Read, fil
         Some([2 | 3, 0]) => next(4)?,
         _ => return Err(invalid(FORMAT, "its magic number or version is unknown")),
     };
-    let text = next(at_most(little_endian(&len), MOST_HEADER, "bytes of header")?)?;
+    let text = next(at_most(little_endian(&len), MAX_HEADER, "bytes of header")?)?;
     let text = String::from_utf8_lossy(&text);
-    let (kind, is_by_column, shape) =
+    let Header { kind, is_by_column, shape } =
         parse(&text).ok_or_else(|| invalid(FORMAT, "its header is malformed"))?;
-    let (name, storage) = (name.to_owned(), file.after(header_len));
+    let name = name.to_owned();
+    let storage = file.after(header_len);
 
     let dtype = match dtype(kind) {
         Ok(dtype) => dtype,
-        Err(what) if storage.coding == Coding::Raw => {
+        Err(mut what) => {
+            if storage.coding != Coding::Raw {
+                what.like = Dtype::U8;
+            }
             return listing.add_unloadable(name, shape, storage.range, what);
-        }
-        Err(what) => {
-            return listing.add_unloadable(
-                name,
-                shape,
-                storage.range,
-                Unloadable { like: Dtype::U8, ..what },
-            );
         }
     };
     match dtype.byte_len(&shape) {
         Some(len) if len > storage.len() => Err(Error::truncated(bytes_are(len - storage.len()))),
         Some(len) if len == storage.len() && is_by_column => {
-            let strides = shape
-                .iter()
-                .scan(1u64, |stride, &extent| Some(std::mem::replace(stride, stride.saturating_mul(extent))));
-            let strides = strides.collect();
-            listing.add_strided(name, dtype, (shape, strides), &storage, 0)
+            let mut strides = Vec::new();
+            let mut stride = 1u64;
+            for &extent in &shape {
+                strides.push(stride);
+                stride = stride.saturating_mul(extent);
+            }
+            listing.add_strided(name, dtype, shape, strides, &storage, 0)
         }
         _ => listing.add_whole(name, dtype, shape, storage),
     }
 }
 
-/// The type, whether the first axis is the fastest, and the shape.
-fn parse(text: &str) -> Option<(&str, bool, Vec<u64>)> {
+struct Header<'a> {
+    /// NumPy's code for the type, such as `<f4`.
+    kind: &'a str,
+    /// Whether the first axis is the fastest.
+    is_by_column: bool,
+    shape: Vec<u64>,
+}
+
+fn parse(text: &str) -> Option<Header<'_>> {
     // A structured type's fields may have any names, but NumPy writes the other two keys after them.
     let after = |key: &str| text.rsplit_once(&format!("'{key}':")).map(|(_, value)| value.trim_start());
     let descr = text.split_once("'descr':")?.1.trim_start();
     let kind =
         if descr.starts_with('[') { "structured" } else { descr.strip_prefix('\'')?.split_once('\'')?.0 };
-    let order = after("fortran_order")?;
-    let is_by_column =
-        [("True", true), ("False", false)].into_iter().find(|(word, _)| order.starts_with(word))?.1;
+    let is_by_column = match after("fortran_order")? {
+        order if order.starts_with("True") => true,
+        order if order.starts_with("False") => false,
+        _ => return None,
+    };
     let extents = after("shape")?.strip_prefix('(')?.split_once(')')?.0.trim().split_terminator(',');
     let shape =
         extents.map(|extent| extent.trim().trim_end_matches('L').parse().ok()).collect::<Option<_>>()?;
-    Some((kind, is_by_column, shape))
+    Some(Header { kind, is_by_column, shape })
 }
 
-fn dtype(kind: &str) -> std::result::Result<Dtype, Unloadable> {
+pub(super) fn dtype(kind: &str) -> std::result::Result<Dtype, Unloadable> {
     let (order, code) = kind.split_at_checked(1).unwrap_or_default();
     let dtype = match code {
         "b1" => Dtype::Bool,

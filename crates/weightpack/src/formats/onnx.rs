@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::listing::{Listing, MOST_AXES, Storage};
+use super::listing::{Listing, MAX_AXES, MAX_TENSORS, Storage};
 use super::reader::Reader;
 use super::view::{Coding, Unloadable};
 use super::{at_most, invalid};
@@ -10,21 +10,29 @@ use crate::formats::store::Store;
 use crate::{Dtype, Error, HostBuffer, Result};
 
 const FORMAT: &str = "ONNX";
-const MOST_TEXT: usize = 1 << 20;
-const MOST_DEPTH: usize = 32;
+const MAX_TEXT: usize = 1 << 20;
+const MAX_DEPTH: usize = 32;
 
 /// The numbers of the fields that are read, by message.
 mod field {
     pub const MODEL_GRAPH: u64 = 7;
     pub const MODEL_OPERATOR_SET: u64 = 8;
+    pub const MODEL_FUNCTION: u64 = 25;
+    pub const FUNCTION_NODE: u64 = 7;
     pub const GRAPH_NODE: u64 = 1;
     pub const GRAPH_INITIALISER: u64 = 5;
+    pub const GRAPH_SPARSE_INITIALISER: u64 = 15;
     pub const NODE_OUTPUT: u64 = 2;
     pub const NODE_OPERATOR: u64 = 4;
     pub const NODE_ATTRIBUTE: u64 = 5;
+    pub const ATTRIBUTE_NAME: u64 = 1;
     pub const ATTRIBUTE_TENSOR: u64 = 5;
     pub const ATTRIBUTE_GRAPH: u64 = 6;
+    pub const ATTRIBUTE_TENSORS: u64 = 10;
     pub const ATTRIBUTE_GRAPHS: u64 = 11;
+    pub const ATTRIBUTE_SPARSE_TENSOR: u64 = 22;
+    pub const ATTRIBUTE_SPARSE_TENSORS: u64 = 23;
+    pub const SPARSE_VALUES: u64 = 1;
     pub const EXTENTS: u64 = 1;
     pub const TYPE: u64 = 2;
     pub const FLOATS: u64 = 4;
@@ -46,13 +54,16 @@ pub(super) fn recognise(start: &[u8]) -> bool {
 
 pub(super) fn list(store: &Store<'_>) -> Result<Listing> {
     let mut parser = Parser { reader: Reader::new(store), listing: Listing::new(FORMAT) };
-    let (mut model, mut has_graph, mut has_operators) = (0..store.len(), false, false);
+    let mut model = 0..store.len();
+    let mut has_graph = false;
+    let mut has_operators = false;
     while let Some(next) = parser.next(&mut model)? {
         match next {
             (field::MODEL_GRAPH, Value::Bytes(graph)) => {
                 parser.graph(graph, 1)?;
                 has_graph = true;
             }
+            (field::MODEL_FUNCTION, Value::Bytes(function)) => parser.function(function)?,
             (number, _) => has_operators |= number == field::MODEL_OPERATOR_SET,
         }
     }
@@ -67,6 +78,14 @@ enum Value {
     Number(u64),
     Bytes(Range<u64>),
     Fixed,
+}
+
+/// A tensor in an attribute of a node.
+struct Attached {
+    /// Where the attribute's name is.
+    attribute: Range<u64>,
+    tensor: Range<u64>,
+    is_sparse: bool,
 }
 
 struct Parser<'a> {
@@ -128,48 +147,122 @@ impl Parser<'_> {
     }
 
     fn text(&mut self, range: Range<u64>) -> Result<String> {
-        self.reader.at(range.start).text(at_most(range.end - range.start, MOST_TEXT, "bytes in a name")?)
+        self.reader.at(range.start).text(at_most(range.end - range.start, MAX_TEXT, "bytes in a name")?)
     }
 
     fn graph(&mut self, mut graph: Range<u64>, depth: u64) -> Result<()> {
-        at_most(depth, MOST_DEPTH, "graphs within each other")?;
+        at_most(depth, MAX_DEPTH, "graphs within each other")?;
         while let Some(next) = self.next(&mut graph)? {
             match next {
                 (field::GRAPH_NODE, Value::Bytes(node)) => self.node(node, depth)?,
                 (field::GRAPH_INITIALISER, Value::Bytes(tensor)) => self.tensor(tensor, None)?,
+                (field::GRAPH_SPARSE_INITIALISER, Value::Bytes(tensor)) => {
+                    self.sparse_tensor(tensor, None)?
+                }
                 _ => {}
             }
         }
         Ok(())
     }
 
-    /// A constant is known by the name of its node's output.
+    fn function(&mut self, mut function: Range<u64>) -> Result<()> {
+        while let Some(next) = self.next(&mut function)? {
+            if let (field::FUNCTION_NODE, Value::Bytes(node)) = next {
+                self.node(node, 1)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A constant is known by the name of its node's output. Another operator's tensor has its attribute's name too.
     fn node(&mut self, mut node: Range<u64>, depth: u64) -> Result<()> {
-        let (mut output, mut is_constant, mut tensor) = (None, false, None);
+        let mut output = String::new();
+        let mut operator = String::new();
+        let mut attached = Vec::new();
         while let Some(next) = self.next(&mut node)? {
             match next {
-                (field::NODE_OUTPUT, Value::Bytes(name)) => output = Some(self.text(name)?),
-                (field::NODE_OPERATOR, Value::Bytes(name)) => is_constant = self.text(name)? == "Constant",
-                (field::NODE_ATTRIBUTE, Value::Bytes(mut attribute)) => {
-                    while let Some(next) = self.next(&mut attribute)? {
-                        match next {
-                            (field::ATTRIBUTE_TENSOR, Value::Bytes(value)) => tensor = Some(value),
-                            (field::ATTRIBUTE_GRAPH | field::ATTRIBUTE_GRAPHS, Value::Bytes(graph)) => {
-                                self.graph(graph, depth + 1)?;
-                            }
-                            _ => {}
-                        }
-                    }
+                (field::NODE_OUTPUT, Value::Bytes(name)) => output = self.text(name)?,
+                (field::NODE_OPERATOR, Value::Bytes(name)) => operator = self.text(name)?,
+                (field::NODE_ATTRIBUTE, Value::Bytes(attribute)) => {
+                    self.attribute(attribute, depth, &mut attached)?
                 }
                 _ => {}
             }
         }
-        tensor.filter(|_| is_constant).map_or(Ok(()), |tensor| self.tensor(tensor, output))
+        for Attached { attribute, tensor, is_sparse } in attached {
+            let name = match operator.as_str() {
+                "Constant" => output.clone(),
+                // Its one value fills a shape, and is no weight.
+                "ConstantOfShape" => continue,
+                _ => format!("{output}.{}", self.text(attribute)?),
+            };
+            if is_sparse {
+                self.sparse_tensor(tensor, Some(name))?;
+            } else {
+                self.tensor(tensor, Some(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Lists an attribute's graphs, and adds its tensors to `attached`.
+    fn attribute(
+        &mut self,
+        mut attribute: Range<u64>,
+        depth: u64,
+        attached: &mut Vec<Attached>,
+    ) -> Result<()> {
+        use field::*;
+        let first = attached.len();
+        let mut name = 0..0;
+        while let Some((number, value)) = self.next(&mut attribute)? {
+            let Value::Bytes(bytes) = value else { continue };
+            match number {
+                ATTRIBUTE_NAME => name = bytes,
+                ATTRIBUTE_GRAPH | ATTRIBUTE_GRAPHS => self.graph(bytes, depth + 1)?,
+                ATTRIBUTE_TENSOR | ATTRIBUTE_TENSORS | ATTRIBUTE_SPARSE_TENSOR | ATTRIBUTE_SPARSE_TENSORS => {
+                    let is_sparse = matches!(number, ATTRIBUTE_SPARSE_TENSOR | ATTRIBUTE_SPARSE_TENSORS);
+                    attached.push(Attached { attribute: 0..0, tensor: bytes, is_sparse });
+                    at_most(attached.len() as u64, MAX_TENSORS, "tensors")?;
+                }
+                _ => {}
+            }
+        }
+        for tensor in &mut attached[first..] {
+            tensor.attribute = name.clone();
+        }
+        Ok(())
+    }
+
+    /// A sparse tensor has the name of its tensor of values.
+    fn sparse_tensor(&mut self, mut sparse: Range<u64>, known_as: Option<String>) -> Result<()> {
+        let whole = sparse.clone();
+        let mut name = String::new();
+        while let Some(next) = self.next(&mut sparse)? {
+            let (field::SPARSE_VALUES, Value::Bytes(mut values)) = next else { continue };
+            while let Some(next) = self.next(&mut values)? {
+                if let (field::NAME, Value::Bytes(text)) = next {
+                    name = self.text(text)?;
+                }
+            }
+        }
+        self.listing.add_unloadable(
+            known_as.unwrap_or(name),
+            Vec::new(),
+            whole,
+            Unloadable::of_unknown_type("sparse"),
+        )
     }
 
     fn tensor(&mut self, mut tensor: Range<u64>, known_as: Option<String>) -> Result<()> {
-        let (mut name, mut shape, mut kind, mut is_external) = (String::new(), Vec::new(), 0, false);
-        let (whole, mut values, mut runs) = (tensor.clone(), Storage::raw(tensor.end..tensor.end), 0u64);
+        let whole = tensor.clone();
+        let mut name = String::new();
+        let mut shape = Vec::new();
+        let mut kind = 0;
+        let mut is_external = false;
+        let mut values = Storage::raw(tensor.end..tensor.end);
+        // Values that are not packed in one field count as several runs.
+        let mut runs = 0u64;
         while let Some(next) = self.next(&mut tensor)? {
             use field::*;
             match next {
@@ -179,20 +272,22 @@ impl Parser<'_> {
                 (EXTENTS, Value::Number(extent)) => shape.push(extent),
                 (EXTENTS, Value::Bytes(packed)) => {
                     self.reader.at(packed.start);
-                    while self.reader.position < packed.end && shape.len() <= MOST_AXES {
+                    while self.reader.position < packed.end && shape.len() <= MAX_AXES {
                         shape.push(self.varint()?);
                     }
                 }
                 (RAW | FLOATS | DOUBLES, Value::Bytes(range)) => {
-                    (values, runs) = (Storage::raw(range), runs + 1)
+                    values = Storage::raw(range);
+                    runs += 1;
                 }
                 (INT32S | INT64S | UINT64S, Value::Bytes(range)) => {
-                    (values, runs) = (Storage { range, coding: Coding::Varints }, runs + 1);
+                    values = Storage { range, coding: Coding::Varints };
+                    runs += 1;
                 }
                 (FLOATS | DOUBLES | INT32S | INT64S | UINT64S | STRINGS, _) => runs += 2,
                 _ => {}
             }
-            at_most(shape.len() as u64, MOST_AXES, "axes")?;
+            at_most(shape.len() as u64, MAX_AXES, "axes")?;
         }
         let name = known_as.unwrap_or(name);
         let (range, what) = match dtype(kind) {

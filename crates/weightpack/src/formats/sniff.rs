@@ -19,6 +19,7 @@ const CONTAINERS: &[Container] = &[
         list: |store| gguf::list(store).map(Some),
     },
     Container { recognise: |start| start.starts_with(npy::MAGIC), list: |store| npy::list(store).map(Some) },
+    Container { recognise: torch::legacy::recognise, list: |store| torch::legacy::list(store).map(Some) },
     Container { recognise: onnx::recognise, list: |store| onnx::list(store).map(Some) },
 ];
 

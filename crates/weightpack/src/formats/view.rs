@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::Record;
 use super::onnx::expand_varints;
+use super::pickle::decode_latin1;
 use super::zip::{Deflated, inflate};
 use crate::{Dtype, Error, ErrorKind, HostBuffer, Progress, Result, workers};
 
@@ -14,6 +15,10 @@ pub(super) enum Coding {
     /// The values start at this offset of what the bytes inflate to.
     Deflated(Deflated, u64),
     Varints,
+    /// Text in UTF-8 that has a character for each of `len` bytes.
+    Latin1 {
+        len: u64,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -88,6 +93,7 @@ impl View {
         let (bytes, first) = match self.coding {
             Coding::Raw => (stored, 0),
             Coding::Deflated(deflated, first) => (inflate(&stored, deflated)?, first as usize),
+            Coding::Latin1 { len } => (decode_latin1(&stored, len as usize)?, 0),
             Coding::Varints => (expand_varints(&stored, width, self.shape.iter().product())?, 0),
         };
         let values = &bytes[first..];

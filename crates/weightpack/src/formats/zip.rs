@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use flate2::Crc;
 use flate2::bufread::DeflateDecoder;
 
-use super::listing::{MOST_TENSORS, Storage};
+use super::listing::{MAX_TENSORS, Storage};
 use super::reader::{Reader, little_endian};
 use super::view::Coding;
 use super::{at_most, invalid};
@@ -16,11 +16,16 @@ pub(super) const MAGIC: [u8; 4] = *b"PK\x03\x04";
 const FORMAT: &str = "zip";
 const END_LEN: u64 = 22;
 const LOCATOR_LEN: u64 = 20;
-const MOST_DIRECTORY: usize = 32 << 20;
+const MAX_DIRECTORY: usize = 32 << 20;
 /// A field of this value is continued in 64 bits.
 const SATURATED: u64 = u32::MAX as u64;
 /// Two bits of deflate can give 258 bytes.
-const MOST_EXPANSION: u64 = 1032;
+const MAX_EXPANSION: u64 = 1032;
+const LOCAL_HEADER_LEN: u64 = 30;
+/// PyTorch pads each member's header so that its bytes start at a multiple of this.
+const PYTORCH_ALIGNMENT: u64 = 64;
+/// With this many members, another writer's layout cannot fit PyTorch's by chance.
+const MIN_PREDICTED: usize = 8;
 const ENCRYPTED: u64 = 1;
 const HAS_DESCRIPTOR: u64 = 8;
 
@@ -55,32 +60,56 @@ fn check(holds: bool, fault: &str) -> Result<()> {
 /// All the members, in the order of their bytes. They must follow each other up to the directory.
 pub(super) fn members(store: &Store<'_>) -> Result<Vec<Member>> {
     let reader = &mut Reader::new(store);
-    let [count, len, start] = find_directory(reader, store.len())?;
-    let count = at_most(count, MOST_TENSORS, "zip members")?;
-    let mut directory = reader.at(start).bytes(at_most(len, MOST_DIRECTORY, "bytes of zip directory")?)?;
+    let Directory { count, len, start } = find_directory(reader, store.len())?;
+    let count = at_most(count, MAX_TENSORS, "zip members")?;
+    let mut directory = reader.at(start).bytes(at_most(len, MAX_DIRECTORY, "bytes of zip directory")?)?;
     let listed: Option<Vec<_>> = (0..count).map(|_| parse_entry(&mut directory)).collect();
     let mut listed = listed
         .filter(|_| directory.is_empty())
         .ok_or_else(|| invalid(FORMAT, "its directory is malformed"))?;
     listed.sort_by_key(|entry| entry.offset);
     let ends: Vec<_> = listed.iter().skip(1).map(|next| next.offset).chain([start]).collect();
-    listed.into_iter().zip(ends).map(|(entry, end)| locate(reader, entry, end)).collect()
+
+    // Reading each member's own header would cost a server one request for each tensor.
+    let predicted: Option<Vec<_>> = if store.is_remote() && count >= MIN_PREDICTED {
+        listed.iter().zip(&ends).map(|(entry, &end)| entry.start_by_pytorch(end)).collect()
+    } else {
+        None
+    };
+    let mut members = Vec::new();
+    for (index, (entry, end)) in listed.into_iter().zip(ends).enumerate() {
+        let start = match &predicted {
+            Some(starts) => starts[index],
+            None => entry.read_start(reader, end)?,
+        };
+        members.push(entry.into_member(start)?);
+    }
+    Ok(members)
 }
 
-/// The directory's number of entries, length and start.
-fn find_directory(reader: &mut Reader<'_>, file_len: u64) -> Result<[u64; 3]> {
-    let mut find = |most: u64| -> Result<Option<u64>> {
-        let start = file_len.saturating_sub(most);
-        let tail = reader.at(start).bytes((file_len - start) as usize)?;
-        let is_end = |&at: &usize| {
-            let record = &tail[at..];
-            record.starts_with(b"PK\x05\x06")
-                && END_LEN + little_endian(&record[20..22]) == record.len() as u64
-        };
-        Ok((0..(tail.len() + 1).saturating_sub(END_LEN as usize)).rfind(is_end).map(|at| start + at as u64))
+struct Directory {
+    count: u64,
+    len: u64,
+    start: u64,
+}
+
+/// Looks for the record that ends a zip file within the last `reach` bytes.
+fn find_end(reader: &mut Reader<'_>, file_len: u64, reach: u64) -> Result<Option<u64>> {
+    let start = file_len.saturating_sub(reach);
+    let tail = reader.at(start).bytes((file_len - start) as usize)?;
+    let is_end = |&at: &usize| {
+        let record = &tail[at..];
+        record.starts_with(b"PK\x05\x06") && END_LEN + little_endian(&record[20..22]) == record.len() as u64
     };
+    Ok((0..(tail.len() + 1).saturating_sub(END_LEN as usize)).rfind(is_end).map(|at| start + at as u64))
+}
+
+fn find_directory(reader: &mut Reader<'_>, file_len: u64) -> Result<Directory> {
     // A comment may follow the last record, but seldom does.
-    let end = find(END_LEN)?.map_or_else(|| find(END_LEN + 0xffff), |end| Ok(Some(end)))?;
+    let mut end = find_end(reader, file_len, END_LEN)?;
+    if end.is_none() {
+        end = find_end(reader, file_len, END_LEN + 0xffff)?;
+    }
     let end = end.ok_or_else(|| Error::truncated("the directory at the end of the zip file is"))?;
     if end >= LOCATOR_LEN && reader.at(end - LOCATOR_LEN).bytes(4)? == b"PK\x06\x07" {
         let long_end = reader.at(end - 12).number(8)?;
@@ -88,16 +117,19 @@ fn find_directory(reader: &mut Reader<'_>, file_len: u64) -> Result<[u64; 3]> {
             long_end < end && reader.at(long_end).bytes(4)? == b"PK\x06\x06",
             "its 64-bit record is missing",
         )?;
-        return Ok([reader.at(long_end + 32).number(8)?, reader.number(8)?, reader.number(8)?]);
+        reader.at(long_end + 32);
+        return Ok(Directory { count: reader.number(8)?, len: reader.number(8)?, start: reader.number(8)? });
     }
-    Ok([reader.at(end + 10).number(2)?, reader.number(4)?, reader.number(4)?])
+    reader.at(end + 10);
+    Ok(Directory { count: reader.number(2)?, len: reader.number(4)?, start: reader.number(4)? })
 }
 
 fn parse_entry(directory: &mut &[u8]) -> Option<Listed> {
     let fixed = directory.split_off(..46).filter(|fixed| fixed.starts_with(b"PK\x01\x02"))?;
     let field = |at: usize, len: usize| little_endian(&fixed[at..at + len]);
-    let [name, extra, comment] = [28, 30, 32].map(|at| directory.split_off(..field(at, 2) as usize));
-    let (name, mut extra, _) = (name?, extra?, comment?);
+    let name = directory.split_off(..field(28, 2) as usize)?;
+    let mut extra = directory.split_off(..field(30, 2) as usize)?;
+    let _comment = directory.split_off(..field(32, 2) as usize)?;
     let mut long_fields = [24, 20, 42].map(|at| field(at, 4));
     while let Some(head) = extra.split_off(..4) {
         let mut body = extra.split_off(..little_endian(&head[2..]) as usize)?;
@@ -105,58 +137,81 @@ fn parse_entry(directory: &mut &[u8]) -> Option<Listed> {
             *value = little_endian(body.split_off(..8)?);
         }
     }
-    let ([len, stored_len, offset], crc) = (long_fields, field(16, 4) as u32);
+    let [len, stored_len, offset] = long_fields;
     Some(Listed {
         name: name.to_vec(),
         flags: field(8, 2),
         method: field(10, 2),
-        crc,
+        crc: field(16, 4) as u32,
         len,
         stored_len,
         offset,
     })
 }
 
-/// Finds a member's bytes, given where the next member starts.
-fn locate(reader: &mut Reader<'_>, entry: Listed, next: u64) -> Result<Member> {
-    let Listed { name, flags, method, crc, len, stored_len, offset } = entry;
-    let fixed = reader.at(offset).bytes(30)?;
-    let (has_magic, name_len, extra_len) =
-        (fixed[..4] == MAGIC, little_endian(&fixed[26..28]), little_endian(&fixed[28..]));
-    let is_same = has_magic && name_len == name.len() as u64 && reader.bytes(name.len())? == name;
-    check(is_same, "a member is not where the directory says")?;
-    let start = reader.position + extra_len;
-    let end = start.saturating_add(stored_len);
-    // Nothing else vouches for the start, and a start that is wrong would shift every value.
-    let fits = match next.checked_sub(end) {
-        Some(0) => flags & HAS_DESCRIPTOR == 0,
-        Some(12..=24) if flags & HAS_DESCRIPTOR != 0 => {
-            [0x0807_4b50, crc.into()].contains(&reader.at(end).number(4)?)
-        }
-        _ => false,
-    };
-    check(fits, "a member does not end where the next starts")?;
-    check(flags & ENCRYPTED == 0, "it is encrypted")?;
-    let coding = match method {
-        0 => check(len == stored_len, "a member's sizes disagree").map(|()| Coding::Raw)?,
-        8 => check(len / MOST_EXPANSION <= stored_len, "a member's sizes disagree")
-            .map(|()| Coding::Deflated(Deflated { len, crc }, 0))?,
-        _ => {
-            let cause = format_args!("the zip file uses compression method {method}, which is not supported");
-            return Err(Error::new(ErrorKind::WrongFormat, cause));
-        }
-    };
-    Ok(Member {
-        name: String::from_utf8_lossy(&name).into_owned(),
-        storage: Storage { range: start..end, coding },
-        crc,
-    })
+impl Listed {
+    /// Where its bytes start, by its own header. `next` is where the next member starts.
+    fn read_start(&self, reader: &mut Reader<'_>, next: u64) -> Result<u64> {
+        let header = reader.at(self.offset).bytes(LOCAL_HEADER_LEN as usize)?;
+        let has_magic = header[..4] == MAGIC;
+        let name_len = little_endian(&header[26..28]);
+        let extra_len = little_endian(&header[28..]);
+        let is_same =
+            has_magic && name_len == self.name.len() as u64 && reader.bytes(self.name.len())? == self.name;
+        check(is_same, "a member is not where the directory says")?;
+        let start = reader.position + extra_len;
+        let end = start.saturating_add(self.stored_len);
+        // Nothing else vouches for the start, and a start that is wrong would shift every value.
+        let has_descriptor = self.flags & HAS_DESCRIPTOR != 0;
+        let fits = match next.checked_sub(end) {
+            Some(0) => !has_descriptor,
+            Some(12..=24) if has_descriptor => {
+                [0x0807_4b50, self.crc.into()].contains(&reader.at(end).number(4)?)
+            }
+            _ => false,
+        };
+        check(fits, "a member does not end where the next starts")?;
+        Ok(start)
+    }
+
+    /// Where PyTorch would have put its bytes, if they then end exactly at `next`.
+    fn start_by_pytorch(&self, next: u64) -> Option<u64> {
+        let long_fields_len = 16 * u64::from(self.len >= SATURATED) + 8 * u64::from(self.offset >= SATURATED);
+        // The 64-bit fields and the padding each follow a tag of four bytes.
+        let extra_len = if long_fields_len > 0 { 4 + long_fields_len + 4 } else { 4 };
+        let header_end = self.offset.checked_add(LOCAL_HEADER_LEN + self.name.len() as u64 + extra_len)?;
+        let start = header_end.checked_next_multiple_of(PYTORCH_ALIGNMENT)?;
+        let descriptor_len = match (self.flags & HAS_DESCRIPTOR, long_fields_len) {
+            (0, _) => 0,
+            (_, 0) => 16,
+            _ => 24,
+        };
+        (next.checked_sub(start)?.checked_sub(self.stored_len)? == descriptor_len).then_some(start)
+    }
+
+    fn into_member(self, start: u64) -> Result<Member> {
+        let Self { name, flags, method, crc, len, stored_len, .. } = self;
+        check(flags & ENCRYPTED == 0, "it is encrypted")?;
+        let (coding, sizes_agree) = match method {
+            0 => (Coding::Raw, len == stored_len),
+            8 => (Coding::Deflated(Deflated { len, crc }, 0), len / MAX_EXPANSION <= stored_len),
+            _ => {
+                let cause =
+                    format_args!("the zip file uses compression method {method}, which is not supported");
+                return Err(Error::new(ErrorKind::WrongFormat, cause));
+            }
+        };
+        check(sizes_agree, "a member's sizes disagree")?;
+        let storage = Storage { range: start..start + stored_len, coding };
+        Ok(Member { name: String::from_utf8_lossy(&name).into_owned(), storage, crc })
+    }
 }
 
 impl Member {
     /// Its content, unchecked, to be read from the start.
     pub(super) fn open<'a>(&self, store: &'a Store<'a>) -> Box<dyn Read + 'a> {
-        let (mut reader, range) = (Reader::new(store), &self.storage.range);
+        let range = &self.storage.range;
+        let mut reader = Reader::new(store);
         reader.at(range.start);
         let stored = reader.take(range.end - range.start);
         match self.storage.coding {

@@ -13,9 +13,7 @@ pub(crate) fn diagnose(start: &[u8]) -> Option<&'static str> {
         _ if is_text && text.starts_with(b"{") => "it is JSON text, perhaps a server's error message",
         _ if is_text && str::from_utf8(start).is_ok() => "it is text",
         [b'P', b'K', 3, 4, ..] => "it is a zip file, such as a PyTorch checkpoint",
-        [0x80, 2, 0x8a, 10, ..] => {
-            "it is a PyTorch file in the form from before version 1.6, which is not read"
-        }
+        [0x80, 2, 0x8a, 10, ..] => "it is a PyTorch file in the form from before version 1.6",
         _ if start.starts_with(&crate::archive::MAGIC) => "it is a weightpack archive",
         [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file",
         [0x28, 0xb5, 0x2f, 0xfd, ..] => "it is a Zstandard file",
