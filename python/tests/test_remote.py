@@ -68,7 +68,7 @@ def test_a_pytorch_file_opens_with_few_requests(address, requests, tmp_path, is_
     ("call", "kind"),
     [
         (load_file, FileNotFoundError),
-        (lambda url: safe_open(url, "caffe"), ArgumentError),
+        (lambda url: compress(__file__, url), ArgumentError),
         (lambda url: save_file({}, url), ArgumentError),
     ],
 )
