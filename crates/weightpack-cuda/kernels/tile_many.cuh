@@ -154,7 +154,9 @@ struct ManyTokens {
         }
     }
 
+    // One lane arrives for the warp, after the others' reads of the stage.
     INLINE static void release(Barrier emptied) {
+        __syncwarp();
         if (lane_id() == 0) arrive(emptied);
     }
 

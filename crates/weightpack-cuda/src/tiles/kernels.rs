@@ -34,6 +34,8 @@ pub struct TileKernels(pub(super) Arc<Kernels>);
 #[derive(Debug)]
 pub(super) struct Kernels {
     pub(super) gpu: Gpu,
+    /// Whether to use `wgmma`, which exists on that generation alone, and the rest of what it added.
+    pub(super) is_hopper: bool,
     pub(super) choose_bases: Kernel,
     pub(super) count_outliers: Kernel,
     pub(super) pack: Kernel,
@@ -48,11 +50,16 @@ pub(super) struct Kernels {
 impl TileKernels {
     /// Loads the kernels.
     pub fn new(gpu: &Gpu) -> Result<Self> {
+        Self::load(gpu, gpu.info().compute_capability == (9, 0))
+    }
+
+    pub(super) fn load(gpu: &Gpu, is_hopper: bool) -> Result<Self> {
         let packing = Module::load(gpu, include_str!("../../kernels/ptx/tile_pack.ptx"))?;
         let unpacking = Module::load(gpu, include_str!("../../kernels/ptx/tile_unpack.ptx"))?;
         let aligning = Module::load(gpu, include_str!("../../kernels/ptx/tile_align.ptx"))?;
         Ok(Self(Arc::new(Kernels {
             gpu: gpu.clone(),
+            is_hopper,
             choose_bases: packing.kernel(c"tile_choose_bases")?,
             count_outliers: packing.kernel(c"tile_count_outliers")?,
             pack: packing.kernel(c"tile_pack")?,
@@ -73,15 +80,10 @@ impl TileKernels {
 }
 
 impl Kernels {
-    /// `wgmma` exists on this generation alone.
-    pub(super) fn is_hopper(&self) -> bool {
-        self.gpu.info().compute_capability == (9, 0)
-    }
-
     /// The product for few tokens, by its place in [`FEW_FORMS`].
     pub(super) fn few(&self, form: usize) -> Result<&Kernel> {
         let kernels = get_or_load(&self.few, || {
-            let (prefix, ptx) = if self.is_hopper() {
+            let (prefix, ptx) = if self.is_hopper {
                 ("tile_few_hopper", include_str!("../../kernels/ptx/tile_few_hopper.ptx"))
             } else {
                 ("tile_few", include_str!("../../kernels/ptx/tile_few.ptx"))

@@ -80,9 +80,9 @@ impl Layout {
 }
 
 impl TileKernels {
-    /// Whether a product with this many tokens is faster if the matrix is unpacked for cuBLAS, or needs that.
+    /// Whether a matrix that meets this many tokens is better unpacked for cuBLAS, or must be.
     pub fn prefers_unpacking(&self, tokens: usize) -> bool {
-        !self.can_multiply() || tokens > if self.0.is_hopper() { HOPPER_CROSSOVER } else { OTHER_CROSSOVER }
+        !self.can_multiply() || tokens > if self.0.is_hopper { HOPPER_CROSSOVER } else { OTHER_CROSSOVER }
     }
 
     /// Queues a product with one matrix.
@@ -172,7 +172,7 @@ impl TileKernels {
         if problem.tokens == 0 {
             return Ok(());
         }
-        let plan = if self.0.is_hopper() && !problem.suits_few() {
+        let plan = if self.0.is_hopper && !problem.suits_few() {
             Plan::Many(problem.many_plan(self.0.cluster_limits()?))
         } else {
             Plan::Few(problem.few_plan())
@@ -201,7 +201,7 @@ impl TileKernels {
             threads: 32 * plan.warps as u32,
             shared: plan.shared_len(problem.tokens) as u32,
         };
-        let launch = Launch { starts_early: self.0.is_hopper(), ..Launch::of(grid) };
+        let launch = Launch { starts_early: self.0.is_hopper, ..Launch::of(grid) };
         // SAFETY: the memory was checked by `prepare`, and the kernel keeps any routing within the input.
         unsafe {
             self.0.few(plan.form)?.launch_bytes(

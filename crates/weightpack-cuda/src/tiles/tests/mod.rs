@@ -15,14 +15,17 @@ use crate::{DeviceBuffer, DeviceSlice, Gpu, Stream};
 /// What an output holds until it is written. It is a NaN that no kernel makes.
 const UNWRITTEN: u16 = 0xffa5;
 
-/// Runs a test on the real GPU, or on a mock of this compute capability and shared memory.
+/// Runs a test on a mock of this compute capability and shared memory, or on the real GPU with that generation's
+/// kernels.
 fn on_generation(major: &str, shared_kib: usize, body: impl FnOnce(&Bench)) {
     let shared = (shared_kib << 10).to_string();
     let settings =
         [("MOCK_CUDA_MAJOR", major), ("MOCK_CUDA_SHARED", &shared), ("MOCK_CUDA_MULTIPROCESSORS", "6")];
     let test = || {
         let gpu = Gpu::open(0).unwrap();
-        body(&Bench { kernels: TileKernels::new(&gpu).unwrap(), stream: gpu.new_stream().unwrap(), gpu });
+        let is_hopper = major == "9" && gpu.info().compute_capability == (9, 0);
+        let kernels = TileKernels::load(&gpu, is_hopper).unwrap();
+        body(&Bench { kernels, stream: gpu.new_stream().unwrap(), gpu });
     };
     if is_real() { test() } else { on_mock(&settings, test) }
 }

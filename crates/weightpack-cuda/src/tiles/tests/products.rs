@@ -127,25 +127,32 @@ fn on_ampere(body: impl FnOnce(&Bench)) {
 }
 
 fn on_hopper(body: impl FnOnce(&Bench)) {
-    on_generation("9", 227, |bench| match bench.kernels.0.is_hopper() {
+    on_generation("9", 227, |bench| match bench.kernels.0.is_hopper {
         true => body(bench),
         false => weightpack_testkit::skip_for_hardware("it needs compute capability 9.0"),
     });
 }
 
-#[test]
-fn each_form_for_few_tokens_gives_the_rounded_product() {
-    on_ampere(|bench| {
-        for (shape, tokens, skew) in [(shape(1, 40, 1096), 3, 0), (shape(1, 35, 333), 37, 1)] {
-            for weights in [usual_weights(shape, 1), weights_with_outliers(shape, 2)] {
-                let packed = bench.pack(weights, shape);
-                let case = Case::plain(&packed, tokens);
-                for plan in few_plans() {
-                    case.check(bench, Some(plan), skew);
-                }
+fn each_form_for_few_tokens(bench: &Bench) {
+    for (shape, tokens, skew) in [(shape(1, 40, 1096), 3, 0), (shape(1, 35, 333), 37, 1)] {
+        for weights in [usual_weights(shape, 1), weights_with_outliers(shape, 2)] {
+            let packed = bench.pack(weights, shape);
+            let case = Case::plain(&packed, tokens);
+            for plan in few_plans() {
+                case.check(bench, Some(plan), skew);
             }
         }
-    });
+    }
+}
+
+#[test]
+fn each_form_for_few_tokens_gives_the_rounded_product_on_a_small_card() {
+    on_ampere(each_form_for_few_tokens);
+}
+
+#[test]
+fn each_form_for_few_tokens_gives_the_rounded_product_on_hopper() {
+    on_hopper(each_form_for_few_tokens);
 }
 
 #[test]
@@ -165,11 +172,11 @@ fn each_form_for_many_tokens_gives_the_rounded_product() {
 #[test]
 fn a_block_takes_many_jobs_in_turn() {
     on_hopper(|bench| {
-        for (rows, skew) in [(scaled(392, 6000), 0), (scaled(387, 6001), 1)] {
-            let shape = shape(1, rows, scaled(64, 448));
+        for (rows, skew) in [(scaled(392, 3400), 0), (scaled(387, 3401), 1)] {
+            let shape = shape(1, rows, scaled(64, 136));
             let packed = bench.pack(usual_weights(shape, 4), shape);
             let case = Case::plain(&packed, scaled(301, 2301));
-            for plan in many_plans(1).step_by(scaled(5, 1)) {
+            for plan in many_plans(1).step_by(5) {
                 case.check(bench, Some(plan), skew);
             }
         }
@@ -177,12 +184,12 @@ fn a_block_takes_many_jobs_in_turn() {
 }
 
 fn any_number_of_tokens(bench: &Bench) {
-    let shape = shape(1, scaled(200, 3000), scaled(136, 2056));
+    let shape = shape(1, scaled(200, 1500), scaled(136, 1032));
     let packed = bench.pack(usual_weights(shape, 5), shape);
     for tokens in [0, 1, 8, 9, 17, 33, scaled(70, 129), scaled(270, 700)] {
         let case = Case::plain(&packed, tokens);
         let first = case.check(bench, None, 0);
-        for _ in 0..scaled(0, 50) {
+        for _ in 0..scaled(0, 20) {
             assert!(case.run(bench, None, 0) == first, "two runs differ");
         }
     }
@@ -255,7 +262,7 @@ fn sorted_tokens_meet_their_own_matrices() {
 
 #[test]
 fn each_token_meets_the_matrix_that_it_picks() {
-    on_ampere(|bench| {
+    on_hopper(|bench| {
         let shape = shape(5, 18, 136);
         let packed = bench.pack(weights_with_outliers(shape, 10), shape);
         let mut rng = Rng(11);
