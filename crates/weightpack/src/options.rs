@@ -13,7 +13,7 @@ use crate::{Checkpoint, Error, ErrorKind, Isa, Progress, Result};
 const MAX_DEFAULT_THREADS: usize = 48;
 
 /// A connection is slow to start and limited in speed, so each carries much and there are many.
-const REMOTE: Pace = Pace { threads: 24, batch_len: 4 << 20 };
+const REMOTE: Parallelism = Parallelism { threads: 24, batch_len: 4 << 20 };
 
 /// How chunks are compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -247,8 +247,30 @@ impl Options {
         Err(bad_argument(cause))
     }
 
+    /// Fails if a way of reading HCT is asked for, since a checkpoint's tensors were listed without it.
+    pub(crate) fn refuse_hct_reading(&self) -> Result<()> {
+        match self.hct_reading {
+            Some(_) => {
+                Err(bad_argument("a way of reading HCT is for whole files, and cannot be used for a load"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The same options, for loading tensors that were listed with their way of reading HCT.
+    pub(crate) fn without_hct_reading(&self) -> Self {
+        Self { hct_reading: None, ..self.clone() }
+    }
+
+    /// Threads for the DCT, which uses rayon. They last for one call, since the global pool would be dead in a forked
+    /// child.
+    pub(crate) fn rayon_pool(&self) -> Result<rayon::ThreadPool> {
+        let threads = self.parallelism(false, 1, u64::MAX).threads;
+        Ok(rayon::ThreadPoolBuilder::new().num_threads(threads).build().map_err(std::io::Error::other)?)
+    }
+
     /// How to share out this many bytes. `batch_len` is the best for a source that is close by.
-    pub(crate) fn pace(&self, is_remote: bool, batch_len: usize, bytes: u64) -> Pace {
+    pub(crate) fn parallelism(&self, is_remote: bool, batch_len: usize, bytes: u64) -> Parallelism {
         let batch_len = if is_remote { REMOTE.batch_len } else { batch_len };
         let batches = bytes.div_ceil(batch_len as u64) as usize;
         let threads = match self.threads {
@@ -257,7 +279,7 @@ impl Options {
             0 => std::thread::available_parallelism().map_or(1, usize::from).min(MAX_DEFAULT_THREADS),
             threads => threads,
         };
-        Pace { threads: threads.min(batches.max(1)), batch_len }
+        Parallelism { threads: threads.min(batches.max(1)), batch_len }
     }
 }
 
@@ -271,7 +293,7 @@ fn bad_argument(cause: impl fmt::Display) -> Error {
 
 /// How many threads work, and how many bytes each reads at a time.
 #[derive(Clone, Copy)]
-pub(crate) struct Pace {
+pub(crate) struct Parallelism {
     pub(crate) threads: usize,
     pub(crate) batch_len: usize,
 }

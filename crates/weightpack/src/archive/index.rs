@@ -122,7 +122,8 @@ fn within(len: u64, limit: u64, what: &str, limit_in_words: &str) -> Result<()> 
 fn known_sections(mut sections: Fields<'_>) -> Result<[Option<Fields<'_>>; 3]> {
     let mut found = [None, None, None];
     while !sections.is_empty() {
-        let (tag, len) = (sections.array()?, sections.u64()?);
+        let tag = sections.array()?;
+        let len = sections.u64()?;
         let body = Fields(sections.bytes(len as usize)?);
         match [CHUNKS_TAG, BASE_TAG, LOSS_TAG].iter().position(|&known| known == tag) {
             Some(place) if found[place].is_none() => found[place] = Some(body),

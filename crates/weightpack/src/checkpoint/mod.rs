@@ -77,7 +77,7 @@ impl Checkpoint {
             let first = &tensors[pair[0]];
             let second = &tensors[pair[1]];
             if first.name() == second.name() {
-                return Err(first.misuse(format_args!(
+                return Err(first.bad_argument(format_args!(
                     "it is also in {}; open one of the files",
                     second.file().display()
                 )));

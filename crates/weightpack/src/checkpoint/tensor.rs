@@ -87,14 +87,14 @@ impl Tensor {
 
     /// A range along its first axis. Loading that reads only the chunks that hold it.
     pub fn rows(&self, rows: Range<u64>) -> Result<Self> {
-        let count = *self.shape().first().ok_or_else(|| self.misuse("a scalar has no rows"))?;
+        let count = *self.shape().first().ok_or_else(|| self.bad_argument("a scalar has no rows"))?;
         if rows.start > rows.end || rows.end > count {
-            return Err(self.misuse(format_args!("rows {rows:?} are not within its {count}")));
+            return Err(self.bad_argument(format_args!("rows {rows:?} are not within its {count}")));
         }
         let shape_of = |rows: u64| [&[rows], &self.shape()[1..]].concat();
         let position = |row: u64| match self.dtype().byte_len(&shape_of(row)) {
             Some(offset) => Ok(self.entry.range.start + offset),
-            None => Err(self.misuse(format_args!("row {row} starts inside a byte"))),
+            None => Err(self.bad_argument(format_args!("row {row} starts inside a byte"))),
         };
         let entry = TensorEntry {
             name: self.name().to_owned(),
@@ -106,7 +106,7 @@ impl Tensor {
         Ok(Self { entry: Arc::new(entry), ..self.clone() })
     }
 
-    pub(crate) fn misuse(&self, cause: impl fmt::Display) -> Error {
+    pub(crate) fn bad_argument(&self, cause: impl fmt::Display) -> Error {
         Error::new(ErrorKind::BadArgument, cause).in_tensor(self.name()).in_file(self.file())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::listing::{Listing, MAX_AXES, MAX_TENSORS, MAX_TEXT, Storage};
+use super::listing::{Listing, MAX_AXES, MAX_TENSORS, MAX_TEXT, StoredValues};
 use super::reader::Reader;
 use super::view::Unloadable;
 use super::{Record, at_most, invalid};
@@ -140,7 +140,7 @@ fn add(
     let in_tensor = |error: Error| error.in_tensor(&name);
     if let Some(&(_, dtype)) = PLAIN.iter().find(|plain| plain.0 == kind) {
         let range = claim(dtype.byte_len(&shape)).map_err(in_tensor)?;
-        return listing.add_whole(name, dtype, shape, Storage::raw(range));
+        return listing.add_whole(name, dtype, shape, StoredValues::raw(range));
     }
     let (len, what) = match QUANTISED.into_iter().find(|quantised| quantised.0 == kind) {
         Some((_, kind, values, len, scales)) => {

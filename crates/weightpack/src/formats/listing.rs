@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::view::{Coding, Unloadable, UnloadableTensor, View};
-use super::{FileListing, Region, TensorEntry, at_most, storage};
+use super::{FileListing, Region, Storage, TensorEntry, at_most};
 use crate::{Dtype, Error, ErrorKind, Result};
 
 pub(super) const MAX_TENSORS: usize = 1 << 18;
@@ -56,26 +56,20 @@ impl Found {
         let Self { name, shape, stored, form, .. } = self;
         Ok(match form {
             Form::Values { dtype, coding: Coding::Raw, strides: None } => {
-                TensorEntry { name, dtype, shape, storage: storage::Storage::Content, range: stored }
+                TensorEntry { name, dtype, shape, storage: Storage::Content, range: stored }
             }
             Form::Values { dtype, coding, strides } => {
                 let Some(len) = dtype.byte_len(&shape).filter(|&len| len <= MAX_VIEW_LEN) else {
                     return Err(Error::new(ErrorKind::OverLimit, "it is too large").in_tensor(&name));
                 };
                 let view = View { name: name.clone(), stored, dtype, shape: shape.clone(), coding, strides };
-                TensorEntry {
-                    name,
-                    dtype,
-                    shape,
-                    storage: storage::Storage::View(Arc::new(view)),
-                    range: 0..len,
-                }
+                TensorEntry { name, dtype, shape, storage: Storage::View(Arc::new(view)), range: 0..len }
             }
             Form::Unloadable(what) => TensorEntry {
                 name,
                 dtype: Dtype::U8,
                 shape: vec![stored.end - stored.start],
-                storage: storage::Storage::Unloadable(Arc::new(UnloadableTensor { what, shape })),
+                storage: Storage::Unloadable(Arc::new(UnloadableTensor { what, shape })),
                 range: stored,
             },
         })
@@ -84,12 +78,12 @@ impl Found {
 
 /// Bytes of a file that hold the values of one or more tensors.
 #[derive(Clone)]
-pub(super) struct Storage {
+pub(super) struct StoredValues {
     pub(super) range: Range<u64>,
     pub(super) coding: Coding,
 }
 
-impl Storage {
+impl StoredValues {
     pub(super) fn raw(range: Range<u64>) -> Self {
         Self { range, coding: Coding::Raw }
     }
@@ -187,7 +181,7 @@ impl Listing {
         name: String,
         dtype: Dtype,
         shape: Vec<u64>,
-        storage: Storage,
+        storage: StoredValues,
     ) -> Result<()> {
         let fits = dtype.byte_len(&shape).is_some_and(|len| match storage.coding {
             Coding::Varints => len / u64::from(dtype.bits() / 8) <= storage.len(),
@@ -207,7 +201,7 @@ impl Listing {
         dtype: Dtype,
         shape: Vec<u64>,
         strides: Vec<u64>,
-        storage: &Storage,
+        storage: &StoredValues,
         first: u64,
     ) -> Result<()> {
         let width = u64::from(dtype.bits() / 8);
@@ -220,7 +214,7 @@ impl Listing {
                 name,
                 dtype,
                 shape,
-                Storage::raw(storage.range.start..storage.range.start),
+                StoredValues::raw(storage.range.start..storage.range.start),
             );
         }
         let mut reaches =
@@ -228,7 +222,7 @@ impl Listing {
         let last = reaches.try_fold(first, |sum, reach| sum.checked_add(reach?));
         let last = last.filter(|&last| last < storage.len() / width).ok_or_else(|| self.misfit(&name))?;
         let span = (last + 1 - first) * width;
-        let Storage { mut range, coding } = storage.after(first * width);
+        let StoredValues { mut range, coding } = storage.after(first * width);
         if coding == Coding::Raw {
             range.end = range.start + span;
         }

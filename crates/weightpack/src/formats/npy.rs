@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use super::listing::{Listing, SOLE_NAME, Storage};
+use super::listing::{Listing, SOLE_NAME, StoredValues};
 use super::reader::{Reader, little_endian};
 use super::view::{Coding, Unloadable};
 use super::zip::unreadable;
@@ -17,12 +17,17 @@ const MAX_HEADER: usize = 1 << 20;
 
 pub(super) fn list(store: &Store<'_>) -> Result<Listing> {
     let mut listing = Listing::new(FORMAT);
-    add(&mut listing, SOLE_NAME, Reader::new(store), &Storage::raw(0..store.len()))?;
+    add(&mut listing, SOLE_NAME, Reader::new(store), &StoredValues::raw(0..store.len()))?;
     Ok(listing)
 }
 
 /// Adds the array of a file that `content` reads and `file` locates.
-pub(super) fn add(listing: &mut Listing, name: &str, mut content: impl Read, file: &Storage) -> Result<()> {
+pub(super) fn add(
+    listing: &mut Listing,
+    name: &str,
+    mut content: impl Read,
+    file: &StoredValues,
+) -> Result<()> {
     let mut header_len = 0;
     let mut next = |len: usize| {
         header_len += len as u64;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::listing::{Listing, MAX_AXES, MAX_TENSORS, Storage};
+use super::listing::{Listing, MAX_AXES, MAX_TENSORS, StoredValues};
 use super::reader::Reader;
 use super::view::{Coding, Unloadable};
 use super::{at_most, invalid};
@@ -260,7 +260,7 @@ impl Parser<'_> {
         let mut shape = Vec::new();
         let mut kind = 0;
         let mut is_external = false;
-        let mut values = Storage::raw(tensor.end..tensor.end);
+        let mut values = StoredValues::raw(tensor.end..tensor.end);
         // Values that are not packed in one field count as several runs.
         let mut runs = 0u64;
         while let Some(next) = self.next(&mut tensor)? {
@@ -277,11 +277,11 @@ impl Parser<'_> {
                     }
                 }
                 (RAW | FLOATS | DOUBLES, Value::Bytes(range)) => {
-                    values = Storage::raw(range);
+                    values = StoredValues::raw(range);
                     runs += 1;
                 }
                 (INT32S | INT64S | UINT64S, Value::Bytes(range)) => {
-                    values = Storage { range, coding: Coding::Varints };
+                    values = StoredValues { range, coding: Coding::Varints };
                     runs += 1;
                 }
                 (FLOATS | DOUBLES | INT32S | INT64S | UINT64S | STRINGS, _) => runs += 2,

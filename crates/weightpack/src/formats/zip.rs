@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use flate2::Crc;
 use flate2::bufread::DeflateDecoder;
 
-use super::listing::{MAX_TENSORS, Storage};
+use super::listing::{MAX_TENSORS, StoredValues};
 use super::reader::{Reader, little_endian};
 use super::view::Coding;
 use super::{at_most, invalid};
@@ -38,7 +38,7 @@ pub(super) struct Deflated {
 
 pub(super) struct Member {
     pub(super) name: String,
-    pub(super) storage: Storage,
+    pub(super) storage: StoredValues,
     crc: u32,
 }
 
@@ -202,7 +202,7 @@ impl Listed {
             }
         };
         check(sizes_agree, "a member's sizes disagree")?;
-        let storage = Storage { range: start..start + stored_len, coding };
+        let storage = StoredValues { range: start..start + stored_len, coding };
         Ok(Member { name: String::from_utf8_lossy(&name).into_owned(), storage, crc })
     }
 }

@@ -44,7 +44,7 @@ fn check(routes: Routes<'_, usize>, options: &Options) -> Result<()> {
 fn check_chunks(requests: Vec<Request<'_, usize>>, options: &Options) -> Result<()> {
     options.progress.expect(requests.iter().map(|request| request.target as u64).sum());
     let plan = Plan::new(requests, options, cpu::STAGING, 0);
-    workers::run(plan.pace.threads, plan, |batches| {
+    workers::run(plan.parallelism.threads, plan, |batches| {
         let mut staging = Vec::new();
         for batch in batches {
             batch.read_more(grow_to(&mut staging, batch.staged), 0..batch.staged)?;

@@ -57,6 +57,7 @@ pub fn apply<'a>(
 
 fn run(routes: Routes<'_, &mut [u8]>, base: BaseLocation, options: &Options) -> Result<Stats> {
     options.refuse_gpu("a load into host memory")?;
+    options.refuse_hct_reading()?;
     let started = Instant::now();
     let Routes { content, frames, views, hct, totals } = routes;
     check_base(&content, base, options)?;
@@ -96,7 +97,7 @@ pub(super) fn load_content(
 ) -> Result<Stats> {
     let plan = Plan::new(requests, options, STAGING, 0);
     let total = Mutex::new(Stats::default());
-    workers::run(plan.pace.threads, plan, |batches| {
+    workers::run(plan.parallelism.threads, plan, |batches| {
         let mut worker = Worker::new(base, options);
         for mut batch in batches {
             worker.fill(&mut batch)?;
@@ -128,7 +129,7 @@ pub(crate) fn fold_chunks<T: Default + Send>(
     let request = Request { store, start: range.start, target: (range.end - range.start) as usize };
     let plan = Plan::new(vec![request], options, STAGING, 0);
     let done = Mutex::new(BTreeMap::new());
-    workers::run(plan.pace.threads, plan.enumerate(), |batches| {
+    workers::run(plan.parallelism.threads, plan.enumerate(), |batches| {
         let mut worker = Worker::new(BaseLocation::InOptions, options);
         for (number, batch) in batches {
             worker.stage(&batch)?;

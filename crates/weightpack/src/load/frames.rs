@@ -69,7 +69,7 @@ impl<'a, T: Target> Pass<'a, T> {
 pub(super) fn load_on_cpu(requests: Vec<Routed<'_, Frames, &mut [u8]>>, options: &Options) -> Result<Stats> {
     let mut stats = Stats::default();
     let passes = Pass::for_each_file(requests, &mut stats);
-    workers::run(options.pace(false, 1, passes.len() as u64).threads, passes.into_iter(), |passes| {
+    workers::run(options.parallelism(false, 1, passes.len() as u64).threads, passes.into_iter(), |passes| {
         for mut pass in passes {
             pass.frames.decode(
                 pass.store,

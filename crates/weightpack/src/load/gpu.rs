@@ -15,7 +15,7 @@ use super::plan::Plan;
 use super::route::{BaseLocation, Request, Routes};
 use super::{frames, gpu_base, views};
 use crate::error::InFile;
-use crate::options::Pace;
+use crate::options::Parallelism;
 use crate::workers::{self, lock};
 use crate::{Error, Options, Result, Stats, Tensor};
 
@@ -113,6 +113,7 @@ impl GpuLoader {
         options: &Options,
     ) -> Result<Stats> {
         options.refuse_other_gpu(self.gpu().info().ordinal)?;
+        options.refuse_hct_reading()?;
         let started = Instant::now();
         let Routes { content, frames, views, hct, totals } = routes;
         options.progress.expect(totals.bytes);
@@ -138,7 +139,7 @@ impl GpuLoader {
     ) -> Result<Stats> {
         let total = Mutex::new(gpu_base::prepare(self, &mut requests, base, after, options)?);
         let plan = Plan::new(requests, options, SLOT_LEN, Slot::RESERVED);
-        let Pace { mut threads, batch_len } = plan.pace;
+        let Parallelism { mut threads, batch_len } = plan.parallelism;
         if batch_len == SLOT_LEN {
             threads = threads.min(MAX_THREADS);
         }

@@ -90,9 +90,9 @@ impl Drop for GpuFrames<'_> {
 }
 
 fn read(store: &Store<'_>, offset: u64, part: &mut [u8], options: &Options) -> Result<()> {
-    let pace = options.pace(store.is_remote(), READ_LEN, part.len() as u64);
-    let pieces = (offset..).step_by(pace.batch_len).zip(part.chunks_mut(pace.batch_len));
-    workers::run(pace.threads, pieces, |mut pieces| {
+    let parallelism = options.parallelism(store.is_remote(), READ_LEN, part.len() as u64);
+    let pieces = (offset..).step_by(parallelism.batch_len).zip(part.chunks_mut(parallelism.batch_len));
+    workers::run(parallelism.threads, pieces, |mut pieces| {
         pieces.try_for_each(|(at, piece)| store.read_at(at, piece))
     })
 }

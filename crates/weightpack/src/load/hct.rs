@@ -3,7 +3,6 @@
 use std::sync::Mutex;
 
 use rayon::prelude::*;
-use rayon::{ThreadPool, ThreadPoolBuilder};
 use weightpack_cuda::hct::{Decoder, Input};
 use weightpack_cuda::{DeviceSlice, Event, Gpu, Stream, dct};
 use weightpack_dct::hct::{self, Dtype};
@@ -17,12 +16,6 @@ use crate::{Error, Options, Result, Stats};
 
 /// Tensors are read in groups that decode to about this many bytes.
 const GROUP_LEN: usize = 1 << 30;
-
-/// Threads for one call. The global pool would be dead in a forked child.
-pub(crate) fn pool(options: &Options) -> Result<ThreadPool> {
-    let threads = options.pace(false, 1, u64::MAX).threads;
-    ThreadPoolBuilder::new().num_threads(threads).build().map_err(|error| std::io::Error::other(error).into())
-}
 
 /// Some of a tensor's decoded bytes, from `offset` on.
 struct Part<'a, T> {
@@ -73,7 +66,7 @@ pub(super) fn load_on_cpu(
 ) -> Result<Stats> {
     let mut stats = Stats::default();
     for mut group in into_groups(requests) {
-        pool(options)?.install(|| {
+        options.rayon_pool()?.install(|| {
             group.par_iter_mut().try_for_each(|part| {
                 let bytes = part.tensor.read(part.store)?;
                 decode_part(part.tensor, &bytes, part.offset, part.target)
@@ -119,7 +112,7 @@ pub(super) fn load_on_gpu(
     let mut stats = Stats::default();
     let groups = into_groups(requests);
     let Some(file) = groups.first().map(|group| &group[0].store.name) else { return Ok(stats) };
-    let readers = pool(options)?;
+    let readers = options.rayon_pool()?;
     let stream = gpu.new_stream().in_file(file)?;
     let last = lock(idle).take().filter(|last| last.threads == options.threads);
     let mut decoder = match last {

@@ -8,7 +8,7 @@ mod gpu;
 mod gpu_base;
 mod gpu_frames;
 mod gpu_worker;
-pub(crate) mod hct;
+mod hct;
 mod lz;
 mod plan;
 mod route;

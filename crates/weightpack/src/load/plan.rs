@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::route::{Request, Target};
 use crate::archive::{ChunkCodec, Entry, PAYLOAD_ALIGNMENT};
 use crate::formats::store::Store;
-use crate::options::Pace;
+use crate::options::Parallelism;
 use crate::{Options, Result, Stats};
 
 /// Reading this much that is not wanted costs less than another read.
@@ -182,7 +182,7 @@ pub(super) struct Plan<'a, T> {
     /// What remains, last first.
     requests: Vec<Request<'a, T>>,
     capacity: usize,
-    pub(super) pace: Pace,
+    pub(super) parallelism: Parallelism,
 }
 
 impl<'a, T: Target> Plan<'a, T> {
@@ -198,8 +198,9 @@ impl<'a, T: Target> Plan<'a, T> {
         requests
             .sort_by(|a, b| (b.store.name.as_os_str(), b.start).cmp(&(a.store.name.as_os_str(), a.start)));
         let output = requests.iter().map(|request| request.target.len() as u64).sum();
-        let pace = options.pace(requests.iter().any(|request| request.store.is_remote()), batch_len, output);
-        Self { requests, capacity: pace.batch_len - reserved, pace }
+        let parallelism =
+            options.parallelism(requests.iter().any(|request| request.store.is_remote()), batch_len, output);
+        Self { requests, capacity: parallelism.batch_len - reserved, parallelism }
     }
 }
 

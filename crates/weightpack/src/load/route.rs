@@ -121,7 +121,7 @@ impl<'a, T: Target> Routes<'a, T> {
         }
         if len != tensor.byte_len() {
             return Err(
-                tensor.misuse(format_args!("it has {} bytes, and its target {len}", tensor.byte_len()))
+                tensor.bad_argument(format_args!("it has {} bytes, and its target {len}", tensor.byte_len()))
             );
         }
         self.totals.tensors += 1;

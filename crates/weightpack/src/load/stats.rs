@@ -36,7 +36,8 @@ impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [read, out, on_cpu] =
             [self.bytes_in, self.bytes_out, self.bytes_decoded_on_cpu].map(|n| n as f64 / 1e6);
-        let (milliseconds, rate) = (self.elapsed.as_secs_f64() * 1e3, self.rate() / 1e9);
+        let milliseconds = self.elapsed.as_secs_f64() * 1e3;
+        let rate = self.rate() / 1e9;
         write!(
             f,
             "{} tensors, {out:.1} MB from {read:.1} MB, in {milliseconds:.1} ms ({rate:.2} GB/s)",

@@ -170,7 +170,7 @@ impl<'a> Unpacker<'a> {
             )?;
             target.read(&mut host[..target.len()])?;
             workers::run(
-                self.options.pace(false, 2 << 20, target.len() as u64).threads,
+                self.options.parallelism(false, 2 << 20, target.len() as u64).threads,
                 entries.iter(),
                 |mut entries| {
                     entries.try_for_each(|entry| {

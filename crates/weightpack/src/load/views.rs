@@ -16,7 +16,7 @@ fn make(view: &View, store: &Store<'_>, start: u64, target: &mut [u8], options: 
         let request = Request { store, start: view.stored.start, target: &mut stored[..] };
         let check_cancelled = |_| options.progress.advance(0);
         let read = cpu::load_content(vec![request], BaseLocation::InOptions, options, check_cancelled)?;
-        let threads = options.pace(false, View::GATHER_LEN, target.len() as u64).threads;
+        let threads = options.parallelism(false, View::GATHER_LEN, target.len() as u64).threads;
         view.fill(stored, start as usize, target, threads, &options.progress)?;
         Ok(read.bytes_in)
     };

@@ -26,14 +26,14 @@ pub(super) fn copy_range(
     name: &Path,
     options: &Options,
 ) -> Result<()> {
-    let pace = options.pace(store.is_remote(), 1 << 20, range.end - range.start);
+    let parallelism = options.parallelism(store.is_remote(), 1 << 20, range.end - range.start);
     workers::run_in_order(
-        pace.threads,
-        range.clone().step_by(pace.batch_len),
+        parallelism.threads,
+        range.clone().step_by(parallelism.batch_len),
         output,
         Vec::new,
         |bytes, start| {
-            bytes.resize(pace.batch_len.min((range.end - start) as usize), 0);
+            bytes.resize(parallelism.batch_len.min((range.end - start) as usize), 0);
             store.read_at(start, bytes)?;
             options.progress.advance(bytes.len())
         },

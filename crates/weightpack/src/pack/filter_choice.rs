@@ -131,17 +131,17 @@ pub(super) fn keep_non_finite_exact(
     choices: &mut [FilterChoice],
     options: &Options,
 ) -> Result<()> {
-    let pace = options.pace(input.is_remote(), 1 << 20, bytes_to_round(regions, choices));
+    let parallelism = options.parallelism(input.is_remote(), 1 << 20, bytes_to_round(regions, choices));
     let rounded = (0..regions.len()).filter(|&number| choices[number].bits.is_some());
     let pieces = rounded.flat_map(|number| {
-        regions[number].range.clone().step_by(pace.batch_len).map(move |start| (number, start))
+        regions[number].range.clone().step_by(parallelism.batch_len).map(move |start| (number, start))
     });
     let non_finite = Mutex::new(BTreeSet::new());
-    workers::run(pace.threads, pieces, |pieces| {
+    workers::run(parallelism.threads, pieces, |pieces| {
         let mut buffer = Vec::new();
         for (number, start) in pieces {
             let region = &regions[number];
-            let bytes = grow_to(&mut buffer, pace.batch_len.min((region.range.end - start) as usize));
+            let bytes = grow_to(&mut buffer, parallelism.batch_len.min((region.range.end - start) as usize));
             input.read_at(start, bytes)?;
             if has_non_finite(region.dtype, bytes) {
                 lock(&non_finite).insert(number);

@@ -27,7 +27,7 @@ use crate::archive::Index;
 use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::formats::{self, Layout};
-use crate::options::Pace;
+use crate::options::Parallelism;
 use crate::{Error, ErrorKind, Options, Report, Result, Source, workers};
 
 /// A thread takes chunks until it has this much.
@@ -111,12 +111,13 @@ pub(crate) fn pack_store<'a>(
         )?;
         let job =
             Job { input: &input, regions: &regions, choices: &choices, takes_digests: store.is_remote() };
-        let pace = pace(&input, gpu.is_some(), segment.bytes.end - segment.bytes.start, options);
+        let parallelism =
+            parallelism(&input, gpu.is_some(), segment.bytes.end - segment.bytes.start, options);
         let in_segment = std::iter::from_fn(|| spans.next_if(|span| span.range.end <= segment.bytes.end));
         let groups = cut::groups(in_segment, |region| choices[region].wants_long_chunks());
         builder = workers::run_in_order(
-            pace.threads,
-            cut::runs(groups, pace.batch_len),
+            parallelism.threads,
+            cut::runs(groups, parallelism.batch_len),
             builder,
             || Worker::new(job, gpu, options),
             |worker, groups| {
@@ -144,15 +145,16 @@ pub(crate) fn pack_store<'a>(
     Ok(Report { warnings, ..report })
 }
 
-fn pace(input: &Input<'_>, uses_gpu: bool, len: u64, options: &Options) -> Pace {
-    let mut pace = options.pace(input.is_remote(), if uses_gpu { GPU_RUN_LEN } else { RUN_LEN }, len);
+fn parallelism(input: &Input<'_>, uses_gpu: bool, len: u64, options: &Options) -> Parallelism {
+    let mut parallelism =
+        options.parallelism(input.is_remote(), if uses_gpu { GPU_RUN_LEN } else { RUN_LEN }, len);
     if uses_gpu {
-        pace.threads = pace.threads.min(MAX_GPU_THREADS);
+        parallelism.threads = parallelism.threads.min(MAX_GPU_THREADS);
     }
     if options.has_filters() && options.threads == 0 {
-        pace.threads = pace.threads.min(MAX_FILTERING_THREADS);
+        parallelism.threads = parallelism.threads.min(MAX_FILTERING_THREADS);
     }
-    pace
+    parallelism
 }
 
 /// A warning is worded as an error is, with its file.

@@ -116,7 +116,7 @@ impl Packed {
 }
 
 pub(super) fn threads(options: &Options, len: usize) -> usize {
-    options.pace(false, RUN_LEN, len as u64).threads.min(len.div_ceil(RUN_LEN))
+    options.parallelism(false, RUN_LEN, len as u64).threads.min(len.div_ceil(RUN_LEN))
 }
 
 pub(super) fn check_width(len: usize, width: usize) -> Result<()> {

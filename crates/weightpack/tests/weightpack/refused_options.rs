@@ -66,3 +66,10 @@ fn a_plain_file_refuses_every_way_of_packing() {
         assert!(written.is_empty());
     }
 }
+
+#[test]
+fn a_load_refuses_a_way_of_reading_hct() {
+    let checkpoint = weightpack::Checkpoint::open("tests/format-1/ramp.hct").unwrap();
+    let options = Options::new().hct_reading(weightpack::hct::ReadOptions::new().first_fragments(1));
+    assert_says(weightpack::load(checkpoint.tensors(), &options), &["reading HCT", "a load"]);
+}

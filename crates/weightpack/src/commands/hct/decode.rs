@@ -57,13 +57,13 @@ impl<'a> Decoder<'a> {
 
         for group in groups(&tensors) {
             if let Some(loader) = &self.loader {
-                let (buffers, stats) = loader.load(group, self.options)?;
+                let (buffers, stats) = loader.load(group, &self.options.without_hct_reading())?;
                 for buffer in buffers {
                     output.write_all(&buffer.to_vec().in_file(checkpoint.name())?).in_file(name)?;
                 }
                 report.bytes_decoded_on_cpu += stats.bytes_decoded_on_cpu;
             } else {
-                for buffer in crate::load(group, self.options)?.0 {
+                for buffer in crate::load(group, &self.options.without_hct_reading())?.0 {
                     output.write_all(&buffer).in_file(name)?;
                 }
             }

@@ -3,7 +3,6 @@
 use weightpack_dct::hct::{self, Content, Layout};
 
 use crate::formats::Storage;
-use crate::load::hct::pool;
 use crate::{Checkpoint, Options, Result, Tensor};
 
 /// How one tensor is stored.
@@ -26,7 +25,7 @@ pub struct TensorInfo {
 
 /// Reads and checks every stream of an HCT file.
 pub(in crate::commands) fn describe(file: &Checkpoint, options: &Options) -> Result<Vec<TensorInfo>> {
-    pool(options)?.install(|| file.tensors().iter().map(describe_tensor).collect())
+    options.rayon_pool()?.install(|| file.tensors().iter().map(describe_tensor).collect())
 }
 
 fn describe_tensor(tensor: &Tensor) -> Result<TensorInfo> {

@@ -14,7 +14,6 @@ use crate::formats::hct::LOSSY_NOTE;
 use crate::formats::safetensors::{HeaderEntry, write_header};
 use crate::formats::store::Store;
 use crate::formats::{LOSSY_KEY, Metadata};
-use crate::load::hct::pool;
 use crate::report::TensorLoss;
 use crate::{Checkpoint, Device, Dtype, Error, ErrorKind, Options, Report, Result, Tensor, cuda, workers};
 
@@ -57,7 +56,13 @@ impl<'a> Encoder<'a> {
             Device::Cuda(ordinal) => Some(cuda::Gpu::open(ordinal)?),
         };
         let plan = gpu.as_ref().map(|gpu| Dct::new(gpu, 3, 256)).transpose()?;
-        Ok(Self { options, writing: WriteOptions::new(retention), gpu, _plan: plan, pool: pool(options)? })
+        Ok(Self {
+            options,
+            writing: WriteOptions::new(retention),
+            gpu,
+            _plan: plan,
+            pool: options.rayon_pool()?,
+        })
     }
 
     /// `name` is what the output will be called.
@@ -82,7 +87,7 @@ impl<'a> Encoder<'a> {
 
         let mut listed = Vec::new();
         for group in groups(checkpoint.tensors()) {
-            let (buffers, _) = crate::load(group, &self.options.on_cpu())?;
+            let (buffers, _) = crate::load(group, &self.options.on_cpu().without_hct_reading())?;
             let Self { writing, gpu, pool, .. } = self;
             workers::run_in_order(
                 pool.current_num_threads().min(group.len()),

@@ -8,7 +8,7 @@ use super::tensor::{StorageRef, Storages};
 use super::walk::Walk;
 use crate::Result;
 use crate::formats::invalid;
-use crate::formats::listing::{Listing, Storage};
+use crate::formats::listing::{Listing, StoredValues};
 use crate::formats::pickle::Pickle;
 use crate::formats::reader::Reader;
 use crate::formats::store::Store;
@@ -47,7 +47,7 @@ fn locate(
     reader: &mut Reader<'_>,
     object: &Pickle,
     keys: &Pickle,
-) -> Result<BTreeMap<String, Storage>> {
+) -> Result<BTreeMap<String, StoredValues>> {
     let mismatch = || invalid(FORMAT, "its storages do not match its pickle");
     let mut references: HashMap<_, _> = object
         .persistent_ids()
@@ -62,7 +62,7 @@ fn locate(
         reader.skip(COUNT_LEN)?;
         let start = reader.position;
         reader.skip(reference.byte_len().ok_or_else(mismatch)?)?;
-        storages.insert(reference.key.to_owned(), Storage::raw(start..reader.position));
+        storages.insert(reference.key.to_owned(), StoredValues::raw(start..reader.position));
     }
     // On a server each count would cost a request, and lengths that add up to the file's are proof enough.
     if !(store.is_remote() && reader.position == store.len()) {

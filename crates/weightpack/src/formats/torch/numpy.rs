@@ -1,7 +1,7 @@
 //! NumPy arrays in a pickle, which holds their values itself.
 
 use super::tensor;
-use crate::formats::listing::{Listing, MAX_AXES, Storage};
+use crate::formats::listing::{Listing, MAX_AXES, StoredValues};
 use crate::formats::npy;
 use crate::formats::pickle::{Global, Id, Pickle, Value};
 use crate::formats::view::{Coding, Unloadable};
@@ -111,19 +111,21 @@ impl Array {
         listing.add_unloadable(name, self.shape, 0..0, what)
     }
 
-    fn values(&self, pickle: &Pickle, dtype: Dtype, origin: u64) -> Option<Storage> {
+    fn values(&self, pickle: &Pickle, dtype: Dtype, origin: u64) -> Option<StoredValues> {
         let len = dtype.byte_len(&self.shape)?;
         if len == 0 {
-            return Some(Storage::raw(origin..origin));
+            return Some(StoredValues::raw(origin..origin));
         }
         let text = pickle.encoded_text(self.data);
         let Value::String(string) = pickle.get(text.unwrap_or(self.data)) else { return None };
         let range = origin + string.stored.start..origin + string.stored.end;
         let stored_len = range.end - range.start;
         if text.is_some() {
-            (len..=2 * len).contains(&stored_len).then_some(Storage { range, coding: Coding::Latin1 { len } })
+            (len..=2 * len)
+                .contains(&stored_len)
+                .then_some(StoredValues { range, coding: Coding::Latin1 { len } })
         } else {
-            (stored_len == len).then(|| Storage::raw(range))
+            (stored_len == len).then(|| StoredValues::raw(range))
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::formats::listing::{Listing, MAX_AXES, Storage, is_in_row_order};
+use crate::formats::listing::{Listing, MAX_AXES, StoredValues, is_in_row_order};
 use crate::formats::pickle::{Id, NONE, Pickle, Value};
 use crate::formats::view::{Coding, Unloadable};
 use crate::{Dtype, Result};
@@ -13,7 +13,7 @@ const FP4_PAIRS: &str = "float4_e2m1fn_x2";
 
 /// The storages that one pickle may refer to.
 pub(super) struct Storages {
-    pub(super) by_key: BTreeMap<String, Storage>,
+    pub(super) by_key: BTreeMap<String, StoredValues>,
     pub(super) is_little_endian: bool,
 }
 
@@ -50,7 +50,7 @@ impl<'a> StorageRef<'a> {
         self.count.checked_mul(width.into())
     }
 
-    fn find<'s>(&self, storages: &'s Storages) -> Option<&'s Storage> {
+    fn find<'s>(&self, storages: &'s Storages) -> Option<&'s StoredValues> {
         let storage = storages.by_key.get(self.key)?;
         (dtype(self.class).is_none() || self.byte_len() == Some(storage.len())).then_some(storage)
     }
@@ -58,7 +58,7 @@ impl<'a> StorageRef<'a> {
 
 pub(super) struct Dense<'a> {
     pub(super) key: &'a str,
-    storage: &'a Storage,
+    storage: &'a StoredValues,
     /// What PyTorch calls its type, or the class of its storage.
     kind: &'a str,
     first: u64,
@@ -145,7 +145,12 @@ impl<'a> Dense<'a> {
 }
 
 /// The shape in values and the bytes of an FP4 tensor, if it lies in its storage as it would in safetensors.
-fn as_fp4(pairs: &[u64], strides: &[u64], storage: &Storage, first: u64) -> Option<(Vec<u64>, Storage)> {
+fn as_fp4(
+    pairs: &[u64],
+    strides: &[u64],
+    storage: &StoredValues,
+    first: u64,
+) -> Option<(Vec<u64>, StoredValues)> {
     let end = first.checked_add(Dtype::U8.byte_len(pairs)?)?;
     let is_plain = storage.coding == Coding::Raw
         && end <= storage.len()
@@ -154,7 +159,7 @@ fn as_fp4(pairs: &[u64], strides: &[u64], storage: &Storage, first: u64) -> Opti
     let mut shape = pairs.to_vec();
     let row_len = shape.last_mut().filter(|_| is_plain)?;
     *row_len = row_len.checked_mul(2)?;
-    Some((shape, Storage::raw(storage.range.start + first..storage.range.start + end)))
+    Some((shape, StoredValues::raw(storage.range.start + first..storage.range.start + end)))
 }
 
 /// The type of a class of storage, or the one that PyTorch and `ml_dtypes` call this.

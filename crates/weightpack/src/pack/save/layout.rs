@@ -31,10 +31,10 @@ impl<'a> Layout<'a> {
             let &TensorData { name, dtype, shape, bytes } = tensor;
             let len = bytes.len();
             if !names.insert(name) {
-                return Err(tensor.misuse("the name is taken"));
+                return Err(tensor.bad_argument("the name is taken"));
             }
             if dtype.byte_len(shape) != Some(len) {
-                return Err(tensor.misuse(format_args!("{len} bytes do not make {shape:?} of {dtype}")));
+                return Err(tensor.bad_argument(format_args!("{len} bytes do not make {shape:?} of {dtype}")));
             }
             entries.push(HeaderEntry { name, dtype: dtype.name(), shape, len });
             tensors.push((end, bytes));

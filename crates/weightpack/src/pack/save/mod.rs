@@ -51,7 +51,7 @@ impl<'a> TensorData<'a> {
         Self { name, dtype, shape, bytes: Bytes::Gpu(bytes) }
     }
 
-    fn misuse(&self, cause: impl std::fmt::Display) -> Error {
+    fn bad_argument(&self, cause: impl std::fmt::Display) -> Error {
         Error::new(ErrorKind::BadArgument, cause).in_tensor(self.name)
     }
 }
