@@ -175,6 +175,22 @@ def test_differences_from_a_base_and_rounded_weights(raw, tmp_path):
     assert "4" in from_pretrained(packed(tmp_path / "wide", bits=4)).config.weightpack_lossy
 
 
+def test_a_lost_archive_does_not_give_way_to_other_weights(tmp_path):
+    llama().save_pretrained(save_pickled(llama(1), tmp_path / "raw"))
+    (folder := packed(tmp_path / "raw")).joinpath("model.safetensors.wpk").unlink()
+    with pytest.raises((OSError, WeightpackError), match=r"model\.safetensors"):
+        from_pretrained(folder)
+
+
+def test_an_archive_that_an_earlier_upload_left_behind(raw, tmp_path, hub):
+    llama(1).save_pretrained(tmp_path / "old")
+    shutil.copy(packed(tmp_path / "old") / "model.safetensors.wpk", folder := packed(raw))
+    hub.publish("owner/model", folder)
+    for name in folder, "owner/model":
+        with pytest.raises(WeightpackError, match=r"model\.safetensors\.wpk.*in place of"):
+            from_pretrained(name)
+
+
 def test_a_plain_file_beside_its_archive(raw, tmp_path, hub):
     folder, shard = packed(raw), min(raw.glob("*.safetensors")).name
     shutil.copy(raw / shard, folder)
@@ -245,7 +261,7 @@ def test_the_hub_sends_only_the_chosen_archives(raw, hub):
     hub.publish("owner/model", packed(raw))
     assert_same_weights(from_pretrained("owner/model"), llama())
     shards = sorted(f"{path.name}.wpk" for path in raw.glob("*.safetensors"))
-    assert [name for name in hub.downloads() if not name.endswith(".json")] == shards
+    assert [name for name in hub.downloads() if not name.endswith((".json", "-manifest"))] == shards
 
 
 @pytest.mark.parametrize("address", ["hf://owner/model/part", "hf://models/owner/model@main/part/"])

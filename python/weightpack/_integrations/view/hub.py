@@ -5,6 +5,7 @@ hooks then serve. Every request is the client's own, so its token, proxy and off
 """
 
 import copy
+import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -23,6 +24,12 @@ def _applies(options: dict[str, Any]) -> bool:
 
 def _may_be_packed(filename: str, options: dict[str, Any]) -> bool:
     return _applies(options) and not str(filename).endswith(_NEVER_PACKED)
+
+
+def _wants_manifests(options: dict[str, Any]) -> bool:
+    """A manifest shows up archives that an earlier upload left behind. Outside the cache it would also make
+    those that were not asked for count as lost."""
+    return options.get("local_dir") is None and not options.get("local_files_only")
 
 
 def _cached(repo_id: str, filename: str, options: dict[str, Any]) -> str | None:
@@ -61,6 +68,9 @@ def _download(real: Any) -> Any:
                     # A repository may hold both. Opening the file then checks that they agree.
                     with suppress(EntryNotFoundError):
                         real(repo_id, second, **options)
+            if path.endswith(ARCHIVE) and path not in cached.values() and _wants_manifests(options):
+                with suppress(EntryNotFoundError):
+                    real(repo_id, posixpath.join(posixpath.dirname(filename), MANIFEST), **options)
         return path.removesuffix(ARCHIVE)
 
     return hf_hub_download
@@ -90,6 +100,8 @@ def _snapshot(real: Any) -> Any:
                 if (given := options.get(key)) is not None:
                     patterns = [given] if isinstance(given, str) else list(given)
                     options[key] = patterns + [pattern + ARCHIVE for pattern in patterns]
+            if options.get("allow_patterns") and _wants_manifests(options):
+                options["allow_patterns"].append(f"*{MANIFEST}")
         with hidden():
             return real(repo_id, **options)
 
