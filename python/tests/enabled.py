@@ -206,6 +206,20 @@ def test_diffusers(raw, pack, variant):
     assert_same(dict(part.state_dict()), dict(theirs.unet.state_dict()))
 
 
+def test_a_folder_that_is_replaced_under_diffusers(raw, monkeypatch):
+    diffusers = pytest.importorskip("diffusers")
+    diffusers.PriorTransformer(1, 8, 1, 8).save_pretrained(raw)
+    folder, make = packed(raw), diffusers.PriorTransformer.from_config
+
+    def overtaken(*arguments, **options):
+        compress(raw, folder, force=True)
+        return make(*arguments, **options)
+
+    monkeypatch.setattr(diffusers.PriorTransformer, "from_config", overtaken)
+    with pytest.raises(OSError, match="changed while"):
+        diffusers.PriorTransformer.from_pretrained(folder)
+
+
 def test_the_hubs_listings_and_headers(raw, hub):
     llama().save_pretrained(raw, max_shard_size="4KB")
     hub.publish("owner/raw", raw)

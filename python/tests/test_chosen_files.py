@@ -4,6 +4,8 @@ import builtins
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -143,8 +145,6 @@ def test_zero3_gets_real_tensors(raw, monkeypatch):
         return [], set()
 
     def is_enabled():
-        import sys
-
         return sys._getframe(1).f_code.co_name == "_load_pretrained_model"
 
     monkeypatch.setattr(transformers.modeling_utils, "_load_state_dict_into_zero3_model", load)
@@ -269,6 +269,23 @@ def test_an_address_with_a_folder(address, tmp_path, hub):
     llama().save_pretrained(tmp_path / "raw/part")
     hub.publish("owner/model", packed(tmp_path / "raw"))
     assert_same_weights(from_pretrained(address), llama())
+
+
+@pytest.mark.parametrize(
+    "address", ["hf://me:s3cret@owner/model", "hf://s3cret@owner/model", "hf://owner/model@main?key=s3cret"]
+)
+def test_an_address_keeps_its_secrets(address, hub):
+    with pytest.raises(WeightpackError, match="in a folder or on the Hub") as caught:
+        from_pretrained(address)
+    assert "s3cret" not in str(caught.value)
+
+
+def test_weights_that_zstd_compressed(tmp_path):
+    llama().save_pretrained(tmp_path)
+    subprocess.run(
+        [sys.executable, "-m", "weightpack", "zstd", "-q", "--rm", tmp_path / "model.safetensors"], check=True
+    )
+    assert_same_weights(from_pretrained(tmp_path), llama())
 
 
 def test_the_hubs_offline_and_token_switches(raw, hub, monkeypatch):

@@ -1,7 +1,10 @@
 """`weightpack.enable`."""
 
-from .transformers import hooks
-from .view import show_everywhere
+from functools import cache
+
+from . import hooks
+from .transformers import hooks as transformers_hooks
+from .view import as_one_load, show_everywhere
 
 
 def enable() -> None:
@@ -11,5 +14,17 @@ def enable() -> None:
     It imports none of those libraries, and may be called before or after they are imported, and more than
     once. A version of one that cannot be served is an error: here, or when it is imported.
     """
-    hooks.install()
+    transformers_hooks.install()
+    _hook_diffusers()
     show_everywhere()
+
+
+@cache
+def _hook_diffusers() -> None:
+    """Its models are many files, which must all be of one moment."""
+    hooks.install(
+        {
+            "diffusers.models.modeling_utils": {"ModelMixin.from_pretrained": as_one_load},
+            "diffusers.pipelines.pipeline_utils": {"DiffusionPipeline.from_pretrained": as_one_load},
+        }
+    )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..._core import WeightpackError
 from .. import hooks
-from ..view import View, current, keep_serving, reading_with, showing
+from ..view import View, as_one_load, current, keep_serving, reading_with
 
 if TYPE_CHECKING:
     from .deferred import Weights
@@ -57,14 +57,7 @@ def _from_pretrained(real: Any) -> Any:
     if int(transformers.__version__.partition(".")[0]) < 5:
         raise WeightpackError(f"weightpack needs transformers 5, and this is {transformers.__version__}")
 
-    def from_pretrained(*arguments: Any, **options: Any) -> Any:
-        view = current()
-        if view is None or view.is_one_load:
-            return real(*arguments, **options)
-        with showing():
-            return real(*arguments, **options)
-
-    return from_pretrained
+    return as_one_load(real)
 
 
 def _fill_model(real: Any) -> Any:

@@ -7,7 +7,6 @@ import errno
 import json
 import os
 import re
-from contextlib import ExitStack
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,10 +17,12 @@ from . import hooks
 
 # The arguments that say where a configuration is.
 _WHERE = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# It matches no address with a user or a query, whose secrets transformers would put in a message.
 _ADDRESS = re.compile(
-    r"hf://(?:models/)?(?P<id>[^/@]+(?:/[^/@]+)?)"
-    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?"
-    r"(?:/(?P<subfolder>.*))?"
+    r"hf://(?!(?:buckets|datasets|spaces)/)(?:models/)?"
+    r"(?P<id>[\w.-]+/[\w.-]+|[\w.-]+(?=[^/]*$))"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/?#]+|[^/?#]+))?"
+    r"(?:/(?P<subfolder>[^?#]*))?"
 )
 
 
@@ -43,20 +44,25 @@ def from_pretrained(
     arguments are those of transformers' own `from_pretrained`.
     """
     from .deferred import Weights
-    from .resident import ResidentLoad
 
     hooks.install()
     name = _model_name(os.fsdecode(source), kwargs)
-    compressing = None if resident is None else ResidentLoad(name, resident, kwargs)
-    with ExitStack() as stack:
-        stack.enter_context(showing(open_base(base)))
-        model_class = model_class or _named_class(name, kwargs)
-        stack.enter_context(hooks.supplying(Weights if compressing is None else compressing.weights))
-        if compressing is not None:
-            stack.enter_context(compressing.watching())
-        loaded = model_class.from_pretrained(name, **kwargs)
-    if compressing is not None:
-        compressing.finish(loaded[0] if isinstance(loaded, tuple) else loaded)
+
+    def load() -> Any:
+        with showing(open_base(base)):
+            chosen = model_class or _named_class(name, kwargs)
+            return chosen.from_pretrained(name, **kwargs)
+
+    if resident is None:
+        with hooks.supplying(Weights):
+            return load()
+
+    from .resident import ResidentLoad
+
+    compressing = ResidentLoad(name, resident, kwargs)
+    with hooks.supplying(compressing.weights), compressing.watching():
+        loaded = load()
+    compressing.finish(loaded[0] if isinstance(loaded, tuple) else loaded)
     return loaded
 
 

@@ -9,6 +9,7 @@ in the whole process after `show_everywhere`.
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ..._core import Checkpoint
 from .. import hooks
@@ -19,6 +20,7 @@ from .state import View, current, hidden
 __all__ = [
     "Opened",
     "View",
+    "as_one_load",
     "current",
     "hidden",
     "keep_serving",
@@ -72,3 +74,16 @@ def showing(base: Checkpoint | None = None) -> Iterator[View]:
     finally:
         state.in_this_thread.reset(token)
         filesystem.release()
+
+
+def as_one_load(real: Any) -> Any:
+    """Wraps a library's function that loads a whole model, to give it the checks of `showing`."""
+
+    def load(*arguments: Any, **options: Any) -> Any:
+        view = current()
+        if view is None or view.is_one_load:
+            return real(*arguments, **options)
+        with showing():
+            return real(*arguments, **options)
+
+    return load
