@@ -2,6 +2,9 @@
 
 Each folder, packed or plain, has the config.json and weights of a text model of transformers or an image
 model of timm. Nothing is downloaded. The exit status is 1 if any output differs.
+
+The mode `fused` is for bf16 language models. It gives the KL divergence of their fused predictions from the
+raw model's, beside the raw model's own between batch sizes, and fails if it is more than twice that.
 """
 
 import argparse
@@ -22,6 +25,7 @@ from weightpack._resident import Mode
 from weightpack._resident.weight import CompressedWeight
 
 Outputs = dict[str, torch.Tensor]
+MODES: list[Mode] = ["gpu", "host", "cpu"]
 
 
 def text_outputs(model: Any, device: str, tokens: int) -> Outputs:
@@ -71,7 +75,42 @@ def differences(found: Outputs, wanted: Outputs) -> list[str]:
     return [name for name in wanted if not torch.equal(bits(found[name]), bits(wanted[name]))]
 
 
-def check(folder: Path, modes: list[Mode], tokens: int) -> Iterator[bool]:
+def predictions(model: Any, texts: torch.Tensor) -> torch.Tensor:
+    """The log-probabilities after each token of each text, taken a step at a time as in generating."""
+    cache, steps = None, []
+    for token in texts.split(1, dim=1):
+        result = model(token, past_key_values=cache, use_cache=True)
+        cache = result.past_key_values
+        steps.append(result.logits.double().log_softmax(-1))
+    return torch.cat(steps, dim=1)
+
+
+def divergence(wanted: torch.Tensor, found: torch.Tensor) -> float:
+    return float((wanted.exp() * (wanted - found)).sum(-1).mean())
+
+
+def check_fused(folder: Path, raw: Any, tokens: int) -> bool:
+    """The texts are the raw model's own samples. The first few are run alone, and then in a batch of 32."""
+    torch.manual_seed(0)
+    starts = torch.arange(300, 332, device="cuda:0")[:, None]
+    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": True}
+    texts = raw.to("cuda:0").generate(starts, attention_mask=torch.ones_like(starts), **options)
+    fused = weightpack.from_pretrained(folder, resident="gpu", fused=True)
+    raw_alone, fused_alone = (
+        torch.cat([predictions(m, text[None]) for text in texts[:4]]) for m in (raw, fused)
+    )
+    raw_batched, fused_batched = (predictions(model, texts)[:4] for model in (raw, fused))
+    own = divergence(raw_alone, raw_batched)
+    alone, batched = divergence(raw_alone, fused_alone), divergence(raw_batched, fused_batched)
+    print(
+        f"{folder.name:<28}fused: KL from the raw model {alone:.2e} at batch 1 and {batched:.2e} at 32; "
+        f"the raw model's own between those is {own:.2e}",
+        flush=True,
+    )
+    return max(alone, batched) <= 2 * own
+
+
+def check(folder: Path, modes: list[str], tokens: int) -> Iterator[bool]:
     config = json.loads((folder / "config.json").read_text())
     raw, is_text = raw_model(folder, config), "architectures" in config
     outputs = text_outputs if is_text else image_outputs
@@ -80,7 +119,9 @@ def check(folder: Path, modes: list[Mode], tokens: int) -> Iterator[bool]:
     }
     if is_text:
         ways["from_pretrained"] = lambda mode: weightpack.from_pretrained(folder, resident=mode)
-    for mode in modes:
+    if "fused" in modes and is_text and raw.dtype == torch.bfloat16 and not raw.config.is_encoder_decoder:
+        yield check_fused(folder, raw, tokens)
+    for mode in (mode for mode in MODES if mode in modes):
         device = "cpu" if mode == "cpu" else "cuda:0"
         wanted = outputs(raw.to(device), device, tokens)
         if not all(output.isfinite().all() for output in wanted.values()):
@@ -101,7 +142,7 @@ def check(folder: Path, modes: list[Mode], tokens: int) -> Iterator[bool]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs="+")
-    parser.add_argument("--modes", nargs="+", choices=["gpu", "host", "cpu"], default=["gpu", "host"])
+    parser.add_argument("--modes", nargs="+", choices=[*MODES, "fused"], default=["gpu", "host", "fused"])
     parser.add_argument("--tokens", type=int, default=32, help="how many to generate")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()

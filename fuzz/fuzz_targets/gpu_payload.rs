@@ -19,10 +19,8 @@ fn plain(case: &Case<'_>, range: Range<usize>) -> Option<Vec<u8>> {
     let chunk = Chunk::parse(case.payload, case.len).ok()?;
     let (out, mut batch) = (Guarded::blank(range.len(), case.variant), Batch::new(&GPU));
     batch.add_chunk(&chunk, 0, [(range.start, out.slice())].into_iter()).unwrap();
-    // Unlike a slot, this ends the payload's allocation where the payload ends.
-    let resident = DECODER.upload(case.payload, batch).unwrap();
-    resident.decode(&GPU.default_stream()).unwrap();
-    Some(out.read()).filter(|_| resident.failures().unwrap().is_empty())
+    let is_sound = DECODER.decode_once(case.payload, &batch).unwrap().is_empty();
+    Some(out.read()).filter(|_| is_sound)
 }
 
 fn filtered(case: &Case<'_>, range: Range<usize>) -> Option<Vec<u8>> {

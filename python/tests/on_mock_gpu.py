@@ -145,7 +145,7 @@ def full(path):
             call()
     # The resident models' fallback to the CPU relies on this.
     with pytest.raises(MemoryError):
-        GpuPacker(0).pack((array.address.value, array.nbytes, (0, array.stream.value)), 2)
+        GpuPacker(0).pack((array.address.value, array.nbytes, (0, array.stream.value)), "F16", WEIGHTS.shape)
     assert (os.listdir(Path(path).parent), Path(path).read_bytes()) == (["m.wpk"], before)
     del os.environ["MOCK_CUDA_MEMORY"]
     load(path, w=array)

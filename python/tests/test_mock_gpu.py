@@ -2,11 +2,13 @@
 
 import os
 import platform
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from support import ROOT, run_case
+from support import HERE, ROOT, run_case, run_python
 
 
 @pytest.fixture(scope="module")
@@ -35,3 +37,17 @@ def test_cycles_leak_nothing(mock, tmp_path):
     # The sanitizer would otherwise hold back 256 MiB of freed memory.
     options = {"ASAN_OPTIONS": f"{mock['ASAN_OPTIONS']}:quarantine_size_mb=0"}
     print(run_case("on_mock_gpu.leaks", tmp_path / "m.wpk", **mock | options))
+
+
+def test_resident_models(mock):
+    # PyTorch throws C++ exceptions, which the sanitizer can follow only if their library is there from the
+    # start.
+    library = re.search(r"/\S*libstdc\+\+\S*", Path("/proc/self/maps").read_text())[0]
+    settings = {
+        "LD_PRELOAD": f"{mock['LD_PRELOAD']} {library}",
+        "MOCK_CUDA_UNIFIED": "1",
+        "MOCK_CUDA_MAJOR": "8",
+    }
+    program = "import sys, pytest; sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', *sys.argv[1:]]))"
+    report = run_python(program, HERE / "test_resident_tiles.py", **mock | settings)
+    assert "skipped" not in report

@@ -15,7 +15,7 @@ from torch.nn import functional
 from resident_support import MODES, WIDTH, Stack, compressed_names, device_of, inputs, pair
 from support import assert_same
 from weightpack import ArgumentError, GpuError, WeightpackWarning, compress_model
-from weightpack._resident.planning import Costs
+from weightpack._resident.planning import Cost, Costs, plans_for
 
 every_mode = pytest.mark.parametrize("mode", MODES)
 every_grad_mode = pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, torch.enable_grad])
@@ -147,7 +147,7 @@ def test_threads_share_a_model(mode):
 
     @torch.no_grad()
     def run(model, seed):
-        with torch.cuda.stream(None if mode == "cpu" else torch.cuda.Stream()):
+        with torch.cuda.stream(None if device_of(mode) == "cpu" else torch.cuda.Stream()):
             return model(inputs(mode, 2, WIDTH, seed=seed), random.Random(seed).choices(range(6), k=20)).cpu()
 
     with ThreadPoolExecutor(2) as pool:
@@ -196,19 +196,24 @@ def test_bad_arguments():
 
 
 @pytest.mark.parametrize(
-    ("budget", "homes"),
+    ("kind", "budget", "homes"),
     [
-        (801, "rrrrrrrr"),
-        (800, "rggggggg"),
-        (761, "gggggggg"),
-        (760, "ggghghgh"),
-        (621, "ghghghgh"),
-        (341, "hhhhhhhh"),
+        ("dense", 801, "RRRRRRRR"),
+        ("dense", 800, "Rggggggg"),
+        ("dense", 761, "gggggggg"),
+        ("dense", 760, "ggghghgh"),
+        ("dense", 621, "ghghghgh"),
+        ("dense", 341, "hhhhhhhh"),
+        ("fused", 5000, "tttttttt"),
+        ("fused", 700, "tttttttt"),
+        ("fused", 600, "ghghghhh"),
     ],
 )
-def test_a_budget_is_spent_on_speed(budget, homes):
+def test_a_budget_is_spent_on_speed(kind, budget, homes):
     page = 2 << 20
-    costs = Costs(raw=[100 * page] * 8, packed=[70 * page] * 8, rest=page, limit=100 * page)
-    found = costs.best_homes(budget * page, may_stream=True)
-    assert "".join(home[0] for home in found) == homes
+    cost = Cost(kind, raw=100 * page, rans=70 * page, tiles=75 * page, tiles_buffer=10 * page)
+    costs = Costs([cost] * 8, rest=page, limit=100 * page)
+    found = costs.best_homes(plans_for("host", fused=kind == "fused", has_budget=True), budget * page)
+    letters = {"raw": "R", "tiles": "t", "rans": "g", "host rans": "h"}
+    assert "".join(letters[home] for home in found) == homes
     assert costs.on_gpu(found) <= budget * page

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use weightpack::HostBuffer;
-use weightpack::cuda::rans::{Batch, Decoder, Encoder};
-use weightpack::cuda::{DeviceSlice, Event, Gpu};
-use weightpack_rans::{Chunk, Isa};
+use weightpack::cuda::bundle::{Bundler, ChunkRun, Form};
+use weightpack::cuda::rans::Encoder;
+use weightpack::cuda::{DeviceSlice, Event, Gpu, Home};
+use weightpack_rans::Isa;
 
 use crate::nvcomp::Nvcomp;
 use crate::{CHUNK, Result, compare, gb_per_s, median, tile};
@@ -40,17 +40,15 @@ pub fn check(out: DeviceSlice<'_>, data: &[u8]) -> Result<()> {
 /// Times the decoding of these payloads, and returns their size in an archive.
 fn decode(payloads: &[Vec<u8>], data: &[u8], out: DeviceSlice<'_>) -> Result<(usize, Duration)> {
     let gpu = out.gpu();
-    let (mut input, mut batch, mut end) = (HostBuffer::new(data.len())?, Batch::new(gpu), 0);
-    for (index, payload) in payloads.iter().enumerate() {
-        let target = out.slice(index * CHUNK..).slice(..CHUNK);
-        batch.add_chunk(&Chunk::parse(payload, CHUNK)?, end, [(0, target)].into_iter())?;
-        input[end..][..payload.len()].copy_from_slice(payload);
-        end += payload.len().next_multiple_of(32);
+    let mut run = ChunkRun::default();
+    for payload in payloads {
+        run.push(Form::Coded, payload, CHUNK);
     }
-    let resident = Decoder::new(gpu)?.upload(&input, batch)?;
-    let time = time(gpu, || Ok(resident.decode(&gpu.default_stream())?))?;
+    let stored = run.bytes.len().next_multiple_of(32);
+    let bundle = Bundler::new(gpu)?.bundle(&[&[run]], Home::Gpu, |len| gpu.allocate(len))?;
+    let time = time(gpu, || Ok(bundle.decode(0, out, &gpu.default_stream())?))?;
     check(out, data)?;
-    Ok((end, time))
+    Ok((stored, time))
 }
 
 fn encode_on_gpu(source: DeviceSlice<'_>, width: usize) -> Result<(Vec<Vec<u8>>, Duration)> {

@@ -22,6 +22,8 @@
 //! ```
 
 pub mod blob;
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
+pub mod bundle;
 pub mod dct;
 mod driver;
 mod error;

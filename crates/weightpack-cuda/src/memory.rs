@@ -1,6 +1,7 @@
 //! Device memory, owned and borrowed.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::ffi::c_int;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
@@ -19,11 +20,15 @@ const SLAB: usize = 1 << 30;
 struct Allocation {
     gpu: Gpu,
     address: u64,
+    /// What frees the memory when it is dropped, unless that came from `cuMemAlloc`.
+    owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.address != 0 {
+        if self.owner.is_some() {
+            let _ = self.gpu.when_idle(|_| Ok(()));
+        } else if self.address != 0 {
             // SAFETY: the address came from `cuMemAlloc`, and the work that used it has ended.
             let _ = self.gpu.when_idle(|driver| unsafe { driver.cuMemFree_v2(self.address) });
         }
@@ -67,7 +72,7 @@ impl Gpu {
         if let Err(Error::Call { code: OUT_OF_MEMORY, .. }) = address {
             return Err(Error::OutOfMemory { needed: len as u64, free: self.free_memory()? });
         }
-        let allocation = Arc::new(Allocation { gpu: self.clone(), address: address? });
+        let allocation = Arc::new(Allocation { gpu: self.clone(), address: address?, owner: None });
         Ok(DeviceBuffer { allocation, offset: 0, len })
     }
 
@@ -109,6 +114,24 @@ impl Gpu {
         Ok(buffer)
     }
 
+    /// Takes memory that something else allocated, and checks that it is this GPU's. `owner` is dropped after the
+    /// buffer, once the work queued through this crate has ended.
+    ///
+    /// # Safety
+    ///
+    /// The range must be aligned to 256 bytes and stay allocated while `owner` lives, and the host must hold no
+    /// reference into it.
+    pub unsafe fn adopt_memory(
+        &self,
+        address: u64,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Result<DeviceBuffer> {
+        // SAFETY: the caller's duty.
+        unsafe { self.borrow_memory(address, len) }?;
+        Ok(DeviceBuffer::owned_by(self, address, len, owner))
+    }
+
     /// Borrows memory that something else allocated, and checks that it is this GPU's.
     ///
     /// # Safety
@@ -134,6 +157,12 @@ impl Gpu {
 }
 
 impl DeviceBuffer {
+    /// Memory that kernels can reach at `address` for as long as `owner` lives.
+    pub(crate) fn owned_by(gpu: &Gpu, address: u64, len: usize, owner: impl Any + Send + Sync) -> Self {
+        let allocation = Allocation { gpu: gpu.clone(), address, owner: Some(Box::new(owner)) };
+        Self { allocation: Arc::new(allocation), offset: 0, len }
+    }
+
     /// Borrows a range of the buffer; `..` is all of it.
     ///
     /// # Panics

@@ -6,7 +6,7 @@ use std::ffi::c_uint;
 use memmap2::MmapMut;
 
 use crate::driver::{Driver, OUT_OF_MEMORY, output};
-use crate::{DeviceSlice, Error, Gpu, Result, Stream};
+use crate::{DeviceBuffer, DeviceSlice, Error, Gpu, Result, Stream};
 
 const DEVICE_MAP: c_uint = 2;
 const HUGE_PAGE: usize = 2 << 20;
@@ -119,6 +119,14 @@ impl PinnedBuffer {
         self.stream.gpu.with(|driver| unsafe {
             driver.cuMemcpyDtoHAsync_v2(to.cast(), from.address(), from.len(), self.stream.handle)
         })
+    }
+
+    /// Waits for the stream, and gives the bytes to kernels for good. Those then read and write them across the bus.
+    pub fn into_mapped(mut self) -> Result<DeviceBuffer> {
+        self.bytes()?;
+        let address = self.lend_to_kernels()?;
+        let gpu = self.stream.gpu.clone();
+        Ok(DeviceBuffer::owned_by(&gpu, address, self.len, self))
     }
 
     fn lend(&mut self, offset: usize, other: DeviceSlice<'_>) -> Result<*mut u8> {

@@ -24,11 +24,10 @@ fn decode(
     let out = decoder.gpu().upload(&vec![GUARD; end + 64]).unwrap();
     let mut batch = Batch::new(decoder.gpu());
     batch.add_chunk(chunk, 0, [(range.start, out.slice(start..end))].into_iter()).unwrap();
-    let resident = decoder.upload(chunk.payload(), batch).unwrap();
-    resident.decode(&decoder.gpu().default_stream()).unwrap();
+    let failures = decoder.decode_once(chunk.payload(), &batch).unwrap();
     let bytes = out.to_vec().unwrap();
     assert!(bytes[..start].iter().chain(&bytes[end..]).all(|&byte| byte == GUARD), "a write left its target");
-    resident.failures().unwrap().is_empty().then(|| bytes[start..end].to_vec())
+    failures.is_empty().then(|| bytes[start..end].to_vec())
 }
 
 #[test]
@@ -96,9 +95,7 @@ fn input_that_has_nothing_to_do_with_its_tasks_stays_in_bounds() {
                 let mut batch = Batch::new(&gpu);
                 let chunk = Chunk::parse(&payload, data.len()).unwrap();
                 batch.add_chunk(&chunk, 0, [(0, out.slice(..))].into_iter()).unwrap();
-                let resident = decoder.upload(&input, batch).unwrap();
-                resident.decode(&gpu.default_stream()).unwrap();
-                refused += resident.failures().unwrap().len();
+                refused += decoder.decode_once(&input, &batch).unwrap().len();
             }
         }
         assert_eq!(refused, 3 * (KINDS.len() - 2), "all but the stored and the constant chunk have streams");
@@ -149,7 +146,7 @@ fn copies_work_at_every_pair_of_alignments() {
             batch.add_copy(from, out.slice(to..to + len)).unwrap();
             expected[to..to + len].copy_from_slice(&input[from..from + len]);
         }
-        Decoder::new(&gpu).unwrap().upload(&input, batch).unwrap().decode(&gpu.default_stream()).unwrap();
+        Decoder::new(&gpu).unwrap().decode_once(&input, &batch).unwrap();
         assert!(out.to_vec().unwrap() == expected);
     });
 }

@@ -40,7 +40,7 @@ mod _native {
     #[pymodule_export]
     use crate::options::Options;
     #[pymodule_export]
-    use crate::resident::{Bundle, GpuPacker, Kernels, Packed, Prefetcher};
+    use crate::resident::{GpuPacker, Packed, Placer, Prefetcher, ResidentGroup, ResidentTensor};
     #[pymodule_export]
     use crate::sources::{address_of, is_url, name_without_secrets};
     #[pymodule_export]

@@ -1,7 +1,13 @@
 //! Memory that an array library owns.
 //!
-//! This is the one place where Python is trusted. Whoever passes a [`Region`] holds, until the call returns,
-//! an array that owns all of it, and names a stream of that array's GPU.
+//! This is the one place where Python is trusted. Whoever passes a [`Region`] or a [`Span`] holds, until the call
+//! returns, an array that owns all of it, and names a stream of that array's GPU. Work that is still queued then is
+//! on that stream, and the array's allocator does not reuse memory ahead of it.
+//!
+//! Host memory is used as `&[u8]` and `&mut [u8]`, without the interpreter lock. Rust's rules ask two things of those
+//! that Python does not enforce: that no other thread uses the array meanwhile, which is the caller's duty as with
+//! any extension, and that a new array's bytes are initialised. Those come from another library's allocator, so the
+//! compiler cannot know that they are not, and a load writes each byte of a new array before it reads it.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
@@ -10,7 +16,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use weightpack::Result;
-use weightpack::cuda::{DeviceSlice, Stream};
+use weightpack::cuda::{self, DeviceBuffer, DeviceSlice, Gpu, Stream};
 
 use crate::errors::misuse;
 use crate::gpus;
@@ -20,50 +26,87 @@ use crate::gpus;
 pub(crate) struct Queue(pub(crate) usize, pub(crate) usize);
 
 /// An address, a length in bytes and, unless the memory is the host's, a queue.
-#[derive(PartialEq, Eq, FromPyObject)]
-pub(crate) struct Region(usize, usize, Option<Queue>);
+#[derive(PartialEq, Eq)]
+pub(crate) struct Region {
+    address: usize,
+    len: usize,
+    queue: Option<Queue>,
+}
+
+impl<'a, 'py> FromPyObject<'a, 'py> for Region {
+    type Error = PyErr;
+
+    fn extract(tuple: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
+        let (address, len, queue) = tuple.extract()?;
+        Ok(Self { address, len, queue })
+    }
+}
+
+/// An address on a GPU that the call already knows, and a length in bytes.
+#[derive(Clone, Copy, FromPyObject)]
+pub(crate) struct Span(pub(crate) u64, pub(crate) usize);
 
 /// A GPU's number, or none for the host, and an address.
 type Position = (Option<usize>, usize);
 
+pub(crate) fn stream(gpu: &Gpu, handle: usize) -> Stream {
+    // SAFETY: the caller's promise about the stream.
+    unsafe { gpu.borrow_stream(handle) }
+}
+
+/// Keeps a new array for its memory.
+pub(crate) fn adopt(
+    gpu: &Gpu,
+    span: Span,
+    array: Py<PyAny>,
+) -> std::result::Result<DeviceBuffer, cuda::Error> {
+    // SAFETY: the array owns the memory, and Python only reads it, on the GPU.
+    unsafe { gpu.adopt_memory(span.0, span.1, array) }
+}
+
 impl Queue {
     pub(crate) fn stream(self) -> Result<Stream> {
-        // SAFETY: the caller's promise about the stream.
-        Ok(unsafe { gpus::gpu(self.0)?.borrow_stream(self.1) })
+        Ok(stream(gpus::gpu(self.0)?, self.1))
+    }
+}
+
+impl Span {
+    pub(crate) fn on(self, gpu: &Gpu) -> Result<DeviceSlice<'_>> {
+        // SAFETY: the caller's promise about the memory.
+        Ok(unsafe { gpu.borrow_memory(self.0, self.1) }?)
     }
 }
 
 impl Region {
     pub(crate) fn queue(&self) -> Option<Queue> {
-        self.2
+        self.queue
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.1
+        self.len
     }
 
     /// Where it starts and ends.
     fn span(&self) -> (Position, Position) {
-        let device = self.2.map(|queue| queue.0);
-        ((device, self.0), (device, self.0.saturating_add(self.1)))
+        let device = self.queue.map(|queue| queue.0);
+        ((device, self.address), (device, self.address.saturating_add(self.len)))
     }
 
     fn pointer(&self) -> Result<*mut u8> {
         match *self {
-            Self(_, 0, _) => Ok(std::ptr::dangling_mut()),
-            Self(0, ..) => Err(misuse("the array has no memory")),
-            Self(address, ..) => Ok(std::ptr::with_exposed_provenance_mut(address)),
+            Self { len: 0, .. } => Ok(std::ptr::dangling_mut()),
+            Self { address: 0, .. } => Err(misuse("the array has no memory")),
+            Self { address, .. } => Ok(std::ptr::with_exposed_provenance_mut(address)),
         }
     }
 
     pub(crate) fn on_host(&self) -> Result<&[u8]> {
-        // SAFETY: the caller's promise about the memory.
-        Ok(unsafe { std::slice::from_raw_parts(self.pointer()?, self.1) })
+        // SAFETY: the caller's promise about the memory, and that no other thread writes it during the call.
+        Ok(unsafe { std::slice::from_raw_parts(self.pointer()?, self.len) })
     }
 
     pub(crate) fn on_gpu(&self, Queue(ordinal, _): Queue) -> Result<DeviceSlice<'_>> {
-        // SAFETY: the caller's promise about the memory.
-        Ok(unsafe { gpus::gpu(ordinal)?.borrow_memory(self.0 as u64, self.1) }?)
+        Span(self.address as u64, self.len).on(gpus::gpu(ordinal)?)
     }
 }
 
@@ -79,7 +122,7 @@ pub(crate) struct Target(Region);
 impl Targets {
     /// Fails with the positions of two regions that overlap.
     pub(crate) fn new(regions: Vec<Region>) -> std::result::Result<Self, (usize, usize)> {
-        let mut order: Vec<_> = (0..regions.len()).filter(|&index| regions[index].1 > 0).collect();
+        let mut order: Vec<_> = (0..regions.len()).filter(|&index| regions[index].len > 0).collect();
         order.sort_by_key(|&index| regions[index].span());
         match order.windows(2).find(|pair| regions[pair[1]].span().0 < regions[pair[0]].span().1) {
             Some(pair) => Err((pair[0], pair[1])),
@@ -104,8 +147,9 @@ impl Target {
     }
 
     pub(crate) fn on_host(&mut self) -> Result<&mut [u8]> {
-        // SAFETY: the caller's promise about the memory, and no other target overlaps it.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(self.0.pointer()?, self.0.1) };
+        // SAFETY: the caller's promise about the memory, and that no other thread uses it during the call. No other
+        // target overlaps it. It may be uninitialised, for which see the top of this file.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(self.0.pointer()?, self.0.len) };
         #[cfg(target_os = "linux")]
         prefer_huge_pages(bytes);
         Ok(bytes)

@@ -8,7 +8,7 @@ use weightpack_testkit::modules::{assert_layers, assert_no_cycles};
 
 #[test]
 fn the_crates_have_no_module_cycles() {
-    for name in ["weightpack-cli", "weightpack-dct"] {
+    for name in ["weightpack-cli", "weightpack-cuda", "weightpack-dct"] {
         assert_no_cycles(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(name).join("src"));
     }
 }

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .base import ML_DTYPES, USUAL_DTYPES, Framework, Layout, Memory, NoGpu, Queue, Region, Unsuitable
+from .copies import is_copy
 from .indexing import axes_of
 
 _ATTRIBUTES = USUAL_DTYPES | ML_DTYPES | {"F4": "float4_e2m1fn_x2"}
@@ -127,6 +128,8 @@ def _check_dense(tensor: torch.Tensor) -> None:
 
 def memory_of(tensor: torch.Tensor, writable: bool) -> Memory:
     _check_dense(tensor)
+    if writable and is_copy(tensor):
+        raise Unsuitable("it is a copy of a compressed weight, so loading into it would not change the model")
     dtype, shape, tensor = NAMES[tensor.dtype], list(tensor.shape), tensor.detach()
     if dtype == "F4":
         shape = [*shape[:-1], 2 * shape[-1]] if shape else [2]

@@ -30,8 +30,8 @@ def compress_model(
     `gpu_budget` is the bytes of GPU memory that weights and buffers may take. As many weights as fit stay
     there, uncompressed if there is room. `group_size` is the bytes that are decoded at once.
 
-    `fused` lets bf16 linear layers multiply a few rows as they decode. That sums in another order, so the
-    outputs are then close and not the same.
+    `fused` keeps bf16 matrices in tiles, three quarters of their size, and multiplies straight from those.
+    The weights are still exact, but the sums are in another order, so the outputs are close and not the same.
     """
     from .packing import Packer
     from .placing import place

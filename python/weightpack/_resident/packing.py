@@ -1,9 +1,7 @@
 """Replacing a model's weights with compressed ones, one at a time."""
 
 import threading
-import weakref
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
@@ -11,13 +9,14 @@ from torch.nn import Module, Parameter
 from .._core.errors import misuse
 from .._frameworks.torch import NAMES
 from .._native import GpuPacker, Packed
+from . import state
+from .internals import buffers_of, current_stream, parameters_of
 from .linear import Linear
-from .stored import Stored, current_stream
-from .weight import CompressedWeight
+from .stored import Stored
+from .weight import OWN_ATTRIBUTES, CompressedWeight
 
 # A smaller weight saves too little to be worth a decoding.
 _SMALLEST = 32 << 10
-_OURS = ("stored", "ticket", "_layout", "is_whole", "_is_param")
 
 Holders = list[tuple[Module, str]]
 
@@ -30,15 +29,19 @@ def is_worthwhile(tensor: torch.Tensor) -> bool:
         tensor.ndim >= 2
         and tensor.nbytes >= _SMALLEST
         and NAMES.get(tensor.dtype, "C64") not in ("C64", "F4")
-        and tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+        and _in_memory_order(tensor).is_contiguous()
     )
+
+
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
 
 def holders_of(model: Module) -> list[Holders]:
     """For each parameter, the modules that have it and their names for it. They do not keep it alive."""
     found: dict[int, Holders] = {}
     for module in model.modules():
-        for name, parameter in module._parameters.items():
+        for name, parameter in parameters_of(module).items():
             if parameter is not None:
                 found.setdefault(id(parameter), []).append((module, name))
     return list(found.values())
@@ -46,25 +49,25 @@ def holders_of(model: Module) -> list[Holders]:
 
 def parameter_of(holders: Holders) -> Parameter:
     module, name = holders[0]
-    parameter = module._parameters[name]
+    parameter = parameters_of(module)[name]
     assert parameter is not None
     return parameter
 
 
-def succeed(old: torch.Tensor, values: torch.Tensor) -> Parameter:
-    """A parameter with the old one's marks."""
+def replacement_parameter(old: torch.Tensor, values: torch.Tensor) -> Parameter:
+    """A parameter with new values, and the attributes that libraries have put on the old one."""
     new = Parameter(values, old.requires_grad)
-    new.__dict__.update({key: value for key, value in old.__dict__.items() if key not in _OURS})
+    new.__dict__.update({key: value for key, value in old.__dict__.items() if key not in OWN_ATTRIBUTES})
     return new
 
 
 def replace(holders: Holders, values: torch.Tensor) -> None:
-    new = succeed(parameter_of(holders), values)
+    new = replacement_parameter(parameter_of(holders), values)
     for module, name in holders:
         if isinstance(module, torch.nn.RNNBase):
             setattr(module, name, new)
         else:
-            module._parameters[name] = new
+            parameters_of(module)[name] = new
 
 
 class Packer:
@@ -79,7 +82,7 @@ class Packer:
         return CompressedWeight.of(Stored(packed, like, self.device))
 
     def pack(self, tensor: torch.Tensor) -> CompressedWeight:
-        return self.wrap(self.encode(tensor.detach().as_strided((tensor.numel(),), (1,))), tensor)
+        return self.wrap(self.encode(_in_memory_order(tensor.detach())), tensor)
 
     def encode(self, values: torch.Tensor) -> Packed:
         if values.is_cuda:
@@ -87,7 +90,7 @@ class Packer:
             with suppress(MemoryError):
                 return self._encode_on_gpu(values)
         values = values.cpu()
-        return Packed.from_host((values.data_ptr(), values.nbytes, None), values.itemsize)
+        return Packed.from_host((values.data_ptr(), values.nbytes, None), NAMES[values.dtype], values.shape)
 
     def _encode_on_gpu(self, values: torch.Tensor) -> Packed:
         index = values.device.index
@@ -95,7 +98,7 @@ class Packer:
             if index not in self._on_gpus:
                 self._on_gpus[index] = GpuPacker(index)
         region = (values.data_ptr(), values.nbytes, (index, current_stream(values.device)))
-        return self._on_gpus[index].pack(region, values.itemsize)
+        return self._on_gpus[index].pack(region, NAMES[values.dtype], values.shape)
 
     @torch.inference_mode(False)
     def adopt(self, model: Module) -> None:
@@ -105,12 +108,15 @@ class Packer:
                 raise misuse(None, name, "it has no values yet, so it cannot be compressed")
             if isinstance(parameter, CompressedWeight) and parameter.device != self.device:
                 raise misuse(None, name, f"it is already compressed for {parameter.device}")
-        for holders in holders_of(model):
-            self._adopt(holders)
+        try:
+            for holders in holders_of(model):
+                self._adopt(holders)
+        finally:
+            state.add_hooks(model)
         for module in model.modules():
-            for name, buffer in module._buffers.items():
+            for name, buffer in buffers_of(module).items():
                 if isinstance(buffer, CompressedWeight):
-                    module._buffers[name] = buffer.clone()
+                    buffers_of(module)[name] = buffer.clone()
         self._on_gpus.clear()
 
     def _adopt(self, holders: Holders) -> None:
@@ -125,30 +131,3 @@ class Packer:
             for module, _ in holders:
                 if type(module) is torch.nn.Linear:
                     module.__class__ = Linear
-                if _decode_state not in module._state_dict_hooks.values():
-                    module._register_state_dict_hook(_decode_state)
-
-
-# The last state dict's key for each weight, and what it got, by which tied weights stay tied.
-_LAST_SAVED: "weakref.WeakKeyDictionary[Stored, tuple[str, weakref.ref[torch.Tensor]]]"
-_LAST_SAVED = weakref.WeakKeyDictionary()
-
-
-def _decode_state(module: Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
-    """Puts copies in host memory into a state dict, since the GPU may have no room for them."""
-    for name, weight in module._parameters.items():
-        key = prefix + name
-        # With `keep_vars`, the parameter itself is wanted.
-        if (
-            not isinstance(weight, CompressedWeight)
-            or weight.stored is None
-            or state.get(key, weight) is weight
-        ):
-            continue
-        last = _LAST_SAVED.get(weight.stored) if weight.is_whole else None
-        if last and (twin := last[1]()) is not None and state.get(last[0]) is twin:
-            state[key] = twin.detach()
-        else:
-            state[key] = weight.decoded().cpu()
-            if weight.is_whole:
-                _LAST_SAVED[weight.stored] = key, weakref.ref(state[key])

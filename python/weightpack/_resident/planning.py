@@ -1,30 +1,78 @@
 """Choosing which weights are decoded together, and where each group lives."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Literal, NamedTuple, TypeAlias
 
 from torch.nn import Module
 
+from .internals import parameters_of
 from .stored import Stored
+from .tiles import divide_up
 from .weight import CompressedWeight
 
 Group: TypeAlias = list[Stored]
-Home: TypeAlias = Literal["raw", "gpu", "host"]
+Home: TypeAlias = Literal["raw", "tiles", "rans", "host tiles", "host rans"]
+# What tiles would do for a group. "fused": they would make its products faster. "large": they would also
+# spare it a buffer of its own size. "sparse": they would let a step read only some of its rows or experts.
+# "dense": nothing.
+Kind: TypeAlias = Literal["dense", "fused", "large", "sparse"]
+Plan: TypeAlias = dict[Kind, Home]
+
+_ROOMY: Plan = {"dense": "raw", "fused": "tiles", "large": "tiles", "sparse": "raw"}
+_USUAL: Plan = {"dense": "rans", "fused": "tiles", "large": "tiles", "sparse": "tiles"}
+_SHORT: Plan = {"dense": "rans", "fused": "rans", "large": "tiles", "sparse": "tiles"}
+_NO_TILES: Plan = {"dense": "rans", "fused": "rans", "large": "rans", "sparse": "rans"}
+_SPARSE_ON_HOST: Plan = {"dense": "rans", "fused": "rans", "large": "tiles", "sparse": "host tiles"}
+_ON_HOST: Plan = {"dense": "host rans", "fused": "host rans", "large": "host rans", "sparse": "host tiles"}
 
 # Two buffers of this share cost 4% of the model.
-_SHARE, _LARGEST_GROUP = 48, 512 << 20
+_GROUP_SHARE = 48
+_MAX_GROUP = 512 << 20
 # What the driver rounds an allocation up to.
 _PAGE = 2 << 20
+# Tiled weights share allocations of up to this size, so that the rounding costs little.
+MAX_SLAB = 256 << 20
+
+
+def plans_for(mode: str, fused: bool, has_budget: bool) -> list[Plan]:
+    """The plans to choose from, the fastest first. Only a budget lets weights leave the home that the mode
+    names."""
+    roomy: Plan = {**_ROOMY, "sparse": "tiles"} if fused else _ROOMY
+    if mode == "host":
+        return [roomy, _USUAL, _SHORT, _SPARSE_ON_HOST, _ON_HOST] if has_budget else [_ON_HOST]
+    return [roomy, _USUAL, _SHORT, _NO_TILES] if has_budget else [_USUAL, _SHORT, _NO_TILES]
 
 
 def size_of(group: Group) -> int:
     return sum(stored.nbytes for stored in group)
 
 
-def usual_group_size(weights: Group) -> int:
-    """An embedding and a head can dwarf all other weights, so those two do not size the buffers."""
-    third_largest = sorted(stored.nbytes for stored in weights)[-3:][0]
-    return max(third_largest, min(size_of(weights) // _SHARE, _LARGEST_GROUP))
+def tiny_weights(weights: Group) -> Group:
+    """The smallest weights, such as routers, while they add up to a thousandth of all. Decoding them would
+    cost more time than their memory is worth. Weights of one size go together."""
+    room = size_of(weights) // 1024
+    tiny: Group = []
+    for _, equals in groupby(sorted(weights, key=lambda stored: stored.nbytes), lambda stored: stored.nbytes):
+        more = [*tiny, *equals]
+        if size_of(more) > room:
+            break
+        tiny = more
+    return tiny
+
+
+def usual_group_size(weights: Group, stacks: Group) -> int:
+    """An embedding and a head can dwarf all other weights, so those two do not size the buffers. Stacked
+    experts need no buffer and save less than other weights, so they count a quarter."""
+    stacked = set(stacks)
+    others = [stored for stored in weights if stored not in stacked]
+    third_largest = min(sorted(stored.nbytes for stored in others)[-3:], default=0)
+    return max(third_largest, min((size_of(others) + size_of(stacks) // 4) // _GROUP_SHARE, _MAX_GROUP))
+
+
+def usual_slice_len(weights: Group) -> int:
+    """The most bytes of a tiled weight to decode for one product."""
+    return max(8 << 20, min(size_of(weights) // 64, 256 << 20))
 
 
 def groups_of(model: Module, weights: Group, limit: int) -> list[Group]:
@@ -33,7 +81,7 @@ def groups_of(model: Module, weights: Group, limit: int) -> list[Group]:
 
     def parts(module: Module) -> list[Group]:
         found: list[Group] = []
-        for weight in module._parameters.values():
+        for weight in parameters_of(module).values():
             if isinstance(weight, CompressedWeight) and weight.stored and weight.stored in left:
                 left.remove(weight.stored)
                 found.append([weight.stored])
@@ -51,44 +99,65 @@ def groups_of(model: Module, weights: Group, limit: int) -> list[Group]:
 
 
 def _pages(size: int) -> int:
-    return -(-size // _PAGE) * _PAGE
+    return divide_up(size, _PAGE) * _PAGE
+
+
+class Cost(NamedTuple):
+    """A group's bytes in each form."""
+
+    kind: Kind
+    raw: int
+    rans: int
+    tiles: int = 0
+    # The most that is decoded at once when it is in tiles.
+    tiles_buffer: int = 0
 
 
 class Costs(NamedTuple):
-    """Each group's bytes when raw and when compressed, and the bytes of the rest of the model."""
-
-    raw: Sequence[int]
-    packed: Sequence[int]
+    groups: Sequence[Cost]
+    # The bytes of the model's other tensors.
     rest: int
+    # The largest group that is decoded into a ring. A larger one gets memory of its own for each use.
     limit: int
 
     def on_gpu(self, homes: Sequence[Home]) -> int:
         """The most that weights and buffers take at once."""
-        groups = list(zip(homes, map(_pages, self.raw), map(_pages, self.packed), strict=True))
-        in_ring = [group for group, size in zip(groups, self.raw, strict=True) if size <= self.limit]
-        alone = [group for group, size in zip(groups, self.raw, strict=True) if size > self.limit]
-        return (
-            self.rest
-            + sum({"raw": raw, "gpu": packed, "host": 0}[home] for home, raw, packed in groups)
-            + 2 * max((raw for home, raw, _ in in_ring if home != "raw"), default=0)
-            + 2 * max((packed for home, _, packed in in_ring if home == "host"), default=0)
-            + max((raw for home, raw, _ in alone if home != "raw"), default=0)
-        )
+        held = tiles = ring = staging = passing = 0
+        for cost, home in zip(self.groups, homes, strict=True):
+            if home == "raw":
+                held += _pages(cost.raw)
+            elif home in ("tiles", "host tiles"):
+                tiles += cost.tiles if home == "tiles" else 0
+                passing = max(passing, cost.tiles_buffer)
+            else:
+                held += _pages(cost.rans) if home == "rans" else 0
+                if cost.raw > self.limit:
+                    passing = max(passing, cost.raw)
+                else:
+                    ring = max(ring, cost.raw)
+                    staging = max(staging, cost.rans if home == "host rans" else 0)
+        slabs = tiles + divide_up(tiles, MAX_SLAB) * _PAGE
+        return self.rest + held + slabs + 2 * _pages(ring + staging) + _pages(passing)
 
-    def best_homes(self, budget: int, may_stream: bool) -> list[Home]:
-        """The fastest choice within the budget or, if there is none, the smallest."""
-        count = len(self.raw)
+    def homes_in(self, plan: Plan) -> list[Home]:
+        return [plan[cost.kind] for cost in self.groups]
+
+    def smallest(self, plans: Sequence[Plan]) -> list[Home]:
+        return min(map(self.homes_in, plans), key=self.on_gpu)
+
+    def best_homes(self, plans: Sequence[Plan], budget: int) -> list[Home]:
+        """The first plan that fits, with as many groups as fit taken from the plan before. If none fits, the
+        smallest."""
+        faster = self.homes_in(plans[0])
+        for homes in map(self.homes_in, plans):
+            if self.on_gpu(homes) <= budget:
+                break
+            faster = homes
+        else:
+            return self.smallest(plans)
         # In this order, the groups that stay are spread among those that stream, so the bus never idles.
-        order = sorted(range(count), key=lambda group: f"{group:032b}"[::-1])
-        homes: list[Home] = ["raw"] * count
-        if self.on_gpu(homes) <= budget:
-            return homes
-        better: Home = "raw"
-        homes = ["gpu"] * count
-        if may_stream and self.on_gpu(homes) > budget:
-            better, homes = "gpu", ["host"] * count
-        for group in order:
-            trial = [*homes[:group], better, *homes[group + 1 :]]
+        for group in sorted(range(len(homes)), key=lambda group: f"{group:032b}"[::-1]):
+            trial = [*homes[:group], faster[group], *homes[group + 1 :]]
             if self.on_gpu(trial) <= budget:
                 homes = trial
         return homes

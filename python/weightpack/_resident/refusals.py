@@ -2,8 +2,6 @@
 
 from typing import Any, NoReturn
 
-import torch
-
 from .._core.errors import misuse
 
 
@@ -13,26 +11,3 @@ def refuse(use: str) -> NoReturn:
 
 def refuse_memory(*_arguments: Any, **_options: Any) -> NoReturn:
     refuse("reached through its memory")
-
-
-class ClosedStorage:
-    """As much of a storage as compilers use: its identity and size. PyTorch's own would follow its null
-    pointer, so this is no subclass of that, and nothing that needs a storage takes it."""
-
-    def __init__(self, storage: torch.UntypedStorage, size: int) -> None:
-        self._size = size
-        self._cdata, self._weak_ref, self.device = storage._cdata, storage._weak_ref, storage.device
-
-    def nbytes(self) -> int:
-        return self._size
-
-    def _fix_weakref(self) -> None:
-        """PyTorch calls this on whatever it takes from a weak reference."""
-
-    size = __len__ = nbytes
-    __getitem__ = __setitem__ = __iter__ = __reduce_ex__ = refuse_memory
-
-    def __getattr__(self, name: str) -> Any:
-        if not callable(getattr(torch.UntypedStorage, name, None)):
-            raise AttributeError(name)
-        return refuse_memory

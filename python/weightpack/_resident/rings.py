@@ -9,22 +9,27 @@ from itertools import accumulate
 
 import torch
 
-from .._native import Bundle, Packed, Prefetcher
-from .stored import Stored, current_stream
+from .._native import Packed, Prefetcher, ResidentGroup
+from .internals import current_stream
+from .memory import allocate
+from .stored import Stored
+from .tiles import divide_up
 
 # As in PyTorch's own allocations. Libraries choose kernels by alignment, and so round differently with less.
 _ALIGNMENT = 512
 
 
 def offsets(group: Sequence[Stored]) -> list[int]:
-    """Where each weight starts in a buffer, and then the length that the buffer needs."""
-    return list(accumulate((-(-stored.nbytes // _ALIGNMENT) * _ALIGNMENT for stored in group), initial=0))
+    """Where each weight starts in a CPU's buffer, and then the length that the buffer needs."""
+    return list(
+        accumulate((divide_up(stored.nbytes, _ALIGNMENT) * _ALIGNMENT for stored in group), initial=0)
+    )
 
 
 class Ring:
-    def __init__(self, count: int, size: int, device: torch.device) -> None:
+    def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.buffers = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(count)]
+        self.buffers: list[torch.Tensor] = []
 
     def enter(self, group: int) -> int | None:
         """The number of the buffer that now holds the group, or `None` if buffers cannot be used."""
@@ -32,10 +37,12 @@ class Ring:
 
 
 class CpuRing(Ring):
-    def __init__(self, groups: Sequence[Sequence[Stored]], packed: Sequence[Sequence[Packed]]) -> None:
-        super().__init__(1, max(offsets(group)[-1] for group in groups), torch.device("cpu"))
+    def __init__(self, groups: Sequence[Sequence[Stored]]) -> None:
+        super().__init__()
+        size = max(offsets(group)[-1] for group in groups)
+        self.buffers.append(torch.empty(size, dtype=torch.uint8, device="cpu"))
         start = self.buffers[0].data_ptr()
-        self._packed = packed
+        self._packed = [[stored.packed for stored in group] for group in groups]
         self._regions = [
             [(start + at, stored.nbytes, None) for stored, at in zip(group, offsets(group), strict=False)]
             for group in groups
@@ -53,12 +60,15 @@ class CpuRing(Ring):
 class GpuRing(Ring):
     """While one group is in use, it decodes the one that followed that group last time."""
 
-    def __init__(self, bundles: Sequence[Bundle], size: int, device: torch.device) -> None:
-        super().__init__(2, size, device)
-        first, second = ((buffer.data_ptr(), size) for buffer in self.buffers)
-        self._prefetcher = Prefetcher(device.index, bundles, (first, second), self.buffers)
+    def __init__(self, groups: Sequence[ResidentGroup], device: torch.device) -> None:
+        super().__init__()
+
+        def add_buffer(size: int) -> torch.Tensor:
+            self.buffers.append(allocate(device, size))
+            return self.buffers[-1]
+
+        self._prefetcher = Prefetcher(groups, add_buffer)
         self._device = device
-        self._next = [(group + 1) % len(bundles) for group in range(len(bundles))]
         self._stream = torch.cuda.current_stream(device)
         self._handle = self._stream.cuda_stream
         self._group: int | None = None
@@ -72,10 +82,8 @@ class GpuRing(Ring):
         if handle != self._handle:
             self._change_stream()
         if group != self._group:
-            if self._group is not None:
-                self._next[self._group] = group
             self._group = None
-            self._lane = self._prefetcher.acquire(group, self._next[group], handle)
+            self._lane = self._prefetcher.acquire(group, handle)
             self._group = group
         return self._lane
 
@@ -84,4 +92,5 @@ class GpuRing(Ring):
         stream.wait_stream(self._stream)
         for buffer in self.buffers:
             buffer.record_stream(stream)
-        self._stream, self._handle = stream, stream.cuda_stream
+        self._stream = stream
+        self._handle = stream.cuda_stream

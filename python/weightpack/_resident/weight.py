@@ -4,57 +4,62 @@ A view of one is another such tensor, and so is what autograd saves. Nothing tha
 into a shared buffer, so no one can see a stale or wrong layer there.
 """
 
-import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch._C import DispatchKey, _len_torch_dispatch_stack
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.compiler import is_compiling
 
-from .refusals import ClosedStorage, refuse, refuse_memory
-from .stored import Stored, decode
+from . import internals, operators
+from .internals import ClosedStorage, count_dispatch_modes, map_arguments, traits_of
+from .refusals import refuse, refuse_memory
+from .shortcuts import SHORTCUTS, TiledView, index_shortcut
+from .stored import Stored
+from .tiles import Tiles, Tiling, divide_up
 
 
-class _Layout(NamedTuple):
-    """What a view needs to know besides its shape and strides."""
+class _Window(NamedTuple):
+    """What a view needs to know besides its shape and strides. Compiled code is guarded by it."""
 
     stored_bytes: int
     dtype: torch.dtype
     offset: int
+    tiling: Tiling | None
 
 
 _SHARED = "made the memory of another tensor"
+# What an instance has in its `__dict__` for its own use.
+OWN_ATTRIBUTES = ("stored", "handle", "_window", "is_whole", internals.PARAMETER_MARK)
 
 
 class CompressedWeight(torch.Tensor):
     # It is `None` while a compiler traces.
     stored: Stored | None
-    ticket: torch.Tensor
-    _layout: _Layout
+    handle: torch.Tensor
+    _window: _Window
     # Whether it is all of the stored weight, as that was.
     is_whole: bool
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @staticmethod
     def __new__(
-        cls: Any, ticket: torch.Tensor, layout: _Layout, shape: Any, stride: Any
+        cls: Any, handle: torch.Tensor, window: _Window, shape: Any, stride: Any
     ) -> "CompressedWeight":
-        stored = Stored.of(ticket)
+        stored = Stored.of(handle)
         # Its storage has a null pointer. An empty one has nothing to read there.
         size = None if stored is None else 0
-        weight: CompressedWeight = torch.Tensor._make_wrapper_subclass(
-            cls, shape, stride, layout.offset, dtype=layout.dtype, device=ticket.device, storage_size=size
+        weight: CompressedWeight = internals.make_wrapper_subclass(
+            cls, shape, stride, window.offset, dtype=window.dtype, device=handle.device, storage_size=size
         )
-        weight.stored, weight.ticket, weight._layout = stored, ticket, layout
-        found = (layout.dtype, layout.offset, tuple(shape), tuple(stride))
+        weight.stored = stored
+        weight.handle = handle
+        weight._window = window
+        found = (window.dtype, window.offset, tuple(shape), tuple(stride))
         weight.is_whole = stored is not None and found == (stored.dtype, 0, stored.shape, stored.stride)
         if stored is not None:
             # An extension's kernel would otherwise be handed a null pointer.
-            torch._C._set_throw_on_mutable_data_ptr(weight)
+            internals.make_data_ptr_raise(weight)
         return weight
 
     def __init__(self, *arguments: Any) -> None:
@@ -62,19 +67,25 @@ class CompressedWeight(torch.Tensor):
 
     @classmethod
     def of(cls, stored: Stored) -> "CompressedWeight":
+        internals.watch_data_assignments(_refuse_to_be_data)
         with torch.inference_mode(False):
-            return cls(stored.ticket, _Layout(stored.nbytes, stored.dtype, 0), stored.shape, stored.stride)
+            window = _Window(stored.nbytes, stored.dtype, offset=0, tiling=None)
+            return cls(stored.handle, window, stored.shape, stored.stride)
+
+    def use_tiles(self, tiling: Tiling) -> None:
+        """Says that the stored weight is now in tiles."""
+        self._window = self._window._replace(tiling=tiling)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["ticket"], tuple(self._layout)
+        return ["handle"], tuple(self._window)
 
     @staticmethod
-    def __tensor_unflatten__(inner: Any, layout: Any, shape: Any, stride: Any) -> "CompressedWeight":
-        return CompressedWeight(inner["ticket"], _Layout(*layout), shape, stride)
+    def __tensor_unflatten__(inner: Any, window: Any, shape: Any, stride: Any) -> "CompressedWeight":
+        return CompressedWeight(inner["handle"], _Window(*window), shape, stride)
 
     def _stable_hash_for_caching(self) -> str:
-        """Compiled code suits any weight of this form, since the ticket is one of its inputs."""
-        return repr((self._layout, self.shape, self.stride(), self.device, self.requires_grad))
+        """Compiled code suits any weight of this form, since the handle is one of its inputs."""
+        return repr((self._window, self.shape, self.stride(), self.device, self.requires_grad))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"CompressedWeight(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -85,7 +96,7 @@ class CompressedWeight(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if not (isinstance(value, CompressedWeight) and value._identity() == self._identity()):
+        if not self._is_same_view(value):
             refuse("replaced, moved or cast")
 
     data_ptr = const_data_ptr = _typed_storage = numpy = __dlpack__ = refuse_memory
@@ -97,7 +108,16 @@ class CompressedWeight(torch.Tensor):
 
     def untyped_storage(self) -> Any:
         storage = super().untyped_storage()
-        return storage if self.stored is None else ClosedStorage(storage, self._layout.stored_bytes)
+        return storage if self.stored is None else ClosedStorage(storage, self._window.stored_bytes)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        """Experts are indexed in every layer of every step, so this goes round PyTorch's dispatch where it
+        can."""
+        if not is_compiling() and type(index) is torch.Tensor and not internals.is_recording():
+            view = self._tiled_view(types=())
+            if view is not None and (found := index_shortcut(view, self, [index])) is not None:
+                return found
+        return super().__getitem__(index)
 
     def is_shared(self) -> bool:
         return False
@@ -116,90 +136,138 @@ class CompressedWeight(torch.Tensor):
             # A compiler is making a key for its cache.
             return str, (self._stable_hash_for_caching(),)
         plain = self.decoded()
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return (torch.nn.Parameter(plain, self.requires_grad) if is_parameter else plain).__reduce_ex__(
-            protocol
-        )
+        if isinstance(self, torch.nn.Parameter):
+            plain = torch.nn.Parameter(plain, self.requires_grad)
+        return plain.__reduce_ex__(protocol)
 
     def decoded(self) -> torch.Tensor:
         """An ordinary tensor with the same values and strides."""
-        if self.stored is None or _len_torch_dispatch_stack():
-            return self._within(decode(self.ticket, self._layout.stored_bytes // self.itemsize, self.dtype))
+        if self.stored is None or count_dispatch_modes():
+            count = self._window.stored_bytes // self.itemsize
+            return self._within(operators.decode(self.handle, count, self.dtype))
+        source = self.stored.source
+        if isinstance(source, Tiles) and len(source.tiling.shape) == 3 and self.numel() and not self.is_whole:
+            # A view of one expert needs only that one.
+            matrix_bytes = self.stored.nbytes // source.tiling.shape[0]
+            first = self._window.offset * self.itemsize // matrix_bytes
+            values = source.decode_matrices(first, divide_up(_end_of(self), matrix_bytes))
+            return self._within(values.view(self.dtype), skipped=first * matrix_bytes // self.itemsize)
         return self._within(self.stored.decode(self.dtype))
 
-    def _identity(self) -> tuple[Any, ...]:
-        return self.stored, self._layout, self.shape, self.stride()
+    def _is_same_view(self, other: object) -> bool:
+        return (
+            isinstance(other, CompressedWeight)
+            and other.handle is self.handle
+            and (other.dtype, other._window.offset) == (self.dtype, self._window.offset)
+            and (other.shape, other.stride()) == (self.shape, self.stride())
+        )
 
-    def _within(self, values: torch.Tensor) -> torch.Tensor:
-        return values.as_strided(self.shape, self.stride(), values.storage_offset() + self._layout.offset)
+    def _within(self, values: torch.Tensor, skipped: int = 0) -> torch.Tensor:
+        """The same view of a vector of the stored values, of which the first few may have been skipped."""
+        offset = values.storage_offset() + self._window.offset - skipped
+        return values.as_strided(self.shape, self.stride(), offset)
 
     def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """A tensor with no memory shows what the view's shape would be."""
-
         def wrap(view: torch.Tensor) -> CompressedWeight:
-            if view.is_neg() or view.is_conj() or _end_of(view) > self._layout.stored_bytes:
+            if view.is_neg() or view.is_conj() or _end_of(view) > self._window.stored_bytes:
                 refuse(f"viewed through {func}")
-            layout = _Layout(self._layout.stored_bytes, view.dtype, int(view.storage_offset()))
-            return CompressedWeight(self.ticket, layout, view.shape, view.stride())
+            window = self._window._replace(dtype=view.dtype, offset=int(view.storage_offset()))
+            return CompressedWeight(self.handle, window, view.shape, view.stride())
 
-        with _disable_current_modes() if _len_torch_dispatch_stack() else nullcontext():
-            empty = torch.empty(self._layout.stored_bytes // self.itemsize, dtype=self.dtype, device="meta")
+        # A tensor with no memory shows what the view's shape would be.
+        with internals.without_dispatch_modes():
+            empty = torch.empty(self._window.stored_bytes // self.itemsize, dtype=self.dtype, device="meta")
             views = func(self._within(empty), *args, **kwargs)
         with torch.inference_mode(self.is_inference()):
-            return _each(torch.Tensor, wrap, views)
+            return map_arguments(torch.Tensor, wrap, views)
+
+    def _transposed(self) -> "CompressedWeight":
+        """The view that comes before most products, at a fraction of the cost of `_view`."""
+        shape, stride = list(self.shape), list(self.stride())
+        shape[-2:], stride[-2:] = shape[:-3:-1], stride[:-3:-1]
+        if torch.is_inference_mode_enabled() == self.is_inference():
+            return CompressedWeight(self.handle, self._window, shape, stride)
+        with torch.inference_mode(self.is_inference()):
+            return CompressedWeight(self.handle, self._window, shape, stride)
+
+    def _tiled_view(self, types: Any) -> TiledView | None:
+        window = self._window
+        if window.tiling is None or window.offset or window.dtype is not torch.bfloat16:
+            return None
+        if self.stored is None:
+            return TiledView(
+                self, self.handle, window.tiling, operators.TracedTiles(self.handle, window.tiling.shape)
+            )
+        # A tracer, or another kind of tensor, would not see the kernels.
+        if len(types) > 1 or count_dispatch_modes():
+            return None
+        assert isinstance(self.stored.source, Tiles)
+        return TiledView(self, self.handle, window.tiling, self.stored.source)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        is_composite, written = _traits(func)
-        for position, name in written:
-            if any(_is_weight(leaf) for leaf in tree_leaves(args[position:][:1] or kwargs.get(name))):
-                refuse(f"written to, as by {func}")
+        name, is_composite, written = traits_of(func)
+        if (shortcut := SHORTCUTS.get(name)) is not None:
+            weights = [arg for arg in args if type(arg) is CompressedWeight]
+            view = weights[0]._tiled_view(types) if len(weights) == 1 else None
+            if view is not None and (result := shortcut(view, *args, **kwargs)) is not None:
+                return result
+        elif _swaps_last_axes(name, args):
+            return args[0]._transposed()
+        elif name == "aten::copy_" and _is_weight(args[0]) and args[0]._is_same_view(args[1]):
+            return args[0]
+
+        if written and any(map(_is_weight, internals.written_arguments(func, args, kwargs))):
+            refuse(f"written to, as by {func}")
         if func.overloadpacket is torch.ops.aten.set_:
             refuse(_SHARED)
         if func.namespace == "c10d":
             # These do not declare what they write, and may use it after they return.
             refuse("sent between processes")
         if is_composite:
-            # Only inference mode sends these here whole. Their parts must see views as they would have.
-            with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, func.is_view):
-                return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            # Only inference mode sends these here whole.
+            return internals.decompose(func, args, kwargs)
         if func.is_view and _is_weight(args[0]):
             return args[0]._view(func, args[1:], kwargs)
-
-        def run(values_of: Callable[[CompressedWeight], torch.Tensor]) -> Any:
-            named = {name: _each(CompressedWeight, values_of, value) for name, value in kwargs.items()}
-            return func(*_each(CompressedWeight, values_of, args), **named)
-
-        first = next((arg.stored for arg in args if _is_weight(arg)), None)
-        # A tracer, or another kind of tensor, might keep what it is given.
-        if first is None or first.ring is None or len(types) > 1 or _len_torch_dispatch_stack():
-            return run(cls.decoded)
-        with first.ring.lock:
-            lane: int | None = first.ring.enter(first.group)
-            if lane is None:
-                return run(cls.decoded)
-            buffer = first.ring.buffers[lane]
-
-            def borrow(weight: CompressedWeight) -> torch.Tensor:
-                stored = weight.stored
-                if stored is None or stored.ring is not first.ring or stored.group != first.group:
-                    return weight.decoded()
-                if weight.is_whole:
-                    return stored.views[lane][0]
-                return weight._within(stored.bytes_in[lane].view(weight.dtype))
-
-            def own(result: torch.Tensor) -> torch.Tensor:
-                return result.clone() if torch._C._is_alias_of(result, buffer) else result  # type: ignore[attr-defined]
-
-            return _each(torch.Tensor, own, run(borrow))
+        return _run_on_values(func, types, args, kwargs)
 
 
-def _each(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
-    """Changes the tensors among an operation's arguments or results, several times faster than `tree_map`."""
-    if type(value) in (tuple, list):
-        return type(value)([_each(kind, change, item) for item in value])
-    return change(value) if isinstance(value, kind) else value
+def _run_on_values(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Runs an operator on the weights' values, which it takes from a ring's buffer where it can."""
+
+    def run(values_of: Callable[[CompressedWeight], torch.Tensor]) -> Any:
+        named = {name: map_arguments(CompressedWeight, values_of, value) for name, value in kwargs.items()}
+        return func(*map_arguments(CompressedWeight, values_of, args), **named)
+
+    first = next((arg.stored for arg in args if _is_weight(arg)), None)
+    # A tracer, or another kind of tensor, might keep what it is given.
+    if first is None or first.ring is None or len(types) > 1 or count_dispatch_modes():
+        return run(CompressedWeight.decoded)
+    with first.ring.lock:
+        lane: int | None = first.ring.enter(first.group)
+        if lane is None:
+            return run(CompressedWeight.decoded)
+        buffer = first.ring.buffers[lane]
+
+        def borrow(weight: CompressedWeight) -> torch.Tensor:
+            stored = weight.stored
+            if stored is None or stored.ring is not first.ring or stored.group != first.group:
+                return weight.decoded()
+            if weight.is_whole:
+                return stored.views[lane][0]
+            return weight._within(stored.bytes_in[lane].view(weight.dtype))
+
+        def own(result: torch.Tensor) -> torch.Tensor:
+            return result.clone() if internals.is_alias_of(result, buffer) else result
+
+        return map_arguments(torch.Tensor, own, run(borrow))
+
+
+def _swaps_last_axes(operator: str, args: Any) -> bool:
+    if operator == "aten::t":
+        return bool(args[0].ndim == 2)
+    return operator == "aten::transpose.int" and args[0].ndim >= 2 and {args[1], args[2]} == {-1, -2}
 
 
 def _end_of(view: torch.Tensor) -> int:
@@ -212,27 +280,7 @@ def _is_weight(value: object) -> bool:
     return type(value) is CompressedWeight
 
 
-def _can_take_data(tensor: torch.Tensor, data: torch.Tensor) -> Any:
-    """PyTorch asks this for `tensor.data = data`, which would leave a plain tensor with a null pointer."""
+def _refuse_to_be_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """`tensor.data = data` would leave a plain tensor with a null pointer, and its next use would crash."""
     if _is_weight(data) and not _is_weight(tensor):
         refuse(_SHARED)
-    usual = torch.ops.aten._has_compatible_shallow_copy_type.default
-    return usual._op_dk(DispatchKey.CompositeImplicitAutograd, tensor, data)
-
-
-# The question never reaches `__torch_dispatch__`. Ordinary tensors lack this key, and so do not come here.
-_LIBRARY = torch.library.Library("aten", "IMPL")
-_LIBRARY.impl("_has_compatible_shallow_copy_type", _can_take_data, "PythonTLSSnapshot")
-
-
-@functools.cache
-def _traits(func: Any) -> tuple[bool, list[tuple[int, str]]]:
-    """Whether the operation is made of others, and the position and name of each argument that it writes."""
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
-    is_composite = (
-        torch._C._dispatch_has_kernel(func.name())
-        and has(DispatchKey.CompositeImplicitAutograd)
-        and not (has(DispatchKey.CPU) or has(DispatchKey.CUDA))
-    )
-    arguments = enumerate(func._schema.arguments)
-    return is_composite, [(n, arg.name) for n, arg in arguments if arg.alias_info and arg.alias_info.is_write]

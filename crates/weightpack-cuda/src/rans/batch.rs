@@ -2,8 +2,7 @@
 
 use weightpack_rans::Chunk;
 
-use super::Launch;
-use super::plan::{Check, Plan};
+use super::plan::{Check, Launch, Plan};
 use crate::{DeviceSlice, Gpu, Result};
 
 /// Chunks in one input buffer, and the device memory that their bytes belong in. Targets may have any

@@ -1,30 +1,17 @@
 //! The tensor codec on the GPU.
 //!
 //! The host parses chunks and lists in a [`Batch`] where their bytes belong. One launch then decodes the whole
-//! batch, either through a [`Slot`], for data on its way in, or as a [`Resident`], for data that stays. An
-//! [`Encoder`] goes the other way.
-//!
-//! A [`Bundle`] holds whole tensors and decodes them to any address, and a [`Prefetcher`] does that ahead of use.
+//! batch, usually through a [`Slot`]. An [`Encoder`] goes the other way.
 #![allow(unsafe_code)]
 
 mod batch;
-mod bundle;
 mod encoder;
-mod image;
-mod multiply;
 mod plan;
-mod prefetch;
-
-use std::sync::{Arc, OnceLock};
 
 pub use batch::Batch;
-pub use bundle::Bundle;
 pub use encoder::{EncodeSlot, Encoder, Payload, SourceChecksum};
-pub use image::{Form, Piece, Run};
-pub use multiply::{Multiplier, Product};
-pub use prefetch::Prefetcher;
+pub(crate) use plan::{Launch, Plan, Task};
 
-use crate::filter::Filters;
 use crate::module::{Grid, Kernel, Module};
 use crate::{DeviceBuffer, Gpu, PinnedBuffer, Result, Stream};
 
@@ -38,35 +25,13 @@ const HASHERS: u32 = 512;
 pub struct Decoder {
     kernel: Kernel,
     check: Kernel,
-    /// Loaded for the first bundle that needs them.
-    filters: Arc<OnceLock<Result<Filters>>>,
-}
-
-/// What a launch needs to know of a batch whose input and plan are on the device.
-#[derive(Debug)]
-struct Launch {
-    input: u64,
-    tables: u64,
-    tasks: u64,
-    count: u32,
-    failed: u64,
-    /// Added to each task's address.
-    origin: u64,
 }
 
 impl Decoder {
     /// Loads the kernel.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let module = Module::load(gpu, include_str!("../../kernels/ptx/rans_decode.ptx"))?;
-        Ok(Self {
-            kernel: module.kernel(c"rans_decode")?,
-            check: module.kernel(c"rans_check")?,
-            filters: Arc::default(),
-        })
-    }
-
-    fn filters(&self) -> Result<Filters> {
-        self.filters.get_or_init(|| Filters::new(self.gpu())).clone()
+        Ok(Self { kernel: module.kernel(c"rans_decode")?, check: module.kernel(c"rans_check")? })
     }
 
     /// The GPU that it runs on.
@@ -86,25 +51,29 @@ impl Decoder {
         Ok(Slot { decoder: self.clone(), host, device, long_plan: None, chunks: 0 })
     }
 
-    /// Copies a batch and its input to the device, to be decoded any number of times.
+    /// Decodes a batch whose input is in ordinary memory, waits, and returns the numbers of the chunks that proved
+    /// damaged. Unlike a slot's, the device's copy ends where the input does, so a sanitizer sees any read past it.
     ///
     /// # Panics
     ///
     /// If the batch refers to more input than there is, or has checks.
-    pub fn upload<'a>(&self, input: &[u8], batch: Batch<'a>) -> Result<Resident<'a>> {
-        self.gpu().expect_same(batch.gpu)?;
+    pub fn decode_once(&self, input: &[u8], batch: &Batch<'_>) -> Result<Vec<usize>> {
+        let gpu = self.gpu();
+        gpu.expect_same(batch.gpu)?;
         assert!(batch.checks.is_empty(), "only a slot takes checksums");
-        let input = self.gpu().upload(&input[..batch.plan.input_len])?;
-        let plan = self.gpu().upload(&batch.plan.bytes().concat())?;
-        let failed = self.gpu().upload(&vec![0; batch.plan.chunks])?;
+        let input = gpu.upload(&input[..batch.plan.input_len])?;
+        let plan = gpu.upload(&batch.plan.bytes().concat())?;
+        let failed = gpu.upload(&vec![0; batch.plan.chunks])?;
         let launch = batch.launch(input.address(), plan.address(), failed.address());
-        Ok(Resident { decoder: self.clone(), launch, failed, _data: [input, plan], _targets: batch.gpu })
+        // SAFETY: all three live until the flags have been read, which waits for the kernel.
+        unsafe { self.launch(&gpu.default_stream(), &launch) }?;
+        Ok(failures(&failed.to_vec()?))
     }
 
     /// # Safety
     ///
     /// The addresses must hold a batch's input, its plan and a byte for each chunk, until the kernel ends.
-    unsafe fn launch(&self, stream: &Stream, launch: &Launch) -> Result<()> {
+    pub(crate) unsafe fn launch(&self, stream: &Stream, launch: &Launch) -> Result<()> {
         let Launch { input, tables, tasks, count, failed, origin } = *launch;
         let arguments = [input, tables, tasks, count.into(), failed, origin];
         let grid = Grid { blocks: count.div_ceil(WARPS), threads: 32 * WARPS, shared: 0 };
@@ -210,29 +179,5 @@ impl Slot {
             self.decoder.launch(self.stream(), &batch.launch(input, plan_address, flags + 1))?;
             self.decoder.check.launch(self.stream(), checking, [input, checks, flags])
         }
-    }
-}
-
-/// A batch that stays on the device, compressed.
-#[derive(Debug)]
-pub struct Resident<'a> {
-    decoder: Decoder,
-    launch: Launch,
-    failed: DeviceBuffer,
-    _data: [DeviceBuffer; 2],
-    /// Keeps the batch's targets borrowed.
-    _targets: &'a Gpu,
-}
-
-impl Resident<'_> {
-    /// Queues the decoding.
-    pub fn decode(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: `self` owns all three, and freeing them waits for the kernel.
-        unsafe { self.decoder.launch(stream, &self.launch) }
-    }
-
-    /// The numbers of the chunks that have proved damaged in the decodings finished so far.
-    pub fn failures(&self) -> Result<Vec<usize>> {
-        Ok(failures(&self.failed.to_vec()?))
     }
 }

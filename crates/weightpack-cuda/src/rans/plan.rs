@@ -15,7 +15,7 @@ const PLAIN_RUN: usize = 16 << 10;
 /// One warp's work. Offsets count from the start of the batch's input.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub(super) struct Task {
+pub(crate) struct Task {
     /// Where byte `start` goes, counted from the launch's origin.
     out: u64,
     /// The stored bytes, the constant, or the block's states and raw rows.
@@ -62,24 +62,26 @@ struct Target {
     address: u64,
 }
 
-impl Task {
-    /// Whether the kernel's loop for 16-bit floats takes it, and it is a whole block that goes to `place`.
-    pub(super) fn is_float_block(&self, place: Range<usize>) -> bool {
-        let form = (self.kind, self.stride, self.width, self.sign, self.wide, self.low, self.flip);
-        form == (CODED, 1, 2, 1, 0, 0, 0)
-            && matches!(self.shift, 6 | 7)
-            && (self.out, self.start, self.end as usize) == (place.start as u64, 0, place.len())
-            && usize::from(self.groups) * 2 * GROUP == place.len()
-    }
+/// What a launch needs to know of a plan that is on the device, with its input.
+#[derive(Debug)]
+pub(crate) struct Launch {
+    pub(crate) input: u64,
+    pub(crate) tables: u64,
+    pub(crate) tasks: u64,
+    pub(crate) count: u32,
+    /// A byte for each chunk, which the kernel sets if the chunk is damaged.
+    pub(crate) failed: u64,
+    /// Added to each task's address.
+    pub(crate) origin: u64,
 }
 
 /// The kernel's work for one input buffer. It checks no address.
 #[derive(Debug, Default)]
-pub(super) struct Plan {
+pub(crate) struct Plan {
     tables: Vec<[u32; 2]>,
-    pub(super) tasks: Vec<Task>,
+    pub(crate) tasks: Vec<Task>,
     pub(super) input_len: usize,
-    pub(super) chunks: usize,
+    pub(crate) chunks: usize,
 }
 
 impl Plan {
@@ -89,14 +91,14 @@ impl Plan {
         (self.input_len, self.chunks) = (0, 0);
     }
 
-    pub(super) fn add_copy(&mut self, offset: usize, address: u64, len: usize) {
+    pub(crate) fn add_copy(&mut self, offset: usize, address: u64, len: usize) {
         self.claim_input(offset, len);
         let task = Task { kind: COPY, source: offset as u32, stride: 1, ..Task::default() };
         self.add_runs(task, &Target { range: 0..len, address });
     }
 
     /// Each target is a position in the decoded chunk, an address and a length.
-    pub(super) fn add_chunk(
+    pub(crate) fn add_chunk(
         &mut self,
         chunk: &Chunk<'_>,
         offset: usize,
@@ -206,7 +208,7 @@ impl Plan {
     }
 
     /// The tables, then the tasks.
-    pub(super) fn bytes(&self) -> [&[u8]; 2] {
+    pub(crate) fn bytes(&self) -> [&[u8]; 2] {
         [bytemuck::cast_slice(&self.tables), bytemuck::cast_slice(&self.tasks)]
     }
 }

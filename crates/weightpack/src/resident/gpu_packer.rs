@@ -2,7 +2,8 @@
 
 use std::sync::Mutex;
 
-use weightpack_cuda::rans::{Encoder, Run};
+use weightpack_cuda::bundle::ChunkRun;
+use weightpack_cuda::rans::Encoder;
 use weightpack_cuda::{DeviceSlice, Gpu, Stream};
 
 use super::packed::{self, CHUNK_LEN, Packed, RUN_LEN};
@@ -10,7 +11,7 @@ use crate::pack::{ChunkEncoder, GpuEncoder};
 use crate::workers::lock;
 use crate::{Isa, Options, Result};
 
-const MOST_THREADS: usize = 16;
+const MAX_THREADS: usize = 16;
 
 /// Compresses on one GPU, so that only payloads cross the bus. Until it is dropped it keeps up to 32 MiB of pinned
 /// memory and 96 MiB on the device.
@@ -33,7 +34,7 @@ impl GpuPacker {
     }
 
     /// Compresses values of `width` bytes each, once the work queued on `stream` has finished. The CPU takes the
-    /// chunks that the kernel declines.
+    /// chunks that the kernel declines. The result is a vector, as from [`Packed::from_bytes`].
     pub fn pack(
         &self,
         source: DeviceSlice<'_>,
@@ -41,10 +42,10 @@ impl GpuPacker {
         stream: &Stream,
         options: &Options,
     ) -> Result<Packed> {
-        packed::check_width(source.len(), width)?;
+        let dtype = packed::unsigned_dtype(source.len(), width)?;
         stream.synchronize()?;
-        let threads = packed::threads(options, source.len()).min(MOST_THREADS);
-        Packed::build(parts(source, RUN_LEN), threads, |part| {
+        let threads = packed::threads(options, source.len()).min(MAX_THREADS);
+        Packed::build(dtype, parts(source, RUN_LEN), threads, |part| {
             let idle = lock(&self.idle).pop();
             let mut worker = idle.map_or_else(|| self.worker(), Ok)?;
             let run = self.encoder.gpu().enter(|| worker.encode(part, width, options.isa))??;
@@ -65,10 +66,10 @@ fn parts(whole: DeviceSlice<'_>, len: usize) -> impl Iterator<Item = DeviceSlice
 }
 
 impl Worker {
-    fn encode(&mut self, source: DeviceSlice<'_>, width: usize, isa: Isa) -> Result<Run> {
+    fn encode(&mut self, source: DeviceSlice<'_>, width: usize, isa: Isa) -> Result<ChunkRun> {
         let chunks: Vec<_> = parts(source, CHUNK_LEN).map(|chunk| (chunk, width)).collect();
         let mut encoder = ChunkEncoder::tensor_codec_only(isa);
-        let mut run = Run::default();
+        let mut run = ChunkRun::default();
         run.bytes.reserve_exact(source.len());
         for ((chunk, _), result) in chunks.iter().zip(self.gpu.encode(&chunks)?) {
             let decoded = &mut self.decoded[..chunk.len()];

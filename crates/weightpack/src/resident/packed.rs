@@ -2,13 +2,13 @@
 
 use std::sync::Mutex;
 
-use weightpack_cuda::rans::{Bundle, Form, Piece, Run};
+use weightpack_cuda::bundle::{Bundle, ChunkRef, ChunkRun, Form};
 use weightpack_rans::layout::ALIGNMENT;
 
 use crate::archive::ChunkCodec;
 use crate::pack::ChunkEncoder;
 use crate::workers::{self, lock};
-use crate::{Error, ErrorKind, Isa, Options, Result};
+use crate::{Dtype, Error, ErrorKind, Isa, Options, Result};
 
 pub(super) const CHUNK_LEN: usize = 256 << 10;
 /// What a thread takes at a time.
@@ -17,15 +17,18 @@ pub(super) const RUN_LEN: usize = 8 * CHUNK_LEN;
 /// A tensor's bytes in the tensor codec. Each chunk has been decoded once, so none is damaged.
 #[derive(Clone, Debug)]
 pub struct Packed {
-    runs: Vec<Run>,
+    dtype: Dtype,
+    shape: Vec<u64>,
+    runs: Vec<ChunkRun>,
 }
 
 impl Packed {
-    /// Compresses values of `width` bytes each.
+    /// Compresses values of `width` bytes each, as a vector of unsigned integers. [`with_shape`](Self::with_shape) can
+    /// then say what they are.
     pub fn from_bytes(bytes: &[u8], width: usize, options: &Options) -> Result<Self> {
-        check_width(bytes.len(), width)?;
-        Self::build(bytes.chunks(RUN_LEN), threads(options, bytes.len()), |data| {
-            let mut run = Run::default();
+        let dtype = unsigned_dtype(bytes.len(), width)?;
+        Self::build(dtype, bytes.chunks(RUN_LEN), threads(options, bytes.len()), |data| {
+            let mut run = ChunkRun::default();
             let mut encoder = ChunkEncoder::tensor_codec_only(options.isa);
             run.bytes.reserve_exact(data.len());
             for chunk in data.chunks(CHUNK_LEN) {
@@ -39,19 +42,20 @@ impl Packed {
     /// Holds bytes as they are, to show what compression gains.
     #[doc(hidden)]
     pub fn uncoded(bytes: &[u8], options: &Options) -> Result<Self> {
-        Self::build(bytes.chunks(RUN_LEN), threads(options, bytes.len()), |data| {
-            Ok(Run {
+        Self::build(Dtype::U8, bytes.chunks(RUN_LEN), threads(options, bytes.len()), |data| {
+            Ok(ChunkRun {
                 bytes: data.to_vec(),
-                pieces: vec![Piece { form: Form::Raw, payload: 0..data.len(), len: data.len() }],
+                chunks: vec![ChunkRef { form: Form::Raw, payload: 0..data.len(), len: data.len() }],
             })
         })
     }
 
     /// Makes a run of each job, on several threads.
     pub(super) fn build<Job>(
+        dtype: Dtype,
         jobs: impl Iterator<Item = Job> + Send,
         threads: usize,
-        make: impl Fn(Job) -> Result<Run> + Sync,
+        make: impl Fn(Job) -> Result<ChunkRun> + Sync,
     ) -> Result<Self> {
         let made = Mutex::new(Vec::new());
         workers::run(threads, jobs.enumerate(), |jobs| {
@@ -64,17 +68,47 @@ impl Packed {
         })?;
         let mut runs = std::mem::take(&mut *lock(&made));
         runs.sort_by_key(|&(number, _)| number);
-        Ok(Self { runs: runs.into_iter().map(|(_, run)| run).collect() })
+        Ok(Self::from_runs(dtype, runs.into_iter().map(|(_, run)| run).collect()))
     }
 
-    pub(super) fn from_runs(mut runs: Vec<Run>) -> Self {
+    /// A vector of `dtype`, which has whole bytes.
+    pub(super) fn from_runs(dtype: Dtype, mut runs: Vec<ChunkRun>) -> Self {
         runs.iter_mut().for_each(|run| run.bytes.shrink_to_fit());
-        Self { runs }
+        let len: usize = runs.iter().flat_map(|run| &run.chunks).map(|chunk| chunk.len).sum();
+        Self { dtype, shape: vec![(len / dtype.value_width()) as u64], runs }
+    }
+
+    /// The same bytes as a tensor of this type and shape.
+    pub fn with_shape(self, dtype: Dtype, shape: &[u64]) -> Result<Self> {
+        if dtype.byte_len(shape) != Some(self.byte_len() as u64) {
+            let cause = format!("{} bytes are not a {dtype} tensor of shape {shape:?}", self.byte_len());
+            return Err(Error::new(ErrorKind::BadArgument, cause));
+        }
+        Ok(Self { dtype, shape: shape.to_vec(), ..self })
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// Its extent along each axis.
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
     }
 
     /// Its size once decoded.
     pub fn byte_len(&self) -> usize {
-        self.runs.iter().flat_map(|run| &run.pieces).map(|piece| piece.len).sum()
+        self.chunks().map(|chunk| chunk.len).sum()
+    }
+
+    /// Whether it holds weights that were rounded to save space.
+    pub fn is_lossy(&self) -> bool {
+        self.chunks().any(|chunk| chunk.form == Form::Lossy)
+    }
+
+    fn chunks(&self) -> impl Iterator<Item = &ChunkRef> {
+        self.runs.iter().flat_map(|run| &run.chunks)
     }
 
     /// The size of its payloads.
@@ -83,14 +117,13 @@ impl Packed {
     }
 
     /// The tensors as a [`Bundle`] takes them. It fails if they are too large for one.
-    #[doc(hidden)]
-    pub fn for_bundle<'a>(tensors: impl IntoIterator<Item = &'a Self> + Clone) -> Result<Vec<&'a [Run]>> {
-        let len: usize = tensors.clone().into_iter().map(Self::stored_len).sum();
+    pub(super) fn for_bundle<'a>(tensors: &[&'a Self]) -> Result<Vec<&'a [ChunkRun]>> {
+        let len: usize = tensors.iter().map(|tensor| tensor.stored_len()).sum();
         if len > Bundle::MAX_PAYLOADS {
             let cause = format!("it has {len} bytes when compressed, and a GPU decodes under 4 GiB at once");
             return Err(Error::new(ErrorKind::OverLimit, cause));
         }
-        Ok(tensors.into_iter().map(|tensor| &tensor.runs[..]).collect())
+        Ok(tensors.iter().map(|tensor| &tensor.runs[..]).collect())
     }
 
     /// Decodes each tensor on the CPU, into a slice of its size.
@@ -98,15 +131,16 @@ impl Packed {
         pairs: impl IntoIterator<Item = (&'a Self, &'a mut [u8])>,
         options: &Options,
     ) -> Result<()> {
-        let (mut jobs, mut total) = (Vec::new(), 0);
+        let mut jobs = Vec::new();
+        let mut total = 0;
         for (tensor, mut out) in pairs {
             check_target(tensor.byte_len(), out.len())?;
             total += out.len();
-            for (run, piece) in
-                tensor.runs.iter().flat_map(|run| run.pieces.iter().map(move |piece| (run, piece)))
-            {
-                let target = out.split_off_mut(..piece.len).expect("the lengths agree");
-                jobs.push((piece.form, &run.bytes[piece.payload.clone()], target));
+            for run in &tensor.runs {
+                for chunk in &run.chunks {
+                    let target = out.split_off_mut(..chunk.len).expect("the lengths agree");
+                    jobs.push((chunk.form, &run.bytes[chunk.payload.clone()], target));
+                }
             }
         }
         workers::run(threads(options, total), jobs.into_iter(), |mut jobs| {
@@ -119,9 +153,13 @@ pub(super) fn threads(options: &Options, len: usize) -> usize {
     options.parallelism(false, RUN_LEN, len as u64).threads.min(len.div_ceil(RUN_LEN))
 }
 
-pub(super) fn check_width(len: usize, width: usize) -> Result<()> {
-    if matches!(width, 1 | 2 | 4 | 8) && len.is_multiple_of(width) {
-        return Ok(());
+/// The unsigned integers of this width, if `len` bytes are a whole number of them.
+pub(super) fn unsigned_dtype(len: usize, width: usize) -> Result<Dtype> {
+    let unsigned = [Dtype::U8, Dtype::U16, Dtype::U32, Dtype::U64];
+    if let Some(dtype) = unsigned.into_iter().find(|dtype| dtype.value_width() == width)
+        && len.is_multiple_of(width)
+    {
+        return Ok(dtype);
     }
     let cause = format!("{len} bytes cannot be coded as values of {width}; the width is 1, 2, 4 or 8");
     Err(Error::new(ErrorKind::BadArgument, cause))
@@ -134,7 +172,7 @@ pub(super) fn check_target(len: usize, target_len: usize) -> Result<()> {
     Err(Error::new(ErrorKind::BadArgument, format_args!("it has {len} bytes, and its target {target_len}")))
 }
 
-pub(super) fn decode(isa: Isa, form: Form, payload: &[u8], out: &mut [u8]) -> Result<()> {
+fn decode(isa: Isa, form: Form, payload: &[u8], out: &mut [u8]) -> Result<()> {
     let codec = match form {
         Form::Raw => ChunkCodec::Stored,
         Form::Coded => ChunkCodec::Rans,
@@ -143,22 +181,15 @@ pub(super) fn decode(isa: Isa, form: Form, payload: &[u8], out: &mut [u8]) -> Re
     codec.decode(isa, payload, out)
 }
 
-pub(super) fn append(run: &mut Run, form: Form, payload: &[u8], len: usize) {
-    let start = run.bytes.len().next_multiple_of(ALIGNMENT);
-    run.bytes.resize(start, 0);
-    run.bytes.extend_from_slice(payload);
-    run.pieces.push(Piece { form, payload: start..run.bytes.len(), len });
-}
-
 /// Appends a chunk of `len` bytes. `write` adds its payload, which a [`ChunkEncoder`] has confirmed, and gives the codec.
 pub(super) fn append_encoded(
-    run: &mut Run,
+    run: &mut ChunkRun,
     len: usize,
     write: impl FnOnce(&mut Vec<u8>) -> Result<ChunkCodec>,
 ) -> Result<()> {
     let start = run.bytes.len().next_multiple_of(ALIGNMENT);
     run.bytes.resize(start, 0);
     let form = if write(&mut run.bytes)? == ChunkCodec::Stored { Form::Raw } else { Form::Coded };
-    run.pieces.push(Piece { form, payload: start..run.bytes.len(), len });
+    run.chunks.push(ChunkRef { form, payload: start..run.bytes.len(), len });
     Ok(())
 }

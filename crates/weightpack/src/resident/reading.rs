@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use weightpack_cuda::rans::{Form, Run};
+use weightpack_cuda::bundle::{ChunkRun, Form};
 use weightpack_rans::filter::{Filter, Filtered};
 
 use super::packed::{self, Packed};
@@ -10,7 +10,7 @@ use crate::archive::ChunkCodec;
 use crate::error::InFile;
 use crate::load::{DecodedChunk, fold_chunks};
 use crate::pack::ChunkEncoder;
-use crate::{Options, Result, Tensor};
+use crate::{Dtype, Options, Result, Tensor};
 
 impl Packed {
     /// Reads a tensor. Chunks in the tensor codec are kept as they are, and so are lossy ones. Anything else is
@@ -21,10 +21,11 @@ impl Packed {
         let packed = match range_of_own_chunks(tensor) {
             Some(range) => {
                 fold_chunks(&tensor.store, range, options, |run, chunk| keep(run, chunk, width, options))
-                    .map(Self::from_runs)
+                    .map(|runs| Self::from_runs(Dtype::U8, runs))
             }
             None => Self::from_bytes(&crate::load([tensor], options)?.0[0], width, options),
         };
+        let packed = packed.and_then(|packed| packed.with_shape(tensor.dtype(), tensor.shape()));
         packed.map_err(|error| error.in_tensor(tensor.name())).in_file(tensor.file())
     }
 }
@@ -39,13 +40,13 @@ fn range_of_own_chunks(tensor: &Tensor) -> Option<Range<u64>> {
         .then_some(range)
 }
 
-fn keep(run: &mut Run, chunk: DecodedChunk<'_>, width: usize, options: &Options) -> Result<()> {
+fn keep(run: &mut ChunkRun, chunk: DecodedChunk<'_>, width: usize, options: &Options) -> Result<()> {
     let DecodedChunk { codec, payload, bytes, .. } = chunk;
     let len = bytes.len();
     match codec {
-        ChunkCodec::Rans => packed::append(run, Form::Coded, payload, len),
+        ChunkCodec::Rans => run.push(Form::Coded, payload, len),
         ChunkCodec::Filtered if matches!(Filtered::parse(payload, len)?.filter(), Filter::Lossy(_)) => {
-            packed::append(run, Form::Lossy, payload, len);
+            run.push(Form::Lossy, payload, len);
         }
         _ => {
             let mut encoder = ChunkEncoder::tensor_codec_only(options.isa);

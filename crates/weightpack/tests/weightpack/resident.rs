@@ -1,14 +1,13 @@
 //! Tensors that stay compressed.
 
-use std::sync::Arc;
-
 use half::bf16;
 use weightpack::cuda::Gpu;
-use weightpack::cuda::rans::{Bundle, Decoder, Multiplier, Prefetcher, Product};
-use weightpack::resident::{GpuPacker, Home, Packed, ResidentStore};
-use weightpack::{Codec, Options};
-use weightpack_testkit::gpu::{on_gpu, on_mock};
-use weightpack_testkit::samples::{BF16, KINDS, Rng, safetensors};
+use weightpack::resident::{
+    GpuPacker, Home, Layout, Packed, Placer, Prefetcher, Product, ResidentGroup, ResidentStore,
+};
+use weightpack::{Codec, Dtype, Options};
+use weightpack_testkit::gpu::{is_real, on_gpu, on_mock};
+use weightpack_testkit::samples::{BF16, KINDS, NOISE, Rng, safetensors};
 
 use crate::support::{assert_says, load_bytes, model, one_tensor, open, oracle, pack, pack_with};
 
@@ -22,8 +21,8 @@ fn unpacked(tensor: &Packed) -> Vec<u8> {
     bytes
 }
 
-fn bundle(decoder: &Decoder, tensors: &[Packed], home: Home) -> Arc<Bundle> {
-    Bundle::new(decoder, &Packed::for_bundle(tensors).unwrap(), home).unwrap().into()
+fn group(gpu: &Gpu, tensors: &[Packed], home: Home) -> ResidentGroup {
+    Placer::new(gpu).unwrap().place(&Vec::from_iter(tensors), home, &mut |len| gpu.allocate(len)).unwrap()
 }
 
 #[test]
@@ -39,6 +38,7 @@ fn tensors_of_any_archive_are_held_compressed() {
         for tensor in open(file).tensors() {
             let held = Packed::from_tensor(tensor, &options).unwrap();
             assert!(unpacked(&held) == wanted[tensor.name()].2, "{tensor:?}");
+            assert_eq!((held.dtype(), held.shape()), (tensor.dtype(), tensor.shape()));
             assert!(tensor.name() != "large" || held.stored_len() < tensor.byte_len() * 7 / 10);
         }
     }
@@ -83,7 +83,8 @@ fn lossy_tensors_stay_small() {
         let wanted = load_bytes(None, checkpoint.tensors()).unwrap();
         let out = gpu.allocate(data[0].len() + 4).unwrap();
         for home in [Home::Gpu, Home::Host] {
-            let store = ResidentStore::load(&gpu, checkpoint.tensors(), home, &options).unwrap();
+            let store =
+                ResidentStore::load_as(&gpu, checkpoint.tensors(), Layout::Tiles, home, &options).unwrap();
             assert!(store.stored_len() < source.len() * 3 / 10);
             store.decode("b", out.slice(4..), &gpu.default_stream()).unwrap();
             assert!(out.slice(4..).to_vec().unwrap() == wanted[1]);
@@ -95,12 +96,10 @@ fn lossy_tensors_stay_small() {
             .map(|tensor| Packed::from_tensor(tensor, &options).unwrap())
             .collect();
         assert!(unpacked(&held[0]) == wanted[0]);
-        let (both, stream) = (bundle(&Decoder::new(&gpu).unwrap(), &held, Home::Host), gpu.default_stream());
-        let buffers = [(); 2].map(|()| gpu.allocate(both.decoded_len()).unwrap());
-        let mut prefetcher =
-            Prefetcher::new(buffers.each_ref().map(|all| all.slice(..)), both.stored_len()).unwrap();
-        let lane = prefetcher.acquire(&both, None, &stream).unwrap();
-        assert!(buffers[lane].to_vec().unwrap() == wanted.concat());
+        let both = group(&gpu, &held, Home::Host);
+        let mut prefetcher = Prefetcher::new(&[&both], &mut |len| gpu.allocate(len)).unwrap();
+        let buffer = prefetcher.acquire(0, &gpu.default_stream()).unwrap();
+        assert!(prefetcher.buffer(buffer).to_vec().unwrap() == wanted.concat());
     });
 }
 
@@ -118,7 +117,7 @@ fn damage_is_found_while_loading() {
 fn too_little_memory_says_how_much_is_needed() {
     on_mock(&[("MOCK_CUDA_MEMORY", "100000")], || {
         let (gpu, tensor) = (Gpu::open(0).unwrap(), packed(&BF16.values(100_000, 1)));
-        let needed = Bundle::measure(&Packed::for_bundle([&tensor]).unwrap()).to_string();
+        let needed = Placer::rans_len(&[&tensor]).unwrap().to_string();
         let store = |home| ResidentStore::new(&gpu, [("w".into(), tensor.clone())], home);
         assert_says(store(Home::Gpu), &[&needed, "100000 are free"]);
         assert_eq!(store(Home::Host).unwrap().stored_len().to_string(), needed);
@@ -144,23 +143,21 @@ fn the_gpu_packs_what_it_can_and_the_cpu_the_rest() {
 fn a_buffer_is_not_refilled_under_its_readers_whatever_was_predicted() {
     on_gpu(|| {
         let gpu = Gpu::open(0).unwrap();
-        let (decoder, stream, mut rng) = (Decoder::new(&gpu).unwrap(), gpu.new_stream().unwrap(), Rng(1));
+        let stream = gpu.new_stream().unwrap();
+        let mut rng = Rng(1);
         let data: Vec<_> =
             (0..4).map(|seed| [BF16.values(1100, seed), BF16.values(3000, 9 + seed)]).collect();
-        let bundles: Vec<_> = (data.iter().zip([Home::Gpu, Home::Host, Home::Host, Home::Gpu]))
-            .map(|(pair, home)| bundle(&decoder, &pair.each_ref().map(|bytes| packed(bytes)), home))
+        let groups: Vec<_> = (data.iter().zip([Home::Gpu, Home::Host, Home::Host, Home::Gpu]))
+            .map(|(pair, home)| group(&gpu, &pair.each_ref().map(|bytes| packed(bytes)), home))
             .collect();
-        let buffers = [(); 2].map(|()| gpu.allocate(bundles[0].decoded_len()).unwrap());
-        let staging_len = bundles.iter().map(|bundle| bundle.stored_len()).max().unwrap();
-        let mut prefetcher =
-            Prefetcher::new(buffers.each_ref().map(|all| all.slice(..)), staging_len).unwrap();
-        let (seen, mut order) = (gpu.allocate_many(&[6000; 40]).unwrap(), Vec::new());
+        let mut prefetcher = Prefetcher::new(&Vec::from_iter(&groups), &mut |len| gpu.allocate(len)).unwrap();
+        let seen = gpu.allocate_many(&[6000; 40]).unwrap();
+        let mut order = Vec::new();
         for copy in &seen {
             let number = rng.below(4);
-            let lane = prefetcher.acquire(&bundles[number], bundles.get(rng.below(5)), &stream).unwrap();
-            stream
-                .copy(buffers[lane].slice(bundles[number].places().nth(1).unwrap()), copy.slice(..))
-                .unwrap();
+            let buffer = prefetcher.acquire(number, &stream).unwrap();
+            let start = groups[number].offsets().nth(1).unwrap();
+            stream.copy(prefetcher.buffer(buffer).slice(start..start + 6000), copy.slice(..)).unwrap();
             order.push(number);
         }
         // This runs the prefetches as early as they are allowed to.
@@ -174,42 +171,73 @@ fn numbers(bytes: &[u8]) -> Vec<f64> {
     bytes.as_chunks().0.iter().map(|&pair| bf16::from_le_bytes(pair).to_f64()).collect()
 }
 
+/// Runs a test on the real GPU, or else on a mock one that has tensor cores for bf16.
+fn on_ampere(body: impl FnOnce()) {
+    if is_real() { body() } else { on_mock(&[("MOCK_CUDA_MAJOR", "8")], body) }
+}
+
 #[test]
-fn a_fused_product_is_the_exact_one_rounded() {
-    on_gpu(|| {
-        let (gpu, mut rng) = (Gpu::open(0).unwrap(), Rng(2));
-        let (decoder, multiplier) = (Decoder::new(&gpu).unwrap(), Multiplier::new(&gpu).unwrap());
-        for (height, width, count) in [(100, 256, 1), (44, 768, 2), (4, 11008, 3), (36, 4096, 4)] {
-            let mut matrix = BF16.values(height * width, 1);
-            // Values that the sample misses become patches.
-            for value in [900.0, -3e-20, -700.0, 1e-25, 500.0] {
-                matrix[2 * rng.below(height * width)..][..2]
-                    .copy_from_slice(&bf16::from_f32(value).to_le_bytes());
+fn a_store_tiles_what_suits_and_multiplies_by_name() {
+    on_ampere(|| {
+        let gpu = Gpu::open(0).unwrap();
+        let stream = gpu.default_stream();
+        let (rows, columns, tokens) = (125, 190, 3);
+        let matrix = BF16.values(rows * columns, 1);
+        let source = safetensors(&[
+            ("matrix", "BF16", &[rows as u64, columns as u64], &matrix),
+            ("stack", "BF16", &[2, 64, 128], &BF16.values(2 * 64 * 128, 2)),
+            ("noise", "BF16", &[64, 128], &NOISE.values(2 * 64 * 128, 3)),
+            ("vector", "BF16", &[5000], &BF16.values(5000, 4)),
+            ("halves", "F16", &[64, 128], &BF16.values(64 * 128, 5)),
+        ]);
+        let wanted = oracle(&source);
+        let checkpoint = open(pack(&source));
+        let (input, bias) = (BF16.values(tokens * columns, 6), BF16.values(rows, 7));
+        let [input_on_gpu, bias_on_gpu] = [&input, &bias].map(|bytes| gpu.upload(bytes).unwrap());
+        for home in [Home::Gpu, Home::Host] {
+            let store =
+                ResidentStore::load_as(&gpu, checkpoint.tensors(), Layout::Tiles, home, &Options::new())
+                    .unwrap();
+            for name in store.names() {
+                let tensor = store.tensor(name).unwrap();
+                assert_eq!(tensor.layout() == Layout::Tiles, ["matrix", "stack"].contains(&name), "{name}");
+                assert_eq!((tensor.home(), tensor.shape()), (home, checkpoint.tensor(name).unwrap().shape()));
+                let out = gpu.allocate(tensor.byte_len()).unwrap();
+                store.decode(name, out.slice(..), &stream).unwrap();
+                assert!(out.to_vec().unwrap() == wanted[name].2, "{name}");
             }
-            let held = bundle(&decoder, &[packed(&[0; 100]), packed(&matrix)], Home::Gpu);
-            assert_eq!(
-                [(0, 256), (1, 128)].map(|(n, width)| Multiplier::scratch_len(&held, n, width)),
-                [None; 2]
-            );
-            let scratch = gpu.allocate(count * Multiplier::scratch_len(&held, 1, width).unwrap()).unwrap();
-            let (vectors, bias) = (BF16.values(count * width, 2), BF16.values(height, 3));
-            let [on_gpu, bias_on_gpu] = [&vectors, &bias].map(|bytes| gpu.upload(bytes).unwrap());
-            let (out, has_bias) = (gpu.upload(&vec![0xff; 2 * count * height]).unwrap(), count % 2 == 0);
+
+            let scratch_len = store.tensor("matrix").unwrap().scratch_len(input_on_gpu.slice(..)).unwrap();
+            let scratch = gpu.allocate(scratch_len).unwrap();
+            let out = gpu.allocate(2 * tokens * rows).unwrap();
             let product = Product {
-                width,
-                vectors: on_gpu.slice(..),
-                bias: has_bias.then(|| bias_on_gpu.slice(..)),
-                scratch: scratch.slice(..),
+                input: input_on_gpu.slice(..),
+                bias: Some(bias_on_gpu.slice(..)),
                 out: out.slice(..),
+                scratch: scratch.slice(..),
             };
-            multiplier.multiply(&held, 1, product, &gpu.default_stream()).unwrap();
-            let [matrix, vectors, bias] = [matrix, vectors, bias].map(|bytes| numbers(&bytes));
+            store.multiply("matrix", product, &stream).unwrap();
+            let [matrix, input, bias] = [&matrix, &input, &bias].map(|bytes| numbers(bytes));
             for (index, found) in numbers(&out.to_vec().unwrap()).into_iter().enumerate() {
-                let (vector, row) = (&vectors[index / height * width..][..width], index % height);
-                let sum: f64 = vector.iter().zip(&matrix[row * width..]).map(|(a, b)| a * b).sum();
-                let wanted = sum + if has_bias { bias[row] } else { 0.0 };
-                assert!((found - wanted).abs() <= wanted.abs() / 256.0 + 1e-6, "{found} is not {wanted}");
+                let (token, row) = (&input[index / rows * columns..][..columns], index % rows);
+                let sum: f64 = token.iter().zip(&matrix[row * columns..]).map(|(a, b)| a * b).sum();
+                let exact = sum + bias[row];
+                assert!((found - exact).abs() <= exact.abs() / 256.0 + 1e-6, "{found} is not {exact}");
             }
+            assert_says(store.multiply("noise", product, &stream), &["noise", "not in tiles"]);
+            let cramped = Product { out: out.slice(2..), ..product };
+            assert_says(
+                store.multiply("matrix", cramped, &stream),
+                &["matrix", "output has 748 bytes", "750"],
+            );
         }
     });
+}
+
+#[test]
+fn bytes_take_only_a_shape_of_their_size() {
+    let vector = packed(&BF16.values(600, 1));
+    assert_eq!((vector.dtype(), vector.shape()), (Dtype::U16, &[600][..]));
+    assert_eq!(vector.clone().with_shape(Dtype::Bf16, &[20, 30]).unwrap().shape(), [20, 30]);
+    assert_says(vector.with_shape(Dtype::F32, &[20, 30]), &["1200 bytes", "F32", "[20, 30]"]);
 }

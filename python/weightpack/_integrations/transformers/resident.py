@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._core import Packed, Tensor, misuse
 from ..._frameworks.torch import DTYPES
-from ..._resident.packing import Packer, is_worthwhile, succeed
+from ..._resident.packing import Packer, is_worthwhile, replacement_parameter
 from ..._resident.placing import place
 from ..._resident.settings import Settings
 from ..view import View
@@ -83,6 +83,6 @@ class ResidentLoad:
         if threading.get_ident() != self._thread or weight.is_meta or not is_worthwhile(weight):
             return None
         if getattr(weight, "_is_hf_initialized", False) and id(weight) not in self._missing:
-            return succeed(weight, self._packer.pack(weight))
+            return replacement_parameter(weight, self._packer.pack(weight))
         self._missing.add(id(weight))
         return None

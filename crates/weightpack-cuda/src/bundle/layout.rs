@@ -6,25 +6,34 @@ use weightpack_rans::Chunk;
 use weightpack_rans::filter::Filtered;
 use weightpack_rans::layout::ALIGNMENT;
 
-use super::multiply::BLOCK_LEN;
-use super::plan::Plan;
 use crate::filter;
+use crate::rans::Plan;
 
 /// What PyTorch aligns tensors to. Libraries choose kernels by alignment, and so round differently with less.
 const MEMBER_ALIGNMENT: usize = 512;
 
 /// Consecutive chunks of a tensor, in host memory.
 #[derive(Clone, Debug, Default)]
-pub struct Run {
+pub struct ChunkRun {
     /// The payloads.
     pub bytes: Vec<u8>,
     /// The chunks, in order.
-    pub pieces: Vec<Piece>,
+    pub chunks: Vec<ChunkRef>,
 }
 
-/// One chunk of a [`Run`].
+impl ChunkRun {
+    /// Appends the payload of a chunk that decodes to `len` bytes.
+    pub fn push(&mut self, form: Form, payload: &[u8], len: usize) {
+        let start = self.bytes.len().next_multiple_of(ALIGNMENT);
+        self.bytes.resize(start, 0);
+        self.bytes.extend_from_slice(payload);
+        self.chunks.push(ChunkRef { form, payload: start..self.bytes.len(), len });
+    }
+}
+
+/// One chunk of a [`ChunkRun`].
 #[derive(Clone, Debug)]
-pub struct Piece {
+pub struct ChunkRef {
     /// What its payload is.
     pub form: Form,
     /// Where its payload is in the run. It starts at a multiple of 32.
@@ -51,43 +60,51 @@ pub(super) struct Member {
     pub(super) place: Range<usize>,
     pub(super) tasks: Range<usize>,
     pub(super) filter_tasks: Range<usize>,
-    /// Whether the multiplying kernel can take it.
-    pub(super) is_float_blocks: bool,
+}
+
+/// Where each section starts in a bundle's memory. The payloads come first.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sections {
+    pub(super) tables: usize,
+    pub(super) tasks: usize,
+    pub(super) filter_tasks: usize,
+    pub(super) filter_lists: usize,
+    /// A byte for each chunk, for the decode kernel's report of damage.
+    pub(super) flags: usize,
+    pub(super) end: usize,
 }
 
 #[derive(Default)]
-pub(super) struct Image<'a> {
+pub(super) struct BundleLayout<'a> {
+    /// Each run's payloads, and their offset in the bundle.
     runs: Vec<(usize, &'a [u8])>,
     payloads_len: usize,
-    pub(super) plan: Plan,
+    plan: Plan,
     pub(super) filters: filter::Batch,
     pub(super) members: Vec<Member>,
 }
 
-impl<'a> Image<'a> {
-    pub(super) fn new(tensors: &[&'a [Run]]) -> Self {
-        let (mut image, mut end) = (Self::default(), 0usize);
+impl<'a> BundleLayout<'a> {
+    pub(super) fn new(tensors: &[&'a [ChunkRun]]) -> Self {
+        let mut layout = Self::default();
+        let mut end = 0usize;
         for runs in tensors {
             let start = end.next_multiple_of(MEMBER_ALIGNMENT);
-            let (first_task, first_filter) = (image.plan.tasks.len(), image.filters.tasks() as usize);
-            end = runs.iter().fold(start, |at, run| image.add(run, at));
-            let tasks = first_task..image.plan.tasks.len();
-            let filter_tasks = first_filter..image.filters.tasks() as usize;
-            let blocks = (start..end).step_by(BLOCK_LEN).map(|at| at..end.min(at + BLOCK_LEN));
-            let is_float_blocks = filter_tasks.is_empty()
-                && tasks.len() == blocks.len()
-                && image.plan.tasks[first_task..]
-                    .iter()
-                    .zip(blocks)
-                    .all(|(task, block)| task.is_float_block(block));
-            image.members.push(Member { place: start..end, tasks, filter_tasks, is_float_blocks });
+            let first_task = layout.plan.tasks.len();
+            let first_filter = layout.filters.tasks() as usize;
+            end = runs.iter().fold(start, |at, run| layout.add(run, at));
+            layout.members.push(Member {
+                place: start..end,
+                tasks: first_task..layout.plan.tasks.len(),
+                filter_tasks: first_filter..layout.filters.tasks() as usize,
+            });
         }
-        image
+        layout
     }
 
     /// Adds a run that decodes from `at` on, and returns where it ends.
-    fn add(&mut self, run: &'a Run, mut at: usize) -> usize {
-        for &Piece { form, ref payload, len } in &run.pieces {
+    fn add(&mut self, run: &'a ChunkRun, mut at: usize) -> usize {
+        for &ChunkRef { form, ref payload, len } in &run.chunks {
             let (offset, payload) = (self.payloads_len + payload.start, &run.bytes[payload.clone()]);
             let target = [(0, at as u64, len)].into_iter();
             match form {
@@ -113,23 +130,22 @@ impl<'a> Image<'a> {
         at
     }
 
-    fn sections(&self) -> [&[u8]; 4] {
-        let ([tables, tasks], [filter_tasks, lists]) = (self.plan.bytes(), self.filters.plan());
-        [tables, tasks, filter_tasks, lists]
-    }
-
-    /// Where each of the four sections after the payloads starts, and then the image's length.
-    pub(super) fn starts(&self) -> [usize; 5] {
-        let mut starts = [self.payloads_len; 5];
-        for (index, section) in self.sections().iter().enumerate() {
-            starts[index + 1] = starts[index] + section.len();
-        }
-        starts
+    pub(super) fn sections(&self) -> Sections {
+        let [table_bytes, task_bytes] = self.plan.bytes();
+        let [filter_task_bytes, list_bytes] = self.filters.plan();
+        let tables = self.payloads_len;
+        let tasks = tables + table_bytes.len();
+        let filter_tasks = tasks + task_bytes.len();
+        let filter_lists = filter_tasks + filter_task_bytes.len();
+        let flags = filter_lists + list_bytes.len();
+        Sections { tables, tasks, filter_tasks, filter_lists, flags, end: flags + self.plan.chunks }
     }
 
     /// The bytes to copy, each with its offset.
     pub(super) fn parts(&self) -> impl Iterator<Item = (usize, &[u8])> {
-        let sections = self.starts().into_iter().zip(self.sections());
-        self.runs.iter().copied().chain(sections).filter(|(_, bytes)| !bytes.is_empty())
+        let at = self.sections();
+        let starts = [at.tables, at.tasks, at.filter_tasks, at.filter_lists];
+        let plans = self.plan.bytes().into_iter().chain(self.filters.plan());
+        self.runs.iter().copied().chain(starts.into_iter().zip(plans)).filter(|(_, bytes)| !bytes.is_empty())
     }
 }

@@ -1,0 +1,109 @@
+//! The calls that a model makes for each layer. They keep the interpreter lock, since they only queue work.
+
+use pyo3::prelude::*;
+use weightpack::Result;
+use weightpack::cuda::{Gpu, Stream};
+use weightpack::resident::{self, Home, Product};
+
+use crate::errors::OrRaise;
+use crate::memory::{self, Span};
+
+#[pyclass(frozen, module = "weightpack._native")]
+pub(crate) struct ResidentTensor {
+    pub(super) inner: resident::ResidentTensor,
+    pub(super) gpu: &'static Gpu,
+}
+
+/// A product's memory, as Python passes it: the input, the bias, the output and the scratch.
+#[derive(FromPyObject)]
+struct Operands(Span, Option<Span>, Span, Span);
+
+impl Operands {
+    fn on(self, gpu: &Gpu) -> Result<Product<'_>> {
+        let Self(input, bias, out, scratch) = self;
+        let bias = bias.map(|bias| bias.on(gpu)).transpose()?;
+        Ok(Product { input: input.on(gpu)?, bias, out: out.on(gpu)?, scratch: scratch.on(gpu)? })
+    }
+}
+
+impl ResidentTensor {
+    /// Keeps the GPU's context current for all the driver calls of `work`.
+    fn queue(&self, py: Python<'_>, stream: usize, work: impl FnOnce(&Stream) -> Result<()>) -> PyResult<()> {
+        match self.gpu.enter(|| work(&memory::stream(self.gpu, stream))) {
+            Ok(queued) => queued.or_raise(py),
+            Err(error) => Err(error.into()).or_raise(py),
+        }
+    }
+}
+
+#[pymethods]
+impl ResidentTensor {
+    #[getter]
+    fn on_host(&self) -> bool {
+        self.inner.home() == Home::Host
+    }
+
+    #[getter]
+    fn tiled_len(&self) -> Option<usize> {
+        self.inner.tiled_len()
+    }
+
+    fn decode(&self, py: Python<'_>, to: Span, stream: usize) -> PyResult<()> {
+        self.queue(py, stream, |stream| self.inner.decode(to.on(self.gpu)?, stream))
+    }
+
+    fn decode_rows(
+        &self,
+        py: Python<'_>,
+        start: usize,
+        stop: usize,
+        to: Span,
+        stream: usize,
+    ) -> PyResult<()> {
+        self.queue(py, stream, |stream| self.inner.decode_rows(start..stop, to.on(self.gpu)?, stream))
+    }
+
+    fn decode_routed(&self, py: Python<'_>, ends: Span, to: Span, stream: usize) -> PyResult<()> {
+        self.queue(py, stream, |stream| {
+            self.inner.decode_routed(ends.on(self.gpu)?, to.on(self.gpu)?, stream)
+        })
+    }
+
+    fn gather(&self, py: Python<'_>, indices: Span, to: Span, stream: usize) -> PyResult<()> {
+        self.queue(py, stream, |stream| self.inner.gather(indices.on(self.gpu)?, to.on(self.gpu)?, stream))
+    }
+
+    /// The scratch memory that a fused product needs, or `None` if decoding first is the better way.
+    fn fused_scratch_len(&self, py: Python<'_>, input: Span, tokens: usize) -> PyResult<Option<usize>> {
+        if self.inner.prefers_decoding(tokens) {
+            return Ok(None);
+        }
+        input.on(self.gpu).and_then(|input| self.inner.scratch_len(input)).map(Some).or_raise(py)
+    }
+
+    fn multiply(&self, py: Python<'_>, operands: Operands, stream: usize) -> PyResult<()> {
+        self.queue(py, stream, |stream| self.inner.multiply(operands.on(self.gpu)?, stream))
+    }
+
+    fn multiply_grouped(
+        &self,
+        py: Python<'_>,
+        ends: Span,
+        operands: Operands,
+        stream: usize,
+    ) -> PyResult<()> {
+        let gpu = self.gpu;
+        self.queue(py, stream, |stream| self.inner.multiply_grouped(ends.on(gpu)?, operands.on(gpu)?, stream))
+    }
+
+    fn multiply_picked(
+        &self,
+        py: Python<'_>,
+        picks: Span,
+        operands: Operands,
+        stream: usize,
+    ) -> PyResult<()> {
+        let gpu = self.gpu;
+        self.queue(py, stream, |stream| self.inner.multiply_picked(picks.on(gpu)?, operands.on(gpu)?, stream))
+    }
+}

@@ -1,0 +1,64 @@
+"""No way of loading weights into a resident model changes some of them and not the others."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from resident_support import MODES, WIDTH, compressed_names, pair
+from support import assert_same
+from weightpack import ArgumentError
+from weightpack.torch import apply_file, load_into, load_model, save_file
+
+pytestmark = pytest.mark.parametrize("mode", MODES)
+
+
+def net(seed):
+    """Small tensors come before and after the compressed one."""
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, WIDTH), nn.Sequential(nn.Linear(WIDTH, WIDTH)), nn.Linear(WIDTH, 4))
+
+
+LOADS = {
+    "load_into": lambda model, path: load_into(model.state_dict(), path),
+    "views": lambda model, path: load_into({k: v.detach()[:] for k, v in model.state_dict().items()}, path),
+    "parameters": lambda model, path: load_into(dict(model.named_parameters()), path),
+    "apply_file": lambda model, path: apply_file(model.state_dict(), path.with_name("update.wpk")),
+    "load_model": load_model,
+    "load_state_dict": lambda model, _: model.load_state_dict(net(2).state_dict()),
+    "a child's": lambda model, _: model[1].load_state_dict(net(2)[1].state_dict()),
+    "a copy's": lambda model, _: copy.deepcopy(model).load_state_dict(net(2).state_dict(), strict=False),
+}
+
+
+@pytest.mark.parametrize("load", LOADS)
+def test_new_weights_are_refused_before_any_is_written(mode, load, path):
+    theirs, ours = pair(net(1), mode)
+    save_file(net(2).state_dict(), path)
+    save_file(theirs.state_dict(), path.with_name("base.wpk"))
+    tuned = {name: value * (1 + 2**-20) for name, value in theirs.state_dict().items()}
+    save_file(tuned, path.with_name("update.wpk"), base=path.with_name("base.wpk"))
+    with pytest.raises(ArgumentError, match="compressed weight"):
+        LOADS[load](ours, path)
+    assert_same(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_load_that_leaves_the_compressed_weights_as_they_are_works(mode, path):
+    theirs, ours = pair(net(1), mode)
+    small = {name: value for name, value in net(2).state_dict().items() if name != "1.0.weight"}
+    for model in theirs, ours:
+        assert model.load_state_dict(small, strict=False).missing_keys == ["1.0.weight"]
+    assert_same(ours.state_dict(), theirs.state_dict())
+    ours.load_state_dict(net(1).state_dict())
+    assert_same(ours.state_dict(), net(1).state_dict())
+    save_file(small, path)
+    load_into({name: value for name, value in ours.state_dict().items() if name in small}, path)
+    assert_same(ours.state_dict(), theirs.state_dict())
+    assert compressed_names(ours) == ["1.0.weight"]
+
+
+def test_assigning_replaces_every_weight(mode):
+    ours = pair(net(1), mode)[1]
+    ours.load_state_dict(net(2).state_dict(), assign=True)
+    assert_same(ours.state_dict(), net(2).state_dict())
