@@ -4,6 +4,7 @@
 // MOCK_CUDA_DEVICES, MOCK_CUDA_MEMORY, MOCK_CUDA_SHARED, MOCK_CUDA_MULTIPROCESSORS, MOCK_CUDA_VERSION and
 // MOCK_CUDA_MAJOR change what it reports.
 // MOCK_CUDA_PINNED limits one pinned allocation, and MOCK_CUDA_REGISTER=0 makes it unable to register host memory.
+// With MOCK_CUDA_UNIFIED=1 work runs at once and all memory is device 0's, so a CPU's arrays can stand in for a GPU's.
 #include <cstdlib>
 #include <deque>
 #include <memory>
@@ -113,11 +114,22 @@ const Allocation* containing(const std::map<uint64_t, Allocation>& memory, uint6
     return address + len <= start + allocation.len ? &allocation : nullptr;
 }
 
+bool is_unified() { return setting("MOCK_CUDA_UNIFIED", 0); }
+
+// Ends each call. With unified memory, it runs whatever the call has queued.
+struct CallEnd {
+    ~CallEnd() {
+        if (!is_unified()) return;
+        for (Place* stream : streams) stream->queue->run_to(stream->queue->end());
+        contexts[0].default_queue->run_to(contexts[0].default_queue->end());
+    }
+};
+
 Status copy(void* to, const void* from, size_t len, uint64_t device, const void* host, Place* stream) {
     const auto queue = queue_of(stream);
     if (len == 0) return OK;
     const Allocation* allocation = containing(device_memory, device, len);
-    require(allocation && allocation->context == &context(), "a copy leaves its device's memory");
+    require(is_unified() || (allocation && allocation->context == &context()), "a copy leaves its device's memory");
     queue->work.push_back([=] { std::memcpy(to, from, len); });
     if (!containing(pinned_memory, uint64_t(host), len)) queue->run_to(queue->end());
     return OK;
@@ -162,6 +174,7 @@ Status launch(Binder* function, simt::Launch shape, unsigned shared, Place* stre
 #define API(name, parameters, ...)               \
     extern "C" int name parameters {             \
         const std::lock_guard guard(lock);       \
+        const CallEnd end_of_call;               \
         __VA_ARGS__;                             \
         return OK;                               \
     }
@@ -210,8 +223,8 @@ API(cuMemFree_v2, (uint64_t address), {
 
 API(cuPointerGetAttribute, (int* ordinal, int, uint64_t address), {
     const Allocation* allocation = containing(device_memory, address, 1);
-    if (!allocation) return INVALID_VALUE;
-    *ordinal = allocation->context - contexts;
+    if (!allocation && !is_unified()) return INVALID_VALUE;
+    *ordinal = allocation ? allocation->context - contexts : 0;
 })
 
 API(cuMemHostRegister_v2, (void* memory, size_t len, unsigned), return setting("MOCK_CUDA_REGISTER", 1) ? pin(memory, len) : NOT_SUPPORTED)
