@@ -36,9 +36,9 @@ def test_the_answer_does_not_depend_on_the_folder(copy):
 @pytest.mark.parametrize(
     ("file", "expected"),
     [
-        ("rans_multiply.cu", {"rans_multiply.ptx"}),
+        ("rans_encode.cu", {"rans_encode.ptx"}),
         ("rans_stream.cuh", {"rans_decode.ptx"}),
-        # The kernel of the fused product includes this one only through another.
+        # The decode kernel includes this one only through another.
         ("rans_common.cuh", {"rans_decode.ptx", "rans_encode.ptx"}),
         ("ptx/lz4_decode.ptx", {"lz4_decode.ptx"}),
     ],

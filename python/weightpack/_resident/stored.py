@@ -19,8 +19,8 @@ _BY_HANDLE: "weakref.WeakValueDictionary[int, Stored]" = weakref.WeakValueDictio
 class Stored:
     """It starts in host memory, which is enough for it to work. Placing it makes it fast."""
 
-    def __init__(self, packed: Packed, like: torch.Tensor, device: torch.device) -> None:
-        self.source: Packed | ResidentTensor | Tiles = packed
+    def __init__(self, source: Packed | Tiles, like: torch.Tensor, device: torch.device) -> None:
+        self.source: Packed | ResidentTensor | Tiles = source
         self.nbytes = like.nbytes
         self.dtype = like.dtype
         self.shape = like.shape
