@@ -139,7 +139,7 @@ impl Layout {
 
     /// The bytes of its tiles, with their outliers and index. It is a multiple of 16.
     pub fn byte_len(self) -> usize {
-        self.index().end.next_multiple_of(16)
+        self.outlier_list().end.next_multiple_of(16)
     }
 
     /// Whether tiles suit the matrix: at most one weight in 128 is an outlier, and with the padding they take at
@@ -149,14 +149,16 @@ impl Layout {
         self.outliers <= raw_len / 2 / 128 && self.byte_len() * 100 <= raw_len * 85
     }
 
-    pub(super) fn outlier_list(self) -> Range<usize> {
+    pub(super) fn index(self) -> Range<usize> {
         let start = self.shape.codes_len();
-        start..start + OUTLIER_BYTES * (self.outliers + END_MARKS)
+        start..start + self.shape.scratch_len()
     }
 
-    pub(super) fn index(self) -> Range<usize> {
-        let start = self.outlier_list().end;
-        start..start + self.shape.scratch_len()
+    /// It comes last, so that a launch depends on the shape alone. A CUDA graph then stays right if other weights
+    /// are packed into the same memory.
+    pub(super) fn outlier_list(self) -> Range<usize> {
+        let start = self.index().end.next_multiple_of(OUTLIER_BYTES);
+        start..start + OUTLIER_BYTES * (self.outliers + END_MARKS)
     }
 }
 

@@ -63,7 +63,7 @@ impl TileKernels {
     ) -> Result<()> {
         self.expect_source(raw, layout.shape, scratch)?;
         let (tiles, raw) = (Tiles { layout, memory }.parameter(&self.0.gpu)?, raw.address());
-        stream.fill(memory.slice(layout.outlier_list().start..), 0xff)?;
+        stream.fill(memory.slice(layout.index().end..), 0xff)?;
         stream.copy(scratch, memory.slice(layout.index()))?;
         let segments = Launch::of(grid_of_warps(layout.shape.total_segments()));
         // SAFETY: the lengths have been checked, and a segment writes no more outliers than were counted for it.

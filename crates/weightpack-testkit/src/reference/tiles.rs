@@ -12,10 +12,9 @@ pub fn decode(bytes: &[u8], matrices: usize, rows: usize, columns: usize) -> Vec
     let width = columns.div_ceil(64);
     let segments = matrices * strips * width.div_ceil(8);
 
-    let outliers_at = matrices * strips * width * 1536;
-    let outliers = (0..).take_while(|entry| word(bytes, outliers_at + 8 * entry) != u32::MAX).count();
-    let starts_at = outliers_at + 8 * (outliers + 32);
+    let starts_at = matrices * strips * width * 1536;
     let bases_at = starts_at + 4 * (segments + 1);
+    let outliers_at = (bases_at + 16 * matrices * strips).next_multiple_of(8);
 
     let mut weights = Vec::new();
     for matrix in 0..matrices {
