@@ -1,6 +1,6 @@
 """`safe_open`, and the slices that it hands out."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from .._frameworks import framework_named
@@ -59,16 +59,16 @@ class safe_open:
         name = name_of(filename)
         if backend not in ("mmap", "pread"):
             raise misuse(name, None, f"the backend is {backend!r}, and not mmap or pread")
-        self._set_up(name, open_checkpoint(filename, base, threads), framework, device)
+        self._set_up(name, framework, device, lambda: open_checkpoint(filename, base, threads))
         self._has_base = base is not None
 
-    def _set_up(self, name: str, checkpoint: Checkpoint, framework: str, device: Any) -> None:
+    def _set_up(self, name: str, framework: str, device: Any, open_it: Callable[[], Checkpoint]) -> None:
         self._name, self._device = name, device
-        self._checkpoint: Checkpoint | None = checkpoint
         try:
             self._loader = Loader(framework_named(framework))
         except Unsuitable as cause:
             raise misuse(self._name, None, cause) from None
+        self._checkpoint: Checkpoint | None = open_it()
         if not callable(device):
             self._device = self._loader.device(device, self._name)
 
@@ -157,4 +157,4 @@ class OpenCheckpoint(safe_open):
     """A `safe_open` of a checkpoint that is open already. Errors call it `name`."""
 
     def __init__(self, name: str, checkpoint: Checkpoint, framework: str, device: Any) -> None:
-        self._set_up(name, checkpoint, framework, device)
+        self._set_up(name, framework, device, lambda: checkpoint)
