@@ -21,7 +21,7 @@ LAYERS = {
     "Qwen3 32B": [(10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600)],
     "Llama 3.2 1B": [(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192)],
 }
-TOKENS = [1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 16384]
+TOKENS = [1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096, 8192]
 # Qwen3 30B-A3B's experts: gate and up, then down.
 EXPERTS, ACTIVE, EXPERT_SHAPES = 128, 8, [(1536, 2048), (2048, 768)]
 # Of each layer. Any one copy is larger than the L2 cache already.

@@ -11,7 +11,7 @@ use crate::tensor_map::{Matrix, TensorMap};
 use crate::{DeviceSlice, Result, Stream};
 
 /// Past these numbers of tokens, unpacking costs less than cuBLAS's lead over the fused product.
-const HOPPER_CROSSOVER: usize = 16384;
+const HOPPER_CROSSOVER: usize = 12288;
 const OTHER_CROSSOVER: usize = 128;
 /// Jobs run down the matrix in bands of this many blocks of tokens, so that their inputs stay in the L2 cache.
 const BAND: u32 = 8;

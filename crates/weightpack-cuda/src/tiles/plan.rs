@@ -119,10 +119,13 @@ impl Problem<'_> {
             Routing::None => {
                 let weights = self.shape.rows * self.shape.columns;
                 let fits_at_once = self.few_blocks(FEW_32) <= 2 * self.multiprocessors();
-                tokens <= 16
-                    || (tokens <= 32 && (fits_at_once || weights < 32_000_000))
-                    || (fits_at_once && weights <= 18_000_000)
-                    || (tokens <= 256 && weights * tokens < 600_000_000)
+                let is_tall = self.few_blocks(FEW_32_WIDE) > 2 * self.multiprocessors();
+                match tokens {
+                    ..=16 => true,
+                    17..=32 => fits_at_once || is_tall || weights < 32_000_000,
+                    33..=256 => (fits_at_once && weights <= 18_000_000) || weights * tokens < 600_000_000,
+                    _ => false,
+                }
             }
         }
     }
@@ -133,29 +136,26 @@ impl Problem<'_> {
     }
 
     pub(super) fn few_plan(&self) -> FewPlan {
-        let (tokens, multiprocessors) = (self.tokens_of_matrix(), self.multiprocessors());
+        let tokens = self.tokens_of_matrix();
+        let blocks_each = |form| self.few_blocks(form).div_ceil(self.multiprocessors());
         let form = if tokens <= 8 || self.routing == Routing::Picked {
             FEW_8
-        } else if tokens <= 16 || self.few_blocks(FEW_16) <= multiprocessors {
+        } else if tokens <= 16 || blocks_each(FEW_16) == 1 {
             FEW_16
-        } else if self.few_blocks(FEW_32) <= 2 * multiprocessors {
+        } else if blocks_each(FEW_32) == 1 || (tokens <= 32 && blocks_each(FEW_32) == 2) {
             FEW_32
         } else {
             FEW_32_WIDE
         };
-        // The more blocks there are, the fewer warps each needs to keep the memory busy.
-        let blocks = self.few_blocks(form);
-        let has_room_for_eight = match form {
-            FEW_8 => self.routing == Routing::None || blocks <= 4 * multiprocessors,
-            FEW_32_WIDE => blocks <= 4 * multiprocessors,
-            _ => blocks <= 2 * multiprocessors,
-        };
-        let warps = if blocks <= multiprocessors {
-            16
-        } else if has_room_for_eight {
-            8
-        } else {
-            4
+        // The more blocks a multiprocessor gets, the fewer warps each needs to keep the memory busy. But small blocks
+        // that start early crowd onto whichever multiprocessors are free first, which hurts if they are few and long.
+        let is_long = self.shape.width() >= 192;
+        let warps = match (form, blocks_each(form)) {
+            (_, 1) => 16,
+            (FEW_8 | FEW_16, ..=4) if is_long => 16,
+            (_, 2) | (FEW_8, ..=4) => 8,
+            (FEW_8 | FEW_32_WIDE, 5..) if self.shape.width() > 32 => 8,
+            _ => 4,
         };
         let mut plan = FewPlan { form, warps };
         while plan.warps > self.shape.width()
