@@ -209,7 +209,7 @@ def gguf_file(folder, every_kind=False):
     writer.add_tensor("w", MATRIX[:1])
     for kind, (_, size) in gguf.GGML_QUANT_SIZES.items():
         if "Q" in kind.name if every_kind else kind.name == "Q4_0":
-            writer.add_tensor(kind.name, np.ones((2, 3 * size), np.uint8), raw_dtype=kind)
+            writer.add_tensor(kind.name, np.arange(6 * size).astype(np.uint8).reshape(2, -1), raw_dtype=kind)
     writer.add_tensor("half", MATRIX[:2].astype(np.float16))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -221,7 +221,6 @@ def gguf_file(folder, every_kind=False):
 def test_gguf(both, tmp_path):
     for source in both(gguf_file(tmp_path, every_kind=True)):
         assert_arrays(source, {"w": MATRIX[:1], "half": MATRIX[:2].astype(np.float16)})
-        assert_refused(source, Q4_0="quantised", Q6_K="quantised")
         with safe_open(source, "pt") as file:
             assert file.metadata() == {
                 "general.architecture": "llama",
@@ -230,7 +229,9 @@ def test_gguf(both, tmp_path):
             }
             for tensor in pytest.importorskip("gguf").GGUFReader(tmp_path / "made").tensors:
                 if "Q" in tensor.name and tensor.name != "Q8_1":
-                    assert file.get_slice(tensor.name).get_shape() == [tensor.n_bytes]
+                    assert_arrays(source, {tensor.name: np.array(tensor.data)})
+                    blocks = tensor.tensor_type.name, tensor.shape.tolist()[::-1]
+                    assert file.get_slice(tensor.name).get_blocks() == blocks
 
 
 def onnx_file(_):
@@ -265,6 +266,33 @@ def test_onnx(both):
     for source in both(onnx_file(None)):
         assert_arrays(source, wanted | {"floats": np.float32([1.5, -2]), "halves": np.float16([1.5, -2])})
         assert_refused(source, text="not supported", outside="another file")
+
+
+@pytest.mark.filterwarnings("ignore::weightpack.WeightpackWarning")
+@pytest.mark.parametrize("location", ["model.onnx.data", "sub/weights", None])
+def test_onnx_with_external_data(tmp_path, location):
+    onnx = pytest.importorskip("onnx")
+    wanted = {"a": np.tile(MATRIX, (300, 1)), "b": np.arange(999), "inline": MATRIX[0, :2]}
+    graph = onnx.helper.make_graph(
+        [], "g", [], [], [onnx.numpy_helper.from_array(wanted[n], n) for n in wanted]
+    )
+    (tmp_path / "plain" / "sub").mkdir(parents=True)
+    model = tmp_path / "plain" / "model.onnx"
+    external = {"location": location, "all_tensors_to_one_file": location is not None}
+    onnx.save(onnx.helper.make_model(graph), model, save_as_external_data=True, **external)
+    compress(model.parent, tmp_path / "packed")
+    assert_arrays(model, wanted)
+    assert_arrays(tmp_path / "packed" / "model.onnx.wpk", wanted)
+    assert_refused(model.read_bytes(), a="by its path")
+    data = model.parent / (location or "a")
+    assert (tmp_path / "packed" / f"{data.name}.wpk").exists() == (location == "model.onnx.data")
+    data.write_bytes(data.read_bytes()[:1000])
+    with pytest.raises(FormatError, match=f'{data.name}: tensor "a".*cut short'):
+        load_file(model)
+    if location:
+        model.write_bytes(model.read_bytes().replace(location.encode(), b"../" + location.encode()[3:]))
+        with pytest.raises(FormatError, match="outside its folder"):
+            load_file(model)
 
 
 SMALL = {

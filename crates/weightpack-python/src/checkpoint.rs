@@ -149,6 +149,11 @@ impl Tensor {
     }
 
     #[getter]
+    fn blocks(&self) -> Option<(&str, &[u64])> {
+        self.inner.blocks()
+    }
+
+    #[getter]
     fn nbytes(&self) -> usize {
         self.inner.byte_len()
     }

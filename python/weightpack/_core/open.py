@@ -27,6 +27,10 @@ class TensorSlice:
         """The dtype that the file records, such as `"BF16"`."""
         return self._tensor.dtype
 
+    def get_blocks(self) -> tuple[str, list[int]] | None:
+        """The type, such as `"Q4_0"`, and the shape in values, if it loads as the bytes of GGUF's blocks."""
+        return self._tensor.blocks
+
     def __getitem__(self, index: Any) -> Any:
         return self._loader.load_part(self._tensor, index, self._device)
 

@@ -60,7 +60,7 @@ fn stored_bytes(codecs: &[CodecUse]) -> u64 {
 
 /// A tensor's type and shape, as its file has them.
 fn dtype_and_shape(tensor: &Tensor) -> (&str, &[u64]) {
-    tensor.unloadable().unwrap_or((tensor.dtype().name(), tensor.shape()))
+    tensor.unloadable().or(tensor.blocks()).unwrap_or((tensor.dtype().name(), tensor.shape()))
 }
 
 fn codecs_json(codecs: &[CodecUse]) -> Value {

@@ -28,7 +28,7 @@ pub(crate) fn codec_uses(store: &Store<'_>, storage: &Storage, range: &Range<u64
         vec![CodecUse { codec, bytes, stored_bytes: stored_bytes as u64 }]
     };
     match storage {
-        Storage::Content | Storage::Unloadable(_) => content_uses(store, range),
+        Storage::Content | Storage::Blocks(_) | Storage::Unloadable(_) => content_uses(store, range),
         Storage::View(view) => content_uses(store, &view.stored),
         Storage::Hct(tensor) => {
             share_of_stream("hct", tensor.stored.end - tensor.stored.start, tensor.len as u64)

@@ -2,6 +2,7 @@
 
 pub(crate) mod base;
 mod codec_use;
+mod external;
 pub(crate) mod folder;
 pub(crate) mod lossy;
 pub(crate) mod shards;

@@ -1,4 +1,4 @@
-//! Opening a model that is in several files: a folder, a shard index, or a split GGUF file.
+//! Opening a model that is in several files: a folder, a shard index, a split GGUF file, or ONNX with external data.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -6,6 +6,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+use super::external;
 use super::folder::manifest::MANIFEST;
 use super::folder::models::{self, Model, Models};
 use super::folder::names::{ShardName, is_index, original_name};
@@ -34,11 +35,15 @@ pub(super) fn open(location: &Location) -> Result<Checkpoint> {
         ShardIndex::read(&folder, Path::new(name))?.open(&folder)?
     } else {
         let file = Checkpoint::from_store(Store::open(location)?)?;
-        if GgufSplit::of(&file).is_none() {
+        if GgufSplit::of(&file).is_some() {
+            folder = Folder::around(location)?;
+            open_gguf_parts(&folder, &original_name(name).to_string_lossy(), &file)?
+        } else if external::has_external_data(&file) {
+            folder = Folder::around(location)?;
+            external::open(&folder, Path::new(original_name(name)))?
+        } else {
             return Ok(file);
         }
-        folder = Folder::around(location)?;
-        open_gguf_parts(&folder, &original_name(name).to_string_lossy(), &file)?
     };
     folder.check_unchanged()?;
     Ok(checkpoint)

@@ -51,7 +51,7 @@ impl Tensor {
         &self.entry.shape
     }
 
-    /// Its type and shape in its file, if it is of a kind that cannot be loaded, such as GGUF's `Q4_0`.
+    /// Its type and shape in its file, if it is of a kind that cannot be loaded, such as a sparse one.
     /// [`Tensor::dtype`] and [`Tensor::shape`] then describe the bytes that it takes.
     pub fn unloadable(&self) -> Option<(&str, &[u64])> {
         match &self.entry.storage {
@@ -60,9 +60,18 @@ impl Tensor {
         }
     }
 
+    /// The type and shape of the whole tensor in its file, if it is quantised in blocks, as GGUF's `Q4_0` is. It loads as
+    /// the bytes of its blocks: [`Tensor::dtype`] is `U8`, and the last axis of [`Tensor::shape`] counts bytes.
+    pub fn blocks(&self) -> Option<(&str, &[u64])> {
+        match &self.entry.storage {
+            Storage::Blocks(blocks) => Some((blocks.kind, &blocks.shape)),
+            _ => None,
+        }
+    }
+
     /// Its bytes in its file's content, if they lie there as they are.
     pub(crate) fn content_range(&self) -> Option<Range<u64>> {
-        matches!(self.entry.storage, Storage::Content).then(|| self.entry.range.clone())
+        matches!(self.entry.storage, Storage::Content | Storage::Blocks(_)).then(|| self.entry.range.clone())
     }
 
     /// Its size once loaded.

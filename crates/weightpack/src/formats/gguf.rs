@@ -142,24 +142,25 @@ fn add(
         let range = claim(dtype.byte_len(&shape)).map_err(in_tensor)?;
         return listing.add_whole(name, dtype, shape, StoredValues::raw(range));
     }
-    let (len, what) = match QUANTISED.into_iter().find(|quantised| quantised.0 == kind) {
-        Some((_, kind, values, len, scales)) => {
-            let count = Dtype::U8
-                .byte_len(&shape)
-                .filter(|_| shape.last().is_some_and(|row| row.is_multiple_of(values)));
-            let what = Unloadable::new(kind, "its values are quantised in blocks");
-            (
-                count.map(|count| count / values * len as u64),
-                Unloadable { record: Some(Record { len, scales }), ..what },
-            )
-        }
-        None => (
-            Some(next.unwrap_or(file_len).saturating_sub(start)),
-            Unloadable::of_unknown_type(format!("type {kind}")),
-        ),
-    };
-    let range = claim(len).map_err(in_tensor)?;
-    listing.add_unloadable(name, shape, range, what)
+    if let Some((_, kind, block_values, block_len, scales)) =
+        QUANTISED.into_iter().find(|quantised| quantised.0 == kind)
+    {
+        let bytes_of = |values: u64| (values / block_values).checked_mul(block_len as u64);
+        let row_len =
+            shape.last().filter(|row| row.is_multiple_of(block_values)).and_then(|&row| bytes_of(row));
+        let range = claim(row_len.and(Dtype::U8.byte_len(&shape)).and_then(bytes_of)).map_err(in_tensor)?;
+        let record = Record { len: block_len, scales };
+        return listing.add_blocks(
+            name,
+            shape,
+            range,
+            kind,
+            record,
+            row_len.expect("its bytes were counted"),
+        );
+    }
+    let range = claim(Some(next.unwrap_or(file_len).saturating_sub(start))).map_err(in_tensor)?;
+    listing.add_unloadable(name, shape, range, Unloadable::of_unknown_type(format!("type {kind}")))
 }
 
 /// The bytes in a value of this type, which is neither a string nor an array.

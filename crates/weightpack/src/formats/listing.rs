@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::storage::Blocks;
 use super::view::{Coding, Unloadable, UnloadableTensor, View};
-use super::{FileListing, Region, Storage, TensorEntry, at_most};
+use super::{FileListing, Record, Region, Storage, TensorEntry, at_most};
 use crate::{Dtype, Error, ErrorKind, Result};
 
 pub(super) const MAX_TENSORS: usize = 1 << 18;
@@ -48,6 +49,12 @@ enum Form {
         coding: Coding,
         strides: Option<Vec<u64>>,
     },
+    /// Quantised blocks, which make this many bytes in each row.
+    Blocks {
+        kind: &'static str,
+        record: Record,
+        row_len: u64,
+    },
     Unloadable(Unloadable),
 }
 
@@ -65,6 +72,13 @@ impl Found {
                 let view = View { name: name.clone(), stored, dtype, shape: shape.clone(), coding, strides };
                 TensorEntry { name, dtype, shape, storage: Storage::View(Arc::new(view)), range: 0..len }
             }
+            Form::Blocks { kind, row_len, .. } => TensorEntry {
+                name,
+                dtype: Dtype::U8,
+                shape: [&shape[..shape.len() - 1], &[row_len]].concat(),
+                storage: Storage::Blocks(Arc::new(Blocks { kind, shape })),
+                range: stored,
+            },
             Form::Unloadable(what) => TensorEntry {
                 name,
                 dtype: Dtype::U8,
@@ -159,7 +173,7 @@ impl Listing {
     fn push(&mut self, found: Found) -> Result<()> {
         at_most(self.found.len() as u64 + 1, MAX_TENSORS, "tensors")?;
         at_most(found.shape.len() as u64, MAX_AXES, "axes").map_err(|error| error.in_tensor(&found.name))?;
-        let kind_len = if let Form::Unloadable(what) = &found.form { what.kind.len() } else { 0 };
+        let kind_len = if let Form::Unloadable(what) = &found.form { what.text_len() } else { 0 };
         self.count_text(found.name.len() + kind_len + size_of_val(&found.shape[..]))?;
         self.found.push(found);
         Ok(())
@@ -173,6 +187,25 @@ impl Listing {
         what: Unloadable,
     ) -> Result<()> {
         self.push(Found { name, shape, stored, form: Form::Unloadable(what), purpose: self.purpose })
+    }
+
+    /// Adds a tensor of at least one axis whose rows are whole blocks, of `row_len` bytes in all.
+    pub(super) fn add_blocks(
+        &mut self,
+        name: String,
+        shape: Vec<u64>,
+        stored: Range<u64>,
+        kind: &'static str,
+        record: Record,
+        row_len: u64,
+    ) -> Result<()> {
+        self.push(Found {
+            name,
+            shape,
+            stored,
+            form: Form::Blocks { kind, record, row_len },
+            purpose: self.purpose,
+        })
     }
 
     /// Adds a tensor whose values, in row order, are all of the storage.
@@ -341,6 +374,9 @@ fn region(Found { name, shape, stored, form, .. }: Found) -> Option<Region> {
             })
         }
         Form::Values { .. } => Some(flat(&name, Dtype::U8, stored)),
-        Form::Unloadable(what) => Some(Region { record: what.record, ..flat(&name, what.like, stored) }),
+        Form::Blocks { record, .. } => {
+            Some(Region { record: Some(record), ..flat(&name, Dtype::U8, stored) })
+        }
+        Form::Unloadable(what) => Some(flat(&name, what.like, stored)),
     }
 }

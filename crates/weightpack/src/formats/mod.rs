@@ -22,7 +22,7 @@ use std::ops::Range;
 pub(crate) use sniff::{Format, sniff};
 pub(crate) use storage::{FileListing, LOSSY_KEY, Metadata, Storage, TensorEntry};
 use store::Store;
-pub(crate) use view::View;
+pub(crate) use view::{External, View};
 use weightpack_dct::hct::ReadOptions;
 
 use crate::error::InFile;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::listing::{Listing, MAX_AXES, MAX_TENSORS, StoredValues};
 use super::reader::Reader;
-use super::view::{Coding, Unloadable};
+use super::view::{Coding, External, Unloadable};
 use super::{at_most, invalid};
 use crate::formats::store::Store;
 use crate::{Dtype, Error, HostBuffer, Result};
@@ -43,7 +43,10 @@ mod field {
     pub const RAW: u64 = 9;
     pub const DOUBLES: u64 = 10;
     pub const UINT64S: u64 = 11;
+    pub const EXTERNAL_DATA: u64 = 13;
     pub const LOCATION: u64 = 14;
+    pub const ENTRY_KEY: u64 = 1;
+    pub const ENTRY_VALUE: u64 = 2;
 }
 
 /// There is no magic number, but writers start with a small version and go on to a later field of the model.
@@ -78,6 +81,25 @@ enum Value {
     Number(u64),
     Bytes(Range<u64>),
     Fixed,
+}
+
+/// What a tensor says of its values in another file.
+#[derive(Default)]
+struct ExternalData {
+    location: Option<String>,
+    offset: Option<String>,
+    length: Option<String>,
+}
+
+impl ExternalData {
+    /// Gives `None` if it is malformed, or does not fit the tensor.
+    fn locate(self, dtype: Dtype, shape: &[u64]) -> Option<External> {
+        let len = dtype.byte_len(shape)?;
+        let start: u64 = self.offset.as_deref().unwrap_or("0").parse().ok()?;
+        let stated_len: u64 = self.length.as_deref().unwrap_or("0").parse().ok()?;
+        let external = External { file: self.location?, range: start..start.checked_add(len)?, dtype };
+        (stated_len == 0 || stated_len == len).then_some(external)
+    }
 }
 
 /// A tensor in an attribute of a node.
@@ -254,12 +276,32 @@ impl Parser<'_> {
         )
     }
 
+    fn external_entry(&mut self, mut entry: Range<u64>, external: &mut ExternalData) -> Result<()> {
+        let mut key = String::new();
+        let mut value = String::new();
+        while let Some(next) = self.next(&mut entry)? {
+            match next {
+                (field::ENTRY_KEY, Value::Bytes(text)) => key = self.text(text)?,
+                (field::ENTRY_VALUE, Value::Bytes(text)) => value = self.text(text)?,
+                _ => {}
+            }
+        }
+        match key.as_str() {
+            "location" => external.location = Some(value),
+            "offset" => external.offset = Some(value),
+            "length" => external.length = Some(value),
+            _ => {}
+        }
+        Ok(())
+    }
+
     fn tensor(&mut self, mut tensor: Range<u64>, known_as: Option<String>) -> Result<()> {
         let whole = tensor.clone();
         let mut name = String::new();
         let mut shape = Vec::new();
         let mut kind = 0;
         let mut is_external = false;
+        let mut external = ExternalData::default();
         let mut values = StoredValues::raw(tensor.end..tensor.end);
         // Values that are not packed in one field count as several runs.
         let mut runs = 0u64;
@@ -269,6 +311,7 @@ impl Parser<'_> {
                 (NAME, Value::Bytes(text)) => name = self.text(text)?,
                 (TYPE, Value::Number(number)) => kind = number,
                 (LOCATION, Value::Number(number)) => is_external = number != 0,
+                (EXTERNAL_DATA, Value::Bytes(entry)) => self.external_entry(entry, &mut external)?,
                 (EXTENTS, Value::Number(extent)) => shape.push(extent),
                 (EXTENTS, Value::Bytes(packed)) => {
                     self.reader.at(packed.start);
@@ -293,7 +336,12 @@ impl Parser<'_> {
         let (range, what) = match dtype(kind) {
             Err(kind) => (if runs > 1 { whole } else { values.range }, Unloadable::of_unknown_type(kind)),
             Ok(dtype) if is_external => {
-                (values.range, Unloadable::new(dtype.name(), "its values are in another file"))
+                let external = external.locate(dtype, &shape);
+                let why = match external {
+                    Some(_) => "its values are in another file",
+                    None => "its reference to another file is malformed, or does not match its shape",
+                };
+                (values.range, Unloadable { external, ..Unloadable::new(dtype.name(), why) })
             }
             Ok(dtype) if runs > 1 => {
                 (whole, Unloadable::new(dtype.name(), "its values are not stored in one run"))

@@ -19,6 +19,8 @@ pub(crate) const LOSSY_KEY: &str = "weightpack.lossy";
 pub(crate) enum Storage {
     /// The file's content has them as they are, whether it is plain or an archive.
     Content,
+    /// The same, for the bytes of quantised blocks.
+    Blocks(Arc<Blocks>),
     /// They are part of what a whole-file Zstandard or LZ4 stream decodes to.
     Frames(Frames),
     /// The CPU makes them from strided, deflated or varint values.
@@ -27,6 +29,15 @@ pub(crate) enum Storage {
     Hct(Arc<HctTensor>),
     /// The tensor is listed, and cannot be loaded. Its bytes are those that it takes in the file.
     Unloadable(Arc<UnloadableTensor>),
+}
+
+/// What a GGUF tensor's blocks stand for.
+#[derive(Debug)]
+pub(crate) struct Blocks {
+    /// Such as `Q4_0`.
+    pub(crate) kind: &'static str,
+    /// In values.
+    pub(crate) shape: Vec<u64>,
 }
 
 /// A tensor, or some of its rows.

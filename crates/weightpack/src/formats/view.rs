@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::Record;
 use super::onnx::expand_varints;
 use super::pickle::decode_latin1;
 use super::zip::{Deflated, inflate};
@@ -28,12 +27,26 @@ pub(super) struct Unloadable {
     pub(super) why: &'static str,
     /// The type that its bytes are best coded as.
     pub(super) like: Dtype,
-    pub(super) record: Option<Record>,
+    pub(super) external: Option<External>,
+}
+
+/// Where the values of an ONNX tensor are, if they are in another file. A checkpoint that is opened by its path
+/// loads them from there.
+#[derive(Clone, Debug)]
+pub(crate) struct External {
+    /// Relative to the model's folder.
+    pub(crate) file: String,
+    pub(crate) range: Range<u64>,
+    pub(crate) dtype: Dtype,
 }
 
 impl Unloadable {
     pub(super) fn new(kind: impl Into<String>, why: &'static str) -> Self {
-        Self { kind: kind.into(), why, like: Dtype::U8, record: None }
+        Self { kind: kind.into(), why, like: Dtype::U8, external: None }
+    }
+
+    pub(super) fn text_len(&self) -> usize {
+        self.kind.len() + self.external.as_ref().map_or(0, |external| external.file.len())
     }
 
     pub(super) fn of_unknown_type(kind: impl Into<String>) -> Self {
@@ -55,11 +68,21 @@ impl UnloadableTensor {
         &self.what.kind
     }
 
+    pub(crate) fn external(&self) -> Option<&External> {
+        self.what.external.as_ref()
+    }
+
     /// The error for an attempt to load it.
     pub(crate) fn refusal(&self) -> Error {
         let Unloadable { kind, why, .. } = &self.what;
         let cause = format_args!("it is {kind} {:?}, and cannot be loaded: {why}", self.shape);
-        Error::new(ErrorKind::WrongFormat, cause)
+        let error = Error::new(ErrorKind::WrongFormat, cause);
+        match self.external() {
+            Some(External { file, .. }) => {
+                error.and(format_args!("open the model by its path, with {file} beside it"))
+            }
+            None => error,
+        }
     }
 }
 

@@ -111,7 +111,7 @@ impl<'a, T: Target> Routes<'a, T> {
         let len = target.len();
         let request = Request { store, start: tensor.entry.range.start, target };
         match &tensor.entry.storage {
-            Storage::Content => self.content.push(request),
+            Storage::Content | Storage::Blocks(_) => self.content.push(request),
             Storage::Frames(frames) => self.frames.push(Routed { via: frames, request }),
             Storage::View(view) => self.views.push(Routed { via: view, request }),
             Storage::Hct(hct) => self.hct.push(Routed { via: hct, request }),

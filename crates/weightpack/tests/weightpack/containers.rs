@@ -67,9 +67,13 @@ fn tensors_are_listed_and_the_plain_ones_load() {
     let w = ("BF16".to_owned(), vec![2, 3], BF16.values(6, 1));
     for checkpoint in forms(small_gguf()) {
         let [q, later, plain] = checkpoint.tensors() else { panic!("{checkpoint:?}") };
-        assert_eq!((q.unloadable(), q.byte_len()), (Some(("Q4_0", &[2, 32][..])), 36));
+        assert_eq!((q.blocks(), q.shape()), (Some(("Q4_0", &[2, 32][..])), &[2, 18][..]));
+        assert_eq!(load_bytes(None, &[q.rows(1..2).unwrap()]).unwrap(), [[7; 18]]);
         assert_eq!((later.unloadable(), plain.unloadable()), (Some(("type 99", &[5][..])), None));
-        assert_says(load_all(None, &checkpoint), &["model.wpk", "\"q\"", "Q4_0 [2, 32]", "cannot be loaded"]);
+        assert_says(
+            load_all(None, &checkpoint),
+            &["model.wpk", "\"later\"", "type 99 [5]", "cannot be loaded"],
+        );
         assert_eq!(
             (plain.shape(), &load_bytes(None, &checkpoint.tensors()[2..]).unwrap()[0]),
             (&w.1[..], &w.2)

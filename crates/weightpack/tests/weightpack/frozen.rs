@@ -57,7 +57,9 @@ fn restore(archive: &Path, options: &Options) -> Vec<u8> {
 }
 
 fn tensors_hash(gpu: Option<&GpuLoader>, tensors: &[Tensor], options: &Options) -> Result<String> {
-    let mut tensors = Vec::from_iter(tensors.iter().filter(|tensor| tensor.unloadable().is_none()).cloned());
+    // The hashes cover the tensors that the first release could load.
+    let is_covered = |tensor: &&Tensor| tensor.unloadable().is_none() && tensor.blocks().is_none();
+    let mut tensors = Vec::from_iter(tensors.iter().filter(is_covered).cloned());
     tensors.sort_by(|a, b| a.name().cmp(b.name()));
     let describe = |(tensor, bytes): (&Tensor, Vec<u8>)| {
         format!("{} {} {:?} {}\n", tensor.name(), tensor.dtype(), tensor.shape(), hash(&bytes))

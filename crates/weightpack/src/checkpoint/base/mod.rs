@@ -122,8 +122,8 @@ impl<'a> BaseRef<'a> {
 /// Fails unless a tensor can serve as a base, for which any run of its bytes must be readable alone.
 pub(crate) fn check_usable(tensor: &Tensor) -> Result<()> {
     let cause = match tensor.entry.storage {
-        Storage::Content if tensor.base().is_none() => return Ok(()),
-        Storage::Content => "it is itself a difference; decompress its file first",
+        Storage::Content | Storage::Blocks(_) if tensor.base().is_none() => return Ok(()),
+        Storage::Content | Storage::Blocks(_) => "it is itself a difference; decompress its file first",
         Storage::Frames(_) | Storage::Hct(_) => "its file cannot be read in parts; decompress that first",
         Storage::View(_) | Storage::Unloadable(_) => {
             "it is not stored as plain rows; save the model as safetensors first"

@@ -42,7 +42,10 @@ pub(crate) fn is_weights_name(path: impl AsRef<Path>) -> bool {
 }
 
 pub(crate) fn has_weight_extension(path: impl AsRef<Path>) -> bool {
-    WEIGHT_EXTENSIONS.iter().any(|extension| has_extension(&path, extension))
+    // PyTorch's exporter and ONNX's own tools put a model's weights in `model.onnx.data`.
+    let is_onnx_data =
+        has_extension(&path, "data") && has_extension(path.as_ref().with_extension(""), "onnx");
+    is_onnx_data || WEIGHT_EXTENSIONS.iter().any(|extension| has_extension(&path, extension))
 }
 
 /// The name of the file that a stored file stands for. Only weights are looked for in `.zst` and `.lz4` files.
