@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from support import assert_same, weights
-from weightpack import FormatError, compress, safe_open
+from weightpack import FormatError, WrongBaseError, compress, safe_open
 from weightpack.numpy import load as load_arrays
 from weightpack.torch import load, load_file, save_file
 
@@ -156,6 +156,18 @@ def test_a_whole_module_has_the_names_of_its_state_dict(form):
     model.table = np.ones(3)
     model[2].weight.scale = torch.ones(1)
     assert_same(load(saved(model, **form)), dict(model.state_dict()))
+
+
+def test_a_difference_finds_its_base_whatever_the_base_now_calls_its_tensors(tmp_path):
+    """Archives of the first release refer to a module's attributes, and to keys by their positions."""
+    module = torch.nn.Linear(2, 2)
+    module.other, module.table = weights(600, 600).flip(0), weights(600, 600)
+    tuned = {"table": module.table * 1.01}
+    save_file(tuned, tmp_path / "tuned.wpk", base=saved({"table": module.table}))
+    assert_same(load_file(tmp_path / "tuned.wpk", base=saved(module)), tuned)
+    del module.table
+    with pytest.raises(WrongBaseError, match="lacks"):
+        load_file(tmp_path / "tuned.wpk", base=saved(module))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -31,6 +31,8 @@ pub struct Checkpoint {
     /// Positions in `tensors`, sorted by name.
     by_name: Vec<usize>,
     metadata: Option<BTreeMap<String, String>>,
+    /// For when it serves as a base.
+    search: Arc<base::Search>,
 }
 
 fn first_of_each_file(tensors: &[Tensor]) -> impl Iterator<Item = &Tensor> {
@@ -84,7 +86,7 @@ impl Checkpoint {
                 )));
             }
         }
-        Ok(Self { name: name.to_owned(), tensors, by_name, metadata })
+        Ok(Self { name: name.to_owned(), tensors, by_name, metadata, search: Arc::default() })
     }
 
     pub(crate) fn name(&self) -> &Path {

@@ -1,11 +1,13 @@
 //! The base model that an archive's deltas are from.
 
 mod matching;
+mod search;
 
 use std::ops::Range;
 use std::path::Path;
 
 pub(crate) use matching::{Matcher, display_name};
+pub(super) use search::Search;
 use weightpack_rans::filter::digest;
 
 use crate::archive::{Link, Links};
@@ -82,7 +84,7 @@ impl<'a> BaseRef<'a> {
         self.links.wrong_base(cause).in_file(&self.store.name)
     }
 
-    /// Finds the bytes in the base, without reading them.
+    /// Finds the bytes in the base. They are not read, unless their tensor's name is unknown there.
     pub(crate) fn locate(self, base: Option<&Checkpoint>) -> Result<BaseBytes<'_>> {
         let base = base.ok_or_else(|| self.links.missing().in_file(&self.store.name))?;
         let end = self.link.offset.saturating_add(self.len() as u64);
@@ -91,11 +93,13 @@ impl<'a> BaseRef<'a> {
                 check_usable(tensor)?;
                 Ok(BaseBytes { store: &tensor.store, start: tensor.entry.range.start + self.link.offset })
             }
-            _ => Err(self.wrong_base(format_args!(
-                "and {} is another: it lacks that model's tensor \"{}\"",
-                base.name().display(),
-                self.tensor_name()
-            ))),
+            _ => search::find(base, self)?.ok_or_else(|| {
+                self.wrong_base(format_args!(
+                    "and {} is another: it lacks that model's tensor \"{}\"",
+                    base.name().display(),
+                    self.tensor_name()
+                ))
+            }),
         }
     }
 
