@@ -46,10 +46,12 @@ def on_gpu(setup: Setup, raw: Any, tokens: int, fused: bool) -> None:
     if fused:
         alone, among_others = (replaying(setup, raw, batch, 1)()[1][0, 0] for batch in (1, 32))
         print(f"The raw model's own logits move by {distance(among_others, alone):.1%} from batch 1 to 32")
-    for title, runner in ("CUDA graph", replaying), ("generate", generating):
-        for batch in 1, 32:
-            runs = {name: runner(setup, model, batch, tokens) for name, model in models.items()}
-            compare(setup, title, batch, runs)
+    for batch in 1, 32:
+        runs = {name: replaying(setup, model, batch, tokens) for name, model in models.items()}
+        compare(setup, "CUDA graph", batch, runs)
+    # Python sets the pace here, whatever the batch.
+    runs = {name: generating(setup, model, 1, tokens) for name, model in models.items()}
+    compare(setup, "generate", 1, runs)
 
 
 class Uncoded(Packer):

@@ -59,15 +59,13 @@ def grouped_products(setup: Setup, model: Any, batch: int) -> Run:
 
 def run(setup: Setup, tokens: int) -> None:
     raw = mixture(setup)
-    fused = compressed(setup, raw, "gpu", fused=True)
-    models = {
-        "raw": raw,
-        "exact": compressed(setup, raw, "gpu"),
-        "exact, from the host": compressed(setup, raw, "host"),
-        "fused": fused,
-    }
+    models = {"raw": raw, "exact": compressed(setup, raw, "gpu")}
+    models["fused"] = compressed(setup, raw, "gpu", fused=True)
     runs = {name: generating(setup, model, 1, tokens) for name, model in models.items()}
     compare(setup, "generate with experts", 1, runs)
     for batch in 1, 32:
         runs = {name: grouped_products(setup, models[name], batch) for name in ("raw", "fused")}
         compare(setup, "The grouped products alone, in a CUDA graph", batch, runs)
+    models = {"raw": raw, "exact, from the host": compressed(setup, raw, "host", batches=(1,))}
+    runs = {name: generating(setup, model, 1, tokens) for name, model in models.items()}
+    compare(setup._replace(repeats=min(2, setup.repeats)), "generate with experts", 1, runs)

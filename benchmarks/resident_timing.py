@@ -23,11 +23,11 @@ def made_up(setup: Setup, config: Any) -> Any:
     """The sample is divided by 8 to suit the width, which changes no weight's entropy."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    shapes = {name: weight.shape for name, weight in model.named_parameters()}
-    state = setup.weights(shapes)
-    for weight in state.values():
-        weight.mul_(0.125) if weight.ndim >= 2 else weight.fill_(1)
-    model.load_state_dict(state, assign=True)
+    # Allocated first and from an empty cache, the weights leave no gaps that would hide a copy's memory.
+    free_memory()
+    parameters = dict(model.to_empty(device=setup.device).named_parameters())
+    for name, values in setup.weights({name: weight.shape for name, weight in parameters.items()}).items():
+        parameters[name].data.copy_(values.mul_(0.125) if values.ndim >= 2 else values.fill_(1))
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(setup.device)
     model.generation_config.update(do_sample=False, eos_token_id=None, pad_token_id=0)
     return model.eval()
@@ -92,9 +92,10 @@ def compare(setup: Setup, title: str, batch: int, runs: Mapping[str, Run]) -> No
         if all(torch.equal(results[name][1].float(), wanted) for results in rounds):
             verdict = "the same logits"
         else:
-            # Once a token differs, so does all that follows it.
-            error = distance(rounds[0][name][1][:2][-1], wanted[:2][-1])
-            verdict = f"logits DIFFER, by {error:.1%} of their norm in the step after the prompt"
+            # Once a token differs, so does all that follows it. Only the first step is sure of the same
+            # inputs.
+            error = distance(rounds[0][name][1][0], wanted[0])
+            verdict = f"logits DIFFER, by {error:.1%} of their norm in the first step"
         spread = f"{statistics.median(speeds):7.1f} tokens/s ({min(speeds):.1f} to {max(speeds):.1f})"
         print(f"  {name:<22}{spread}, {ratio:.2f} times; {verdict}", flush=True)
 
@@ -118,7 +119,9 @@ def passing_memory(setup: Setup, model: Any, batch: int) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def compressed(setup: Setup, raw: Any, mode: Mode, **options: Any) -> Any:
+def compressed(
+    setup: Setup, raw: Any, mode: Mode, batches: tuple[int, ...] = (1, 128), **options: Any
+) -> Any:
     """A compressed copy. It prints the GPU memory that the copy holds, and with the buffers of a pass
     besides."""
     # The first passes load kernels and make cuBLAS's workspace.
@@ -130,9 +133,9 @@ def compressed(setup: Setup, raw: Any, mode: Mode, **options: Any) -> Any:
     seconds = time.perf_counter() - start
     held = free - free_memory()
     counted = torch.cuda.memory_allocated() - allocated
-    buffers = max(passing_memory(setup, model, n) - passing_memory(setup, raw, n) for n in (1, 128))
+    buffers = max(passing_memory(setup, model, n) - passing_memory(setup, raw, n) for n in batches)
     size = size_of(raw)
     print(f"{mode}, {options}: compressed {size / 1e9:.2f} GB in {seconds:.1f} s")
     print(f"  it holds {held / size:.1%} by the driver's count, and {counted / size:.1%} by PyTorch's")
-    print(f"  with all buffers, {(held + max(buffers, 0)) / size:.1%}", flush=True)
+    print(f"  with all buffers, {(max(held, counted) + max(buffers, 0)) / size:.1%}", flush=True)
     return model

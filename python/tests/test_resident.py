@@ -32,6 +32,21 @@ def test_layers_run_twice_and_out_of_order(mode, context, group_size):
             assert_same(ours(x, order), theirs(x, order))
 
 
+@every_mode
+@every_grad_mode
+@pytest.mark.parametrize("group_size", [1, None])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_layer_chooses_the_same_product_as_the_raw_one(mode, context, group_size, requires_grad):
+    """`mm` and `bmm` round differently, though often not on the CPU."""
+    layer = nn.Linear(WIDTH, WIDTH, bias=False, dtype=torch.bfloat16).requires_grad_(requires_grad)
+    x, chosen = inputs(mode, 2, 5, WIDTH)[:, -2:], []
+    for model in pair(layer, mode, group_size=group_size):
+        with context(), torch.autograd.profiler.profile() as profile:
+            model(x)
+        chosen.append({event.name for event in profile.function_events} & {"aten::mm", "aten::bmm"})
+    assert chosen[0] == chosen[1] != set()
+
+
 class Awkward(nn.Module):
     def __init__(self):
         super().__init__()

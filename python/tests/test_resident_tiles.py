@@ -19,6 +19,7 @@ from resident_support import (
     Experts,
     Mixed,
     Stack,
+    compressed_names,
     device_of,
     generate,
     inputs,
@@ -342,6 +343,17 @@ def test_short_of_memory_as_many_layers_as_fit_are_tiles(deep, is_budget, monkey
     compress_model(model, fused=True, gpu_budget=needed + size // 40 if is_budget else None)
     assert 4 < len(tiles_in(model)) < 32
     assert_same(model.state_dict(), wanted)
+
+
+def test_the_smallest_weights_stay_raw_unless_memory_is_short(monkeypatch):
+    monkeypatch.setattr(planning, "_PAGE", 512)
+    monkeypatch.setattr(planning, "_TINY_SHARE", 8)
+    model = nn.Sequential(layer(128, 128), *(layer(192, 128) for _ in range(6)))
+    assert compressed_names(pair(model, "host")[1]) == [f"{number}.weight" for number in range(1, 7)]
+    with pytest.raises(MemoryError) as caught:
+        pair(model, "host", gpu_budget=1)
+    needed = int(re.search(r"need (\d+) bytes", str(caught.value))[1])
+    assert len(compressed_names(pair(model, "host", gpu_budget=needed)[1])) == 7
 
 
 @torch.no_grad()

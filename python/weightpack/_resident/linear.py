@@ -39,9 +39,13 @@ class Linear(torch.nn.Linear):
             ):
                 return source.multiply(input, bias)
             return linear(input, weight, bias)
-        # `matmul` picks its method by `requires_grad`, even when there are no gradients.
+        # `matmul` picks `mm` or `bmm` by whether a view of the weight has `requires_grad`, even with
+        # gradients off.
         if (ring := stored.ring) is not None:
             with ring.lock:
                 if (lane := ring.enter(stored.group)) is not None:
                     return linear(input, stored.views[lane][weight.requires_grad], bias)
-        return linear(input, weight.decoded().requires_grad_(weight.requires_grad), bias)
+        # A view takes that from the first tensor in its chain, and an inference tensor's views never have it.
+        with torch.inference_mode(False):
+            values = weight.decoded().detach().requires_grad_(weight.requires_grad)
+        return linear(input, values, bias)

@@ -90,20 +90,27 @@ class _GpuPlacement:
         self._model = model
         self._settings = settings
         self._device = settings.device
-        self._tiny = planning.tiny_weights(weights)
-        tiny = set(self._tiny)
-        self._weights = [stored for stored in weights if stored not in tiny]
-        self._candidates = candidates_of(model, self._weights, settings.fused)
-        stacks = [stored for stored in self._candidates if len(stored.shape) == 3]
-        self._limit = settings.group_size or usual_group_size(self._weights, stacks)
-        self._slice_len = settings.group_size or planning.usual_slice_len(self._weights)
         self._plans = planning.plans_for(settings.mode, settings.fused, settings.gpu_budget is not None)
         self._rans_lens: dict[tuple[Stored, ...], int] = {}
+        self._all_weights = weights
+        self._set_apart(planning.tiny_weights(weights))
+
+    def _set_apart(self, tiny: Group) -> None:
+        """Sets apart the weights that are to stay raw, and sizes the buffers for the others."""
+        self._tiny = tiny
+        stay_raw = set(tiny)
+        self._weights = [stored for stored in self._all_weights if stored not in stay_raw]
+        self._candidates = candidates_of(self._model, self._weights, self._settings.fused)
+        stacks = [stored for stored in self._candidates if len(stored.shape) == 3]
+        self._limit = self._settings.group_size or usual_group_size(self._weights, stacks)
+        self._slice_len = self._settings.group_size or planning.usual_slice_len(self._weights)
 
     def run(self) -> None:
         gpu_budget = self._settings.gpu_budget
         free = free_memory(self._device)
         room = free + sum(tensor.nbytes for tensor in _the_rest(self._model) if tensor.device == self._device)
+        if self._least_needed() > min(room, gpu_budget or room):
+            self._set_apart(tiny=[])
         needed = self._least_needed()
         budget = room - min(_MAX_RESERVE, max(0, room - needed) // 2)
         if gpu_budget is not None:

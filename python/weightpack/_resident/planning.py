@@ -25,7 +25,9 @@ _SHORT: Plan = {"dense": "rans", "fused": "rans", "large": "tiles", "sparse": "t
 _NO_TILES: Plan = {"dense": "rans", "fused": "rans", "large": "rans", "sparse": "rans"}
 _SPARSE_ON_HOST: Plan = {"dense": "rans", "fused": "rans", "large": "tiles", "sparse": "host tiles"}
 _ON_HOST: Plan = {"dense": "host rans", "fused": "host rans", "large": "host rans", "sparse": "host tiles"}
+_ON_HOST_WITHOUT_TILES: Plan = {**_ON_HOST, "sparse": "host rans"}
 
+_TINY_SHARE = 1024
 # Two buffers of this share cost 4% of the model.
 _GROUP_SHARE = 48
 _MAX_GROUP = 512 << 20
@@ -40,7 +42,8 @@ def plans_for(mode: str, fused: bool, has_budget: bool) -> list[Plan]:
     names."""
     roomy: Plan = {**_ROOMY, "sparse": "tiles"} if fused else _ROOMY
     if mode == "host":
-        return [roomy, _USUAL, _SHORT, _SPARSE_ON_HOST, _ON_HOST] if has_budget else [_ON_HOST]
+        on_host = [_ON_HOST, _ON_HOST_WITHOUT_TILES]
+        return [roomy, _USUAL, _SHORT, _SPARSE_ON_HOST, *on_host] if has_budget else on_host
     return [roomy, _USUAL, _SHORT, _NO_TILES] if has_budget else [_USUAL, _SHORT, _NO_TILES]
 
 
@@ -51,7 +54,7 @@ def size_of(group: Group) -> int:
 def tiny_weights(weights: Group) -> Group:
     """The smallest weights, such as routers, while they add up to a thousandth of all. Decoding them would
     cost more time than their memory is worth. Weights of one size go together."""
-    room = size_of(weights) // 1024
+    room = size_of(weights) // _TINY_SHARE
     tiny: Group = []
     for _, equals in groupby(sorted(weights, key=lambda stored: stored.nbytes), lambda stored: stored.nbytes):
         more = [*tiny, *equals]
@@ -72,7 +75,7 @@ def usual_group_size(weights: Group, stacks: Group) -> int:
 
 def usual_slice_len(weights: Group) -> int:
     """The most bytes of a tiled weight to decode for one product."""
-    return max(8 << 20, min(size_of(weights) // 64, 256 << 20))
+    return max(8 << 20, min(size_of(weights) // _GROUP_SHARE, 256 << 20))
 
 
 def groups_of(model: Module, weights: Group, limit: int) -> list[Group]:

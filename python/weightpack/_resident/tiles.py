@@ -186,18 +186,18 @@ class Tiles:
         routed = torch.searchsorted(routed_so_far, torch.arange(1, slices * step + 1, device=self._device))
         bounds = pad(ends[routed.clamp(max=matrices - 1)], (1, 0))
         token_numbers = torch.arange(len(input), dtype=torch.int32, device=self._device)[:, None]
+        are_earlier = (token_numbers < bounds[:-1:step, None, None]).unbind()
 
         # The first group always starts at token 0, so a spare matrix takes the tokens of earlier slices.
         buffer = self._empty(1 + step, self._rows, self._columns)
         stack = buffer.mT if transposes else buffer
         target = span(buffer[1:])
         stream = current_stream(self._device)
-
-        def product(start: int) -> torch.Tensor:
-            self._tensor.gather(span(routed[start : start + step]), target, stream)
-            return grouped_mm(input, stack, bounds[start : start + step + 1])
-
-        out = product(0)
-        for start in range(step, slices * step, step):
-            out = torch.where(token_numbers < bounds[start], out, product(start))
+        out = None
+        slice_ends = bounds.unfold(0, 1 + step, step).unbind()
+        for numbers, group_ends, is_earlier in zip(routed.split(step), slice_ends, are_earlier, strict=True):
+            self._tensor.gather(span(numbers), target, stream)
+            product = grouped_mm(input, stack, group_ends)
+            out = product if out is None else torch.where(is_earlier, out, product)
+        assert out is not None
         return out
