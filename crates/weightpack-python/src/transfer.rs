@@ -16,15 +16,24 @@ use crate::gpus;
 use crate::memory::{Region, Targets};
 
 /// A load this small is over before Ctrl-C could matter, and is not worth a thread to watch for it.
-const BRIEF: usize = 64 << 20;
+const MAX_BRIEF_LEN: usize = 64 << 20;
 
 /// The bytes read, the bytes produced, and those meant for a GPU that the CPU decoded.
 type Counts = (u64, u64, u64);
 type Metadata = Option<BTreeMap<String, String>>;
 
-/// A tensor to save: its name, dtype, shape and memory.
+/// A tensor to save. Python passes a tuple.
 #[derive(FromPyObject)]
-pub(crate) struct Entry(String, String, Vec<u64>, Region);
+pub(crate) struct Entry {
+    #[pyo3(item(0))]
+    name: String,
+    #[pyo3(item(1))]
+    dtype: String,
+    #[pyo3(item(2))]
+    shape: Vec<u64>,
+    #[pyo3(item(3))]
+    region: Region,
+}
 
 #[pyfunction]
 #[pyo3(signature = (tensors, regions, hold_base = false))]
@@ -36,7 +45,7 @@ pub(crate) fn load(
 ) -> PyResult<Counts> {
     assert_eq!(tensors.len(), regions.len(), "each tensor needs a region");
     let is_brief = tensors.iter().all(|tensor| tensor.get().is_local)
-        && regions.iter().map(Region::len).sum::<usize>() <= BRIEF;
+        && regions.iter().map(Region::len).sum::<usize>() <= MAX_BRIEF_LEN;
     let options = Tensor::options(&tensors);
     let tensors: Vec<_> = tensors.iter().map(|tensor| &tensor.get().inner).collect();
     let work = |options: &Options| fill(&tensors, regions, hold_base, options);
@@ -49,46 +58,49 @@ fn fill(
     hold_base: bool,
     options: &Options,
 ) -> Result<Counts> {
-    let blame =
+    let named =
         |error: Error, tensor: &weightpack::Tensor| about_tensor(error, tensor.name()).in_file(tensor.file());
     let mut targets = Targets::new(regions).map_err(|(first, second)| {
         let cause = format!("its target overlaps that of \"{}\"", tensors[second].name());
-        blame(misuse(cause), tensors[first])
+        named(misuse(cause), tensors[first])
     })?;
-    let (mut on_host, mut on_gpus) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    let mut on_host = Vec::new();
+    let mut on_gpus = BTreeMap::<_, Vec<_>>::new();
     for (&tensor, target) in tensors.iter().zip(targets.iter_mut()) {
-        let blame = |error| blame(error, tensor);
-        match target.region().queue() {
-            None => on_host.push((tensor, target.on_host().map_err(blame)?)),
-            Some(queue) => {
-                on_gpus
-                    .entry(queue)
-                    .or_default()
-                    .push((tensor, target.region().on_gpu(queue).map_err(blame)?));
-            }
+        if let Some(queue) = target.region().queue() {
+            let memory = target.region().on_gpu(queue).map_err(|error| named(error, tensor))?;
+            on_gpus.entry(queue).or_default().push((tensor, memory));
+        } else {
+            on_host.push((tensor, target.on_host().map_err(|error| named(error, tensor))?));
         }
     }
-    let mut all = vec![if hold_base {
-        weightpack::apply(on_host, options)
+    let mut total = if hold_base {
+        weightpack::apply(on_host, options)?
     } else {
-        weightpack::load_into(on_host, options)
-    }?];
+        weightpack::load_into(on_host, options)?
+    };
     for (queue, pairs) in on_gpus {
         let file = pairs[0].0.file();
-        let load = || match (gpus::loader(queue.0)?, &queue.stream()?) {
-            (loader, stream) if hold_base => loader.apply(pairs, stream, options),
-            (loader, stream) => loader.load_into(pairs, stream, options),
+        let load = || {
+            let loader = gpus::loader(queue.0)?;
+            let stream = queue.stream()?;
+            if hold_base {
+                loader.apply(pairs, &stream, options)
+            } else {
+                loader.load_into(pairs, &stream, options)
+            }
         };
-        all.push(load().map_err(|error| error.in_file(file))?);
+        let stats = load().map_err(|error| error.in_file(file))?;
+        total.bytes_in += stats.bytes_in;
+        total.bytes_out += stats.bytes_out;
+        total.bytes_decoded_on_cpu += stats.bytes_decoded_on_cpu;
     }
-    Ok(all.iter().fold((0, 0, 0), |(read, made, on_cpu), stats| {
-        (read + stats.bytes_in, made + stats.bytes_out, on_cpu + stats.bytes_decoded_on_cpu)
-    }))
+    Ok((total.bytes_in, total.bytes_out, total.bytes_decoded_on_cpu))
 }
 
 impl Entry {
     fn data(&self) -> Result<TensorData<'_>> {
-        let Self(name, dtype, shape, region) = self;
+        let Self { name, dtype, shape, region } = self;
         let dtype = Dtype::from_name(dtype).ok_or_else(|| misuse(format_args!("{dtype} is not a dtype")))?;
         Ok(match region.queue() {
             None => TensorData::on_host(name, dtype, shape, region.on_host()?),
@@ -100,9 +112,9 @@ impl Entry {
 /// Waits for the work that is writing the tensors.
 fn contents<'a>(name: &'a Path, entries: &'a [Entry], metadata: &Metadata) -> Result<Contents<'a>> {
     let gather = || {
-        let data = entries.iter().map(|entry| entry.data().map_err(|error| about_tensor(error, &entry.0)));
+        let data = entries.iter().map(|entry| entry.data().map_err(|error| about_tensor(error, &entry.name)));
         let data = data.collect::<Result<Vec<_>>>()?;
-        for queue in entries.iter().filter_map(|entry| entry.3.queue()).collect::<BTreeSet<_>>() {
+        for queue in entries.iter().filter_map(|entry| entry.region.queue()).collect::<BTreeSet<_>>() {
             queue.stream()?.synchronize()?;
         }
         Contents::new(name, data, metadata.as_ref())

@@ -101,6 +101,7 @@ fn every_form_of_address_asks_for_the_right_repository() {
         assert!(said.contains("2 tensors"), "{said}");
         let paths: Vec<_> = hub.take_requests().into_iter().map(|request| request.path).collect();
         assert_eq!(paths[0], format!("/api/{revision}"));
+        assert_eq!(paths.iter().filter(|&path| *path == paths[0]).count(), 1, "it is listed once: {paths:?}");
         assert!(paths.contains(&format!("/{repository}/resolve/c1/{WEIGHTS}")), "{paths:?}");
     }
 }

@@ -1,8 +1,8 @@
 //! Opening a model that is in several files: a folder, a shard index, a split GGUF file, or ONNX with external data.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
@@ -15,7 +15,8 @@ use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::io::is_contained;
 use crate::io::location::Location;
-use crate::{Checkpoint, Error, ErrorKind, Result};
+use crate::io::tree::Children;
+use crate::{Checkpoint, Error, ErrorKind, Result, Tensor};
 
 /// What is looked for in a folder that cannot be listed and has no manifest.
 const USUAL_NAMES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
@@ -71,6 +72,10 @@ fn open_folder(folder: &Folder) -> Result<Checkpoint> {
 /// Fails if files that came into a packed folder later have changed which model it holds.
 fn check_was_packed(directory: &Directory, chosen: &Models<'_>) -> Result<()> {
     let Some(manifest) = &directory.manifest else { return Ok(()) };
+    let is_listed = |name: &OsString| name == MANIFEST || manifest.entries.contains_key(name);
+    if directory.children.iter().flat_map(Children::keys).all(is_listed) {
+        return Ok(());
+    }
     let packed = models::choose(models::group(manifest.entries.keys().map(|name| original_name(name))));
     let Ok(packed) = packed else { return Ok(()) };
     for (name, model) in chosen {
@@ -88,7 +93,7 @@ fn open_model(folder: &Folder, model: &Model<'_>) -> Result<Checkpoint> {
     if let Some(index) = model.index {
         let index = ShardIndex::read(folder, Path::new(index));
         // An index outlives its shards when a model is saved again as one file.
-        let is_shard = |name: &&str| index.as_ref().is_ok_and(|index| index.files().contains(name));
+        let is_shard = |name: &&str| index.as_ref().is_ok_and(|index| index.tensors.contains_key(*name));
         if model.whole.is_empty() || model.whole.iter().any(is_shard) {
             return index?.open(folder);
         }
@@ -202,9 +207,9 @@ fn open_gguf_parts(folder: &Folder, name: &str, known: &Checkpoint) -> Result<Ch
 /// A file such as `model.safetensors.index.json`.
 pub(crate) struct ShardIndex {
     /// Its path within the folder.
-    relative: std::path::PathBuf,
-    /// The original name of each tensor's file, relative to the index.
-    weight_map: BTreeMap<String, String>,
+    relative: PathBuf,
+    /// The tensors that it lists for each file, by the file's original name relative to the index.
+    tensors: BTreeMap<String, Vec<String>>,
 }
 
 impl ShardIndex {
@@ -220,24 +225,29 @@ impl ShardIndex {
             return Err(Error::new(ErrorKind::OverLimit, cause).in_file(&file.name));
         }
         let json = file.read(0..file.len())?;
-        let Json { mut weight_map } =
-            serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&json))
-                .map_err(|error| invalid(format!("not a valid shard index: {error}")))?;
-        for name in weight_map.values_mut().filter(|name| !name.ends_with(".safetensors")) {
-            let stored = split(Path::new(name)).1;
-            name.truncate(name.len() - (stored.len() - original_name(stored).len()));
+        let Json { weight_map } = serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&json))
+            .map_err(|error| invalid(format!("not a valid shard index: {error}")))?;
+        let mut by_file = BTreeMap::<String, Vec<String>>::new();
+        for (tensor, file) in weight_map {
+            by_file.entry(file).or_default().push(tensor);
         }
-        let index = Self { relative: relative.to_owned(), weight_map };
-        if let Some(name) = index.files().into_iter().find(|name| !is_contained(name)) {
-            return Err(invalid(format!("it names a shard outside its folder: {name}")));
+        let mut tensors = BTreeMap::<String, Vec<String>>::new();
+        for (mut name, mut listed) in by_file {
+            if !is_contained(&name) {
+                return Err(invalid(format!("it names a shard outside its folder: {name}")));
+            }
+            // An index that was edited by hand may name the archives.
+            let stored = split(Path::new(&name)).1;
+            if name.ends_with(&*stored.to_string_lossy()) {
+                name.truncate(name.len() - (stored.len() - original_name(stored).len()));
+            }
+            tensors.entry(name).or_default().append(&mut listed);
         }
-        Ok(index)
+        Ok(Self { relative: relative.to_owned(), tensors })
     }
 
-    pub(crate) fn files(&self) -> BTreeSet<&str> {
-        let mut files = BTreeSet::new();
-        files.extend(self.weight_map.values().map(String::as_str));
-        files
+    pub(crate) fn files(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
     }
 
     /// Takes every tensor of every shard. Where several shards have one of a name, the index decides.
@@ -245,46 +255,55 @@ impl ShardIndex {
         let path = folder.tree().root.name.join(&self.relative);
         let because = |error: Error| error.and(format_args!("{} lists it", path.display()));
         let mut shards = BTreeMap::new();
-        for name in self.files() {
-            shards.insert(
-                name.to_owned(),
-                folder.checkpoint(self.relative.with_file_name(name)).map_err(because)?,
-            );
+        let mut absent = Vec::new();
+        let mut is_exact = true;
+        for (name, listed) in &self.tensors {
+            let shard = folder.checkpoint(self.relative.with_file_name(name)).map_err(because)?;
+            absent.extend(listed.iter().filter_map(|tensor| Some((tensor, shard.tensor(tensor).err()?))));
+            is_exact &= absent.is_empty() && listed.len() == shard.tensors().len();
+            shards.insert(name.clone(), shard);
         }
         for name in self.unlisted_shards(folder)? {
             let shard = folder.checkpoint(self.relative.with_file_name(&name))?;
+            is_exact = false;
             shards.insert(name, shard);
         }
-        let mut tensors = Vec::new();
-        for (name, shard) in &shards {
-            for tensor in shard.tensors() {
-                let is_stale_copy = match self.weight_map.get(tensor.name()) {
-                    Some(listed) => listed != name && shards[listed].tensor(tensor.name()).is_ok(),
-                    None => false,
-                };
-                if !is_stale_copy {
-                    tensors.push(tensor.clone());
-                }
-            }
-        }
+        let tensors = if is_exact {
+            shards.values().flat_map(Checkpoint::tensors).cloned().collect()
+        } else {
+            self.without_stale_copies(&shards)
+        };
         let whole = Checkpoint::new(&path, tensors, shards.values().find_map(Checkpoint::metadata).cloned())?;
-        for (tensor, file) in &self.weight_map {
-            if whole.tensor(tensor).is_err() {
-                shards[file].tensor(tensor).map_err(because)?;
+        match absent.into_iter().find(|(tensor, _)| whole.tensor(tensor).is_err()) {
+            Some((_, error)) => Err(because(error)),
+            None => Ok(whole),
+        }
+    }
+
+    /// The shards' tensors, less each one that the index finds in another shard.
+    fn without_stale_copies(&self, shards: &BTreeMap<String, Checkpoint>) -> Vec<Tensor> {
+        let mut files = HashMap::new();
+        for (file, listed) in &self.tensors {
+            for tensor in listed.iter().filter(|tensor| shards[file].tensor(tensor).is_ok()) {
+                files.insert(tensor.as_str(), file);
             }
         }
-        Ok(whole)
+        let mut tensors = Vec::new();
+        for (file, shard) in shards {
+            let is_current = |tensor: &&Tensor| files.get(tensor.name()).is_none_or(|&listed| listed == file);
+            tensors.extend(shard.tensors().iter().filter(is_current).cloned());
+        }
+        tensors
     }
 
     /// The shards in the folder that are numbered with the listed ones, and that no tensor is listed for.
     fn unlisted_shards(&self, folder: &Folder) -> Result<Vec<String>> {
-        let listed = self.files();
         let mut unlisted = Vec::new();
-        let Some(shard) = listed.iter().find_map(|name| ShardName::parse(name)) else { return Ok(unlisted) };
-        let first = u64::from(!listed.contains(&*shard.sibling(0)));
+        let Some(shard) = self.files().find_map(ShardName::parse) else { return Ok(unlisted) };
+        let first = u64::from(!self.tensors.contains_key(&shard.sibling(0)));
         let mut absent = 0;
         for name in (0..shard.count).map(|offset| shard.sibling(first + offset)) {
-            if listed.contains(&*name) {
+            if self.tensors.contains_key(&name) {
                 continue;
             }
             if folder.has(&self.relative.with_file_name(&name))? {

@@ -45,13 +45,11 @@ pub async fn run<T: Send + 'static>(
 ) -> Result<T> {
     let guard = CancelOnDrop(options.progress.child());
     let options = options.progress(&guard.0);
-    match tokio::task::spawn_blocking(move || options.progress.scope(|| call(&options)))
-        .await
-        .map_err(tokio::task::JoinError::try_into_panic)
-    {
+    let task = tokio::task::spawn_blocking(move || options.progress.scope(|| call(&options)));
+    match task.await {
         Ok(result) => result,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        Err(Err(_)) => Err(Error::new(ErrorKind::Cancelled, "the runtime is shutting down")),
+        Err(failure) if failure.is_panic() => std::panic::resume_unwind(failure.into_panic()),
+        Err(_) => Err(Error::new(ErrorKind::Cancelled, "the runtime is shutting down")),
     }
 }
 

@@ -6,10 +6,10 @@ use std::io;
 use std::path::Path;
 
 use super::manifest::{self, Entry, MANIFEST, Manifest};
-use super::names::{ModelName, PACKED_EXTENSIONS, is_index, original_name};
+use super::names::{ModelName, PACKED_EXTENSIONS, has_weight_extension, is_index, original_name};
 use crate::io::location::Location;
 use crate::io::tree::{Children, Node};
-use crate::{Error, ErrorKind, Result};
+use crate::{EXTENSION, Error, ErrorKind, Result};
 
 pub(crate) struct Directory {
     pub(crate) location: Location,
@@ -20,8 +20,11 @@ pub(crate) struct Directory {
 
 /// The stored names that could stand for this original name, the most preferred first.
 fn possible_forms(name: &OsStr) -> impl Iterator<Item = OsString> {
-    let packed = PACKED_EXTENSIONS.map(|extension| [name, extension.as_ref()].join(OsStr::new(".")));
-    std::iter::once(name.to_owned()).chain(packed).filter(move |stored| original_name(stored) == name)
+    let plain = (original_name(name) == name).then(|| name.to_owned());
+    let extensions = if has_weight_extension(name) { &PACKED_EXTENSIONS[..] } else { &[EXTENSION] };
+    plain
+        .into_iter()
+        .chain(extensions.iter().map(move |extension| [name, extension.as_ref()].join(OsStr::new("."))))
 }
 
 impl Directory {
@@ -97,10 +100,10 @@ impl Directory {
     /// Fails for a file that was added after packing and could load in place of those that were packed, as an older
     /// `model.safetensors.wpk` would beside newer shards.
     pub(crate) fn check_is_no_rival(&self, name: &OsStr) -> Result<()> {
-        let (Some(manifest), Some(model)) = (&self.manifest, ModelName::of(name)) else { return Ok(()) };
-        if self.is_listed(name, OsStr::new("")) {
+        let Some(manifest) = self.manifest.as_ref().filter(|_| !self.is_listed(name, OsStr::new(""))) else {
             return Ok(());
-        }
+        };
+        let Some(model) = ModelName::of(name) else { return Ok(()) };
         let is_same_model = |stored: &&OsString| {
             ModelName::of(original_name(stored)).is_some_and(|listed| listed.stem == model.stem)
         };

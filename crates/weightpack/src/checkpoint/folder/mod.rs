@@ -18,7 +18,9 @@ use names::{has_extension, is_weights_name};
 pub(crate) use twins::{check_same_content, inner_file};
 
 use super::Checkpoint;
+use crate::error::InFile;
 use crate::formats::store::Store;
+use crate::io::fingerprint::Fingerprint;
 use crate::io::is_contained;
 use crate::io::location::Location;
 use crate::io::packed_name;
@@ -95,7 +97,10 @@ impl Folder {
     /// The path of the file that serves an original name. If a plain file and an archive both do, the plain one is
     /// read whole, to check that they agree.
     pub fn stored(&self, name: impl AsRef<Path>) -> Result<PathBuf> {
-        Ok(self.open_file(name.as_ref())?.name)
+        let file = self.open_file(name.as_ref())?;
+        // The caller will open it again, so even an archive that the manifest vouches for must stay as it is.
+        self.note_stamp(name.as_ref().with_file_name(split(&file.name).1), &file)?;
+        Ok(file.name)
     }
 
     /// Opens the one file of this original name.
@@ -128,7 +133,7 @@ impl Folder {
         workers::run(threads, stamps.into_iter(), |stamps| {
             for (relative, stamp) in stamps {
                 let file = self.tree.location(&relative);
-                if Store::open_plain(&file)?.fingerprint.stamp() != stamp {
+                if stamp_now(&file)? != stamp {
                     return Err(changed_while_read(&file.name));
                 }
             }
@@ -182,15 +187,15 @@ impl Folder {
         let mut preferred: Option<Store<'static>> = None;
         for stored in directory.forms(name)? {
             let file = Store::open(&directory.location.join(&stored))?;
-            if let Some(Entry::Archive(listed)) = directory.entry(&stored)
-                && Digest::of_archive(&file) != Some(listed.digest)
-            {
-                return Err(manifest::changed(&file.name));
+            match directory.entry(&stored) {
+                // An archive that matches the manifest is of the manifest's moment, and needs no stamp of its own.
+                Some(Entry::Archive(listed)) if Digest::of_archive(&file) == Some(listed.digest) => {}
+                Some(Entry::Archive(_)) => return Err(manifest::changed(&file.name)),
+                _ => self.note_stamp(folder.join(stored), &file)?,
             }
             if let Some(preferred) = &preferred {
                 check_same_content(preferred, &file)?;
             }
-            self.note_stamp(folder.join(stored), &file)?;
             preferred.get_or_insert(file);
         }
         let file = preferred.ok_or_else(|| directory.no_such_file(name))?;
@@ -212,6 +217,14 @@ impl Folder {
     }
 }
 
+/// A file's change stamp. A local file need not be opened for that.
+pub(crate) fn stamp_now(file: &Location) -> Result<Option<String>> {
+    if file.is_local() {
+        return Ok(Fingerprint::of_file(&file.name.metadata().in_file(&file.name)?).stamp());
+    }
+    Ok(Store::open_plain(file)?.fingerprint.stamp())
+}
+
 /// The folder of a relative path, which may be empty, and its last name.
 pub(crate) fn split(relative: &Path) -> (&Path, &OsStr) {
     (relative.parent().unwrap_or(Path::new("")), relative.file_name().unwrap_or_default())
@@ -219,6 +232,9 @@ pub(crate) fn split(relative: &Path) -> (&Path, &OsStr) {
 
 fn check_same_names(then: &Directory, now: Option<Children>) -> Result<()> {
     let (Some(earlier), Some(now)) = (&then.children, &now) else { return Ok(()) };
+    if earlier == now {
+        return Ok(());
+    }
     let gone = earlier.keys().filter(|name| !now.contains_key(*name));
     let added = now.keys().filter(|name| !earlier.contains_key(*name));
     match gone.chain(added).find(|name| is_model_file(name)) {

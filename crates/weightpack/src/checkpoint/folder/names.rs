@@ -42,17 +42,28 @@ pub(crate) fn is_weights_name(path: impl AsRef<Path>) -> bool {
 }
 
 pub(crate) fn has_weight_extension(path: impl AsRef<Path>) -> bool {
+    let path = path.as_ref();
     // PyTorch's exporter and ONNX's own tools put a model's weights in `model.onnx.data`.
-    let is_onnx_data =
-        has_extension(&path, "data") && has_extension(path.as_ref().with_extension(""), "onnx");
-    is_onnx_data || WEIGHT_EXTENSIONS.iter().any(|extension| has_extension(&path, extension))
+    let is_onnx_data = has_extension(path, "data") && has_extension(path.with_extension(""), "onnx");
+    is_onnx_data || is_one_of(path.extension(), &WEIGHT_EXTENSIONS)
+}
+
+fn is_one_of(extension: Option<&OsStr>, known: &[&str]) -> bool {
+    extension.and_then(OsStr::to_str).is_some_and(|extension| known.contains(&extension))
 }
 
 /// The name of the file that a stored file stands for. Only weights are looked for in `.zst` and `.lz4` files.
 pub(crate) fn original_name(stored: &OsStr) -> &OsStr {
-    let stem = Path::new(stored).file_stem().unwrap_or(stored);
-    let is_packed = PACKED_EXTENSIONS.iter().any(|extension| has_extension(stored, extension));
-    if is_archive_name(stored) || (is_packed && has_weight_extension(stem)) { stem } else { stored }
+    let path = Path::new(stored);
+    match path.file_stem() {
+        Some(stem)
+            if is_one_of(path.extension(), &PACKED_EXTENSIONS)
+                && (is_archive_name(path) || has_weight_extension(stem)) =>
+        {
+            stem
+        }
+        _ => stored,
+    }
 }
 
 /// The formats in which a folder can hold a model, the most preferred first.

@@ -31,7 +31,7 @@ pub(super) fn missing_shards(source: &Folder, folder: &Path) -> Result<Vec<Missi
             continue;
         };
         let Ok(Some(listing)) = index_in_force(source, folder, name, &models) else { continue };
-        for relative in listing.files().iter().map(|shard| folder.join(shard)) {
+        for relative in listing.files().map(|shard| folder.join(shard)) {
             if !source.has(&relative).unwrap_or(false) {
                 let note = format!("{} lists it", root.join(folder).join(index).display());
                 missing
@@ -66,12 +66,12 @@ fn index_in_force(
     let Some(index) = model.index.filter(|_| model.whole.is_empty()) else { return Ok(None) };
     let index = ShardIndex::read(source, &folder.join(index))?;
     // Shards that were archives already in the source are wrapped once more, and are no model until restored.
-    if index.files().iter().any(|shard| source.has(&packed_name(&folder.join(shard))).unwrap_or(false)) {
+    if index.files().any(|shard| source.has(&packed_name(&folder.join(shard))).unwrap_or(false)) {
         return Ok(None);
     }
     let has_other_form = models
         .iter()
         .any(|(other, model)| other != name && other.family() == name.family() && model.has_weights());
-    let has_a_shard = index.files().iter().any(|shard| source.has(&folder.join(shard)).unwrap_or(false));
+    let has_a_shard = index.files().any(|shard| source.has(&folder.join(shard)).unwrap_or(false));
     Ok((has_a_shard || !has_other_form).then_some(index))
 }

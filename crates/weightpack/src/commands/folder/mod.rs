@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use super::convert::{Conversion, Converter};
 use crate::checkpoint::folder::manifest::{self, Digest};
 use crate::checkpoint::folder::names::original_name;
-use crate::checkpoint::folder::{Folder, changed_while_read, split};
+use crate::checkpoint::folder::{Folder, changed_while_read, split, stamp_now};
 use crate::formats::store::Store;
 use crate::io::access::Access;
 use crate::io::location::Location;
@@ -152,7 +152,7 @@ impl Plan {
             }
         }
         for job in &self.jobs {
-            if Store::open_plain(&job.source)?.fingerprint.stamp() != job.stamp {
+            if stamp_now(&job.source)? != job.stamp {
                 return Err(changed_while_read(&job.source.name));
             }
         }

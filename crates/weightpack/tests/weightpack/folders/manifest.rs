@@ -216,3 +216,24 @@ fn a_base_inside_the_source_restores_by_itself() {
         assert!(tree(&scratch.at("run")) == before);
     }
 }
+
+#[cfg(feature = "remote")]
+#[test]
+fn a_web_folder_is_found_and_checked_by_its_manifest() {
+    use weightpack_testkit::web::{Reply, Server};
+
+    let scratch = packed();
+    let root = scratch.at("packed");
+    let server = Server::start(move |request| match fs::read(root.join(&request.path[1..])) {
+        Ok(file) => request.serve(&file),
+        Err(_) => Reply::status(404),
+    });
+    let names = |folder: &str| {
+        let checkpoint = Checkpoint::open(server.address(folder))?;
+        Ok(checkpoint.tensors().iter().map(|tensor| tensor.name()).collect::<String>())
+    };
+    assert_eq!([names("/").unwrap(), names("/vae/").unwrap()], ["ab", "v"]);
+    scratch.weights("other", "b", 2);
+    scratch.compress("other", &format!("packed/{}.wpk", shard(2, 2))).unwrap();
+    assert_says(names("/"), &[&shard(2, 2), "has changed"]);
+}
