@@ -39,7 +39,7 @@ def test_new_weights_are_refused_before_any_is_written(mode, load, path):
     save_file(theirs.state_dict(), path.with_name("base.wpk"))
     tuned = {name: value * (1 + 2**-20) for name, value in theirs.state_dict().items()}
     save_file(tuned, path.with_name("update.wpk"), base=path.with_name("base.wpk"))
-    with pytest.raises(ArgumentError, match="compressed weight|CompressedWeight"):
+    with pytest.raises(ArgumentError, match=r"compressed weight|CompressedWeight"):
         LOADS[load](ours, path)
     assert_same(ours.state_dict(), theirs.state_dict())
 
