@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use libloading::Library;
 
@@ -148,9 +149,26 @@ functions! {
 pub(crate) struct Driver {
     functions: Functions,
     library: Library,
-    process: u32,
     pub(crate) version: c_int,
     pub(crate) device_count: usize,
+}
+
+/// Whether this process was forked from one that had loaded the driver. Asking the system for the process's number
+/// instead would cost several system calls for each launch.
+static IS_FORKED: AtomicBool = AtomicBool::new(false);
+
+#[cfg(unix)]
+fn watch_for_forks() {
+    type Handler = Option<extern "C" fn()>;
+    unsafe extern "C" {
+        fn pthread_atfork(prepare: Handler, in_parent: Handler, in_child: Handler) -> c_int;
+    }
+    extern "C" fn note_fork() {
+        IS_FORKED.store(true, Ordering::Relaxed);
+    }
+    // SAFETY: the handler only stores to an atomic, which a forked child may do.
+    let status = unsafe { pthread_atfork(None, None, Some(note_fork)) };
+    assert_eq!(status, 0, "there is no memory for a fork handler");
 }
 
 impl Driver {
@@ -163,7 +181,7 @@ impl Driver {
     }
 
     pub(crate) fn check_process(&self) -> Result<()> {
-        if self.process == std::process::id() { Ok(()) } else { Err(Error::Forked) }
+        if IS_FORKED.load(Ordering::Relaxed) { Err(Error::Forked) } else { Ok(()) }
     }
 
     fn load() -> Result<Self> {
@@ -173,8 +191,9 @@ impl Driver {
             Error::NoDriver(if cause.contains(LIBRARY) { cause } else { format!("{LIBRARY}: {cause}") })
         })?;
         let functions = Functions::find(&library)?;
-        let mut driver =
-            Self { functions, library, process: std::process::id(), version: 0, device_count: 0 };
+        #[cfg(unix)]
+        watch_for_forks();
+        let mut driver = Self { functions, library, version: 0, device_count: 0 };
         // SAFETY: the pointer is to a local.
         driver.version = output(|version| unsafe { driver.cuDriverGetVersion(version) })?;
         if driver.version < OLDEST_VERSION {
