@@ -13,6 +13,7 @@ use super::folder::names::{ShardName, is_index, original_name};
 use super::folder::{Directory, Folder, split};
 use crate::error::InFile;
 use crate::formats::store::Store;
+use crate::formats::{Format, sniff};
 use crate::io::is_contained;
 use crate::io::location::Location;
 use crate::io::tree::Children;
@@ -157,7 +158,8 @@ impl GgufSplit {
     fn of(file: &Checkpoint) -> Option<Self> {
         let field = |key: &str| file.metadata()?.get(key)?.parse::<u64>().ok();
         let count = field("split.count").filter(|&count| count > 1)?;
-        let is_gguf = file.stores().all(|store| store.read(0..4).is_ok_and(|magic| magic == b"GGUF"));
+        // A safetensors file that was converted from GGUF may have kept these keys.
+        let is_gguf = file.stores().all(|store| matches!(sniff(store), Ok(Format::Container(_))));
         is_gguf.then_some(Self { number: field("split.no")?, count, tensors: field("split.tensors.count") })
     }
 
