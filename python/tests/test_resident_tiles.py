@@ -232,7 +232,7 @@ def test_picked_experts_act_as_an_ordinary_copy():
         picks.zero_()
         picked[1].zero_()
         assert picked.mul_(2) is picked
-        results.append({"values": picked.clone(), "product": torch.bmm(picked, x.unsqueeze(-1))})
+        results.append({"values": copy.deepcopy(picked), "product": torch.bmm(picked, x.unsqueeze(-1))})
     assert_same(*results)
 
 

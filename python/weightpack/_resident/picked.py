@@ -67,6 +67,12 @@ class PickedMatrices(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.decoded().__reduce_ex__(protocol)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.decoded().clone()
+
+    def tolist(self) -> list[Any]:
+        return self.decoded().tolist()
+
     def data_ptr(self) -> int:
         return self.decoded().data_ptr()
 
