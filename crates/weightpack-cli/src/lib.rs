@@ -39,7 +39,7 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Verify(arguments) => commands::files::verify(&arguments)?,
         Command::Info(arguments) => commands::info::run(&arguments)?,
         Command::Bench(arguments) => commands::bench::run(&arguments)?,
-        Command::Zstd(arguments) => return commands::zstd::run(&arguments),
+        Command::Zstd(arguments) => return Ok(commands::zstd::run(&arguments)),
         Command::Conformance(arguments) => return commands::conformance::run(&arguments),
         Command::Run { program } => return commands::run::run(&program),
         Command::Doctor(common) => commands::doctor::run(&common)?,

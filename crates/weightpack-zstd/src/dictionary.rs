@@ -28,6 +28,11 @@ impl Dictionary {
         Ok(Self(Arc::new(Parsed { content, trained })))
     }
 
+    /// Takes the bytes as raw content, whatever they start with. The reference of a patch is such a dictionary.
+    pub fn raw(content: Vec<u8>) -> Self {
+        Self(Arc::new(Parsed { content, trained: None }))
+    }
+
     /// The number by which frames name this dictionary; 0 for raw content.
     pub fn id(&self) -> u32 {
         self.header().map_or(0, |header| header.id)

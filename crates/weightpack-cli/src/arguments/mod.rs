@@ -50,7 +50,7 @@ pub enum Command {
     /// Show the CPU path, the driver, the GPUs, and what is missing
     Doctor(Common),
     /// Compress or decompress Zstandard files and pipes, with the flags of zstd(1)
-    Zstd(Zstd),
+    Zstd(Box<Zstd>),
     /// Print a script that completes these commands and flags in a shell
     Completions {
         /// The shell to write it for

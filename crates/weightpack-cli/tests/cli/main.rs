@@ -12,3 +12,4 @@ mod remote;
 mod support;
 mod system;
 mod zstd;
+mod zstd_scripts;

@@ -47,6 +47,8 @@ pub struct CompressOptions {
     checksum: bool,
     declare_size: bool,
     threads: usize,
+    rsyncable: bool,
+    is_patch: bool,
     portable: bool,
 }
 
@@ -67,6 +69,8 @@ impl CompressOptions {
             checksum: false,
             declare_size: true,
             threads: 1,
+            rsyncable: false,
+            is_patch: false,
             portable: false,
         }
     }
@@ -105,11 +109,31 @@ impl CompressOptions {
         Self { threads: if threads == 0 { cores() } else { threads }, ..self }
     }
 
+    /// Makes a stream a patch, as `zstd --patch-from` does: the reference is a raw dictionary, and long matches reach as
+    /// much of it as the window holds.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
+    pub fn patch_from(self, reference: Vec<u8>) -> Self {
+        Self { is_patch: true, ..self.long_matches(true).dictionary(Dictionary::raw(reference)) }
+    }
+
+    /// Whether a stream starts afresh at places that its content chooses, as with `zstd --rsyncable`. A change in
+    /// the content then changes only the next few megabytes of the frame.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
+    pub fn rsyncable(self, rsyncable: bool) -> Self {
+        Self { rsyncable, ..self }
+    }
+
     /// Whether to keep to the target's baseline instructions even where the processor has more. The output
     /// is the same.
     #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
     pub fn portable(self, portable: bool) -> Self {
         Self { portable, ..self }
+    }
+
+    /// The dictionary's content, if a stream is to treat it as earlier content, which long matches can reach.
+    fn patch_reference(&self) -> Option<&[u8]> {
+        let content = self.dictionary.as_ref()?.content();
+        (self.is_patch && !content.is_empty()).then_some(content)
     }
 
     fn validate(&self) -> Result<()> {

@@ -5,7 +5,7 @@ use std::hash::Hasher;
 use twox_hash::XxHash64;
 
 use super::job::JobEncoder;
-use super::matchers::{LongMatch, LongMatcher};
+use super::matchers::{LongMatch, LongMatcher, find_cut};
 use super::params::Params;
 use super::workers::Workers;
 use super::{CompressOptions, Compressor, header};
@@ -42,7 +42,7 @@ pub(crate) struct StreamEncoder {
     long: Option<LongMatcher>,
     long_matches: Vec<LongMatch>,
     /// What is left of the dictionary up to `prefix`, encoded content up to `start`, and new content up
-    /// to `end`.
+    /// to `end`. A patch's reference counts as encoded content.
     text: Vec<u8>,
     prefix: usize,
     start: usize,
@@ -57,13 +57,17 @@ impl StreamEncoder {
     pub fn new(options: CompressOptions, size: Option<u64>) -> Result<Self> {
         options.validate()?;
         let (cpu, params) = (Cpu::select(options.portable), Params::new(&options, size));
-        let text =
-            options.dictionary.as_ref().map_or(Vec::new(), |dictionary| params.usable(dictionary).to_vec());
+        let is_patch = options.patch_reference().is_some();
+        let text = match (options.patch_reference(), &options.dictionary) {
+            (Some(reference), _) => reference[reference.len().saturating_sub(params.window())..].to_vec(),
+            (None, Some(dictionary)) => params.usable(dictionary).to_vec(),
+            (None, None) => Vec::new(),
+        };
         let one_job = size.is_some_and(|size| size <= params.job_size() as u64);
         Ok(Self {
             engine: match options.threads == 1 || one_job {
                 true => Engine::Inline(Box::new(JobEncoder::new(cpu, params))),
-                false => Engine::Threads(Workers::new(cpu, params, options.threads)),
+                false => Engine::Threads(Workers::new(cpu, params, options.threads, is_patch)),
             },
             phase: Phase::Open,
             declared: size,
@@ -71,7 +75,7 @@ impl StreamEncoder {
             hasher: options.checksum.then(|| XxHash64::with_seed(0)),
             long: None,
             long_matches: Vec::new(),
-            prefix: text.len(),
+            prefix: if is_patch { 0 } else { text.len() },
             start: text.len(),
             end: text.len(),
             text,
@@ -168,12 +172,14 @@ impl StreamEncoder {
         {
             return true;
         }
+        // The one-shot compressor would not reach all of a patch's reference.
+        let suits_one_shot = waiting == 0 || self.options.patch_reference().is_none();
         match self.phase {
-            _ if waiting > block => self.encode(block, false),
+            _ if waiting > block => self.encode_full_block(),
             Phase::Flushing if waiting > 0 => self.encode(waiting, false),
             Phase::Flushing => self.phase = Phase::Open,
             // Content that ends within its first block gets the parameters for its size.
-            Phase::Closing if self.job_len.is_none() => {
+            Phase::Closing if self.job_len.is_none() && suits_one_shot => {
                 Compressor::of_valid(self.options.clone())
                     .compress_append(&self.text[self.start..self.end], &mut self.out);
                 self.phase = Phase::Finished;
@@ -192,15 +198,38 @@ impl StreamEncoder {
         true
     }
 
+    /// Encodes a block. In an rsyncable frame the content may cut it short, and the job then ends there.
+    fn encode_full_block(&mut self) {
+        let block = self.params.block_size();
+        // Each job first learns the text within reach, so jobs are longer than that on average, and never tiny.
+        let rate_log = (2 * self.params.reach).max(1 << 20).ilog2();
+        let may_cut = self.options.rsyncable && self.job_len.is_some_and(|len| len < self.params.job_size());
+        if may_cut && let Some(cut) = find_cut(&self.text[..self.start + block], self.start, rate_log) {
+            self.encode(cut - self.start, false);
+            // The next block finds this job full.
+            self.job_len = Some(self.params.job_size());
+            if let Engine::Threads(workers) = &mut self.engine {
+                workers.end_job();
+            }
+        } else {
+            self.encode(block, false);
+        }
+    }
+
     /// Encodes the next `len` bytes, which are at most a block.
     fn encode(&mut self, len: usize, last: bool) {
         let (text, start) = (&self.text[..self.start + len], self.start);
         let first = self.job_len.is_none();
+        let is_patch = self.options.patch_reference().is_some();
         if first {
             // Room for the largest block and for what its coding tries first.
             self.out.reserve_exact(self.params.block_size() / 8 * 9 + 4096);
             header::write(&self.options, &self.params, self.declared, &mut self.out);
             self.long = LongMatcher::new(&self.params);
+            if is_patch && let Some(long) = &mut self.long {
+                // This enters the reference in the table. Its matches with itself are cleared below.
+                long.find(&text[..start], 0, &mut self.long_matches);
+            }
         }
         if let Some(hasher) = &mut self.hasher {
             hasher.write(&text[start..]);
@@ -213,7 +242,7 @@ impl StreamEncoder {
         let continued = self.job_len.filter(|&len| len < self.params.job_size());
         match &mut self.engine {
             Engine::Inline(encoder) => {
-                if first {
+                if first && !is_patch {
                     encoder.start_frame(dictionary);
                 } else if continued.is_none() {
                     encoder.start_job(&text[..start]);

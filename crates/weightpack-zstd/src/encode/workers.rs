@@ -51,16 +51,9 @@ pub(super) struct Workers {
 }
 
 impl Workers {
-    pub fn new(cpu: Cpu, params: Params, threads: usize) -> Self {
-        Self {
-            cpu,
-            params,
-            threads,
-            opened: false,
-            filling: None,
-            running: VecDeque::new(),
-            idle: Vec::new(),
-        }
+    /// With `opened`, the first job follows earlier text as later ones do.
+    pub fn new(cpu: Cpu, params: Params, threads: usize, opened: bool) -> Self {
+        Self { cpu, params, threads, opened, filling: None, running: VecDeque::new(), idle: Vec::new() }
     }
 
     /// Adds the block `text[start..]`, and starts its job if that is now full.
@@ -84,11 +77,18 @@ impl Workers {
         if full || last { self.launch(job) } else { self.filling = Some(job) }
     }
 
+    /// Starts the job that is being filled, so that the next block opens another.
+    pub fn end_job(&mut self) {
+        if let Some(job) = self.filling.take() {
+            self.launch(job);
+        }
+    }
+
     /// Puts the oldest job's output in the empty `out` if it is ready, if no thread is free, or if told to
     /// `wind_up` all the work. Returns whether it did.
     pub fn collect(&mut self, wind_up: bool, out: &mut Vec<u8>) -> bool {
-        if let Some(job) = self.filling.take_if(|_| wind_up) {
-            self.launch(job);
+        if wind_up {
+            self.end_job();
         }
         let ready = self
             .running

@@ -123,6 +123,18 @@ impl LongMatcher {
     }
 }
 
+/// The first position after `start` that the bytes before it pick. One position in `1 << rate_log` is picked.
+pub(in crate::encode) fn find_cut(data: &[u8], start: usize, rate_log: u32) -> Option<usize> {
+    let mut rolling = 0u64;
+    for (at, &byte) in data.iter().enumerate().skip(start.saturating_sub(SPAN)) {
+        rolling = (rolling << 1).wrapping_add(MIXED[usize::from(byte)]);
+        if rolling >> (64 - rate_log) == 0 && at >= start {
+            return Some(at + 1);
+        }
+    }
+    None
+}
+
 fn common_prefix(a: &[u8], b: &[u8]) -> usize {
     let whole = 16 * a.as_chunks::<16>().0.iter().zip(b.as_chunks().0).take_while(|(a, b)| a == b).count();
     whole + a[whole..].iter().zip(&b[whole..]).take_while(|(a, b)| a == b).count()

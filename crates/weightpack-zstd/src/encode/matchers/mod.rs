@@ -12,7 +12,7 @@ mod text;
 use super::params::{Params, Strategy};
 use super::parse::Parse;
 use crate::cpu::{Cpu, dispatch};
-pub(super) use long::{LongMatch, LongMatcher};
+pub(super) use long::{LongMatch, LongMatcher, find_cut};
 pub(super) use table::MAX_REACH;
 use table::Table;
 
