@@ -2,6 +2,8 @@
 # Cargo starts programs through this. In a test program's report, it turns the tests that skipped themselves from
 # passed into skipped. They add a line, "NAME: REASON", to the file that WEIGHTPACK_TEST_SKIPS names.
 set -euo pipefail
+# Behind a runner, rustdoc leaves out this variable, which gives each example a process of its own.
+[[ $1 != */rustdoctest* ]] || export RUSTDOC_DOCTEST_BIN_PATH=$1
 # Anything but a test program runs as it is.
 [[ $1 =~ (^|/)deps/[^/]+$ ]] || exec "$@"
 
