@@ -39,15 +39,21 @@ def test_cycles_leak_nothing(mock, tmp_path):
     print(run_case("on_mock_gpu.leaks", tmp_path / "m.wpk", **mock | options))
 
 
-def test_resident_models(mock):
+@pytest.fixture(scope="module")
+def unified(mock):
+    """The environment in which a CPU's tensors stand in for a GPU's."""
     # PyTorch throws C++ exceptions, which the sanitizer can follow only if their library is there from the
     # start.
     library = re.search(r"/\S*libstdc\+\+\S*", Path("/proc/self/maps").read_text())[0]
-    settings = {
+    return mock | {
         "LD_PRELOAD": f"{mock['LD_PRELOAD']} {library}",
         "MOCK_CUDA_UNIFIED": "1",
         "MOCK_CUDA_MAJOR": "8",
     }
+
+
+@pytest.mark.parametrize("tests", ["test_resident_tiles.py", "test_vllm_tiling.py"])
+def test_tiled_weights(unified, tests):
     program = "import sys, pytest; sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', *sys.argv[1:]]))"
-    report = run_python(program, HERE / "test_resident_tiles.py", **mock | settings)
+    report = run_python(program, HERE / tests, **unified)
     assert "skipped" not in report

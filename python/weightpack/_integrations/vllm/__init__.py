@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import hooks
 from ..enable import enable
+from .refusals import refusal
 
 # An engine's other processes also look for files, before they have been told the load format.
 _IN_USE = "WEIGHTPACK_SERVES_VLLM"
@@ -15,11 +16,14 @@ _IN_USE = "WEIGHTPACK_SERVES_VLLM"
 @cache
 def register() -> None:
     """vLLM calls this in each of its processes, sometimes more than once."""
+    from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.model_executor.model_loader import register_model_loader
 
     from .loader import WeightpackModelLoader
+    from .quantization import WeightpackConfig
 
     register_model_loader("weightpack")(WeightpackModelLoader)
+    register_quantization_config("weightpack")(WeightpackConfig)
     entries = ("EngineArgs.create_engine_config", "EngineArgs.create_model_config")
     hooks.install({"vllm.engine.arg_utils": dict.fromkeys(entries, _if_asked_for)})
     if os.environ.get(_IN_USE):
@@ -41,8 +45,21 @@ def show_originals() -> None:
 
 def _if_asked_for(real: Any) -> Any:
     def create(self: Any, *arguments: Any, **options: Any) -> Any:
+        if str(self.quantization).lower() == "weightpack":
+            _prepare_for_tiles(self)
         if str(self.load_format).lower() == "weightpack":
             show_originals()
         return real(self, *arguments, **options)
 
     return create
+
+
+def _prepare_for_tiles(arguments: Any) -> None:
+    """Only our loader tiles a layer as it loads, and only vLLM's layerwise reload hands us whole layers."""
+    from vllm import envs
+
+    if (load_format := str(arguments.load_format).lower()) not in ("auto", "weightpack"):
+        raise refusal(f"it has its own loader, and the load format is {load_format}")
+    arguments.load_format = "weightpack"
+    if getattr(envs, "VLLM_RELOAD_MODE", None) == "auto":
+        os.environ["VLLM_RELOAD_MODE"] = "layerwise"

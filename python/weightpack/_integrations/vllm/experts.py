@@ -1,0 +1,150 @@
+"""How vLLM's fused experts run from tiles. Routing, shared experts and activations stay vLLM's."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import (
+    UnquantizedMoeBackend,
+    make_unquantized_moe_kernel,
+)
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.triton_utils import tl, triton
+
+from ..._resident.rewritable import RewritableTiles, tiles_in
+from .layers import hold_back, take_reloaded_weights
+from .refusals import refusal
+
+# Up to this many picks, sorting them by expert costs more than it saves.
+_MAX_UNSORTED = 256
+_BLOCK = 512
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _sum_picks(  # type: ignore[no-untyped-def]
+    out, results, picks, places, scales, width, top_k: tl.constexpr, block: tl.constexpr
+):
+    """Adds up each token's results. They are at `places`, or else in the order of the picks."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * block + tl.arange(0, block)
+    total = tl.zeros([block], tl.float32)
+    for k in tl.static_range(top_k):
+        pick = token * top_k + k
+        place = pick
+        if places is not None:
+            place = tl.load(places + pick)
+        # The result of an expert that is on another GPU has not been written.
+        is_written = (columns < width) & (tl.load(picks + pick) >= 0)
+        result = tl.load(results + place * width + columns, mask=is_written, other=0.0).to(tl.float32)
+        if scales is not None:
+            result *= tl.load(scales + pick).to(tl.float32)
+        total += result
+    tl.store(out + token * width + columns, total.to(out.dtype.element_ty), mask=columns < width)
+
+
+def _local_picks(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
+    """Each pick's place in this GPU's stack, or -1."""
+    picks = topk_ids.reshape(-1).long()
+    return picks if expert_map is None else torch.where(picks < 0, picks, expert_map[picks])
+
+
+class TiledExperts(TritonExperts):  # type: ignore[misc]
+    def apply(self, *, w1: torch.Tensor, w2: torch.Tensor, **operands: Any) -> Any:
+        up, down = tiles_in(w1), tiles_in(w2)
+        hidden, topk_ids = operands["hidden_states"], operands["topk_ids"]
+        picks = _local_picks(topk_ids, operands["expert_map"])
+        has_extras = self._lora_context is not None or self.w1_bias is not None or self.w2_bias is not None
+        is_usual = hidden.dtype is torch.bfloat16 and len(picks) > 0 and operands["output"].is_contiguous()
+        if up is None or down is None or has_extras or not is_usual or not up.fuses(hidden, len(picks)):
+            w1 = w1 if up is None else up.decode_picked(picks)
+            w2 = w2 if down is None else down.decode_picked(picks)
+            return super().apply(w1=w1, w2=w2, **operands)
+
+        top_k = topk_ids.shape[1]
+        run = self._unsorted if len(picks) <= _MAX_UNSORTED else self._sorted
+        results, places = run(up, down, hidden, picks, operands["activation"])
+        scales = None if operands["apply_router_weight_on_input"] else operands["topk_weights"].contiguous()
+        tokens, width = len(hidden), results.shape[1]
+        grid = (tokens, triton.cdiv(width, _BLOCK))
+        _sum_picks[grid](
+            operands["output"], results, picks.contiguous(), places, scales, width, top_k, _BLOCK
+        )
+        return None
+
+    def _activate(self, activation: Any, values: torch.Tensor) -> torch.Tensor:
+        out = values.new_empty(len(values), self.adjust_N_for_activation(values.shape[1], activation))
+        self.activation(activation, out, values)
+        return out
+
+    def _unsorted(
+        self,
+        up: RewritableTiles,
+        down: RewritableTiles,
+        hidden: torch.Tensor,
+        picks: torch.Tensor,
+        activation: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        rows = hidden[:, None].expand(-1, len(picks) // len(hidden), -1).flatten(0, 1)
+        return down.multiply_picked(self._activate(activation, up.multiply_picked(rows, picks)), picks), None
+
+    def _sorted(
+        self,
+        up: RewritableTiles,
+        down: RewritableTiles,
+        hidden: torch.Tensor,
+        picks: torch.Tensor,
+        activation: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        experts = up.tiling.shape[0]
+        # Picks of -1 go last, where the products leave them out. Short keys sort faster.
+        keys, order = picks.remainder(experts + 1).int().sort(stable=True)
+        numbers = torch.arange(max(experts, len(picks)), device=picks.device)
+        ends = torch.searchsorted(keys, numbers[:experts].int(), right=True, out_int32=True)
+        places = torch.empty_like(order).scatter_(0, order, numbers[: len(picks)])
+        rows = hidden.index_select(0, order // (len(picks) // len(hidden)))
+        inner = self._activate(activation, up.multiply_grouped(rows, ends, transposes=True))
+        return down.multiply_grouped(inner, ends, transposes=True), places
+
+
+class TiledExpertsMethod(UnquantizedFusedMoEMethod):  # type: ignore[misc]
+    def __init__(self, moe: Any) -> None:
+        # The parent would choose among kernels that rearrange the weights.
+        super(UnquantizedFusedMoEMethod, self).__init__(moe)
+        self.unquantized_backend, self.experts_cls = UnquantizedMoeBackend.TRITON, TiledExperts
+        if moe.moe_backend not in ("auto", "triton"):
+            raise refusal(f"it has its own kernels for experts, and --moe-backend names {moe.moe_backend}")
+        # Versions of vLLM keep this setting in different places.
+        holders = moe, moe.moe_parallel_config
+        if any(getattr(holder, "use_batched_activation_format", False) for holder in holders):
+            raise refusal("it has no kernels for the batched format of this --all2all-backend")
+        standard = FusedMoEActivationFormat.Standard
+        is_supported, reason = TiledExperts.is_supported_config(TiledExperts, moe, None, None, standard)
+        if not is_supported:
+            raise refusal(f"for this model's experts, the {reason}")
+
+    @property
+    def supports_eplb(self) -> bool:
+        """Balancing the load would move experts between stacks."""
+        return False
+
+    @property
+    def supports_expert_substitution(self) -> bool:
+        return False
+
+    def create_weights(self, layer: Any, *arguments: Any, **options: Any) -> None:
+        super().create_weights(layer, *arguments, **options)
+        hold_back(layer.w13_weight)
+        hold_back(layer.w2_weight)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        take_reloaded_weights(layer)
+        if self.moe_kernel is None:  # type: ignore[has-type]
+            self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+            self.moe_kernel = make_unquantized_moe_kernel(
+                quant_config=self.moe_quant_config,
+                moe_config=self.moe,
+                backend=self.unquantized_backend,
+                experts_cls=self.experts_cls,
+                routing_tables=layer._expert_routing_tables(),
+            )

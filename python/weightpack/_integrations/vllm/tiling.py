@@ -1,0 +1,146 @@
+"""Tiling each weight as soon as it has been loaded, whatever code the model loads it with.
+
+A weight that is not in use is a placeholder: one value, repeated to its shape. The first operation on it
+makes it an ordinary tensor. Once all of that has been written, and the model has moved on, it goes into tiles
+and is a placeholder again. So the model's code finds ordinary weights, in any order, and few of them are raw
+at once.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
+
+from ..._core import misuse
+from ..._resident.internals import is_alias_of
+from ..._resident.rewritable import TileMaker, shape_suits_tiles
+
+# It marks what has not been written: a NaN as bf16, and as an integer the largest.
+_UNWRITTEN = 0x7FFF
+# The properties and methods of a tensor that need none of its values.
+_QUESTIONS = {
+    "shape",
+    "size",
+    "ndim",
+    "dim",
+    "numel",
+    "nelement",
+    "__len__",
+    "nbytes",
+    "element_size",
+    "dtype",
+}
+_QUESTIONS |= {"device", "is_cuda", "is_cpu", "is_meta", "is_floating_point", "requires_grad", "__hash__"}
+
+
+def make_placeholder(weight: torch.Tensor, bits: int = _UNWRITTEN) -> None:
+    value = torch.full((1,), bits, dtype=torch.int16, device=weight.device)
+    weight.data = value.view(torch.bfloat16).expand(weight.shape)
+
+
+def is_placeholder(weight: torch.Tensor) -> bool:
+    return weight.ndim > 1 and weight.stride(-1) == 0
+
+
+def _has_other_views(weight: torch.Tensor) -> bool:
+    storage = weight.untyped_storage()
+    # The weight counts, and so does the storage's Python object.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def _has_gaps(weight: torch.Tensor) -> bool:
+    return weight.dtype is torch.bfloat16 and int(weight.data.view(torch.int16).amax()) == _UNWRITTEN
+
+
+@dataclass(eq=False)
+class _Weight:
+    name: str
+    parameter: Parameter
+    tiled: torch.Tensor | None = None
+
+
+class Tiler(TorchFunctionMode):
+    """Load the weights inside it, and then call `finish`."""
+
+    def __init__(self, placeholders: dict[str, Parameter], allows_casts: bool) -> None:
+        super().__init__()
+        for name, parameter in placeholders.items():
+            if _has_other_views(parameter):
+                raise misuse(None, name, "the model keeps a view of this weight, so it cannot be in tiles")
+        self._weights = {id(parameter): _Weight(name, parameter) for name, parameter in placeholders.items()}
+        self._allows_casts = allows_casts
+        self._maker = TileMaker(next(iter(placeholders.values())).device)
+        self._open: list[_Weight] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name not in _QUESTIONS:
+            used = list(self._weights_among([*args, *kwargs.values()]))
+            for weight in used:
+                if is_placeholder(weight.parameter):
+                    self._close_all_but(used)
+                    self._make_ordinary(weight)
+        if name in ("copy_", "__setitem__") and not self._allows_casts:
+            self._refuse_cast(args[0], args[1:])
+        return func(*args, **kwargs)
+
+    def _weights_among(self, values: Collection[Any]) -> Iterator[_Weight]:
+        for value in values:
+            if isinstance(value, list | tuple):
+                yield from self._weights_among(value)
+            elif (weight := self._weights.get(id(value))) is not None:
+                yield weight
+
+    def _refuse_cast(self, target: torch.Tensor, sources: Any) -> None:
+        for source in sources:
+            if (
+                isinstance(source, torch.Tensor)
+                and source.is_floating_point()
+                and source.dtype != target.dtype
+            ):
+                for weight in self._weights.values():
+                    if is_alias_of(target, weight.parameter):
+                        cause = (
+                            f"it is {source.dtype} in the checkpoint, and only bf16 goes into tiles exactly"
+                        )
+                        raise misuse(None, weight.name, cause)
+
+    def _make_ordinary(self, weight: _Weight) -> None:
+        values = weight.parameter.data if weight.tiled is None else weight.tiled
+        weight.parameter.data = values.clone(memory_format=torch.contiguous_format)
+        weight.tiled = None
+        self._open.append(weight)
+
+    def _close_all_but(self, used: list[_Weight]) -> None:
+        for weight in list(self._open):
+            parameter = weight.parameter
+            # Through a view the model could still write to it.
+            if weight in used or _has_other_views(parameter) or _has_gaps(parameter):
+                continue
+            self._open.remove(weight)
+            if shape_suits_tiles(parameter) and parameter.is_contiguous():
+                weight.tiled = self._maker.tile(parameter.data)
+            if weight.tiled is not None:
+                make_placeholder(parameter)
+                self._maker.fill_slab()
+
+    def finish(self, may_be_absent: Collection[str]) -> dict[str, torch.Tensor]:
+        """Returns the weights that went into tiles. The others are ordinary ones, or absent and zero."""
+        self._close_all_but([])
+        self._maker.fill_slab(min_len=0)
+        for weight in self._weights.values():
+            if weight.tiled is None and is_placeholder(weight.parameter):
+                if weight.name not in may_be_absent:
+                    raise misuse(None, weight.name, "the checkpoint lacks this weight")
+                make_placeholder(weight.parameter, bits=0)
+            elif weight in self._open and _has_gaps(weight.parameter):
+                raise misuse(
+                    None, weight.name, "the checkpoint lacks a part of this weight, or has NaN there"
+                )
+        return {weight.name: weight.tiled for weight in self._weights.values() if weight.tiled is not None}
