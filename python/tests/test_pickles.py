@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from support import assert_same, weights
-from weightpack import FormatError, WrongBaseError, compress, safe_open
+from weightpack import FormatError, WrongBaseError, compress, decompress, safe_open
 from weightpack.numpy import load as load_arrays
 from weightpack.torch import load, load_file, save_file
 
@@ -234,3 +234,23 @@ def test_onnx_functions_attributes_and_sparse_initialisers():
         assert set(file.keys()) == {"inner", "out.table", "sparse"}
         np.testing.assert_array_equal(file.get_tensor("inner"), VALUES)
         np.testing.assert_array_equal(file.get_tensor("out.table"), VALUES)
+
+
+@pytest.mark.parametrize("widths", [[128] * 3, [128, 256, 384]])
+def test_files_end_to_end_pack_by_type_and_do_not_pass_for_one(widths, tmp_path):
+    """That is the form of PyTorch's `.distcp` files, which hold other values too."""
+    tensors = {f"{seed}": weights(512, width, seed=seed) for seed, width in enumerate(widths)}
+    data = b"".join(map(saved, [*tensors.values(), {"step": 1}]))
+    assert_refused(data, "<files>", "end to end")
+    (tmp_path / "0.distcp").write_bytes(data)
+    report = compress(tmp_path / "0.distcp", tmp_path / "0.distcp.wpk")
+    assert not report.warnings
+    assert report.stored_bytes < save_file(tensors, tmp_path / "alone.wpk").stored_bytes * 1.02
+    assert_refused(tmp_path.joinpath("0.distcp.wpk").read_bytes(), "<files>", "end to end")
+    decompress(tmp_path / "0.distcp.wpk", tmp_path / "back")
+    assert (tmp_path / "back").read_bytes() == data
+
+
+def test_a_second_save_into_a_file_of_the_old_form_is_not_left_out():
+    data = b"".join(saved({name: torch.ones(3)}, _use_new_zipfile_serialization=False) for name in "ab")
+    assert_refused(data, "<rest>", "saved after the first")

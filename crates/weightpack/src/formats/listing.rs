@@ -130,6 +130,8 @@ pub(super) struct Listing {
     storages: BTreeMap<u64, Region>,
     metadata: BTreeMap<String, String>,
     text_len: u64,
+    /// How many pickled values have been visited, in all the file's pickles.
+    pub(super) visits: u64,
     /// That of the tensors that are being added.
     purpose: Purpose,
 }
@@ -142,6 +144,7 @@ impl Listing {
             storages: BTreeMap::new(),
             metadata: BTreeMap::new(),
             text_len: 0,
+            visits: 0,
             purpose: Purpose::Both,
         }
     }
@@ -156,6 +159,27 @@ impl Listing {
         let result = add(self);
         self.purpose = Purpose::Both;
         result
+    }
+
+    /// The tensors that have been added so far are no part of the checkpoint.
+    pub(super) fn keep_only_for_packing(&mut self) {
+        self.found.retain(|found| found.purpose != Purpose::Loading);
+        for found in &mut self.found {
+            found.purpose = Purpose::Packing;
+        }
+    }
+
+    /// Lists a stretch of the file whose weights have no names, so that a load of the whole file fails.
+    pub(super) fn add_unloadable_rest(
+        &mut self,
+        name: &str,
+        stored: Range<u64>,
+        what: Unloadable,
+    ) -> Result<()> {
+        let shape = vec![stored.end - stored.start];
+        self.only_for(Purpose::Loading, |listing| {
+            listing.add_unloadable(name.to_owned(), shape, stored, what)
+        })
     }
 
     fn count_text(&mut self, len: usize) -> Result<()> {

@@ -40,10 +40,13 @@ impl Container {
 }
 
 fn list_zip(store: &Store<'_>) -> Result<Option<Listing>> {
-    let members = zip::members(store)?;
-    match torch::list(store, &members)? {
+    let last = zip::read(store, store.len())?;
+    if last.origin > 0 {
+        return torch::list_joined(store, last).map(Some);
+    }
+    match torch::list(store, &last.members)? {
         Some(listing) => Ok(Some(listing)),
-        None => npz::list(store, &members),
+        None => npz::list(store, &last.members),
     }
 }
 

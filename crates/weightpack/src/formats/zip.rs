@@ -16,6 +16,7 @@ pub(super) const MAGIC: [u8; 4] = *b"PK\x03\x04";
 const FORMAT: &str = "zip";
 const END_LEN: u64 = 22;
 const LOCATOR_LEN: u64 = 20;
+const LONG_END_LEN: u64 = 56;
 const MAX_DIRECTORY: usize = 32 << 20;
 /// A field of this value is continued in 64 bits.
 const SATURATED: u64 = u32::MAX as u64;
@@ -57,10 +58,20 @@ fn check(holds: bool, fault: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(invalid(FORMAT, fault)) }
 }
 
-/// All the members, in the order of their bytes. They must follow each other up to the directory.
-pub(super) fn members(store: &Store<'_>) -> Result<Vec<Member>> {
+pub(super) struct Zip {
+    /// Where it starts in its file. That is past zero if several lie end to end.
+    pub(super) origin: u64,
+    /// In the order of their bytes.
+    pub(super) members: Vec<Member>,
+}
+
+/// Reads the zip file that ends at `end`. Its members must follow each other up to the directory.
+pub(super) fn read(store: &Store<'_>, end: u64) -> Result<Zip> {
     let reader = &mut Reader::new(store);
-    let Directory { count, len, start } = find_directory(reader, store.len())?;
+    let directory = find_directory(reader, end)?;
+    let origin = directory.origin().ok_or_else(|| invalid(FORMAT, "its directory is malformed"))?;
+    let Directory { count, len, .. } = directory;
+    let start = origin + directory.start;
     let count = at_most(count, MAX_TENSORS, "zip members")?;
     let mut directory = reader.at(start).bytes(at_most(len, MAX_DIRECTORY, "bytes of zip directory")?)?;
     let listed: Option<Vec<_>> = (0..count).map(|_| parse_entry(&mut directory)).collect();
@@ -68,10 +79,13 @@ pub(super) fn members(store: &Store<'_>) -> Result<Vec<Member>> {
         .filter(|_| directory.is_empty())
         .ok_or_else(|| invalid(FORMAT, "its directory is malformed"))?;
     listed.sort_by_key(|entry| entry.offset);
+    for entry in &mut listed {
+        entry.offset = entry.offset.saturating_add(origin);
+    }
     let ends: Vec<_> = listed.iter().skip(1).map(|next| next.offset).chain([start]).collect();
 
     // Reading each member's own header would cost a server one request for each tensor.
-    let predicted: Option<Vec<_>> = if store.is_remote() && count >= MIN_PREDICTED {
+    let predicted: Option<Vec<_>> = if store.is_remote() && origin == 0 && count >= MIN_PREDICTED {
         listed.iter().zip(&ends).map(|(entry, &end)| entry.start_by_pytorch(end)).collect()
     } else {
         None
@@ -84,13 +98,22 @@ pub(super) fn members(store: &Store<'_>) -> Result<Vec<Member>> {
         };
         members.push(entry.into_member(start)?);
     }
-    Ok(members)
+    Ok(Zip { origin, members })
 }
 
 struct Directory {
     count: u64,
     len: u64,
+    /// As the zip file states it, from its own first byte.
     start: u64,
+    /// Where it is found to end in the file.
+    end: u64,
+}
+
+impl Directory {
+    fn origin(&self) -> Option<u64> {
+        self.end.checked_sub(self.len)?.checked_sub(self.start)
+    }
 }
 
 /// Looks for the record that ends a zip file within the last `reach` bytes.
@@ -112,16 +135,19 @@ fn find_directory(reader: &mut Reader<'_>, file_len: u64) -> Result<Directory> {
     }
     let end = end.ok_or_else(|| Error::truncated("the directory at the end of the zip file is"))?;
     if end >= LOCATOR_LEN && reader.at(end - LOCATOR_LEN).bytes(4)? == b"PK\x06\x07" {
-        let long_end = reader.at(end - 12).number(8)?;
-        check(
-            long_end < end && reader.at(long_end).bytes(4)? == b"PK\x06\x06",
-            "its 64-bit record is missing",
-        )?;
+        // The locator counts from the zip file's first byte, whose place is not known yet.
+        let long_end = end.saturating_sub(LOCATOR_LEN + LONG_END_LEN);
+        check(reader.at(long_end).bytes(4)? == b"PK\x06\x06", "its 64-bit record is missing")?;
         reader.at(long_end + 32);
-        return Ok(Directory { count: reader.number(8)?, len: reader.number(8)?, start: reader.number(8)? });
+        return Ok(Directory {
+            count: reader.number(8)?,
+            len: reader.number(8)?,
+            start: reader.number(8)?,
+            end: long_end,
+        });
     }
     reader.at(end + 10);
-    Ok(Directory { count: reader.number(2)?, len: reader.number(4)?, start: reader.number(4)? })
+    Ok(Directory { count: reader.number(2)?, len: reader.number(4)?, start: reader.number(4)?, end })
 }
 
 fn parse_entry(directory: &mut &[u8]) -> Option<Listed> {

@@ -12,6 +12,7 @@ use crate::formats::listing::{Listing, StoredValues};
 use crate::formats::pickle::Pickle;
 use crate::formats::reader::Reader;
 use crate::formats::store::Store;
+use crate::formats::view::Unloadable;
 
 const VERSION: u64 = 1001;
 const COUNT_LEN: u64 = 8;
@@ -37,6 +38,11 @@ pub(in crate::formats) fn list(store: &Store<'_>) -> Result<Listing> {
     // The values are little-endian whatever the system was.
     let storages = Storages { by_key: locate(store, reader, &object, &keys)?, is_little_endian: true };
     let mut listing = Listing::new(FORMAT);
+    let end = storages.by_key.values().map(|storage| storage.range.end).max().unwrap_or(reader.position);
+    if store.len() - end >= 8 && recognise(reader.at(end).bytes(8)?) {
+        let what = Unloadable::new("a further PyTorch file", "it was saved after the first, and has no name");
+        listing.add_unloadable_rest("<rest>", end..store.len(), what)?;
+    }
     Walk::new(&object, Some(0), &storages, &mut listing).run(None)?;
     Ok(listing)
 }

@@ -10,13 +10,13 @@ use std::collections::BTreeMap;
 
 use self::tensor::Storages;
 use self::walk::Walk;
-use super::invalid;
-use super::listing::Listing;
+use super::listing::{Listing, MAX_TENSORS};
 use super::pickle::Pickle;
 use super::reader::Reader;
 use super::store::Store;
-use super::view::Coding;
-use super::zip::Member;
+use super::view::{Coding, Unloadable};
+use super::zip::{self, Member, Zip};
+use super::{at_most, invalid};
 use crate::Result;
 
 const FORMAT: &str = "PyTorch";
@@ -24,10 +24,38 @@ const FORMAT: &str = "PyTorch";
 /// are passed over.
 const MAX_CHECKED_PICKLE: usize = 32 << 20;
 
-/// Lists the tensors of a zip file, if it is PyTorch's. Its members are then all in one folder.
+/// Lists the tensors of a zip file, if it is PyTorch's.
 pub(super) fn list(store: &Store<'_>, members: &[Member]) -> Result<Option<Listing>> {
+    let mut listing = Listing::new(FORMAT);
+    Ok(add(&mut listing, store, members)?.then_some(listing))
+}
+
+/// Lists PyTorch's files that lie end to end, as a distributed checkpoint has one for each tensor in a `.distcp` file.
+/// The tensors are packed by their types. They do not load, since their names and places are in another file.
+pub(super) fn list_joined(store: &Store<'_>, mut part: Zip) -> Result<Listing> {
+    let mut listing = Listing::new(FORMAT);
+    for count in 1.. {
+        at_most(count, MAX_TENSORS, "zip files in one file")?;
+        // The limit on a deflated pickle is for a whole file, and PyTorch deflates nothing here.
+        let is_stored = part.members.iter().all(|member| member.storage.coding == Coding::Raw);
+        if !(is_stored && add(&mut listing, store, &part.members)?) {
+            return Err(invalid("zip", "other data comes before it"));
+        }
+        if part.origin == 0 {
+            break;
+        }
+        part = zip::read(store, part.origin)?;
+    }
+    listing.keep_only_for_packing();
+    let why = "they lie end to end with no names; read them with torch.distributed.checkpoint";
+    listing.add_unloadable_rest("<files>", 0..store.len(), Unloadable::new("several PyTorch files", why))?;
+    Ok(listing)
+}
+
+/// Adds the tensors of a zip file, and says whether it is PyTorch's. Its members are then all in one folder.
+fn add(listing: &mut Listing, store: &Store<'_>, members: &[Member]) -> Result<bool> {
     let Some((folder, _)) = members.first().and_then(|first| first.name.split_once('/')) else {
-        return Ok(None);
+        return Ok(false);
     };
     let mut by_name = BTreeMap::new();
     for member in members {
@@ -38,13 +66,12 @@ pub(super) fn list(store: &Store<'_>, members: &[Member]) -> Result<Option<Listi
         }
     }
     if !by_name.contains_key("data.pkl") {
-        return Ok(None);
+        return Ok(false);
     }
     let is_little_endian = match by_name.get("byteorder") {
         Some(member) => member.read(store, 16)? == b"little",
         None => true,
     };
-    let mut listing = Listing::new(FORMAT);
     // TorchScript keeps the tensors that tracing or freezing made constant in a second pickle.
     for (stem, prefix) in [("data", None), ("constants", Some("constants"))] {
         let Some(member) = by_name.get(&*format!("{stem}.pkl")) else { continue };
@@ -54,9 +81,9 @@ pub(super) fn list(store: &Store<'_>, members: &[Member]) -> Result<Option<Listi
         };
         let storages = Storages { by_key: by_name.iter().filter_map(in_folder).collect(), is_little_endian };
         let (pickle, origin) = parse_member(store, member)?;
-        Walk::new(&pickle, origin, &storages, &mut listing).run(prefix)?;
+        Walk::new(&pickle, origin, &storages, listing).run(prefix)?;
     }
-    Ok(Some(listing))
+    Ok(true)
 }
 
 /// Parses a pickle, and says from where in the file its positions count. A deflated one has no such place.

@@ -28,7 +28,6 @@ pub(super) struct Walk<'a> {
     listing: &'a mut Listing,
     path: Vec<Step>,
     ancestors: Vec<Id>,
-    visits: u64,
     used_storages: HashSet<&'a str>,
     /// An object that keeps its items as attributes too gives two ways to one tensor, under one name.
     listed: HashSet<(Id, String)>,
@@ -54,7 +53,6 @@ impl<'a> Walk<'a> {
             listing,
             path: Vec::new(),
             ancestors: Vec::new(),
-            visits: 0,
             used_storages: HashSet::new(),
             listed: HashSet::new(),
             module_depth: 0,
@@ -81,8 +79,8 @@ impl<'a> Walk<'a> {
     }
 
     fn count_visits(&mut self, count: usize) -> Result<()> {
-        self.visits += count as u64;
-        at_most(self.visits, MAX_VISITS, "ways to pickled values")?;
+        self.listing.visits += count as u64;
+        at_most(self.listing.visits, MAX_VISITS, "ways to pickled values")?;
         Ok(())
     }
 
