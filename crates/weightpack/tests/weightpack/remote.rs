@@ -157,6 +157,50 @@ fn a_file_that_changes_with_no_sign_of_it_is_old_or_new_or_an_error() {
 }
 
 #[test]
+fn shards_that_change_past_their_first_bytes_give_no_mixture() {
+    let shard = |name: &str, version: u8| {
+        let mut values = vec![0; 200_000];
+        values[199_999] = version;
+        weightpack_testkit::samples::safetensors(&[(name, "U8", &[200_000][..], &values[..])])
+    };
+    // The dates of the two versions, on a server whose entity tags are weak.
+    for dates in [None, Some([LATER, LATER]), Some(["Mon, 30 Nov 2020 00:00:00 GMT", LONG_AGO])] {
+        for switch in 0.. {
+            let count = AtomicUsize::new(0);
+            let server = Server::start(move |request| {
+                let version = u8::from(count.fetch_add(1, Relaxed) >= switch);
+                let reply = match &request.path[..] {
+                    "/model.safetensors.index.json" => {
+                        return request
+                            .serve(br#"{"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}"#);
+                    }
+                    "/a.safetensors" => request.serve(&shard("a", version)),
+                    "/b.safetensors" => request.serve(&shard("b", version)),
+                    _ => return Reply::status(404),
+                };
+                let reply = reply.header("ETag", "W/\"1\"").header("Date", LATER);
+                match dates {
+                    Some(dates) => reply.header("Last-Modified", dates[usize::from(version)]),
+                    None => reply,
+                }
+            });
+            let loaded = load_from(&server.address("/"));
+            let has_changed = switch > 0 && server.take_requests().len() > switch;
+            match loaded {
+                Ok(loaded) => assert!(loaded["a"].2 == loaded["b"].2, "{dates:?} {switch}"),
+                refused => {
+                    assert!(has_changed);
+                    assert_says(refused, &["changed while"]);
+                }
+            }
+            if switch > 0 && !has_changed {
+                break;
+            }
+        }
+    }
+}
+
+#[test]
 fn an_old_date_allows_ranges_and_must_not_change() {
     let (source, count) = (one_tensor(5_000_000, 1), AtomicUsize::new(0));
     let server = Server::start(move |request| {

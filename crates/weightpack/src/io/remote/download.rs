@@ -10,15 +10,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::reply::{Body, Endpoint, bad_reply};
+use super::reply::{Body, Endpoint, Version, bad_reply};
 use super::retry::{Attempt, MIN_PROGRESS, SingleFlight};
 use crate::io::source::write_at;
 use crate::{Error, Result, Source};
 
 pub(super) struct Download {
     endpoint: Arc<dyn Endpoint>,
-    /// The size that the server gave, if it gave one. If not, opening has downloaded everything.
-    stated_size: Option<u64>,
+    /// If the server gave no size, opening has downloaded everything.
+    version: Version,
     spool: File,
     spooled: AtomicU64,
     transfer: SingleFlight<Option<Transfer>>,
@@ -39,19 +39,19 @@ impl Download {
     /// `start` is the file's first bytes, and `rest` is the reply that they came from, if that goes on.
     pub(super) fn new(
         endpoint: Arc<dyn Endpoint>,
-        stated_size: Option<u64>,
+        version: Version,
         start: &[u8],
         rest: Option<Body>,
     ) -> Result<Self> {
         let download = Self {
             endpoint,
-            stated_size,
+            version,
             spool: tempfile::tempfile().map_err(spool_error)?,
             spooled: AtomicU64::new(0),
             transfer: SingleFlight::new(rest.map(|body| Transfer { body, position: start.len() as u64 })),
         };
         download.accept(0, start)?;
-        if stated_size.is_none() {
+        if download.version.size.is_none() {
             download.spool_up_to(u64::MAX)?;
         }
         Ok(download)
@@ -79,7 +79,7 @@ impl Download {
                 None => transfer.insert(self.request()?),
             };
             let Some(piece) = body.next(self.endpoint.client())? else {
-                if *position < self.stated_size.unwrap_or(self.spooled.load(Acquire)) {
+                if *position < self.version.size.unwrap_or(self.spooled.load(Acquire)) {
                     return Err(Error::changed().into());
                 }
                 break;
@@ -91,11 +91,12 @@ impl Download {
     }
 
     fn request(&self) -> Attempt<Transfer> {
-        let reply = self.endpoint.get(self.stated_size.map(|size| 0..size))?;
-        if reply.version.size.zip(self.stated_size).is_some_and(|(now, then)| now != then) {
+        let reply = self.endpoint.get(self.version.size.map(|size| 0..size))?;
+        let is_resized = reply.version.size.zip(self.version.size).is_some_and(|(now, then)| now != then);
+        if is_resized || !self.version.is_kept_by(&reply.version) {
             return Err(Error::changed().into());
         }
-        if reply.range.is_some_and(|range| range.start != 0 || Some(range.end) != self.stated_size) {
+        if reply.range.is_some_and(|range| range.start != 0 || Some(range.end) != self.version.size) {
             let cause = "the server will not send the whole file in one reply, and has no strong entity tag \
                          to show that its parts belong together";
             return Err(bad_reply(cause).into());
@@ -109,7 +110,7 @@ impl Download {
         let (known, new) = piece.split_at(piece.len().min((spooled - position) as usize));
         let mut before = vec![0; known.len()];
         self.spool.read_at(position, &mut before).map_err(spool_error)?;
-        if before != known || self.stated_size.is_some_and(|size| spooled + new.len() as u64 > size) {
+        if before != known || self.version.size.is_some_and(|size| spooled + new.len() as u64 > size) {
             return Err(Error::changed());
         }
         write_at(&self.spool, spooled, new).map_err(spool_error)?;
@@ -120,7 +121,7 @@ impl Download {
 
 impl Source for Download {
     fn size(&self) -> io::Result<u64> {
-        Ok(self.stated_size.unwrap_or(self.spooled.load(Acquire)))
+        Ok(self.version.size.unwrap_or(self.spooled.load(Acquire)))
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {

@@ -37,6 +37,13 @@ pub(super) struct Version {
 }
 
 impl Version {
+    /// Whether a later reply has the same entity tag, and the same date if this has one.
+    pub(super) fn is_kept_by(&self, later: &Self) -> bool {
+        self.entity_tag == later.entity_tag && (self.modified.is_none() || self.modified == later.modified)
+    }
+}
+
+impl Version {
     /// Fails unless a later reply is of the same version.
     pub(super) fn check(&self, later: &Self) -> Result<()> {
         // Mirrors of one file may differ in their dates, so an entity tag has the last word.

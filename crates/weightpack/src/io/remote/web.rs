@@ -1,6 +1,5 @@
 //! Files on a web server: the one that an address names, and those beside it.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -22,8 +21,14 @@ pub(super) struct WebFolder {
     url: Url,
     /// The last part of its path, which is empty if it ends with a slash.
     named_file: String,
-    /// A command opens a file several times. These are downloaded once, and each opening looks for a change.
-    unvalidated: Mutex<HashMap<String, Unvalidated>>,
+    /// A command opens a file several times. These are kept, in the order of their first opening, and each later
+    /// opening looks for a change.
+    unvalidated: Mutex<Vec<Arc<Kept>>>,
+}
+
+struct Kept {
+    key: String,
+    file: Unvalidated,
 }
 
 impl WebFolder {
@@ -49,16 +54,34 @@ impl WebFolder {
             url.path_segments_mut().expect("a web address has a path").pop().extend(key.split('/'));
         }
         let endpoint = WebFile { server: self.server.clone(), url, redirected: Mutex::default() };
-        let file = RemoteFile::request(Arc::new(endpoint))?;
-        if let Some(earlier) = lock(&self.unvalidated).get(key) {
-            earlier.check(&file)?;
+        let request = || RemoteFile::request(Arc::new(endpoint));
+        let kept = lock(&self.unvalidated).clone();
+        if let Some(position) = kept.iter().position(|kept| kept.key == key) {
+            let earlier = &kept[position].file;
+            if position + 1 == kept.len() {
+                earlier.check(&request()?)?;
+            } else {
+                // The files are of one moment if each is the same before and after those that follow it are read.
+                for kept in &kept {
+                    kept.file.fix_content()?;
+                }
+                earlier.check_content(request()?)?;
+            }
             return Ok(earlier.share());
         }
+        let file = request()?;
         if file.is_validated() {
             return file.open(false);
         }
         let file = file.open_unvalidated()?;
-        Ok(lock(&self.unvalidated).entry(key.to_owned()).or_insert(file).share())
+        let mut kept = lock(&self.unvalidated);
+        // Another thread may have opened it meanwhile.
+        if let Some(other) = kept.iter().find(|kept| kept.key == key) {
+            return Ok(other.file.share());
+        }
+        let opened = file.share();
+        kept.push(Arc::new(Kept { key: key.to_owned(), file }));
+        Ok(opened)
     }
 }
 
