@@ -7,13 +7,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Plan;
+use super::write::Made;
 use crate::checkpoint::folder::inner_file;
+use crate::checkpoint::folder::manifest::{Digest, MANIFEST, Manifest};
+use crate::checkpoint::folder::names::is_archive_name;
 use crate::commands::convert::Conversion;
 use crate::commands::warning;
 use crate::formats::store::Store;
 use crate::io::location::Location;
-use crate::io::tree::resolve;
-use crate::{Checkpoint, Options, Result};
+use crate::io::tree::{Node, Tree, resolve};
+use crate::{Checkpoint, Error, ErrorKind, Options, Result};
 
 impl Plan {
     /// If some of the base's files are in the source, makes those the whole base of the other jobs.
@@ -33,7 +36,9 @@ impl Plan {
 
         let mut files = Vec::new();
         let mut unseen = inside.clone();
-        for job in self.jobs.iter().filter(|job| job.conversion == Conversion::Pack) {
+        // A base may have any name, such as `best.pth.tar`, for which a file would otherwise be copied.
+        for job in self.jobs.iter_mut().filter(|job| inside.contains(&job.origin)) {
+            job.conversion = Conversion::Pack;
             if unseen.remove(&job.origin) {
                 files.push(Store::open(&job.source)?);
                 self.inner_base.push(job.target());
@@ -48,6 +53,46 @@ impl Plan {
         }
         if !self.jobs.iter().any(|job| job.settings == 0 && job.conversion == Conversion::Pack) {
             self.warnings.push(warning(self.root(), "it is the base itself, so it is packed with no base"));
+        }
+        Ok(())
+    }
+
+    /// Fails if the output has a base inside it that this write changes or ceases to name, and keeps a difference.
+    pub(super) fn check_keeps_earlier_base(
+        &self,
+        made: &[Made],
+        stale: &[PathBuf],
+        output: &Path,
+    ) -> Result<()> {
+        let open = |path: &Path| Store::open(&Location::new(path)?);
+        let Ok(manifest) = open(&output.join(MANIFEST)).and_then(|file| Manifest::read(&file)) else {
+            return Ok(());
+        };
+        let written: HashMap<_, _> = self.jobs.iter().map(|job| job.target()).zip(made).collect();
+        let digest = |path: &Path| Digest::of_archive(&open(path).ok()?);
+        let is_rewritten_alike = |archive: &PathBuf| {
+            self.inner_base.contains(archive)
+                && digest(&written[archive].path) == digest(&output.join(archive))
+        };
+        if manifest.content.base.iter().all(is_rewritten_alike) {
+            return Ok(());
+        }
+        // A folder that an earlier write left half replaced cannot be listed, and that write has passed this check.
+        let nodes = Tree::new(Location::new(output)?)?.nodes().unwrap_or_default();
+        for (relative, node) in nodes {
+            let stays = !written.contains_key(&relative) && !stale.contains(&relative);
+            let path = output.join(&relative);
+            let is_difference =
+                |file: Store<'_>| file.index.as_ref().is_some_and(|index| index.base.is_some());
+            if stays
+                && node == Node::File
+                && is_archive_name(&relative)
+                && open(&path).is_ok_and(is_difference)
+            {
+                let cause = "it is a difference from a base in its folder, which this write would take from it; \
+                             remove it, or write elsewhere";
+                return Err(Error::new(ErrorKind::BadArgument, cause).in_file(path));
+            }
         }
         Ok(())
     }

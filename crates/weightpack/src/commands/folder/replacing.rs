@@ -9,7 +9,9 @@ use super::write::Made;
 use crate::checkpoint::base::refuse_to_overwrite_base;
 use crate::checkpoint::folder::manifest::{MANIFEST, Manifest};
 use crate::checkpoint::folder::models::{self, Models};
-use crate::checkpoint::folder::names::{Format, ModelName, is_index, is_weights_name, original_name};
+use crate::checkpoint::folder::names::{
+    Format, ModelName, has_extension, is_index, is_weights_name, original_name,
+};
 use crate::checkpoint::folder::split;
 use crate::commands::output::{is_lossy, refuse_to_lose_exact, would_touch_source};
 use crate::formats::store::Store;
@@ -19,8 +21,12 @@ use crate::io::tree::{Node, list_local, resolve};
 use crate::io::work_folder::WorkFolder;
 use crate::{Error, ErrorKind, Options, Result};
 
-/// While this file is there, transformers looks for an adapter's weights.
-const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// Libraries apply files of these kinds to whatever weights they find beside them, as they do `adapter_config.json`,
+/// `modules.json`, `generation_config.json` and a chat template.
+const SETTINGS_EXTENSIONS: [&str; 3] = ["jinja", "json", "model"];
+
+/// Llama's own layout has no index and no count in its names: all the files that are numbered like this one load.
+const FIRST_NATIVE_SHARD: &str = "consolidated.00.pth";
 
 type Names = BTreeSet<OsString>;
 
@@ -165,12 +171,15 @@ fn model_of(stored: &OsStr) -> Option<ModelName> {
 }
 
 /// The old files, of other names than the new ones, that are the earlier form of what is written: the same file packed
-/// or plain, the same model in other shards, and all the weights of a packed folder whose model is replaced.
+/// or plain, the same model in other shards, and all the weights and settings of a packed folder whose model is replaced.
 fn replaced_with_model(folder: &Path, old: &Names, new: &Names) -> Names {
     let mut whole_models = models_of(new);
     whole_models.retain(|_, model| model.has_weights() && model.missing_shards().is_empty());
-    let is_model_replaced =
-        models_of(old).keys().any(|old| whole_models.keys().any(|new| new.stem == old.stem));
+    // Files of other names, such as `step-1` and `step-2`, are each a model, and one does not replace the rest.
+    let is_replaced =
+        |old: &ModelName| old.is_standard() && whole_models.keys().any(|new| new.stem == old.stem);
+    let is_model_replaced = models_of(old).keys().any(is_replaced)
+        || [old, new].iter().all(|names| names.iter().any(|name| original_name(name) == FIRST_NATIVE_SHARD));
     let read_manifest = || Manifest::read(&Store::open_plain(&Location::new(&folder.join(MANIFEST))?)?);
     let listed = match read_manifest() {
         Ok(manifest) if is_model_replaced => manifest.content.entries,
@@ -179,7 +188,8 @@ fn replaced_with_model(folder: &Path, old: &Names, new: &Names) -> Names {
     let new_originals: HashSet<_> = new.iter().map(|name| original_name(name)).collect();
     let mut replaced = Names::new();
     for name in old.difference(new) {
-        let is_part_of_model = is_weights_name(name) || is_index(name) || name == ADAPTER_CONFIG;
+        let is_part_of_model = is_weights_name(name)
+            || SETTINGS_EXTENSIONS.iter().any(|extension| has_extension(name, extension));
         if (new_originals.contains(original_name(name)) && name != MANIFEST)
             || model_of(name).is_some_and(|model| whole_models.contains_key(&model))
             || (is_part_of_model && listed.contains_key(name))

@@ -49,6 +49,7 @@ impl Plan {
             self.check_source_unchanged()?;
             let stale = self.stale_files(output, options)?;
             self.check_keeps_exact(&made, &stale, output, options)?;
+            self.check_keeps_earlier_base(&made, &stale, output)?;
             self.build_tree(&made, &work.tree(), output)?;
             Ok(stale)
         };

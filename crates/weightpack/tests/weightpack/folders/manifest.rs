@@ -197,6 +197,7 @@ fn a_base_inside_the_source_restores_by_itself() {
         ("model.safetensors", first.clone(), "run/first/model.safetensors"),
         ("model.safetensors", first.clone(), "link"),
         ("model.safetensors.wpk", pack(&first), "run/first"),
+        ("best.tar", pack(&first), "run/first/best.tar"),
     ] {
         let scratch = Scratch::new();
         scratch.write(&format!("run/first/{name}"), bytes);
@@ -215,6 +216,26 @@ fn a_base_inside_the_source_restores_by_itself() {
         scratch.decompress("packed", "run").unwrap();
         assert!(tree(&scratch.at("run")) == before);
     }
+}
+
+#[test]
+fn a_forced_write_takes_no_base_from_a_difference_that_stays() {
+    let scratch = Scratch::new();
+    for name in ["first", "second"] {
+        scratch.write(&format!("run/{name}/model.safetensors"), one_tensor(50_000, 1));
+    }
+    let against_first = || {
+        let base = Checkpoint::open(scratch.at("run/first")).unwrap();
+        compress(scratch.at("run"), scratch.at("packed"), &Options::new().base(base).force(true))
+    };
+    against_first().unwrap();
+    fs::remove_dir_all(scratch.at("run/second")).unwrap();
+    against_first().unwrap();
+    assert_says(scratch.compress("run", "packed"), &["second/model.safetensors.wpk", "difference"]);
+    scratch.write("run/first/model.safetensors", one_tensor(50_000, 2));
+    assert_says(against_first(), &["second/model.safetensors.wpk", "difference"]);
+    scratch.decompress("packed", "out").unwrap();
+    assert!(scratch.read("out/second/model.safetensors") == one_tensor(50_000, 1));
 }
 
 #[cfg(feature = "remote")]

@@ -64,6 +64,40 @@ fn other_weights_go_only_if_they_were_packed_with_the_old_model() {
 }
 
 #[test]
+fn the_settings_and_unindexed_shards_of_the_old_model_go_with_it() {
+    for (kept, gone) in
+        [("model.safetensors", "value_head.pt"), ("consolidated.00.pth", "consolidated.01.pth")]
+    {
+        let scratch = Scratch::new();
+        for name in [kept, gone] {
+            scratch.weights(&format!("old/{name}"), "a", 1);
+        }
+        for name in ["modules.json", "generation_config.json", "chat_template.jinja"] {
+            scratch.write(&format!("old/{name}"), "{}");
+        }
+        scratch.weights(&format!("new/{kept}"), "a", 2);
+        scratch.compress("old", "out").unwrap();
+        for folder in ["out", "wanted"] {
+            scratch.write(&format!("{folder}/results.json"), "mine");
+            scratch.compress("new", folder).unwrap();
+        }
+        assert!(tree(&scratch.at("out")) == tree(&scratch.at("wanted")));
+        assert_eq!(scratch.read("out/results.json"), b"mine");
+    }
+}
+
+#[test]
+fn one_checkpoint_of_a_run_does_not_remove_the_others() {
+    let scratch = Scratch::new();
+    scratch.weights("run/step-1.safetensors", "a", 1);
+    scratch.weights("run/step-2.safetensors", "a", 2);
+    scratch.compress("run", "out").unwrap();
+    scratch.remove("run/step-1.safetensors");
+    assert_says(scratch.compress("run", "out"), &["step-1.safetensors"]);
+    assert_eq!(scratch.load("out/step-1.safetensors.wpk").unwrap(), "a1");
+}
+
+#[test]
 fn a_part_of_a_model_removes_nothing() {
     let scratch = layouts();
     scratch.weights("adapter/adapter_model.safetensors", "x", 9);
