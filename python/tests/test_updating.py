@@ -1,5 +1,10 @@
 """`load_into` and `apply_file` give their targets all the file's values, or leave them as they were."""
 
+import io
+import os
+import signal
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -105,3 +110,32 @@ def test_a_wrong_base_on_one_device_changes_no_other(path, tmp_path):
     with pytest.raises(WrongBaseError):
         apply_file(targets, path)
     assert_same(targets["layers.0"], model(0)["layers.0"])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="signals are sent only on POSIX systems")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("is_difference", [False, True])
+def test_a_signal_waits_until_all_targets_are_written(name, is_difference, path, tmp_path):
+    save_file(model(0), tmp_path / "base.wpk")
+    tuned = {name: tensor * 1.01 for name, tensor in model(0).items()}
+    save_file(tuned, path, base=tmp_path / "base.wpk" if is_difference else None)
+    number, targets = getattr(signal, name), model(0)
+    # The last target is strided, so that Python fills it after the others.
+    targets["layers.3"] = targets["layers.3"].T.contiguous().T
+    old = targets["layers.0"].clone()
+
+    class Interrupting(io.FileIO):
+        def read(self, size):
+            if not torch.equal(targets["layers.0"], old):
+                os.kill(os.getpid(), number)
+                time.sleep(0.05)
+            return super().read(size)
+
+    before = signal.signal(number, signal.default_int_handler)
+    try:
+        with Interrupting(path) as file, pytest.raises(KeyboardInterrupt):
+            (apply_file if is_difference else load_into)(targets, file, threads=1)
+        assert signal.getsignal(number) is signal.default_int_handler
+    finally:
+        signal.signal(number, before)
+    assert_same(targets, tuned)

@@ -11,6 +11,7 @@ from .._frameworks.sharing import Footprint
 from .._native import Tensor
 from .errors import ArgumentError, misuse
 from .loading import Loader, batches, target_memory
+from .signals import signals_deferred
 
 
 class _Target(NamedTuple):
@@ -35,7 +36,7 @@ class Update:
         written_apart = {target.tensor for target in overlapping}
         separate = [target for target in targets if target.tensor not in written_apart]
         self._check_source(separate)
-        with self._writing_overlapping(overlapping):
+        with signals_deferred(), self._writing_overlapping(overlapping):
             self._loader.fill([(target.tensor, target.memory) for target in separate], self._hold_base)
 
     def _check_source(self, targets: list[_Target]) -> None:
