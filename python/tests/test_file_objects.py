@@ -8,6 +8,7 @@ import io
 import os
 import tarfile
 import tempfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -42,6 +43,12 @@ def in_tar(path):
     return tarfile.open(path.with_suffix(".tar")).extractfile("member")
 
 
+def in_zip(path):
+    with zipfile.ZipFile(path.with_suffix(".zip"), "w") as archive:
+        archive.write(path, "member")
+    return zipfile.ZipFile(path.with_suffix(".zip")).open("member")
+
+
 KINDS = {
     "plain": (lambda path: open(path, "rb"), "right"),
     "temporary": (lambda path: filled(tempfile.NamedTemporaryFile(), path), "right"),
@@ -50,6 +57,7 @@ KINDS = {
     "subclass": (lambda path: Subclassed(io.FileIO(path)), "refused"),
     "gzip": (gzipped, "refused"),
     "tar": (in_tar, "refused"),
+    "zip": (in_zip, "refused"),
 }
 
 
@@ -85,6 +93,30 @@ def test_after_a_fork(plain, kind):
             children.append(child)
         assert outcome(opened) == "right"
         assert [os.waitpid(child, 0)[1] for child in children] == [0, 0]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore::ResourceWarning")
+@pytest.mark.parametrize("kind", KINDS)
+def test_opened_in_each_child_after_a_fork(plain, kind):
+    def open_descriptors():
+        numbers = map(int, os.listdir("/dev/fd"))
+        return {number for number in numbers if os.path.isfile(f"/dev/fd/{number}")}
+
+    earlier = open_descriptors()
+    with KINDS[kind][0](plain) as file:
+        file.seek(0)
+        shared = {number: os.lseek(number, 0, os.SEEK_CUR) for number in open_descriptors() - earlier}
+        children = []
+        for _ in range(2):
+            if (child := os.fork()) == 0:
+                try:
+                    os._exit(outcome(safe_open(file, "numpy")) != "right")
+                finally:
+                    os._exit(2)
+            children.append(child)
+        assert [os.waitpid(child, 0)[1] for child in children] == [0, 0]
+        assert {number: os.lseek(number, 0, os.SEEK_CUR) for number in shared} == shared
 
 
 @pytest.mark.skipif(os.name != "posix", reason="descriptors are looked at only on POSIX systems")

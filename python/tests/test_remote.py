@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from support import assert_same
-from weightpack import ArgumentError, compress, decompress, safe_open
+from weightpack import ArgumentError, compress, decompress, from_pretrained, safe_open
+from weightpack.distributed import Reader
 from weightpack.torch import load_file, save_file
 
 
@@ -76,3 +77,11 @@ def test_errors_name_the_address_without_its_secrets(address, call, kind):
     with pytest.raises(kind, match=f"{address}/absent") as caught:
         call(address.replace("//", "//me:hunter2@") + "/absent?signature=hunter2hunter2")
     assert "hunter2" not in str(caught.value) + repr(caught.value)
+
+
+@pytest.mark.parametrize("path", ["me:SECRET@host/m", "host/m?sig=SECRET", '"https://host/m?sig=SECRET"'])
+def test_a_mistyped_address_of_a_folder_keeps_its_secrets(path):
+    for read in Reader(path).read_metadata, lambda: from_pretrained(path, local_files_only=True):
+        with pytest.raises(FileNotFoundError, match="host/m") as refusal:
+            read()
+        assert "SECRET" not in str(refusal.value)

@@ -170,7 +170,8 @@ fn folder_exists(path: &Path) -> bool {
 fn path_without_secrets(text: &str) -> String {
     let start = match text.find(":/") {
         Some(colon) if colon > 1 => colon + 1,
-        _ => 0,
+        // The colon may be what was mistyped, as in `https//host`.
+        _ => text.find('/').filter(|&slash| is_scheme_without_colon(text, slash)).unwrap_or(0),
     };
     let rest = text[start..].trim_start_matches('/');
     let prefix = &text[..text.len() - rest.len()];
@@ -179,6 +180,11 @@ fn path_without_secrets(text: &str) -> String {
     let rest = if start > 0 || may_have_password { without_user(rest) } else { rest.to_owned() };
     let rest = if start > 0 { before_query(&rest) } else { &rest };
     format!("{prefix}{}", before_parameters(rest))
+}
+
+fn is_scheme_without_colon(text: &str, slash: usize) -> bool {
+    let word = text[..slash].trim_matches(|c: char| !c.is_ascii_alphanumeric());
+    text[slash..].starts_with("//") && READABLE_SCHEMES.iter().any(|scheme| word.eq_ignore_ascii_case(scheme))
 }
 
 /// Drops `user:password@` from the front. People leave `/`, `?`, `#` and `@` in passwords unescaped, so unless the

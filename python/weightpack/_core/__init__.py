@@ -9,7 +9,7 @@ from .loading import Loader, batches, target_memory
 from .open import OpenCheckpoint
 from .original import OriginalFile
 from .read_ahead import ReadAhead
-from .sources import Path, Source, is_url, name_of, open_base, open_checkpoint
+from .sources import Path, Source, is_url, name_of, open_base, open_checkpoint, refuse_mistyped_url
 
 __all__ = [
     "Checkpoint",
@@ -31,5 +31,6 @@ __all__ = [
     "name_of",
     "open_base",
     "open_checkpoint",
+    "refuse_mistyped_url",
     "target_memory",
 ]

@@ -1,16 +1,16 @@
 """Opening a checkpoint from a path, a URL, a buffer or a file object."""
 
+import errno
 import io
-import mmap
 import os
 import stat
 import tempfile
-import threading
 from typing import IO, Any, TypeAlias
 
 from .. import _native
 from .._native import Checkpoint, Options
 from .errors import misuse
+from .wrapped import SeekingReader
 
 Path: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = bytes | bytearray | memoryview
@@ -27,6 +27,12 @@ def name_of(source: Source) -> str:
 
 def is_url(path: Path) -> bool:
     return _native.is_url(os.fsdecode(path))
+
+
+def refuse_mistyped_url(path: Path) -> None:
+    """Fails for a path to be read that names nothing, and has what looks like a URL's secrets."""
+    if (name := name_of(path)) != os.fsdecode(path):
+        raise FileNotFoundError(errno.ENOENT, "there is no such folder", name)
 
 
 def open_base(base: Source | None) -> Checkpoint | None:
@@ -66,9 +72,9 @@ def _open_file_object(name: str, file: Any) -> Checkpoint:
         inner.flush()
         return Checkpoint.from_file(name, raw)
 
-    file.seek(0, os.SEEK_END)
+    reader = SeekingReader(file)
     backing = file if _is_backed_by_regular_file(file) else None
-    return Checkpoint.from_reader(name, file.tell(), _SeekingReader(file).read, backing)
+    return Checkpoint.from_reader(name, reader.size(), reader.read, backing)
 
 
 def _is_backed_by_regular_file(file: Any) -> bool:
@@ -76,24 +82,3 @@ def _is_backed_by_regular_file(file: Any) -> bool:
         return os.name == "posix" and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
     except (AttributeError, NotImplementedError, OSError, TypeError, ValueError):
         return False
-
-
-class _SeekingReader:
-    """Reads a file object at any position, for many threads of the process that made it."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._lock = threading.Lock()
-        self._process = os.getpid()
-
-    def read(self, offset: int, length: int) -> bytes:
-        if os.getpid() != self._process:
-            # The processes share the position of any descriptor that the object reads, so that one's seek
-            # would give another the wrong bytes.
-            if not isinstance(self._file, io.BytesIO | mmap.mmap):
-                raise OSError("a forked process must open the file again, and not use its parent's object")
-            self._lock = threading.Lock()
-            self._process = os.getpid()
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.read(length)

@@ -29,6 +29,7 @@ fn no_spelling_shows_a_secret() {
         ("--base=https://me:SECRET@host/m", "--base=https://host/m"),
         ("zip::https://me:SECRET@host/m", "zip::https://host/m"),
         ("/work/https:/me:SECRET@host/m?sig=SECRET", "/work/https:/host/m"),
+        ("https//me:SECRET@host/m?SECRET", "https//host/m"),
         ("//me:SECRET@host/m", "//host/m"),
         ("me:SECRET@host/m", "host/m"),
         ("host/m?sig=SECRET", "host/m"),

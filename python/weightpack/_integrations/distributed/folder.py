@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
-from ..._core import FormatError, is_url, misuse, name_of
+from ..._core import FormatError, is_url, misuse, name_of, refuse_mistyped_url
 from ..._frameworks.torch import NAMES
 from .unpickling import load_metadata
 
@@ -54,6 +54,7 @@ def write_metadata(folder: Path, metadata: Metadata) -> None:
 
 
 def read_metadata(folder: Path, weights_only: bool = True) -> Metadata:
+    refuse_mistyped_url(folder)
     path = folder / METADATA
     data = path.read_bytes()
     pickled, digest = data[:-32], data[-32:]

@@ -10,7 +10,7 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from ..._core import Path, Source, is_url, misuse, name_of, open_base
+from ..._core import Path, Source, is_url, misuse, name_of, open_base, refuse_mistyped_url
 from ..._resident import Mode
 from ..view import showing
 from . import hooks
@@ -84,6 +84,7 @@ def _model_name(source: str, kwargs: dict[str, Any]) -> str:
 def _check_hub_id(name: str, kwargs: dict[str, Any]) -> None:
     if is_url(name):
         raise misuse(name_of(name), None, "a model must be in a folder or on the Hub")
+    refuse_mistyped_url(name)
     if os.path.exists(name) or os.path.isfile(f"{name}.wpk"):
         # transformers takes one weight file if it is given the configuration.
         if kwargs.get("config") is None or name.endswith(".wpk"):
