@@ -313,3 +313,8 @@ def test_an_edited_configuration(raw):
     path = packed(raw) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"rms_norm_eps": 0.5}))
     assert from_pretrained(path.parent).config.rms_norm_eps == 0.5
+
+
+def test_a_configuration_that_names_no_class_leaves_that_to_the_folder(raw):
+    config = transformers.LlamaConfig(**SHAPE, vocab_size=64)
+    assert_same_weights(from_pretrained(packed(raw), config=config), llama())

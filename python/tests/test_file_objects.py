@@ -45,7 +45,7 @@ def in_tar(path):
 
 def in_zip(path):
     with zipfile.ZipFile(path.with_suffix(".zip"), "w") as archive:
-        archive.write(path, "member")
+        archive.writestr("member", path.read_bytes())
     return zipfile.ZipFile(path.with_suffix(".zip")).open("member")
 
 

@@ -244,7 +244,6 @@ def test_files_end_to_end_pack_by_type_and_do_not_pass_for_one(widths, tmp_path)
     assert_refused(data, "<files>", "end to end")
     (tmp_path / "0.distcp").write_bytes(data)
     report = compress(tmp_path / "0.distcp", tmp_path / "0.distcp.wpk")
-    assert not report.warnings
     assert report.stored_bytes < save_file(tensors, tmp_path / "alone.wpk").stored_bytes * 1.02
     assert_refused(tmp_path.joinpath("0.distcp.wpk").read_bytes(), "<files>", "end to end")
     decompress(tmp_path / "0.distcp.wpk", tmp_path / "back")

@@ -126,11 +126,16 @@ def _configuration(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
 
     config = kwargs.get("config")
     if isinstance(config, PreTrainedConfig):
-        return dict(config.to_dict())
+        if config.architectures or os.path.isfile(name):
+            return dict(config.to_dict())
+        # One that was made in code names no class, and `config.json` may.
+        config = None
     where = {key: kwargs[key] for key in _WHERE if kwargs.get(key) is not None}
     found, _ = PreTrainedConfig.get_config_dict(config or name, gguf_file=kwargs.get("gguf_file"), **where)
-    if not found and (
-        adapter := find_adapter_config_file(name, **where | (kwargs.get("adapter_kwargs") or {}))
+    if (
+        not found
+        and kwargs.get("config") is None
+        and (adapter := find_adapter_config_file(name, **where | (kwargs.get("adapter_kwargs") or {})))
     ):
         with open(adapter, encoding="utf-8") as file:
             found, _ = PreTrainedConfig.get_config_dict(json.load(file)["base_model_name_or_path"], **where)
