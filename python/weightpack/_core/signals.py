@@ -19,7 +19,7 @@ def signals_deferred() -> Iterator[None]:
     handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
     arrived: dict[int, FrameType | None] = {}
 
-    def deliver(number: int) -> None:
+    def deliver(number: signal.Signals) -> None:
         if number in arrived:
             handlers[number](number, arrived[number])
 
