@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from resident_support import MODES, WIDTH, Stack, compressed_names, device_of, inputs, pair
-from support import assert_same
+from support import assert_same, run_python
 from weightpack import ArgumentError, GpuError, WeightpackWarning, compress_model
 from weightpack._resident.planning import Cost, Costs, plans_for
 
@@ -190,6 +190,24 @@ def test_a_trace_holds_no_buffer(mode, tracer):
     x = inputs(mode, 2, WIDTH)
     traced = torch.jit.trace(ours, x) if tracer == "jit" else make_fx(lambda x: ours(x))(x)
     assert_same(traced(2 * x), theirs(2 * x))
+
+
+def test_several_threads_may_compress_a_process_s_first_weights():
+    program = """
+        import time, torch
+        from concurrent.futures import ThreadPoolExecutor
+        from weightpack._resident.packing import Packer
+
+        class Slow(torch.library.Library):
+            def impl(self, *arguments):
+                time.sleep(0.2)
+                super().impl(*arguments)
+
+        torch.library.Library = Slow
+        with ThreadPoolExecutor(4) as pool:
+            print(len(list(pool.map(Packer(torch.device("cpu")).pack, torch.ones(4, 128, 128)))))
+    """
+    assert run_python(program).strip() == "4"
 
 
 def test_bad_arguments():

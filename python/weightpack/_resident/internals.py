@@ -5,6 +5,7 @@ The two tensor subclasses also define what PyTorch asks of one, such as `__torch
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from operator import attrgetter
@@ -101,13 +102,18 @@ def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
         return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-@functools.cache
-def watch_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> torch.library.Library:
+# A second registration would fail, and transformers loads weights on several threads.
+_REGISTERING = threading.Lock()
+_LIBRARIES: list[torch.library.Library] = []
+
+
+def watch_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
     """From now on, calls `check(tensor, data)` before `tensor.data = data` if either has a
     `__torch_dispatch__`.
 
     That assignment never reaches the subclass, and the only question that PyTorch asks first is this
-    operator. Ordinary tensors lack the dispatch key that is used here, and so do not come this way.
+    operator. Ordinary tensors lack the dispatch key that is used here, and so do not come this way. Only
+    the first call has any effect.
     """
     usual = torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -115,9 +121,11 @@ def watch_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
         check(tensor, data)
         return usual._op_dk(DispatchKey.CompositeImplicitAutograd, tensor, data)
 
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("_has_compatible_shallow_copy_type", checked, "PythonTLSSnapshot")
-    return library
+    with _REGISTERING:
+        if not _LIBRARIES:
+            library = torch.library.Library("aten", "IMPL")
+            library.impl("_has_compatible_shallow_copy_type", checked, "PythonTLSSnapshot")
+            _LIBRARIES.append(library)
 
 
 def add_state_dict_hook(module: Module, hook: Callable[..., None]) -> None:

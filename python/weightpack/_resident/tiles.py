@@ -74,6 +74,9 @@ class Tiles:
 
     def checked(self, indices: torch.Tensor) -> torch.Tensor:
         """A copy as `int64`, none negative. PyTorch does the lookup, so a bad index fails in its own way."""
+        # `take` costs less than indexing, but accepts less.
+        if indices.dtype is torch.int64 and indices.device == self._device:
+            return self._numbers.take(indices)
         return self._numbers[indices]
 
     def look_up(self, indices: torch.Tensor, counts_back: bool) -> torch.Tensor:
