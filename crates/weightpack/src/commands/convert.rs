@@ -117,7 +117,11 @@ impl<'a> Converter<'a> {
     ) -> Result<Report> {
         let report = match conversion {
             Conversion::Copy => copy_store(&source, output, name, self.options)?,
-            Conversion::Pack => pack_store(&source, None, output, name, self.options)?,
+            Conversion::Pack => {
+                // A folder of HCT has an archive too, if its source has a manifest.
+                let options = Options { hct_retention: None, ..self.options.on_cpu() };
+                pack_store(&source, None, output, name, &options)?
+            }
             Conversion::Unpack => self
                 .unpacker()?
                 .unpack(&source, |offset, bytes| write_at(output, offset, bytes).in_file(name))?,

@@ -167,6 +167,14 @@ fn a_packed_folder_and_odd_names_are_packed_and_come_back() {
 }
 
 #[test]
+fn a_source_with_a_manifest_can_be_made_hct() {
+    let scratch = packed();
+    compress(scratch.at("packed"), scratch.at("hct"), &Options::new().hct(0.5)).unwrap();
+    scratch.decompress("hct", "back").unwrap();
+    assert!(tree(&scratch.at("back")) == tree(&scratch.at("packed")));
+}
+
+#[test]
 fn work_files_are_never_content() {
     let scratch = Scratch::new();
     scratch.weights("in/model.safetensors", "a", 1);
