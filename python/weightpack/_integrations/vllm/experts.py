@@ -10,42 +10,19 @@ from vllm.model_executor.layers.fused_moe.oracle.unquantized import (
     make_unquantized_moe_kernel,
 )
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
-from vllm.triton_utils import tl, triton
 
 from ..._resident.rewritable import RewritableTiles, tiles_in
 from .layers import hold_back, take_reloaded_weights
+from .picks import sort_picks, sum_picks
 from .refusals import refusal
 
 # Up to this many picks, sorting them by expert costs more than it saves.
 _MAX_UNSORTED = 256
-_BLOCK = 512
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _sum_picks(  # type: ignore[no-untyped-def]
-    out, results, picks, places, scales, width, top_k: tl.constexpr, block: tl.constexpr
-):
-    """Adds up each token's results. They are at `places`, or else in the order of the picks."""
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * block + tl.arange(0, block)
-    total = tl.zeros([block], tl.float32)
-    for k in tl.static_range(top_k):
-        pick = token * top_k + k
-        place = pick
-        if places is not None:
-            place = tl.load(places + pick)
-        # The result of an expert that is on another GPU has not been written.
-        is_written = (columns < width) & (tl.load(picks + pick) >= 0)
-        result = tl.load(results + place * width + columns, mask=is_written, other=0.0).to(tl.float32)
-        if scales is not None:
-            result *= tl.load(scales + pick).to(tl.float32)
-        total += result
-    tl.store(out + token * width + columns, total.to(out.dtype.element_ty), mask=columns < width)
 
 
 def _local_picks(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
     """Each pick's place in this GPU's stack, or -1."""
-    picks = topk_ids.reshape(-1).long()
+    picks = topk_ids.reshape(-1).long().contiguous()
     return picks if expert_map is None else torch.where(picks < 0, picks, expert_map[picks])
 
 
@@ -61,15 +38,10 @@ class TiledExperts(TritonExperts):  # type: ignore[misc]
             w2 = w2 if down is None else down.decode_picked(picks)
             return super().apply(w1=w1, w2=w2, **operands)
 
-        top_k = topk_ids.shape[1]
         run = self._unsorted if len(picks) <= _MAX_UNSORTED else self._sorted
         results, places = run(up, down, hidden, picks, operands["activation"])
         scales = None if operands["apply_router_weight_on_input"] else operands["topk_weights"].contiguous()
-        tokens, width = len(hidden), results.shape[1]
-        grid = (tokens, triton.cdiv(width, _BLOCK))
-        _sum_picks[grid](
-            operands["output"], results, picks.contiguous(), places, scales, width, top_k, _BLOCK
-        )
+        sum_picks(operands["output"], results, picks, places, scales)
         return None
 
     def _activate(self, activation: Any, values: torch.Tensor) -> torch.Tensor:
@@ -96,13 +68,8 @@ class TiledExperts(TritonExperts):  # type: ignore[misc]
         picks: torch.Tensor,
         activation: Any,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        experts = up.tiling.shape[0]
-        # Picks of -1 go last, where the products leave them out. Short keys sort faster.
-        keys, order = picks.remainder(experts + 1).int().sort(stable=True)
-        numbers = torch.arange(max(experts, len(picks)), device=picks.device)
-        ends = torch.searchsorted(keys, numbers[:experts].int(), right=True, out_int32=True)
-        places = torch.empty_like(order).scatter_(0, order, numbers[: len(picks)])
-        rows = hidden.index_select(0, order // (len(picks) // len(hidden)))
+        places, tokens, ends = sort_picks(picks, up.tiling.shape[0], len(picks) // len(hidden))
+        rows = hidden.index_select(0, tokens)
         inner = self._activate(activation, up.multiply_grouped(rows, ends, transposes=True))
         return down.multiply_grouped(inner, ends, transposes=True), places
 
