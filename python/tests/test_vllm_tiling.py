@@ -20,8 +20,10 @@ SHAPE = (256, 256)
 
 @pytest.fixture(autouse=True)
 def placer():
-    with patch("weightpack._resident.rewritable.Placer", wraps=Placer, side_effect=lambda _: Placer(0)):
-        yield
+    with patch(
+        "weightpack._resident.rewritable.Placer", wraps=Placer, side_effect=lambda _: Placer(0)
+    ) as made:
+        yield made
 
 
 def values(seed):
@@ -91,7 +93,7 @@ def test_a_view_of_a_placeholder_is_refused():
     del kept
 
 
-def test_new_values_take_the_place_of_the_old():
+def test_new_values_take_the_place_of_the_old(placer):
     weight = tiled(values(0))
     tiles = tiles_in(weight)
     address = tiles.memory.data_ptr()
@@ -101,6 +103,8 @@ def test_new_values_take_the_place_of_the_old():
         tiles.rewrite(outliers(), "w")
     assert torch.equal(weight, values(1))
     assert tiles.memory.data_ptr() == address
+    # Another would load the kernels anew, and those that CUDA graphs have captured would be unloaded.
+    assert placer.call_count == 1
 
 
 def test_one_compiled_graph_serves_a_tiled_layer_and_a_raw_one():

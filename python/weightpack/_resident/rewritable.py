@@ -25,9 +25,11 @@ def shape_suits_tiles(weight: torch.Tensor) -> bool:
 
 
 class RewritableTiles(Tiles):
-    def __init__(self, tensor: ResidentTensor, like: torch.Tensor) -> None:
+    def __init__(self, tensor: ResidentTensor, like: torch.Tensor, placer: Placer) -> None:
         numbers = torch.arange(len(like), device=like.device)
         super().__init__(tensor, Tiling(tuple(like.shape), like.stride(), is_fused=True), numbers, MAX_SLAB)
+        # Captured graphs also point to this placer's kernels, which are unloaded with their last user.
+        self._placer = placer
         # Its part of a slab. Until it has one, its bytes are in memory that PyTorch does not know of.
         self.memory: torch.Tensor | None = None
         least_len = Placer.least_tiled_len(like.shape) or 0
@@ -36,26 +38,25 @@ class RewritableTiles(Tiles):
         room = least_len + max(outliers_len * 5 // 4, like.nbytes // 160)
         self.room = divide_up(room, _ALIGNMENT) * _ALIGNMENT
 
-    def move_to(self, memory: torch.Tensor, placer: Placer) -> None:
+    def move_to(self, memory: torch.Tensor) -> None:
         self.memory = memory
-        self._take(self._tensor, placer)
+        self._take(self._tensor)
 
-    def _take(self, tensor: ResidentTensor, placer: Placer) -> None:
+    def _take(self, tensor: ResidentTensor) -> None:
         memory = self.memory
         assert memory is not None
-        [self._tensor] = placer.join_tiles([tensor], False, lambda size: memory[:size])
+        [self._tensor] = self._placer.join_tiles([tensor], False, lambda size: memory[:size])
 
     def rewrite(self, values: torch.Tensor, name: str) -> None:
         """Replaces the values, and waits. It reads none of its old memory, which may have been discarded."""
         if values.dtype is not torch.bfloat16 or values.shape != self.tiling.shape:
             raise misuse(None, name, f"its new values must be bf16, of shape {self.tiling.shape}")
         values = values.contiguous()
-        placer = Placer(self._device.index)
-        tensor = placer.tile(span(values), values.shape, current_stream(self._device))
+        tensor = self._placer.tile(span(values), values.shape, current_stream(self._device))
         if tensor is None or (tensor.tiled_len or 0) > self.room:
             cause = "its new values have too many outliers for its tiles' memory; start again with them"
             raise misuse(None, name, cause)
-        self._take(tensor, placer)
+        self._take(tensor)
         torch.arange(len(self._numbers), out=self._numbers)
 
     def fuses(self, input: torch.Tensor, tokens: int) -> bool:
@@ -88,7 +89,7 @@ class TileMaker:
         tensor = self._placer.tile(span(values), values.shape, current_stream(self._device))
         if tensor is None:
             return None
-        tiles = RewritableTiles(tensor, values)
+        tiles = RewritableTiles(tensor, values, self._placer)
         self._waiting.append(tiles)
         weight = CompressedWeight.of(Stored(tiles, values, self._device))
         weight.use_tiles(tiles.tiling)
@@ -103,5 +104,5 @@ class TileMaker:
         # A slab that was cut from a cached block would hold on to the rest of that block.
         free_memory(self._device)
         for tiles, memory in zip(self._waiting, allocate(self._device, sum(rooms)).split(rooms), strict=True):
-            tiles.move_to(memory, self._placer)
+            tiles.move_to(memory)
         self._waiting.clear()
