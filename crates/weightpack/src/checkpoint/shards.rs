@@ -61,7 +61,8 @@ fn open_folder(folder: &Folder) -> Result<Checkpoint> {
             }
         }
     }
-    let chosen = models::choose(models::group(names)).in_file(&directory.location.name)?;
+    let chosen = models::choose(models::group(names.iter().copied())).in_file(&directory.location.name)?;
+    models::check_hides_none(&chosen, &names).in_file(&directory.location.name)?;
     check_was_packed(&directory, &chosen)?;
     let mut parts = Vec::new();
     for model in chosen.values() {

@@ -95,6 +95,26 @@ pub(crate) fn choose(mut models: Models<'_>) -> Result<Models<'_>> {
     Err(Error::new(ErrorKind::BadArgument, cause))
 }
 
+/// Fails if the folder has a main model in a format that [`choose`] passes over, and what was chosen may be only a
+/// part that goes with it, such as a head.
+pub(crate) fn check_hides_none(chosen: &Models<'_>, names: &BTreeSet<&OsStr>) -> Result<()> {
+    let is_main = |(name, model): (&ModelName, &Model<'_>)| name.is_standard() || model.index.is_some();
+    if chosen.iter().any(is_main) {
+        return Ok(());
+    }
+    let Some(file) = chosen.values().flat_map(Model::files).next() else { return Ok(()) };
+    for stem in ["model", "pytorch_model"] {
+        for extension in ["pt", "pth", "ckpt", "gguf", "onnx"] {
+            let main = format!("{stem}.{extension}");
+            if names.contains(OsStr::new(&main)) {
+                let cause = format_args!("it holds several models; open one of {:?}", [&main, file]);
+                return Err(Error::new(ErrorKind::BadArgument, cause));
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Drops each variant whose main model is there, and each pickle that is also there as safetensors.
 fn drop_other_forms(models: &mut Models<'_>) {
     let standard: Vec<_> = models.keys().filter(|name| name.is_standard()).cloned().collect();

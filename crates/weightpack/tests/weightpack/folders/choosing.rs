@@ -26,7 +26,7 @@ fn assert_loads(scratch: &Scratch, expected: Outcome<'_>) {
 #[test]
 fn the_main_model_loads_or_the_rivals_are_named() {
     // Each file has the tensor `a`, whose value is the file's place in the list. Its format goes by its content.
-    let cases: [(&[&str], Outcome<'_>); 12] = [
+    let cases: [(&[&str], Outcome<'_>); 15] = [
         (&["model.safetensors", "model.fp16.safetensors", "consolidated.safetensors"], Ok("a0")),
         (&["model.safetensors", "pytorch_model.bin", "training_args.bin", "m.gguf"], Ok("a0")),
         (&["pytorch_model.bin", "model.fp16.safetensors", "training_args.bin"], Ok("a0")),
@@ -38,6 +38,9 @@ fn the_main_model_loads_or_the_rivals_are_named() {
         (&["model.fp16.safetensors", "model.bf16.safetensors"], Err(&["fp16", "bf16"])),
         (&["m.Q4.gguf", "m.Q8.gguf"], Err(&["several models", "m.Q4.gguf", "m.Q8.gguf"])),
         (&["m.safetensors", "m-1-of-1.safetensors"], Err(&["both whole and in shards"])),
+        (&["model.pt", "head.safetensors"], Err(&["model.pt", "head.safetensors"])),
+        (&["model.gguf", "head.safetensors"], Err(&["model.gguf", "head.safetensors"])),
+        (&["model.safetensors", "model.onnx"], Ok("a0")),
         (&["training_args.bin"], Err(&["holds no safetensors"])),
     ];
     for (files, expected) in cases {
