@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
 from . import _native
-from ._core.errors import WeightpackError, misuse
+from ._core.errors import WeightpackError, bad_argument
 from ._core.sources import Data
 from ._frameworks import memory_of
 from ._frameworks.base import Memory, Region, Unsuitable, cuda_ordinal
@@ -43,7 +43,7 @@ class Codec:
         except Unsuitable:
             ordinal = None
         if ordinal is None:
-            raise misuse(None, None, f"a GPU and its number are needed, as in cuda:0, and not {device}")
+            raise bad_argument(None, None, f"a GPU and its number are needed, as in cuda:0, and not {device}")
         dictionary = None if dictionary is None else bytes(dictionary)
         self._codec = _native.BatchCodec(ordinal, verify_checksums, dictionary, scratch_limit)
 
@@ -83,7 +83,9 @@ def _memories(items: Iterable[Any], *, writable: bool) -> list[Memory]:
         for item in items:
             memories.append(_memory(item, writable))
     except Unsuitable as cause:
-        raise misuse(None, None, f"{'output' if writable else 'input'} {len(memories)}: {cause}") from None
+        raise bad_argument(
+            None, None, f"{'output' if writable else 'input'} {len(memories)}: {cause}"
+        ) from None
     return memories
 
 

@@ -10,7 +10,7 @@ forces the direct method for all sides, and `specialise` compiles kernels for th
 from functools import lru_cache
 from typing import Any, TypedDict, TypeVar, Unpack
 
-from ._core.errors import misuse
+from ._core.errors import bad_argument
 from ._frameworks import framework_of, memory_of
 from ._frameworks.base import Memory, Unsuitable
 from ._native import DctPlan
@@ -70,7 +70,7 @@ def _transform(
         if _kind(source) != _kind(target):
             raise Unsuitable(f"it is {_kind(source)}, and its output {_kind(target)}")
     except Unsuitable as cause:
-        raise misuse(None, None, f"the array cannot be transformed: {cause}") from None
+        raise bad_argument(None, None, f"the array cannot be transformed: {cause}") from None
 
     (rows, cols), (_, size, queue) = (1, *source.shape[-axes:])[-2:], source.region
     plan = _plan(rows, cols, source.dtype == "F64", queue and queue[0], (fft_threshold, direct, specialise))

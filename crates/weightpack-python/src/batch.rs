@@ -9,7 +9,7 @@ use weightpack::cuda::standard::{
 };
 use weightpack::{Error, ErrorKind, Result};
 
-use crate::errors::{OrRaise, misuse, to_exception};
+use crate::errors::{OrRaise, bad_argument, to_exception};
 use crate::gpus;
 use crate::memory::{Region, Target, Targets};
 
@@ -38,7 +38,7 @@ impl BatchCodec {
             let mut codec = Codec::new(gpus::gpu(ordinal)?).verify_checksums(verify_checksums);
             if let Some(limit) = scratch_limit {
                 if limit < Codec::MIN_SCRATCH_LIMIT {
-                    return Err(misuse(format_args!(
+                    return Err(bad_argument(format_args!(
                         "the least scratch limit is {}",
                         Codec::MIN_SCRATCH_LIMIT
                     )));
@@ -87,7 +87,7 @@ impl BatchCodec {
         let mut queues: BTreeSet<_> = regions.into_iter().filter_map(Region::queue).collect();
         let ordinal = self.0.gpu().info().ordinal;
         if let Some(other) = queues.iter().find(|queue| queue.0 != ordinal) {
-            return Err(misuse(format_args!(
+            return Err(bad_argument(format_args!(
                 "an array is on cuda:{}, and the codec on cuda:{ordinal}",
                 other.0
             )));
@@ -107,7 +107,7 @@ impl BatchCodec {
         work: impl FnOnce(&mut [Item<'_>], &Stream) -> Result<Vec<ItemResult>>,
     ) -> Result<Vec<ItemResult>> {
         if inputs.len() != outputs.len() {
-            return Err(misuse(format_args!(
+            return Err(bad_argument(format_args!(
                 "there are {} inputs and {} outputs",
                 inputs.len(),
                 outputs.len()
@@ -115,9 +115,9 @@ impl BatchCodec {
         }
         let stream = self.stream(inputs.iter().chain(&outputs))?;
         let mut targets = Targets::new(outputs)
-            .map_err(|(first, second)| misuse(format_args!("outputs {first} and {second} overlap")))?;
+            .map_err(|(first, second)| bad_argument(format_args!("outputs {first} and {second} overlap")))?;
         if let Some(index) = inputs.iter().position(|region| targets.overlap(region)) {
-            return Err(misuse(format_args!("input {index} overlaps an output")));
+            return Err(bad_argument(format_args!("input {index} overlaps an output")));
         }
         let items =
             inputs.iter().zip(targets.iter_mut()).map(|(from, to)| Ok(Item::new(input(from)?, output(to)?)));
@@ -144,7 +144,7 @@ fn format_named(name: &str) -> Result<Format> {
         "zstd" => Ok(Format::Zstd),
         "lz4" => Ok(Format::Lz4Frame),
         "lz4-block" => Ok(Format::Lz4Block),
-        _ => Err(misuse(format_args!("\"{name}\" is not zstd, lz4 or lz4-block"))),
+        _ => Err(bad_argument(format_args!("\"{name}\" is not zstd, lz4 or lz4-block"))),
     }
 }
 

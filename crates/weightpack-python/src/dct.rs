@@ -9,7 +9,7 @@ use weightpack::cuda::dct as on_gpu;
 use weightpack::{Error, Result};
 use weightpack_dct::Real;
 
-use crate::errors::{OrRaise, misuse};
+use crate::errors::{OrRaise, bad_argument};
 use crate::gpus;
 use crate::memory::{Region, Targets};
 
@@ -69,13 +69,14 @@ fn for_cpu<T: Real + Pod>(rows: usize, cols: usize) -> Result<Box<Run>> {
         let is_in_place = from == to;
         let mut targets = Targets::new(vec![to]).expect("one region overlaps no other");
         if !is_in_place && targets.overlap(&from) {
-            return Err(misuse("the input and the output overlap in part"));
+            return Err(bad_argument("the input and the output overlap in part"));
         }
         let bytes = targets.iter_mut().next().expect("there is one").on_host()?;
         if !is_in_place {
             bytes.copy_from_slice(from.on_host()?);
         }
-        let values = bytemuck::try_cast_slice_mut(bytes).map_err(|_| misuse("the output is misaligned"))?;
+        let values =
+            bytemuck::try_cast_slice_mut(bytes).map_err(|_| bad_argument("the output is misaligned"))?;
         Ok(pool()?.install(|| if inverse { plan.inverse(values) } else { plan.forward(values) })?)
     }))
 }
@@ -87,7 +88,7 @@ fn for_gpu<T: Real + Pod>(ordinal: usize, rows: usize, cols: usize, choices: Cho
     let plan = on_gpu::Dct::<T>::with_options(gpus::gpu(ordinal)?, rows, cols, &options)?;
     Ok(Box::new(move |from, to, inverse| {
         let (before, queue) =
-            from.queue().zip(to.queue()).ok_or_else(|| misuse("both must be on the GPU"))?;
+            from.queue().zip(to.queue()).ok_or_else(|| bad_argument("both must be on the GPU"))?;
         let stream = queue.stream()?;
         if before != queue {
             stream.wait(&before.stream()?.record()?)?;

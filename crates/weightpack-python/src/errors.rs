@@ -92,7 +92,7 @@ impl<T> OrRaise<T> for weightpack::Result<T> {
     }
 }
 
-pub(crate) fn misuse(cause: impl std::fmt::Display) -> Error {
+pub(crate) fn bad_argument(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::BadArgument, cause)
 }
 

@@ -18,7 +18,7 @@ use pyo3::types::PyBytes;
 use weightpack::Result;
 use weightpack::cuda::{self, DeviceBuffer, DeviceSlice, Gpu, Stream};
 
-use crate::errors::misuse;
+use crate::errors::bad_argument;
 use crate::gpus;
 
 /// A CUDA device's number, and the stream on which its memory is being used.
@@ -95,7 +95,7 @@ impl Region {
     fn pointer(&self) -> Result<*mut u8> {
         match *self {
             Self { len: 0, .. } => Ok(std::ptr::dangling_mut()),
-            Self { address: 0, .. } => Err(misuse("the array has no memory")),
+            Self { address: 0, .. } => Err(bad_argument("the array has no memory")),
             Self { address, .. } => Ok(std::ptr::with_exposed_provenance_mut(address)),
         }
     }

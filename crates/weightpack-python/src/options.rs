@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use weightpack::{Codec, Result};
 
 use crate::checkpoint::Checkpoint;
-use crate::errors::{OrRaise, misuse};
+use crate::errors::{OrRaise, bad_argument};
 
 #[pyclass(frozen, module = "weightpack._native")]
 pub(crate) struct Options {
@@ -35,7 +35,7 @@ impl Options {
         device: &str,
     ) -> PyResult<Self> {
         let make = || {
-            let threads = threads.try_into().map_err(|_| misuse("threads cannot be negative"))?;
+            let threads = threads.try_into().map_err(|_| bad_argument("threads cannot be negative"))?;
             let mut inner = weightpack::Options::new().threads(threads).force(force).best(best);
             inner = inner.codec(codec_named(codec)?).device(device.parse()?);
             if let Some(base) = base {
@@ -55,6 +55,6 @@ fn codec_named(name: &str) -> Result<Codec> {
         "auto" => Ok(Codec::Auto),
         "zstd" => Ok(Codec::Zstd),
         "lz4" => Ok(Codec::Lz4),
-        _ => Err(misuse(format_args!("\"{name}\" is not auto, zstd or lz4"))),
+        _ => Err(bad_argument(format_args!("\"{name}\" is not auto, zstd or lz4"))),
     }
 }

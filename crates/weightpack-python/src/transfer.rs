@@ -10,7 +10,7 @@ use weightpack::{Contents, Dtype, Error, Options, Output, Result, TensorData};
 
 use crate::calls::cancellable;
 use crate::checkpoint::Tensor;
-use crate::errors::{OrRaise, about_tensor, misuse};
+use crate::errors::{OrRaise, about_tensor, bad_argument};
 use crate::files::Report;
 use crate::gpus;
 use crate::memory::{Region, Targets};
@@ -62,7 +62,7 @@ fn fill(
         |error: Error, tensor: &weightpack::Tensor| about_tensor(error, tensor.name()).in_file(tensor.file());
     let mut targets = Targets::new(regions).map_err(|(first, second)| {
         let cause = format!("its target overlaps that of \"{}\"", tensors[second].name());
-        named(misuse(cause), tensors[first])
+        named(bad_argument(cause), tensors[first])
     })?;
     let mut on_host = Vec::new();
     let mut on_gpus = BTreeMap::<_, Vec<_>>::new();
@@ -101,7 +101,8 @@ fn fill(
 impl Entry {
     fn data(&self) -> Result<TensorData<'_>> {
         let Self { name, dtype, shape, region } = self;
-        let dtype = Dtype::from_name(dtype).ok_or_else(|| misuse(format_args!("{dtype} is not a dtype")))?;
+        let dtype =
+            Dtype::from_name(dtype).ok_or_else(|| bad_argument(format_args!("{dtype} is not a dtype")))?;
         Ok(match region.queue() {
             None => TensorData::on_host(name, dtype, shape, region.on_host()?),
             Some(queue) => TensorData::on_gpu(name, dtype, shape, region.on_gpu(queue)?),

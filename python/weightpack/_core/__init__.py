@@ -4,7 +4,7 @@ The names below are all that an integration may use of the core.
 """
 
 from .._native import Checkpoint, Folder, Options, Packed, Tensor
-from .errors import FormatError, WeightpackError, misuse
+from .errors import FormatError, WeightpackError, bad_argument
 from .loading import Loader, batches, target_memory
 from .open import OpenCheckpoint
 from .original import OriginalFile
@@ -25,9 +25,9 @@ __all__ = [
     "Source",
     "Tensor",
     "WeightpackError",
+    "bad_argument",
     "batches",
     "is_url",
-    "misuse",
     "name_of",
     "open_base",
     "open_checkpoint",

@@ -82,7 +82,7 @@ def describe(file: str | None, tensor: str | None, cause: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
 
 
-def misuse(file: str | None, tensor: str | None, cause: object) -> ArgumentError:
+def bad_argument(file: str | None, tensor: str | None, cause: object) -> ArgumentError:
     return ArgumentError._about(file, tensor, cause)
 
 

@@ -9,7 +9,7 @@ from .._frameworks import memory_of
 from .._frameworks.base import Framework, Layout, Memory, NoGpu, Region, Unsuitable
 from .._frameworks.indexing import narrow
 from .._native import Tensor
-from .errors import BadIndexError, GpuError, describe, misuse, warn
+from .errors import BadIndexError, GpuError, bad_argument, describe, warn
 from .reports import Stats
 
 # Less than this on the CPU slows no load, and is not worth a warning.
@@ -46,7 +46,7 @@ class Loader:
         except NoGpu as cause:
             raise GpuError._about(file, tensor, cause) from None
         except Unsuitable as cause:
-            raise misuse(file, tensor, cause) from None
+            raise bad_argument(file, tensor, cause) from None
 
     def load(self, tensors: Sequence[Tensor], device: Any) -> list[Any]:
         """New arrays on a device that `device` has returned."""
@@ -64,7 +64,7 @@ class Loader:
         try:
             shape = list(self.framework.layout(tensor.dtype, tensor.shape).shape)
         except Unsuitable as cause:
-            raise misuse(tensor.file, tensor.name, f"{cause}, so it cannot be sliced") from None
+            raise bad_argument(tensor.file, tensor.name, f"{cause}, so it cannot be sliced") from None
         try:
             # The first axis of a vector of packed pairs is not the file's.
             if shape[:1] == tensor.shape[:1] and (narrowed := narrow(index, shape)):
@@ -108,9 +108,9 @@ def target_memory(tensor: Tensor, array: Any) -> Memory:
     try:
         memory = memory_of(array, writable=True)
     except Unsuitable as cause:
-        raise misuse(tensor.file, tensor.name, f"its target is of no use: {cause}") from None
+        raise bad_argument(tensor.file, tensor.name, f"its target is of no use: {cause}") from None
     wanted, found = (tensor.dtype, tensor.shape), (memory.dtype, list(memory.shape))
     if found not in (wanted, ("U8", [tensor.nbytes])):
         mismatch = f"it is {wanted[0]} {wanted[1]}, and its target {found[0]} {found[1]}"
-        raise misuse(tensor.file, tensor.name, mismatch)
+        raise bad_argument(tensor.file, tensor.name, mismatch)
     return memory

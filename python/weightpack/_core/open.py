@@ -6,7 +6,7 @@ from typing import Any, Self
 from .._frameworks import framework_named
 from .._frameworks.base import Unsuitable
 from .._native import Checkpoint, Tensor
-from .errors import misuse
+from .errors import bad_argument
 from .loading import Loader
 from .reports import Stats
 from .sources import Source, name_of, open_checkpoint
@@ -62,7 +62,7 @@ class safe_open:
     ) -> None:
         name = name_of(filename)
         if backend not in ("mmap", "pread"):
-            raise misuse(name, None, f"the backend is {backend!r}, and not mmap or pread")
+            raise bad_argument(name, None, f"the backend is {backend!r}, and not mmap or pread")
         self._set_up(name, framework, device, lambda: open_checkpoint(filename, base, threads))
         self._has_base = base is not None
 
@@ -71,7 +71,7 @@ class safe_open:
         try:
             self._loader = Loader(framework_named(framework))
         except Unsuitable as cause:
-            raise misuse(self._name, None, cause) from None
+            raise bad_argument(self._name, None, cause) from None
         self._checkpoint: Checkpoint | None = open_it()
         if not callable(device):
             self._device = self._loader.device(device, self._name)
@@ -112,7 +112,7 @@ class safe_open:
         """Loads all tensors, or those named, in one pass. That is faster than one at a time."""
         checkpoint = self._open()
         if isinstance(names, str):
-            raise misuse(self._name, names, "a list of names is needed; get_tensor takes one")
+            raise bad_argument(self._name, names, "a list of names is needed; get_tensor takes one")
         tensors = checkpoint.tensors() if names is None else [checkpoint.tensor(name) for name in names]
         by_device: dict[Any, list[Tensor]] = {}
         for tensor in tensors:
@@ -148,7 +148,7 @@ class safe_open:
 
     def _open(self) -> Checkpoint:
         if (checkpoint := self._checkpoint) is None:
-            raise misuse(self._name, None, "the file is closed")
+            raise bad_argument(self._name, None, "the file is closed")
         return checkpoint
 
     def _device_of(self, tensor: Tensor) -> Any:

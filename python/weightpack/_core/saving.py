@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from .. import _native
 from .._frameworks import memory_of
 from .._frameworks.base import Memory, Region, Unsuitable
-from .errors import misuse
+from .errors import bad_argument
 from .files import CodecName
 from .reports import Report, report_from
 from .sources import Path, Source, is_url, name_of, open_base
@@ -17,15 +17,15 @@ Metadata: TypeAlias = Mapping[str, str] | None
 
 def _memories(file: str, arrays: Mapping[str, Any]) -> dict[str, Memory]:
     if not isinstance(arrays, Mapping):
-        raise misuse(file, None, f"a dictionary of tensors is needed, not a {type(arrays).__name__}")
+        raise bad_argument(file, None, f"a dictionary of tensors is needed, not a {type(arrays).__name__}")
     memories = {}
     for name, array in arrays.items():
         if not isinstance(name, str):
-            raise misuse(file, None, f"the name {name!r} is not a string")
+            raise bad_argument(file, None, f"the name {name!r} is not a string")
         try:
             memories[name] = memory_of(array, writable=False)
         except Unsuitable as cause:
-            raise misuse(file, name, cause) from None
+            raise bad_argument(file, name, cause) from None
     return memories
 
 
@@ -36,7 +36,9 @@ def _entries(memories: dict[str, Memory]) -> list[tuple[str, str, Sequence[int],
 def _checked(file: str, metadata: Metadata) -> dict[str, str] | None:
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
-            raise misuse(file, None, f"metadata must map strings to strings, and that of {key!r} does not")
+            raise bad_argument(
+                file, None, f"metadata must map strings to strings, and that of {key!r} does not"
+            )
     return None if metadata is None else dict(metadata)
 
 
@@ -58,11 +60,11 @@ def save_file(
 ) -> Report:
     name = os.fsdecode(path)
     if is_url(name):
-        raise misuse(name_of(name), None, "only a local file can be written")
+        raise bad_argument(name_of(name), None, "only a local file can be written")
     memories = _memories(name, arrays)
     is_plain = name.endswith(".safetensors")
     if is_plain and (codec != "auto" or best or base is not None or bits is not None):
-        raise misuse(
+        raise bad_argument(
             name, None, "codec, best, base and bits need a packed file, and this name is a plain one's"
         )
     options = _native.Options(

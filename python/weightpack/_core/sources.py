@@ -9,7 +9,7 @@ from typing import IO, Any, TypeAlias
 
 from .. import _native
 from .._native import Checkpoint, Options
-from .errors import misuse
+from .errors import bad_argument
 from .wrapped import SeekingReader
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -56,7 +56,7 @@ def _open(source: Source) -> Checkpoint:
 
 def _open_file_object(name: str, file: Any) -> Checkpoint:
     if not isinstance(file.read(0), bytes):
-        raise misuse(name, None, "the file must be opened in binary mode")
+        raise bad_argument(name, None, "the file must be opened in binary mode")
     if not (file.seekable() if hasattr(file, "seekable") else hasattr(file, "seek")):
         return Checkpoint.from_buffer(name, b"".join(iter(lambda: file.read(1 << 24), b"")))
     # Exact types, since a subclass or wrapper may change the bytes, as gzip's does.

@@ -9,7 +9,7 @@ from .._frameworks import sharing
 from .._frameworks.base import Memory
 from .._frameworks.sharing import Footprint
 from .._native import Tensor
-from .errors import ArgumentError, misuse
+from .errors import ArgumentError, bad_argument
 from .loading import Loader, batches, target_memory
 from .signals import signals_deferred
 
@@ -91,7 +91,9 @@ class Update:
 def _checked(tensor: Tensor, array: Any) -> _Target:
     memory, footprint = target_memory(tensor, array), sharing.footprint(array)
     if footprint is not None and footprint.repeats_values:
-        raise misuse(tensor.file, tensor.name, "its target is expanded, and has no room for all its values")
+        raise bad_argument(
+            tensor.file, tensor.name, "its target is expanded, and has no room for all its values"
+        )
     return _Target(tensor, array, memory, footprint)
 
 
@@ -119,4 +121,4 @@ def _overlapping(targets: list[_Target]) -> list[list[_Target]]:
 
 def _conflict(first: _Target, second: _Target) -> ArgumentError:
     cause = f'its target overlaps that of "{second.tensor.name}", and the file gives them different values'
-    return misuse(first.tensor.file, first.tensor.name, cause)
+    return bad_argument(first.tensor.file, first.tensor.name, cause)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 from torch.nn import Module, Parameter
 
-from .._core.errors import misuse
+from .._core.errors import bad_argument
 from .._frameworks.torch import NAMES
 from .._native import GpuPacker, Packed
 from . import state
@@ -105,9 +105,9 @@ class Packer:
         """Compresses all that is worthwhile. The model works at each point on the way."""
         for name, parameter in model.named_parameters():
             if torch.nn.parameter.is_lazy(parameter) or parameter.is_meta:
-                raise misuse(None, name, "it has no values yet, so it cannot be compressed")
+                raise bad_argument(None, name, "it has no values yet, so it cannot be compressed")
             if isinstance(parameter, CompressedWeight) and parameter.device != self.device:
-                raise misuse(None, name, f"it is already compressed for {parameter.device}")
+                raise bad_argument(None, name, f"it is already compressed for {parameter.device}")
         try:
             for holders in holders_of(model):
                 self._adopt(holders)

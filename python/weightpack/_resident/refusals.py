@@ -2,11 +2,11 @@
 
 from typing import Any, NoReturn
 
-from .._core.errors import misuse
+from .._core.errors import bad_argument
 
 
 def refuse(use: str) -> NoReturn:
-    raise misuse(None, None, f"a compressed weight cannot be {use}; clone() gives an ordinary copy")
+    raise bad_argument(None, None, f"a compressed weight cannot be {use}; clone() gives an ordinary copy")
 
 
 def refuse_memory(*_arguments: Any, **_options: Any) -> NoReturn:

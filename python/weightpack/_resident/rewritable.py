@@ -2,7 +2,7 @@
 
 import torch
 
-from .._core.errors import misuse
+from .._core.errors import bad_argument
 from .._native import Placer, ResidentTensor
 from .internals import current_stream
 from .memory import allocate, free_memory
@@ -50,12 +50,12 @@ class RewritableTiles(Tiles):
     def rewrite(self, values: torch.Tensor, name: str) -> None:
         """Replaces the values, and waits. It reads none of its old memory, which may have been discarded."""
         if values.dtype is not torch.bfloat16 or values.shape != self.tiling.shape:
-            raise misuse(None, name, f"its new values must be bf16, of shape {self.tiling.shape}")
+            raise bad_argument(None, name, f"its new values must be bf16, of shape {self.tiling.shape}")
         values = values.contiguous()
         tensor = self._placer.tile(span(values), values.shape, current_stream(self._device))
         if tensor is None or (tensor.tiled_len or 0) > self.room:
             cause = "its new values have too many outliers for its tiles' memory; start again with them"
-            raise misuse(None, name, cause)
+            raise bad_argument(None, name, cause)
         self._take(tensor)
         torch.arange(len(self._numbers), out=self._numbers)
 

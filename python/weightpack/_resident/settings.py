@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from .._core.errors import GpuError, misuse
+from .._core.errors import GpuError, bad_argument
 from .._frameworks.base import NoGpu, Unsuitable
 from .._frameworks.torch import Torch
 
@@ -27,12 +27,14 @@ class Settings(NamedTuple):
         model: torch.nn.Module | None = None,
     ) -> Self:
         if mode not in ("gpu", "host", "cpu"):
-            raise misuse(None, None, f"resident is {mode!r}, and not 'gpu', 'host' or 'cpu'")
+            raise bad_argument(None, None, f"resident is {mode!r}, and not 'gpu', 'host' or 'cpu'")
         for name, size in ("gpu_budget", gpu_budget), ("group_size", group_size):
             if size is not None and (not isinstance(size, int) or size <= 0):
-                raise misuse(None, None, f"{name} is {size!r}, and not a positive whole number of bytes")
+                raise bad_argument(
+                    None, None, f"{name} is {size!r}, and not a positive whole number of bytes"
+                )
         if mode == "cpu" and (fused or gpu_budget is not None):
-            raise misuse(None, None, "fused and gpu_budget need a GPU, and resident is 'cpu'")
+            raise bad_argument(None, None, "fused and gpu_budget need a GPU, and resident is 'cpu'")
         kind = "cpu" if mode == "cpu" else "cuda"
         if device is None:
             devices = (parameter.device for parameter in (model.parameters() if model is not None else ()))
@@ -42,7 +44,7 @@ class Settings(NamedTuple):
         except NoGpu as cause:
             raise GpuError._about(None, None, f"{cause}; resident='cpu' needs none") from None
         except Unsuitable as cause:
-            raise misuse(None, None, cause) from None
+            raise bad_argument(None, None, cause) from None
         if device.type != kind:
-            raise misuse(None, None, f"resident={mode!r} cannot run on {device}")
+            raise bad_argument(None, None, f"resident={mode!r} cannot run on {device}")
         return cls(mode, torch.device("cpu") if mode == "cpu" else device, gpu_budget, group_size, fused)

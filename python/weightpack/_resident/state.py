@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from .._core.errors import misuse
+from .._core.errors import bad_argument
 from .._frameworks.copies import mark_as_copy
 from .internals import add_load_state_dict_hook, add_state_dict_hook, parameters_of
 from .stored import Stored
@@ -59,7 +59,7 @@ def _refuse_new_weights(
             continue
         if not _has_the_values_of(weight, given):
             cause = "a compressed weight cannot be given new values; load them before compressing the model"
-            raise misuse(None, prefix + name, cause)
+            raise bad_argument(None, prefix + name, cause)
         # The dictionary is PyTorch's own copy, and copying a weight to itself does nothing.
         state[prefix + name] = weight
 

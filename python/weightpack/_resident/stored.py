@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .._core.errors import misuse
+from .._core.errors import bad_argument
 from .._native import Packed, ResidentTensor
 from .internals import current_stream
 from .tiles import Tiles, span
@@ -46,7 +46,9 @@ class Stored:
     @staticmethod
     def held(handle: torch.Tensor) -> "Stored":
         if (stored := Stored.of(handle)) is None:
-            raise misuse(None, None, "a graph refers to a compressed weight that this process does not hold")
+            raise bad_argument(
+                None, None, "a graph refers to a compressed weight that this process does not hold"
+            )
         return stored
 
     @property

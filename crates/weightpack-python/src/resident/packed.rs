@@ -5,12 +5,12 @@ use weightpack::{Dtype, Options, Result, resident};
 
 use crate::calls::cancellable;
 use crate::checkpoint::Tensor;
-use crate::errors::{OrRaise, misuse};
+use crate::errors::{OrRaise, bad_argument};
 use crate::gpus;
 use crate::memory::{Region, Targets};
 
 fn dtype_of(name: &str) -> Result<Dtype> {
-    Dtype::from_name(name).ok_or_else(|| misuse(format_args!("there is no dtype {name}")))
+    Dtype::from_name(name).ok_or_else(|| bad_argument(format_args!("there is no dtype {name}")))
 }
 
 fn width_of(dtype: Dtype) -> usize {
@@ -55,7 +55,7 @@ impl Packed {
     fn decode(py: Python<'_>, tensors: Vec<Py<Self>>, regions: Vec<Region>) -> PyResult<()> {
         assert_eq!(tensors.len(), regions.len(), "each tensor needs a region");
         py.detach(|| {
-            let mut targets = Targets::new(regions).map_err(|_| misuse("two targets overlap"))?;
+            let mut targets = Targets::new(regions).map_err(|_| bad_argument("two targets overlap"))?;
             let slices = targets.iter_mut().map(|target| target.on_host()).collect::<Result<Vec<_>>>()?;
             resident::Packed::decode(
                 tensors.iter().map(|tensor| &tensor.get().0).zip(slices),
@@ -79,7 +79,7 @@ impl GpuPacker {
     fn pack(&self, py: Python<'_>, region: Region, dtype: &str, shape: Vec<u64>) -> PyResult<Packed> {
         let packed = cancellable(py, Options::new(), |options| {
             let dtype = dtype_of(dtype)?;
-            let queue = region.queue().ok_or_else(|| misuse("the array is not on a GPU"))?;
+            let queue = region.queue().ok_or_else(|| bad_argument("the array is not on a GPU"))?;
             let packed = self.0.pack(region.on_gpu(queue)?, width_of(dtype), &queue.stream()?, options)?;
             packed.with_shape(dtype, &shape)
         });

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
-from ..._core import FormatError, is_url, misuse, name_of, refuse_mistyped_url
+from ..._core import FormatError, bad_argument, is_url, name_of, refuse_mistyped_url
 from ..._frameworks.torch import NAMES
 from .unpickling import load_metadata
 
@@ -97,7 +97,9 @@ class InFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if is_url(path):
-            raise misuse(name_of(path), None, "a folder that every rank can reach is needed, and not a URL")
+            raise bad_argument(
+                name_of(path), None, "a folder that every rank can reach is needed, and not a URL"
+            )
         self.path = Path(path)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from ..._core import Checkpoint, FormatError, Loader, Tensor, batches, misuse, target_memory
+from ..._core import Checkpoint, FormatError, Loader, Tensor, bad_argument, batches, target_memory
 from ..._frameworks.torch import Torch
 from . import folder
 from .unpickling import screened
@@ -88,7 +88,7 @@ class Reader(folder.InFolder, StorageReader):
             target, entry = targets[rows], self._metadata.state_dict_metadata[item.storage_index.fqn]
             assert isinstance(entry, TensorStorageMetadata)
             if target.shape != item.lengths:
-                raise misuse(
+                raise bad_argument(
                     rows.file, rows.name, f"{list(item.lengths)} of it cannot fill {list(target.shape)}"
                 )
             dtype = entry.properties.dtype

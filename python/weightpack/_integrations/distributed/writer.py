@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from ..._core import misuse
+from ..._core import bad_argument
 from ...torch import save_file
 from ..view import hidden
 from . import folder
@@ -45,7 +45,7 @@ class Writer(folder.InFolder, StorageWriter):
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
-            raise misuse(
+            raise bad_argument(
                 str(self.path), None, "the ranks must agree on one checkpoint, so use_collectives is needed"
             )
         if is_coordinator:

@@ -10,7 +10,7 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from ..._core import Path, Source, is_url, misuse, name_of, open_base, refuse_mistyped_url
+from ..._core import Path, Source, bad_argument, is_url, name_of, open_base, refuse_mistyped_url
 from ..._resident import Mode
 from ..view import showing
 from . import hooks
@@ -83,12 +83,12 @@ def _model_name(source: str, kwargs: dict[str, Any]) -> str:
 
 def _check_hub_id(name: str, kwargs: dict[str, Any]) -> None:
     if is_url(name):
-        raise misuse(name_of(name), None, "a model must be in a folder or on the Hub")
+        raise bad_argument(name_of(name), None, "a model must be in a folder or on the Hub")
     refuse_mistyped_url(name)
     if os.path.exists(name) or os.path.isfile(f"{name}.wpk"):
         # transformers takes one weight file if it is given the configuration.
         if kwargs.get("config") is None or name.endswith(".wpk"):
-            raise misuse(name, None, "a model's folder is needed, with its config.json")
+            raise bad_argument(name, None, "a model's folder is needed, with its config.json")
     elif os.path.isabs(name) or name.startswith(".") or name.count("/") > 1:
         raise FileNotFoundError(errno.ENOENT, "there is no such folder", name)
 
@@ -113,7 +113,9 @@ def _named_class(name: str, kwargs: dict[str, Any]) -> Any:
                     reference, name, **where
                 )
     if (found := getattr(transformers, architecture, None)) is None:
-        raise misuse(name, None, f"transformers has no {architecture}; pass model_class or trust_remote_code")
+        raise bad_argument(
+            name, None, f"transformers has no {architecture}; pass model_class or trust_remote_code"
+        )
     # Only an `Auto` class takes it.
     kwargs.pop("code_revision", None)
     return found

@@ -8,7 +8,7 @@ from torch.nn import Module, Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
 
-from ..._core import Packed, Tensor, misuse
+from ..._core import Packed, Tensor, bad_argument
 from ..._frameworks.torch import DTYPES
 from ..._resident.packing import Packer, is_worthwhile, replacement_parameter
 from ..._resident.placing import place
@@ -28,7 +28,7 @@ class _CompressedWeights(Weights):
 
     def check(self, model: Any) -> None:
         if getattr(model.config, "quantization_config", None) is not None:
-            raise misuse(self._name, None, "a quantized model cannot be loaded with resident")
+            raise bad_argument(self._name, None, "a quantized model cannot be loaded with resident")
 
     def load(self, tensor: Tensor, device: Any, dtype: torch.dtype | None) -> torch.Tensor:
         if (stored := DTYPES.get(tensor.dtype)) is not None and dtype in (None, stored):
@@ -53,13 +53,13 @@ class ResidentLoad:
                 "balanced_low_0",
                 "sequential",
             ):
-                raise misuse(
+                raise bad_argument(
                     name, None, f"a resident model runs on one device, and device_map is {device_map!r}"
                 )
             options.setdefault("device", device_map)
         for key in _UNSUPPORTED:
             if kwargs.get(key) is not None:
-                raise misuse(name, None, f"{key} cannot be used with resident")
+                raise bad_argument(name, None, f"{key} cannot be used with resident")
         self._name = name
         self._settings = Settings.checked(mode, **options)
         self._packer = Packer(self._settings.device)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Self
 
-from ..._core import OriginalFile, WeightpackError, misuse
+from ..._core import OriginalFile, WeightpackError, bad_argument
 from .state import ARCHIVE, View, as_path, current
 
 # A read decodes whole chunks, so a smaller buffer would decode each many times.
@@ -51,7 +51,9 @@ def _open(view: View, real: Any, /, file: Any, mode: str = "r", *arguments: Any,
         if os.path.basename(stored) == os.path.basename(path):
             return real(file, mode, **options)
         if not stored.endswith(ARCHIVE):
-            raise misuse(stored, None, "its tensors can be loaded, but only an archive can be read as a file")
+            raise bad_argument(
+                stored, None, "its tensors can be loaded, but only an archive can be read as a file"
+            )
         binary = io.BufferedReader(_ServedFile(view, stored, path), _BUFFER_LEN)
     if "b" in mode:
         return binary

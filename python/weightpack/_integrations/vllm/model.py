@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 from vllm.logger import init_logger
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-from ..._core import misuse
+from ..._core import bad_argument
 from ..._resident.rewritable import tiles_in
 from .. import hooks
 from .layers import TiledMethod
@@ -51,7 +51,7 @@ def install(model: Module, placeholders: dict[str, Parameter], tiled: dict[str, 
 
 
 def _refuse_to_load(*arguments: Any, **options: Any) -> NoReturn:
-    raise misuse(None, None, "a weight in tiles takes new values only through vLLM's reload_weights")
+    raise bad_argument(None, None, "a weight in tiles takes new values only through vLLM's reload_weights")
 
 
 @cache

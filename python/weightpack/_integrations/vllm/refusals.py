@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
-from ..._core import misuse
+from ..._core import bad_argument
 
 _OLDEST_VLLM = (0, 26)
 
 
 def refusal(cause: str) -> Exception:
-    return misuse(None, None, f"--quantization weightpack cannot serve this: {cause}")
+    return bad_argument(None, None, f"--quantization weightpack cannot serve this: {cause}")
 
 
 def check_installation() -> None:

@@ -14,7 +14,7 @@ import torch
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from ..._core import misuse
+from ..._core import bad_argument
 from ..._resident.internals import is_alias_of
 from ..._resident.rewritable import TileMaker, shape_suits_tiles
 
@@ -69,7 +69,9 @@ class Tiler(TorchFunctionMode):
         super().__init__()
         for name, parameter in placeholders.items():
             if _has_other_views(parameter):
-                raise misuse(None, name, "the model keeps a view of this weight, so it cannot be in tiles")
+                raise bad_argument(
+                    None, name, "the model keeps a view of this weight, so it cannot be in tiles"
+                )
         self._weights = {id(parameter): _Weight(name, parameter) for name, parameter in placeholders.items()}
         self._allows_casts = allows_casts
         self._maker = TileMaker(next(iter(placeholders.values())).device)
@@ -109,7 +111,7 @@ class Tiler(TorchFunctionMode):
                         cause = (
                             f"it is {source.dtype} in the checkpoint, and only bf16 goes into tiles exactly"
                         )
-                        raise misuse(None, weight.name, cause)
+                        raise bad_argument(None, weight.name, cause)
 
     def _make_ordinary(self, weight: _Weight) -> None:
         values = weight.parameter.data if weight.tiled is None else weight.tiled
@@ -137,10 +139,10 @@ class Tiler(TorchFunctionMode):
         for weight in self._weights.values():
             if weight.tiled is None and is_placeholder(weight.parameter):
                 if weight.name not in may_be_absent:
-                    raise misuse(None, weight.name, "the checkpoint lacks this weight")
+                    raise bad_argument(None, weight.name, "the checkpoint lacks this weight")
                 make_placeholder(weight.parameter, bits=0)
             elif weight in self._open and _has_gaps(weight.parameter):
-                raise misuse(
+                raise bad_argument(
                     None, weight.name, "the checkpoint lacks a part of this weight, or has NaN there"
                 )
         return {weight.name: weight.tiled for weight in self._weights.values() if weight.tiled is not None}
