@@ -154,12 +154,6 @@ struct ManyTokens {
         }
     }
 
-    // One lane arrives for the warp, after the others' reads of the stage.
-    INLINE static void release(Barrier emptied) {
-        __syncwarp();
-        if (lane_id() == 0) arrive(emptied);
-    }
-
     INLINE Codes load_codes(u32 own_codes) const {
         return Codes::load(reinterpret_cast<const uint4*>(ring_memory + ring.offset + own_codes), 0);
     }
@@ -183,7 +177,7 @@ struct ManyTokens {
             decoder.decode(tiles, load_codes(own_codes), weights);
             start_product(weights, ring.stage(), sums);
             wait_for_wgmma<0>();
-            release(ring.emptied());
+            arrive(ring.emptied());
             ring.advance();
         }
     }
@@ -209,7 +203,7 @@ struct ManyTokens {
             decoder.patch_outliers(tiles, weights);
             start_product(weights, current.stage(), sums);
             wait_for_wgmma<1>();
-            if (in_use.address) release(in_use);
+            if (in_use.address) arrive(in_use);
             in_use = current.emptied();
             if (!LOADS_EARLY) load_next();
         };
@@ -221,7 +215,7 @@ struct ManyTokens {
             step(odd, pairs > 1);
         }
         wait_for_wgmma<0>();
-        release(in_use);
+        arrive(in_use);
     }
 
     INLINE void multiply_job(StripDecoder& decoder, u32 warp, float (&sums)[TOKENS / 2]) {
@@ -360,7 +354,7 @@ INLINE void multiply_many(const Tiles& tiles, const Product& product, const Sche
     ManyTokens<TOKENS> block(tiles, product, schedule, reinterpret_cast<u8*>(shared));
     let_next_kernel_start();
     if (threadIdx.x < 2 * schedule.stages) {
-        init_barrier({block.ring.barriers + 8 * threadIdx.x}, threadIdx.x % 2 ? schedule.strips : 1);
+        init_barrier({block.ring.barriers + 8 * threadIdx.x}, threadIdx.x % 2 ? schedule.strips * LANES : 1);
         publish_barriers();
     }
     __syncthreads();

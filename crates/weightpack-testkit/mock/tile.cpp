@@ -63,14 +63,15 @@ void add_products(float* sums, const std::array<Row, 2>& weights, const std::arr
 }
 
 struct BarrierState {
-    u8 arrivals, missing, phase;
-    int bytes;
+    u16 arrivals, missing;
+    u32 phase : 1;
+    int bytes : 31;
 
     static BarrierState& of(Barrier barrier) { return *reinterpret_cast<BarrierState*>(shared_at(barrier.address)); }
 
     void add_bytes(int more) {
         bytes += more;
-        if (missing == 0 && bytes == 0) *this = {arrivals, arrivals, u8(phase ^ 1), 0};
+        if (missing == 0 && bytes == 0) *this = {arrivals, arrivals, phase ^ 1u, 0};
     }
 };
 
@@ -144,7 +145,7 @@ void mma(float* sums, const unsigned* weights, unsigned input_low, unsigned inpu
 
 unsigned round_pair(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
 
-void init_barrier(Barrier barrier, u32 arrivals) { BarrierState::of(barrier) = {u8(arrivals), u8(arrivals), 0, 0}; }
+void init_barrier(Barrier barrier, u32 arrivals) { BarrierState::of(barrier) = {u16(arrivals), u16(arrivals), 0, 0}; }
 
 void arrive_expecting(Barrier barrier, u32 bytes) {
     BarrierState& state = BarrierState::of(barrier);
