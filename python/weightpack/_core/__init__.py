@@ -8,11 +8,13 @@ from .errors import FormatError, WeightpackError, bad_argument
 from .loading import Loader, batches, target_memory
 from .open import OpenCheckpoint
 from .original import OriginalFile
+from .place import Entry, Place
 from .read_ahead import ReadAhead
 from .sources import Path, Source, is_url, name_of, open_base, open_checkpoint, refuse_mistyped_url
 
 __all__ = [
     "Checkpoint",
+    "Entry",
     "Folder",
     "FormatError",
     "Loader",
@@ -21,6 +23,7 @@ __all__ = [
     "OriginalFile",
     "Packed",
     "Path",
+    "Place",
     "ReadAhead",
     "Source",
     "Tensor",
