@@ -25,6 +25,8 @@ mod encode;
 pub mod filter;
 mod model;
 mod rows;
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
+pub mod sparse;
 mod table;
 
 #[doc(inline)]

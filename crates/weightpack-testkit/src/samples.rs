@@ -96,3 +96,25 @@ pub fn safetensors_header(tensors: &[(&str, &str, &[u64], u64)]) -> Vec<u8> {
     let json = format!("{{{}}}", entries.join(","));
     [&(json.len() as u64).to_le_bytes(), json.as_bytes()].concat()
 }
+
+/// Values after a step of training: about one in `rarity` has moved, mostly by the least amount.
+pub fn stepped(old: &[u8], width: usize, rarity: usize, seed: u64) -> Vec<u8> {
+    let mut rng = Rng(seed);
+    let mut new = old.to_vec();
+    for value in new.chunks_exact_mut(width) {
+        if rng.below(rarity) != 0 {
+            continue;
+        }
+        let size = match rng.below(64) {
+            0 => rng.bits(),
+            1..8 => rng.below(9) as u64,
+            _ => 1,
+        };
+        let mut word = [0; 8];
+        word[..width].copy_from_slice(value);
+        let moved =
+            u64::from_le_bytes(word).wrapping_add(if rng.below(2) == 0 { size } else { size.wrapping_neg() });
+        value.copy_from_slice(&moved.to_le_bytes()[..width]);
+    }
+    new
+}

@@ -7,9 +7,12 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod masks;
 mod portable;
 
 use std::fmt;
+
+pub(crate) use masks::{MaskWork, Masks, ROW};
 
 use crate::Error;
 use crate::chunk::{Block, GROUP, LANES};

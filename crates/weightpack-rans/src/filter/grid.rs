@@ -75,13 +75,13 @@ pub(super) const fn ones(count: u32) -> u32 {
 }
 
 #[inline(always)]
-pub(super) fn narrow<const W: usize>(word: u32) -> [u8; W] {
+pub(crate) fn narrow<const W: usize>(word: u32) -> [u8; W] {
     *word.to_le_bytes().first_chunk().expect("a value has at most four bytes")
 }
 
 /// Takes a word's low `W` bytes as a signed number.
 #[inline(always)]
-pub(super) fn signed<const W: usize>(word: u32) -> i32 {
+pub(crate) fn signed<const W: usize>(word: u32) -> i32 {
     (word << (32 - 8 * W)) as i32 >> (32 - 8 * W)
 }
 

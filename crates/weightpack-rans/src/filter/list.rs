@@ -38,7 +38,7 @@ impl BitWriter {
 
 /// At least 57 bits from this position on. The string goes on with zeros.
 #[inline(always)]
-pub(super) fn peek(bytes: &[u8], position: usize) -> u64 {
+pub(crate) fn peek(bytes: &[u8], position: usize) -> u64 {
     let rest = bytes.get(position / 8..).unwrap_or_default();
     let word = match rest.first_chunk() {
         Some(&word) => u64::from_le_bytes(word),

@@ -51,6 +51,8 @@ mod scales;
 pub use difference::{Difference, SPAN, digest};
 pub use encode::FilterEncoder;
 pub use grid::{Grid, Number};
+pub(crate) use grid::{narrow, signed};
+pub(crate) use list::peek;
 pub use lossy::{Lossy, squared_error};
 pub use offsets::Offsets;
 pub use records::Records;

@@ -2,11 +2,13 @@
 //! Wherever the document calls a file invalid, it returns `None`.
 
 mod filters;
+mod sparse;
 pub mod tiles;
 
 use std::collections::BTreeMap;
 
 pub use filters::{digest, filtered};
+pub use sparse::sparse;
 use twox_hash::{XxHash3_64, XxHash3_128};
 
 struct Bytes<'a> {

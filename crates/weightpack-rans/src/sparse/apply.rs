@@ -1,0 +1,122 @@
+//! Applying changes in place.
+
+use super::codes::Reader;
+use super::tile::{LayoutWork, Positions, TILE, Tile};
+use super::{CLASSES, Changes, Layout, Streams, level};
+use crate::Isa;
+use crate::coder::Masks;
+use crate::filter::narrow;
+use crate::model::widen;
+
+/// A gap that no chunk has enough values to pass.
+const NEVER: u32 = 1 << 30;
+
+pub(super) fn apply(isa: Isa, changes: &Changes<'_>, bytes: &mut [u8]) {
+    let classes = changes.streams.each_ref().map(|streams| ClassDecoder::new(changes.payload, streams));
+    Apply { classes, bytes }.dispatch(isa, changes.layout);
+}
+
+struct Apply<'a> {
+    classes: [ClassDecoder<'a>; CLASSES],
+    bytes: &'a mut [u8],
+}
+
+impl LayoutWork for Apply<'_> {
+    #[inline(always)]
+    fn run<const W: usize>(mut self, masks: impl Masks, layout: Layout) {
+        let mut tile = Tile::new();
+        let mut positions = Positions::new();
+        for values in self.bytes.as_chunks_mut::<W>().0.chunks_mut(TILE) {
+            tile.classify(masks, layout, values, &[]);
+            for &position in positions.of(&tile.rare) {
+                let value = &mut values[usize::from(position)];
+                let class = &mut self.classes[layout.class(widen(*value)) as usize];
+                if class.rank == 0 {
+                    add(value, class.delta);
+                    class.advance();
+                }
+                class.rank -= 1;
+            }
+            for (number, class) in self.classes.iter_mut().enumerate() {
+                if tile.common >> number & 1 == 1 && !class.has_ended() {
+                    let members = tile.count(masks, number);
+                    while class.rank < members {
+                        add(&mut values[tile.position(masks, number, class.rank)], class.delta);
+                        class.advance();
+                    }
+                    class.rank -= members;
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn add<const W: usize>(value: &mut [u8; W], delta: u32) {
+    *value = narrow(level::<W>(level::<W>(widen(*value)).wrapping_add(delta)));
+}
+
+/// A class's next change, and its streams from there on.
+pub(super) struct ClassDecoder<'a> {
+    /// The members that lie between those passed so far and the next change.
+    pub(super) rank: u32,
+    pub(super) delta: u32,
+    is_dense: bool,
+    main: Reader<'a>,
+    k: u32,
+    second: Reader<'a>,
+    large_gap_k: u32,
+    size_k: u32,
+    /// The changes of size 1 that come before the next large one.
+    small: u32,
+}
+
+impl<'a> ClassDecoder<'a> {
+    pub(super) fn new(payload: &'a [u8], streams: &Streams) -> Self {
+        let mut main = Reader::new(&payload[streams.main.clone()]);
+        let is_dense = main.bits(1) == 1;
+        let k = main.parameter();
+        let mut second = Reader::new(&payload[streams.second.clone()]);
+        let large_gap_k = second.parameter();
+        let size_k = second.parameter();
+        let small = second.rice(large_gap_k).unwrap_or(NEVER);
+        let mut class = Self { rank: 0, delta: 0, is_dense, main, k, second, large_gap_k, size_k, small };
+        class.advance();
+        class.rank -= 1;
+        class
+    }
+
+    #[inline(always)]
+    pub(super) fn has_ended(&self) -> bool {
+        self.rank >= NEVER / 2
+    }
+
+    /// Moves on to the next change. Where the streams end, there is none within reach.
+    #[inline(always)]
+    pub(super) fn advance(&mut self) {
+        if self.is_dense {
+            let Some(zigzag) = self.main.exp_golomb(self.k) else { return self.rank = NEVER };
+            self.delta = ((zigzag >> 1) ^ (zigzag & 1).wrapping_neg()) as u32;
+            self.rank += 1;
+        } else {
+            let Some((gap, is_negative)) = self.main.rice_and_bit(self.k) else { return self.rank = NEVER };
+            let size = self.next_size();
+            self.delta = if is_negative { size.wrapping_neg() } else { size };
+            self.rank += gap + 1;
+        }
+    }
+
+    #[inline(always)]
+    fn next_size(&mut self) -> u32 {
+        if self.small > 0 {
+            self.small -= 1;
+            return 1;
+        }
+        let Some(size) = self.second.exp_golomb(self.size_k) else {
+            self.small = NEVER;
+            return 1;
+        };
+        self.small = self.second.rice(self.large_gap_k).unwrap_or(NEVER);
+        (size + 2) as u32
+    }
+}
