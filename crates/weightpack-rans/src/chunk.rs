@@ -128,7 +128,18 @@ impl Split {
 impl<'a> Chunk<'a> {
     /// Parses a payload that stands for `len` bytes. It allocates in proportion to the payload alone.
     pub fn parse(payload: &'a [u8], len: usize) -> Result<Self, Error> {
-        let mut cursor = Cursor::new(payload);
+        Self::read(Cursor::new(payload), len)
+    }
+
+    /// Parses a payload of which only the header and the directory need be there, and so checks no patch. That is
+    /// enough to plan a GPU's decoding, which clips each patch. It is not for decoding on the CPU.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
+    pub fn outline(payload: &'a [u8], len: usize) -> Result<Self, Error> {
+        Self::read(Cursor { checks_patches: false, ..Cursor::new(payload) }, len)
+    }
+
+    fn read(mut cursor: Cursor<'a>, len: usize) -> Result<Self, Error> {
+        let payload = cursor.payload;
         let count = usize::from(cursor.byte()?);
         if !matches!(count, 1 | 2 | 4 | 8) || !len.is_multiple_of(count) {
             return Err(Error::Corrupt("the number of byte planes does not fit the chunk"));
@@ -159,11 +170,12 @@ impl<'a> Chunk<'a> {
 pub(crate) struct Cursor<'a> {
     payload: &'a [u8],
     at: usize,
+    checks_patches: bool,
 }
 
 impl<'a> Cursor<'a> {
     pub(crate) fn new(payload: &'a [u8]) -> Self {
-        Self { payload, at: 0 }
+        Self { payload, at: 0, checks_patches: true }
     }
 
     pub(crate) fn rest(&self) -> &'a [u8] {
@@ -247,7 +259,7 @@ impl<'a> Cursor<'a> {
             let patches = self.take((2 + width) * usize::from(u16::from_le_bytes([p0, p1])))?;
             let mut free = 0;
             for (position, _) in self::patches(&self.payload[patches.clone()], width) {
-                if !(free..groups * GROUP).contains(&position) {
+                if self.checks_patches && !(free..groups * GROUP).contains(&position) {
                     return Err(Error::Corrupt("a patch is out of place"));
                 }
                 free = position + 1;
