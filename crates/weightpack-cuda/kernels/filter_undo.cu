@@ -190,26 +190,3 @@ extern "C" __global__ void __launch_bounds__(WARPS* LANES)
         undo_as<u32>(task, input, lists, span);
     }
 }
-
-// Mirrors `Run` in src/filter/mod.rs.
-struct Run {
-    u64 address, len, digest;
-};
-
-// A block adds up the digest of one run.
-extern "C" __global__ void filter_digest(Run* runs) {
-    const u8* bytes = reinterpret_cast<const u8*>(runs[blockIdx.x].address);
-    const u32 len = runs[blockIdx.x].len;
-    const auto term = [](u32 index, u32 word) {
-        const u32 key = (index + 1) * 0x9e3779b1;
-        return u64(word) * ((key ^ key >> 15) * 0x85ebca6b | 1);
-    };
-    u64 sum = 0;
-#pragma unroll 8
-    for (u32 index = threadIdx.x; index < len / 4; index += blockDim.x) {
-        sum += term(index, load_unaligned<u32>(bytes + 4 * index));
-    }
-    if (threadIdx.x < len % 4) sum += term(len / 4, u32(bytes[len / 4 * 4 + threadIdx.x]) << 8 * threadIdx.x);
-    for (u32 by = 1; by < LANES; by *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, by);
-    if (lane_id() == 0) atomicAdd(&runs[blockIdx.x].digest, sum);
-}

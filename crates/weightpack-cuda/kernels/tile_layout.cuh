@@ -75,22 +75,10 @@ INLINE u32 scale_pair(u32 codes, u32 scales) {
 #endif
 }
 
-// The bits of `ones` where the mask is set, and of `zeros` elsewhere, in one instruction.
-template <u32 MASK>
-INLINE u32 merge_bits(u32 ones, u32 zeros) {
-#ifdef __CUDA_ARCH__
-    u32 bits;
-    asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(bits) : "r"(ones), "n"(MASK), "r"(zeros));
-    return bits;
-#else
-    return (ones & MASK) | (zeros & ~MASK);
-#endif
-}
-
 // Three words hold three pairs of codes, and a fourth pair in their spare bits.
 INLINE void decode_step(u32 first, u32 second, u32 third, Scales scales, u32* pairs) {
-    const u32 rest = merge_bits<0x00780078u>(second >> 8, rotate_right(third, 12));
-    const u32 fourth = merge_bits<0x07800780u>(first >> 4, rest);
+    const u32 rest = select_bits(0x00780078u, second >> 8, rotate_right(third, 12));
+    const u32 fourth = select_bits(0x07800780u, first >> 4, rest);
     pairs[0] = scale_pair(first & CODE_BITS, scales.of_row[0]);
     pairs[1] = scale_pair(second & CODE_BITS, scales.of_row[1]);
     pairs[2] = scale_pair(third & CODE_BITS, scales.of_row[0]);

@@ -9,8 +9,6 @@ constexpr u32 EXPONENTS = 256;
 constexpr u32 BASES = 128, TOP_EXPONENT = 15;
 constexpr u32 NO_CODE = ~0u;
 
-INLINE u64 warp_number() { return u64(blockIdx.x) * WARPS + threadIdx.x / LANES; }
-
 // The row of the raw matrices for a row of a strip, or null in the padding.
 INLINE const u16* raw_row(const Tiles& tiles, const u16* raw, u32 strip, u32 row_in_strip) {
     const u32 matrix = strip / tiles.strips, row = strip % tiles.strips * TILE_ROWS + row_in_strip;

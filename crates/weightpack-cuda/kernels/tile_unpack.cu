@@ -8,8 +8,6 @@ constexpr u32 WARPS = 4;
 constexpr u32 ROW_VECTORS = TILE_COLUMNS / 8 + 1;
 constexpr u32 NAN_PAIR = 0x7fc07fc0u;
 
-INLINE u64 warp_number() { return u64(blockIdx.x) * WARPS + threadIdx.x / LANES; }
-
 }  // namespace
 
 // A warp unpacks a segment. `out` has the rows from `first_row`, which starts a strip, to `end_row`, of each matrix.

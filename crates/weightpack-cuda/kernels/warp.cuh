@@ -18,8 +18,30 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 
 INLINE u32 lane_id() { return threadIdx.x % LANES; }
 
+// This warp's number in the grid.
+INLINE u64 warp_number() { return u64(blockIdx.x) * (blockDim.x / LANES) + threadIdx.x / LANES; }
+
 // The low `count` bits, for a count under 32.
 INLINE constexpr u32 ones(u32 count) { return (1u << count) - 1; }
+
+// The bits of `ones` where the mask is set, and of `zeros` elsewhere. It is one instruction, which the compiler
+// would split in two.
+INLINE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+#ifdef __CUDA_ARCH__
+    u32 bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(bits) : "r"(ones), "r"(mask), "r"(zeros));
+    return bits;
+#else
+    return (ones & mask) | (zeros & ~mask);
+#endif
+}
+
+// Starts memory on its way to the L2 cache.
+INLINE void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
 
 // The sum over this lane and those below it.
 INLINE u32 running_sum(u32 value) {

@@ -26,6 +26,16 @@ INLINE u64 read_u64(const u8* at) {
     return __ldg(word) >> skew | __ldg(word + 1) << 1 << (63 - skew);
 }
 
+// These two read nothing past the word.
+INLINE u64 read_aligned_u64(const u8* at) { return __ldg(reinterpret_cast<const u64*>(at)); }
+
+INLINE u64 read_u64_by_bytes(const u8* at) {
+    u64 word = 0;
+#pragma unroll 1
+    for (u32 i = 0; i < 8; i++) word |= u64(__ldg(at + i)) << 8 * i;
+    return word;
+}
+
 // What stripes add to one of XXH3's eight accumulators: a product for itself, and a sum for its neighbour.
 struct Sums {
     u64 own = 0, other = 0;
@@ -42,6 +52,7 @@ INLINE u64 fold_product(u64 a, u64 b) { return a * b ^ __umul64hi(a, b); }
 
 // Thread 0 gets the hash of more than 240 bytes. Within each KiB the accumulators only add, so eight threads sum each
 // KiB on their own. What remains in a chain is one scramble for each.
+template <u64 READ(const u8*) = read_u64>
 INLINE u64 long_hash(const u8* bytes, u32 len) {
     constexpr u32 TEAMS = THREADS / 8;
     __shared__ u64 keys[24], sums[2][TEAMS][8];
@@ -60,7 +71,7 @@ INLINE u64 long_hash(const u8* bytes, u32 len) {
         if (done + team < whole) {
             const u8* at = bytes + u64(done + team) * 1024 + 8 * member;
 #pragma unroll
-            for (u32 stripe = 0; stripe < 16; stripe++) sum.add(read_u64(at + 64 * stripe), keys[stripe + member]);
+            for (u32 stripe = 0; stripe < 16; stripe++) sum.add(READ(at + 64 * stripe), keys[stripe + member]);
         }
         sums[turn][team][member] = sum.total();
         __syncthreads();
@@ -76,9 +87,9 @@ INLINE u64 long_hash(const u8* bytes, u32 len) {
     const auto key_at = [&](u32 byte) { return keys[byte / 8] >> byte % 8 * 8 | keys[byte / 8 + 1] << (64 - byte % 8 * 8); };
     Sums sum;
     for (u32 stripe = 0; stripe < (len - 1) % 1024 / 64; stripe++) {
-        sum.add(read_u64(bytes + u64(whole) * 1024 + 64 * stripe + 8 * member), keys[stripe + member]);
+        sum.add(READ(bytes + u64(whole) * 1024 + 64 * stripe + 8 * member), keys[stripe + member]);
     }
-    sum.add(read_u64(bytes + len - 64 + 8 * member), key_at(121 + 8 * member));
+    sum.add(READ(bytes + len - 64 + 8 * member), key_at(121 + 8 * member));
     accumulator = (accumulator + sum.total()) ^ key_at(11 + 8 * member);
     u64 hash = fold_product(accumulator, __shfl_xor_sync(ALL_LANES, accumulator, 1));
     hash += __shfl_xor_sync(ALL_LANES, hash, 2);

@@ -51,6 +51,9 @@ pub enum Error {
     /// The process was forked after CUDA had started, and CUDA does not work in such a child.
     #[error("CUDA cannot be used in a process forked after it started; spawn the process instead")]
     Forked,
+    /// What the GPU encoded did not decode to its source.
+    #[error("a chunk did not decode to its source: it was written to meanwhile, or memory is faulty")]
+    Unconfirmed,
     /// A driver call failed.
     #[error("{call} failed with {name}: {text}")]
     Call {

@@ -38,8 +38,13 @@ mod nvrtc;
 mod pinned;
 #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
 pub mod rans;
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
+pub mod sparse;
+mod staging;
 pub mod standard;
 mod stream;
+#[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
+pub mod sums;
 mod tensor_map;
 pub mod tiles;
 

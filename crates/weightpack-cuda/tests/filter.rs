@@ -226,7 +226,10 @@ fn digests_agree_at_any_length_and_alignment() {
         let (buffer, ranges) = (gpu.upload(&bytes).unwrap(), [0..0, 0..70_000, 1..4, 2..69_999, 3..5000]);
         let runs = ranges.clone().map(|range| buffer.slice(range));
         let expected = ranges.clone().map(|range| reference::digest(&bytes[range]) as u64);
-        assert_eq!(Filters::new(&gpu).unwrap().digests(&runs, &gpu.default_stream()).unwrap(), expected);
+        assert_eq!(
+            weightpack_cuda::sums::Sums::new(&gpu).unwrap().digests(&runs, &gpu.default_stream()).unwrap(),
+            expected
+        );
         assert!(
             Isa::available().all(|isa| ranges.clone().map(|range| digest(isa, &bytes[range])) == expected)
         );

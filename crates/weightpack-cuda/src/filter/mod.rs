@@ -9,34 +9,24 @@ mod batch;
 use std::ops::Range;
 
 pub use batch::Batch;
-use bytemuck::{Pod, Zeroable};
 
 use crate::module::{Grid, Kernel, Module};
-use crate::{DeviceBuffer, DeviceSlice, Gpu, Result, Stream, rans};
+use crate::{DeviceBuffer, Gpu, Result, Stream, rans};
 
 /// Warps in a block, as in the kernel's source.
 const WARPS: u32 = 4;
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Run {
-    address: u64,
-    len: u64,
-    digest: u64,
-}
-
-/// The filters' kernels, loaded on one GPU.
+/// The filters' kernel, loaded on one GPU.
 #[derive(Clone, Debug)]
 pub struct Filters {
     undo: Kernel,
-    digest: Kernel,
 }
 
 impl Filters {
-    /// Loads the kernels.
+    /// Loads the kernel.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let module = Module::load(gpu, include_str!("../../kernels/ptx/filter_undo.ptx"))?;
-        Ok(Self { undo: module.kernel(c"filter_undo")?, digest: module.kernel(c"filter_digest")? })
+        Ok(Self { undo: module.kernel(c"filter_undo")? })
     }
 
     /// As [`rans::Slot::submit`], and then undoes the filters. Their plan travels in the slot's input, after the first
@@ -97,30 +87,5 @@ impl Filters {
         let first = all + (tasks.start * size_of::<batch::Task>()) as u64;
         // SAFETY: the caller's duty, and a lossy task reads no input.
         unsafe { self.undo.launch(stream, grid, [0, first, lists, blocks.into(), origin]) }
-    }
-
-    /// Takes the [`digest`](weightpack_rans::filter::digest) of each run after the stream's work, and waits.
-    ///
-    /// # Panics
-    ///
-    /// If a run passes 4 GiB.
-    pub fn digests(&self, runs: &[DeviceSlice<'_>], stream: &Stream) -> Result<Vec<u64>> {
-        let gpu = self.digest.gpu();
-        runs.iter().try_for_each(|run| gpu.expect_same(run.gpu))?;
-        assert!(runs.iter().all(|run| u32::try_from(run.len()).is_ok()), "a run is too long");
-        let mut runs: Vec<_> =
-            runs.iter().map(|run| Run { address: run.address(), len: run.len() as u64, digest: 0 }).collect();
-        let table = gpu.upload(bytemuck::cast_slice(&runs))?;
-        // SAFETY: the runs are borrowed and the table is owned until the kernel has ended.
-        unsafe {
-            self.digest.launch(
-                stream,
-                Grid { blocks: runs.len() as u32, threads: 512, shared: 0 },
-                [table.address()],
-            )
-        }?;
-        stream.synchronize()?;
-        table.slice(..).read(bytemuck::cast_slice_mut(&mut runs))?;
-        Ok(runs.iter().map(|run| run.digest).collect())
     }
 }

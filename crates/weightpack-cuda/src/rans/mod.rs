@@ -48,7 +48,7 @@ impl Decoder {
     pub fn slot(&self, len: usize) -> Result<Slot> {
         assert!(len > Slot::RESERVED, "a slot needs room for input");
         let (host, device) = (self.gpu().allocate_pinned(len)?, self.gpu().allocate(len)?);
-        Ok(Slot { decoder: self.clone(), host, device, long_plan: None, chunks: 0 })
+        Ok(Slot { decoder: self.clone(), host, device, long_plan: None, chunks: 0, sent: 0 })
     }
 
     /// Decodes a batch whose input is in ordinary memory, waits, and returns the numbers of the chunks that proved
@@ -98,6 +98,8 @@ pub struct Slot {
     long_plan: Option<DeviceBuffer>,
     /// The number of chunks in flight.
     chunks: usize,
+    /// How much of the input has been sent since it was last written to.
+    sent: usize,
 }
 
 impl Slot {
@@ -133,7 +135,12 @@ impl Slot {
 
     /// Where the next batch's input goes. Call [`Slot::finish`] first.
     pub fn input(&mut self) -> Result<&mut [u8]> {
+        self.sent = 0;
         Ok(&mut self.host.bytes()?[..self.device.len() - Self::RESERVED])
+    }
+
+    pub(crate) fn sent(&self) -> usize {
+        self.sent
     }
 
     /// Where the input lands on the device.
@@ -173,6 +180,7 @@ impl Slot {
         let checks = plan_address + (tables.len() + tasks.len()) as u64;
         let checking = Grid { blocks: batch.checks.len() as u32, threads: HASHERS, shared: 0 };
         self.chunks = batch.plan.chunks;
+        self.sent = batch.plan.input_len;
         // SAFETY: the slot owns all three, and waits for its stream before it changes or frees them. The reserve
         // follows the input, so the word after each checked range can be read.
         unsafe {

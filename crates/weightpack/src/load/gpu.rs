@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use weightpack_cuda::filter::Filters;
 use weightpack_cuda::rans::{Decoder, Slot};
+use weightpack_cuda::sums::Sums;
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream};
 
 use super::gpu_frames::GpuFrames;
@@ -16,7 +17,7 @@ use super::route::{BaseLocation, Request, Routes};
 use super::{frames, gpu_base, views};
 use crate::error::InFile;
 use crate::options::Parallelism;
-use crate::workers::{self, lock};
+use crate::workers::{self, loaded, lock};
 use crate::{Error, Options, Result, Stats, Tensor};
 
 /// Loads tensors into one GPU's memory. It keeps its pinned buffers, which are slow to make, from one load
@@ -27,6 +28,7 @@ use crate::{Error, Options, Result, Stats, Tensor};
 pub struct GpuLoader {
     pub(super) decoder: Decoder,
     filters: OnceLock<Filters>,
+    sums: OnceLock<Sums>,
     pub(super) idle: Mutex<Vec<Buffers>>,
     pub(super) lz: LzChunks,
     hct: Mutex<Option<IdleDecoder>>,
@@ -39,6 +41,7 @@ impl GpuLoader {
         Ok(Self {
             decoder: Decoder::new(&gpu)?,
             filters: OnceLock::new(),
+            sums: OnceLock::new(),
             idle: Mutex::default(),
             lz: LzChunks::new(&gpu),
             hct: Mutex::default(),
@@ -91,11 +94,11 @@ impl GpuLoader {
 
     /// The filters' kernels, which most loads never need.
     pub(crate) fn filters(&self) -> Result<&Filters> {
-        if let Some(filters) = self.filters.get() {
-            return Ok(filters);
-        }
-        let filters = Filters::new(self.gpu())?;
-        Ok(self.filters.get_or_init(|| filters))
+        loaded(&self.filters, || Filters::new(self.gpu()))
+    }
+
+    pub(super) fn sums(&self) -> Result<&Sums> {
+        loaded(&self.sums, || Sums::new(self.gpu()))
     }
 
     /// A decoder for files of frames. What was kept for chunks is freed to make room.

@@ -68,7 +68,7 @@ pub(super) fn prepare(
         stream.wait(event)?;
     }
     let targets: Vec<_> = whole.iter().map(|delta| delta.target).collect();
-    for (delta, digest) in whole.iter().zip(loader.filters()?.digests(&targets, &stream)?) {
+    for (delta, digest) in whole.iter().zip(loader.sums()?.digests(&targets, &stream)?) {
         delta.base_ref.confirm(digest)?;
     }
     stats.add_bytes(&load_partial(loader, &partial, &stream, options)?);
