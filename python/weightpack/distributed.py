@@ -1,4 +1,4 @@
-"""Storage for `torch.distributed.checkpoint`: each rank writes one archive, and reads only what it needs."""
+"""Storage for `torch.distributed.checkpoint`: each rank writes its own archives, and reads what it needs."""
 
 from ._integrations.distributed.reader import Reader
 from ._integrations.distributed.writer import Writer

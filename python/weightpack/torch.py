@@ -12,8 +12,22 @@ from ._core.open import safe_open
 from ._core.reports import Report
 from ._core.sources import Data, Path, Source, name_of
 from ._frameworks.aliases import aliases
+from ._integrations.checkpoints.state import load_state, save_state
+from ._integrations.checkpoints.trainers import pack_checkpoints
 
-__all__ = ["apply_file", "load", "load_file", "load_into", "load_model", "save", "save_file", "save_model"]
+__all__ = [
+    "apply_file",
+    "load",
+    "load_file",
+    "load_into",
+    "load_model",
+    "load_state",
+    "pack_checkpoints",
+    "save",
+    "save_file",
+    "save_model",
+    "save_state",
+]
 
 _Device: TypeAlias = str | int | torch.device
 _Placement: TypeAlias = _Device | Callable[[str], _Device]

@@ -4,12 +4,22 @@ The names below are all that an integration may use of the core.
 """
 
 from .._native import Checkpoint, Folder, Options, Packed, Tensor
-from .errors import FormatError, WeightpackError, bad_argument
+from .errors import (
+    FormatError,
+    GpuError,
+    MissingTensorError,
+    TooNewError,
+    WeightpackError,
+    WrongBaseError,
+    bad_argument,
+    warn,
+)
 from .loading import Loader, batches, target_memory
 from .open import OpenCheckpoint
 from .original import OriginalFile
 from .place import Entry, Place
 from .read_ahead import ReadAhead
+from .signals import signals_deferred
 from .sources import Path, Source, is_url, name_of, open_base, open_checkpoint, refuse_mistyped_url
 
 __all__ = [
@@ -17,7 +27,9 @@ __all__ = [
     "Entry",
     "Folder",
     "FormatError",
+    "GpuError",
     "Loader",
+    "MissingTensorError",
     "OpenCheckpoint",
     "Options",
     "OriginalFile",
@@ -27,7 +39,9 @@ __all__ = [
     "ReadAhead",
     "Source",
     "Tensor",
+    "TooNewError",
     "WeightpackError",
+    "WrongBaseError",
     "bad_argument",
     "batches",
     "is_url",
@@ -35,5 +49,7 @@ __all__ = [
     "open_base",
     "open_checkpoint",
     "refuse_mistyped_url",
+    "signals_deferred",
     "target_memory",
+    "warn",
 ]

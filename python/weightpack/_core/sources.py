@@ -35,8 +35,8 @@ def refuse_mistyped_url(path: Path) -> None:
         raise FileNotFoundError(errno.ENOENT, "there is no such folder", name)
 
 
-def open_base(base: Source | None) -> Checkpoint | None:
-    return None if base is None else _open(base)
+def open_base(base: Source | Checkpoint | None) -> Checkpoint | None:
+    return base if base is None or isinstance(base, Checkpoint) else _open(base)
 
 
 def open_checkpoint(source: Source, base: Source | None = None, threads: int = 0) -> Checkpoint:

@@ -3,6 +3,7 @@
 from functools import cache
 
 from . import hooks
+from .lightning import serve_load_from_checkpoint
 from .transformers import hooks as transformers_hooks
 from .view import as_one_load, show_everywhere
 
@@ -16,6 +17,7 @@ def enable() -> None:
     """
     transformers_hooks.install()
     _hook_diffusers()
+    serve_load_from_checkpoint()
     show_everywhere()
 
 

@@ -2,7 +2,7 @@
 
 import io
 import os
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from ..._core import Checkpoint, FormatError, Loader, Tensor, bad_argument, batches, target_memory
+from ..._core import FormatError, Loader, Tensor, bad_argument, batches, target_memory
 from ..._frameworks.torch import Torch
+from ..checkpoints.bases import Base, Bases
+from ..checkpoints.shares import DISTRIBUTED
 from . import folder
 from .unpickling import screened
 
@@ -22,20 +24,20 @@ class Reader(folder.InFolder, StorageReader):
 
     Values that are not tensors may be plain data, or of classes given to
     `torch.serialization.add_safe_globals`. `weights_only=False` unpickles anything, as PyTorch's own reader
-    does, and is for folders that you trust.
+    does, and is for folders that you trust. `base` is as for `weightpack.torch.load_state`.
     """
 
     _metadata: Metadata
     _failure: Exception | None = None
 
-    def __init__(self, path: str | os.PathLike[str], *, weights_only: bool = True) -> None:
-        super().__init__(path)
+    def __init__(self, path: str | os.PathLike[str], *, weights_only: bool = True, base: Base = None) -> None:
+        super().__init__(path, base)
         self._weights_only = weights_only
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         self._failure = None
         try:
-            return folder.read_metadata(self.path, self._weights_only)
+            return folder.read_metadata(self._folder, self._weights_only)
         except (OSError, FormatError) as error:
             if "rank" not in kwargs:
                 raise
@@ -57,7 +59,8 @@ class Reader(folder.InFolder, StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        loader, archive = Loader(Torch()), cache(lambda file: Checkpoint.open(self.path / file))
+        loader = Loader(Torch())
+        archive = cache(partial(Bases(self._base, DISTRIBUTED).open, self._folder))
         items: dict[Tensor, ReadItem] = {}
         for item in plan.items:
             file, name = self._metadata.storage_data[item.storage_index]

@@ -1,31 +1,21 @@
 """Reading a checkpoint's pickles without running code that they name."""
 
-import argparse
-import collections
 import dataclasses
-import datetime
-import decimal
 import enum
 import io
-import pathlib
 import pickle
 import sys
-import threading
-import types
-import uuid
-from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint.metadata
 
 from ..._core import FormatError
+from ..checkpoints.unpickling import Refused, load_restricted
 
 _ADVICE = (
     "allow its classes with torch.serialization.add_safe_globals, or pass weights_only=False if you trust it"
 )
-# PyTorch has one list of allowed classes for the whole process.
-_allowing = threading.Lock()
 
 
 def _allowed_by_user() -> dict[str, Any]:
@@ -74,36 +64,13 @@ def load_metadata(file: str, pickled: bytes) -> Any:
         raise FormatError._about(file, None, f"the metadata cannot be read: {cause}") from None
 
 
-def _plain_values() -> list[Any]:
-    """Classes that training state often has, that only hold data, and that PyTorch does not allow by
-    itself."""
-    allowed: list[Any] = [argparse.Namespace, types.SimpleNamespace, collections.deque, io.BytesIO]
-    allowed += [datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone]
-    allowed += [decimal.Decimal, uuid.UUID, frozenset, range, slice]
-    allowed += [pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath, pathlib.WindowsPath]
-    with suppress(ImportError):
-        import numpy
-
-        allowed += [numpy.ndarray, numpy.dtype, numpy.zeros(0).__reduce__()[0], numpy.int8(0).__reduce__()[0]]
-        allowed += {type(numpy.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"}
-    return allowed
-
-
 def screened(file: str, name: str, saved: bytes | bytearray) -> io.BytesIO:
     """A value that is no tensor, as `torch.save` wrote it. PyTorch's planner unpickles that with no check, so
     it gets what a restricted load has made, saved again."""
-    if not saved.startswith(b"PK\x03\x04"):
-        # Before PyTorch 2.6, its older formats could run code even in a restricted load.
-        raise FormatError._about(file, name, f"loading this value could run code; {_ADVICE}")
-    with _allowing:
-        already = torch.serialization.get_safe_globals()
-        with torch.serialization.safe_globals([kind for kind in _plain_values() if kind not in already]):
-            try:
-                value = torch.load(io.BytesIO(saved), weights_only=True)
-            except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError) as cause:
-                raise FormatError._about(
-                    file, name, f"loading this value could run code; {_ADVICE}"
-                ) from cause
+    try:
+        value = load_restricted(saved)
+    except Refused as cause:
+        raise FormatError._about(file, name, f"loading this value could run code; {_ADVICE}") from cause
     again = io.BytesIO()
     torch.save(value, again)
     again.seek(0)

@@ -1,8 +1,11 @@
 """Saving a rank's share."""
 
 import io
+import os
+import pickle
 import threading
 import weakref
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,10 +15,11 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from ..._core import bad_argument
-from ...torch import save_file
-from ..view import hidden
-from . import folder
-from .sweeping import SaveInProgress
+from ..checkpoints.bases import Base, Bases
+from ..checkpoints.locking import SaveInProgress
+from ..checkpoints.shares import DISTRIBUTED
+from ..checkpoints.writing import write_shares
+from . import folder, staging
 
 # For each writer, its saves by their threads. They are not in the writer, which `async_save` may pickle.
 _in_progress: "weakref.WeakKeyDictionary[Writer, dict[int, SaveInProgress]]" = weakref.WeakKeyDictionary()
@@ -37,51 +41,64 @@ def _name(item: WriteItem) -> str:
 
 
 class Writer(folder.InFolder, StorageWriter):
-    """The `storage_writer` for `save` and `async_save`. Every rank must be able to reach the folder.
+    """The `storage_writer` for `save` and `async_save`. Every rank must be able to reach the folder, or
+    the prefix in an object store. `base` is an earlier checkpoint of the same ranks, from which only the
+    differences are stored. `threads` is the most that each rank uses.
 
     A checkpoint that is there already stays whole until the new one is complete, and is then removed. Of
     saves that overlap, the last to finish is the one that stays.
     """
 
+    # PyTorch takes a writer for its stager if it has this, `stage`, `synchronize_staging` and `close`.
+    _synchronize_after_execute = False
+    should_synchronize_after_execute = False
+
+    def __init__(self, path: str | os.PathLike[str], *, base: Base = None, threads: int = 0) -> None:
+        super().__init__(path, base)
+        self._threads = threads
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """`async_save` calls this to copy the state to host memory."""
+        return staging.stage(state_dict)
+
+    def synchronize_staging(self) -> None:
+        """There is nothing to wait for: the state may change as soon as `stage` has returned."""
+
+    def close(self) -> None:
+        """There is nothing to free: each copy goes with its save."""
+
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
             raise bad_argument(
-                str(self.path), None, "the ranks must agree on one checkpoint, so use_collectives is needed"
+                self._folder.name,
+                None,
+                "the ranks must agree on one checkpoint, so use_collectives is needed",
             )
-        if is_coordinator:
-            self.path.mkdir(parents=True, exist_ok=True)
+        if is_coordinator and isinstance(self.path, Path):
+            self._folder.make()
             _in_progress.setdefault(self, {})[threading.get_ident()] = SaveInProgress(self.path)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        self.path.mkdir(parents=True, exist_ok=True)
+        self._folder.make()
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        # The name is not in the plan, since a planner that caches would hand back that of an earlier save.
-        file, tensors, results = folder.new_archive_name(), {}, []
+        # The shares' names are not in the plan, since a planner that caches would hand back earlier ones.
+        tensors = {_name(item): _as_stored(planner.resolve_data(item)) for item in plan.items}
+        shares = write_shares(self._folder, tensors, Bases(self._base, DISTRIBUTED), self._threads)
+        results = []
         for item in plan.items:
-            tensor = tensors[_name(item)] = _as_stored(planner.resolve_data(item))
-            results.append(WriteResult(item.index, tensor.nbytes, (file, _name(item))))
-        if tensors:
-            save_file(tensors, self.path / file)
+            name = _name(item)
+            results.append(WriteResult(item.index, tensors[name].nbytes, (shares[name], name)))
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         metadata.storage_data = {result.index: result.storage_data for rank in results for result in rank}
-        ours = folder.archives_of(metadata)
-        with hidden():
-            for name in ours:
-                # Opening asks the server, where a network file system might remember an older listing.
-                (self.path / name).open("rb").close()
-            # The save that published these has finished, so no one will publish them again.
-            replaced = folder.published_archives(self.path) or set()
-            folder.write_metadata(self.path, metadata)
-            for name in replaced - ours:
-                (self.path / name).unlink(missing_ok=True)
-            if save := _in_progress.get(self, {}).pop(threading.get_ident(), None):
-                save.finish()
+        shares = {share for share, _ in metadata.storage_data.values()}
+        save = _in_progress.get(self, {}).pop(threading.get_ident(), None)
+        self._folder.publish(pickle.dumps(metadata), shares, save)
