@@ -7,6 +7,7 @@ mod folders;
 #[cfg(feature = "remote")]
 mod hub;
 mod limits;
+mod many_shards;
 #[cfg(feature = "remote")]
 mod remote;
 mod support;

@@ -41,7 +41,7 @@ fn first_of_each_file(tensors: &[Tensor]) -> impl Iterator<Item = &Tensor> {
 
 impl Checkpoint {
     /// Opens a safetensors file, an archive of one, a shard index, or a folder that holds one model. The file
-    /// may also be a layer blob, or compressed by `zstd` or `lz4`; each load then decodes all of it. PyTorch, GGUF,
+    /// may also be a layer blob, or compressed by `zstd` or `lz4`, and is then decoded whole. PyTorch, GGUF,
     /// NumPy and ONNX files open too, packed or plain.
     ///
     /// With the `remote` feature, the path may be an `https://`, `s3://` or `hf://` address.

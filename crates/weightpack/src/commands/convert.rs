@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use twox_hash::XxHash3_128;
+
 use super::hct;
 use super::output::would_touch_source;
 use crate::checkpoint::folder::names::{has_weight_extension, is_archive_name};
@@ -13,6 +15,7 @@ use crate::formats::safetensors::Header;
 use crate::formats::store::Store;
 use crate::io::access::Access;
 use crate::io::location::Location;
+use crate::io::tree::resolve;
 use crate::io::{packed_name, write_at};
 use crate::load::unpack::Unpacker;
 use crate::pack::{copy_store, pack_store};
@@ -69,6 +72,7 @@ pub(super) struct Converter<'a> {
     unpacker: OnceCell<Result<Unpacker<'a>>>,
     hct_encoder: OnceCell<Result<hct::Encoder<'a>>>,
     hct_decoder: OnceCell<Result<hct::Decoder<'a>>>,
+    base_stamp: OnceCell<Option<u128>>,
 }
 
 fn started<T>(codec: &OnceCell<Result<T>>, start: impl FnOnce() -> Result<T>) -> Result<&T> {
@@ -82,7 +86,19 @@ impl<'a> Converter<'a> {
             unpacker: OnceCell::new(),
             hct_encoder: OnceCell::new(),
             hct_decoder: OnceCell::new(),
+            base_stamp: OnceCell::new(),
         }
+    }
+
+    /// A hash of the paths and change stamps of the base's files, unless one has no stamp.
+    pub(super) fn base_stamp(&self) -> Option<u128> {
+        *self.base_stamp.get_or_init(|| {
+            let mut stamps = String::new();
+            for file in self.options.base.iter().flat_map(|base| base.stores()) {
+                stamps += &format!(" {:?} {}", resolve(&file.name), file.fingerprint.stamp()?);
+            }
+            Some(XxHash3_128::oneshot(stamps.as_bytes()))
+        })
     }
 
     fn unpacker(&self) -> Result<&Unpacker<'a>> {

@@ -7,13 +7,15 @@ use weightpack_dct::hct::{self, Content, ReadOptions, V3_DTYPE};
 
 use super::safetensors::{RawHeader, RawTensor, starts_with_header};
 use super::store::Store;
-use super::{FileListing, LOSSY_KEY, Metadata, Storage, TensorEntry};
+use super::{FileListing, LOSSY_KEY, Metadata, Storage, TensorEntry, check_total_len};
 use crate::error::InFile;
 use crate::{Dtype, Error, ErrorKind, Result};
 
 pub(crate) const FORMAT: &str = "HCT";
 /// Enough of a file's start to recognise a tensor.
 const START_LEN: u64 = 256 << 10;
+/// How much larger than their file its tensors may be. A bitmap of zeros in a Zstandard frame could give a million times.
+const MAX_EXPANSION: u64 = 4096;
 /// What the lossy mark says of tensors that went through the DCT.
 pub(crate) const LOSSY_NOTE: &str = "matrices approximated by their largest DCT coefficients (HCT)";
 
@@ -75,7 +77,7 @@ pub(super) fn list_tensor(store: &Store<'_>, options: &ReadOptions) -> Result<Fi
     let parsed = hct::parse(&bytes, options).in_file(&store.name)?;
     let name = store.name.file_stem().unwrap_or_default().to_string_lossy().into_owned();
     let tensor = entry(name, parsed.shape(), parsed.dtype(), 0..store.len(), options.clone());
-    Ok(listing(vec![tensor], None, matches!(parsed.content(), Content::Spectrum(_))))
+    listing(store, vec![tensor], None, matches!(parsed.content(), Content::Spectrum(_)))
 }
 
 pub(super) fn list_model(store: &Store<'_>, header: RawHeader, options: &ReadOptions) -> Result<FileListing> {
@@ -86,14 +88,20 @@ pub(super) fn list_model(store: &Store<'_>, header: RawHeader, options: &ReadOpt
         tensors.push(model_entry(store, tensor, options).in_file(&store.name)?);
     }
     // Other writers of HCT put numbers and objects in the metadata. Such metadata is left out.
-    Ok(listing(tensors, header.metadata.unwrap_or(None), is_lossy))
+    listing(store, tensors, header.metadata.unwrap_or(None), is_lossy)
 }
 
-fn listing(tensors: Vec<TensorEntry>, mut metadata: Option<Metadata>, is_lossy: bool) -> FileListing {
+fn listing(
+    store: &Store<'_>,
+    tensors: Vec<TensorEntry>,
+    mut metadata: Option<Metadata>,
+    is_lossy: bool,
+) -> Result<FileListing> {
+    check_total_len(&tensors, store.len(), MAX_EXPANSION * store.len()).in_file(&store.name)?;
     if is_lossy {
         metadata.get_or_insert_default().entry(LOSSY_KEY.into()).or_insert_with(|| LOSSY_NOTE.into());
     }
-    FileListing { format: Some(FORMAT), tensors, metadata, frames: None }
+    Ok(FileListing { format: Some(FORMAT), tensors, metadata, frames: None })
 }
 
 fn model_entry(store: &Store<'_>, tensor: RawTensor, options: &ReadOptions) -> Result<TensorEntry> {

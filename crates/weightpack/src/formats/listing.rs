@@ -8,15 +8,15 @@ use std::sync::Arc;
 
 use super::storage::Blocks;
 use super::view::{Coding, Unloadable, UnloadableTensor, View};
-use super::{FileListing, Record, Region, Storage, TensorEntry, at_most};
+use super::{FileListing, Record, Region, Storage, TensorEntry, at_most, check_total_len};
 use crate::{Dtype, Error, ErrorKind, Result};
 
 pub(super) const MAX_TENSORS: usize = 1 << 18;
 pub(super) const MAX_AXES: usize = 64;
 /// For the names and shapes of all the tensors, and the metadata.
 pub(super) const MAX_TEXT: usize = 32 << 20;
-/// How much larger than its source a tensor may be made by strides that repeat values.
-const MAX_REPEATED: u64 = 1 << 30;
+/// How much strides that repeat values may add to all the tensors of a file.
+const MAX_REPEATED: u64 = 256 << 20;
 /// With this limit, the sizes of all the tensors of a file add up within 64 bits.
 const MAX_VIEW_LEN: u64 = 1 << 45;
 /// The name of a tensor that is all that its file holds.
@@ -59,7 +59,12 @@ enum Form {
 }
 
 impl Found {
-    fn into_entry(self) -> Result<TensorEntry> {
+    fn is_strided_in_place(&self) -> bool {
+        matches!(self.form, Form::Values { coding: Coding::Raw, strides: Some(_), .. })
+    }
+
+    /// `shared` is its bytes with those of the strided tensors that overlap it.
+    fn into_entry(self, shared: Range<u64>) -> Result<TensorEntry> {
         let Self { name, shape, stored, form, .. } = self;
         Ok(match form {
             Form::Values { dtype, coding: Coding::Raw, strides: None } => {
@@ -69,7 +74,8 @@ impl Found {
                 let Some(len) = dtype.byte_len(&shape).filter(|&len| len <= MAX_VIEW_LEN) else {
                     return Err(Error::new(ErrorKind::OverLimit, "it is too large").in_tensor(&name));
                 };
-                let view = View { name: name.clone(), stored, dtype, shape: shape.clone(), coding, strides };
+                let view =
+                    View { name: name.clone(), stored, shared, dtype, shape: shape.clone(), coding, strides };
                 TensorEntry { name, dtype, shape, storage: Storage::View(Arc::new(view)), range: 0..len }
             }
             Form::Blocks { kind, row_len, .. } => TensorEntry {
@@ -130,6 +136,8 @@ pub(super) struct Listing {
     storages: BTreeMap<u64, Region>,
     metadata: BTreeMap<String, String>,
     text_len: u64,
+    /// What strides that repeat values have added to the tensors.
+    repeated: u64,
     /// How many pickled values have been visited, in all the file's pickles.
     pub(super) visits: u64,
     /// That of the tensors that are being added.
@@ -144,6 +152,7 @@ impl Listing {
             storages: BTreeMap::new(),
             metadata: BTreeMap::new(),
             text_len: 0,
+            repeated: 0,
             visits: 0,
             purpose: Purpose::Both,
         }
@@ -288,10 +297,12 @@ impl Listing {
                 .entry(storage.range.start)
                 .or_insert_with(|| flat(&name, dtype, storage.range.clone()));
         }
-        if len.saturating_sub(span) > MAX_REPEATED {
-            let what = Unloadable::new(dtype.name(), "its strides repeat values to make over 1 GiB");
-            return self.add_unloadable(name, shape, range, what);
+        let repeated = len.saturating_sub(span);
+        if repeated > MAX_REPEATED - self.repeated {
+            let why = "its strides repeat values, and a file's tensors may gain at most 256 MiB by that";
+            return self.add_unloadable(name, shape, range, Unloadable::new(dtype.name(), why));
         }
+        self.repeated += repeated;
         let strides =
             (!is_in_row_order(shape.iter().copied().zip(strides.iter().copied()))).then_some(strides);
         self.push(Found {
@@ -327,11 +338,29 @@ impl Listing {
         self.found.sort_by_key(|found| (found.stored.start, Reverse(found.stored.end), found.purpose));
     }
 
-    pub(super) fn into_file_listing(mut self) -> Result<FileListing> {
+    /// The tensors must be sorted. `file_len` is the length of the content that they are in.
+    pub(super) fn into_file_listing(mut self, file_len: u64) -> Result<FileListing> {
         self.found.retain(|found| found.purpose != Purpose::Packing);
+        let mut inflated = HashMap::new();
+        for found in &self.found {
+            if let Form::Values { coding: Coding::Deflated(deflated, _), .. } = found.form {
+                inflated.insert(found.stored.start, deflated.len);
+            }
+        }
+        let overlapping = join_overlapping(self.found.iter().filter(|found| found.is_strided_in_place()));
+        let mut tensors = Vec::new();
+        for found in self.found {
+            let shared = if found.is_strided_in_place() {
+                overlapping[overlapping.partition_point(|run| run.end <= found.stored.start)].clone()
+            } else {
+                found.stored.clone()
+            };
+            tensors.push(found.into_entry(shared)?);
+        }
+        check_total_len(&tensors, file_len, inflated.values().sum())?;
         Ok(FileListing {
             format: Some(self.format),
-            tensors: self.found.into_iter().map(Found::into_entry).collect::<Result<_>>()?,
+            tensors,
             metadata: Some(self.metadata).filter(|metadata| !metadata.is_empty()),
             frames: None,
         })
@@ -363,6 +392,18 @@ impl Listing {
         regions.sort_by_key(|region| region.range.start);
         regions
     }
+}
+
+/// The runs of bytes that these tensors cover, which must be sorted.
+fn join_overlapping<'a>(tensors: impl Iterator<Item = &'a Found>) -> Vec<Range<u64>> {
+    let mut runs = Vec::<Range<u64>>::new();
+    for Found { stored, .. } in tensors {
+        match runs.last_mut() {
+            Some(last) if stored.start < last.end => last.end = last.end.max(stored.end),
+            _ => runs.push(stored.clone()),
+        }
+    }
+    runs
 }
 
 /// Each axis is an extent and a stride.

@@ -3,6 +3,7 @@
 pub(crate) mod frames;
 mod gguf;
 pub(crate) mod hct;
+mod kept_values;
 mod listing;
 mod npy;
 mod npz;
@@ -19,10 +20,11 @@ mod zip;
 
 use std::ops::Range;
 
+pub(crate) use kept_values::Fetch;
 pub(crate) use sniff::{Format, sniff};
 pub(crate) use storage::{FileListing, LOSSY_KEY, Metadata, Storage, TensorEntry};
 use store::Store;
-pub(crate) use view::{External, View};
+pub(crate) use view::{Backing, External, View};
 use weightpack_dct::hct::ReadOptions;
 
 use crate::error::InFile;
@@ -74,7 +76,9 @@ pub(crate) fn list(store: &Store<'_>) -> Result<FileListing> {
         }
         Format::HctModel(header) => hct::list_model(store, header, &ReadOptions::new()),
         Format::HctTensor => hct::list_tensor(store, &ReadOptions::new()),
-        Format::Container(container) => container.list(store)?.into_file_listing().in_file(&store.name),
+        Format::Container(container) => {
+            container.list(store)?.into_file_listing(store.len()).in_file(&store.name)
+        }
         Format::Frames(frames) => frames.list(store),
         Format::Unknown(refusal) => Err(refusal),
     }
@@ -110,4 +114,26 @@ fn at_most(count: u64, limit: usize, what: &str) -> Result<usize> {
         return Err(Error::new(ErrorKind::OverLimit, format_args!("it is over the limit of {limit} {what}")));
     }
     Ok(count as usize)
+}
+
+/// Fails if tensors would take far more memory than their file could fill, as when thousands name the same bytes.
+/// `inflated_len` is what the file's deflated or otherwise compressed values may come to.
+pub(crate) fn check_total_len<'a>(
+    tensors: impl IntoIterator<Item = &'a TensorEntry>,
+    file_len: u64,
+    inflated_len: u64,
+) -> Result<()> {
+    // A model may use one layer many times over, and list its weights under each name.
+    const MAX_TIMES_LISTED: u128 = 64;
+    const ALLOWANCE: u128 = 512 << 20;
+    let loadable = tensors.into_iter().filter(|tensor| !matches!(tensor.storage, Storage::Unloadable(_)));
+    let total: u128 = loadable.map(|tensor| u128::from(tensor.range.end - tensor.range.start)).sum();
+    let limit = MAX_TIMES_LISTED * u128::from(file_len) + u128::from(inflated_len) + ALLOWANCE;
+    if total <= limit {
+        return Ok(());
+    }
+    let cause = format_args!(
+        "its tensors would take {total} bytes, which is over the limit of {limit} for a file of its size"
+    );
+    Err(Error::new(ErrorKind::OverLimit, cause))
 }

@@ -4,6 +4,8 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use super::frames::DecodedCopy;
+use super::kept_values::KeptValues;
 use crate::archive::{Index, MAGIC};
 use crate::error::InFile;
 use crate::io::fingerprint::Fingerprint;
@@ -18,6 +20,8 @@ pub(crate) struct Store<'a> {
     pub(crate) fingerprint: Fingerprint,
     /// The archive's index, unless the file is plain.
     pub(crate) index: Option<Index>,
+    pub(crate) kept_values: KeptValues,
+    pub(crate) decoded_copy: DecodedCopy,
 }
 
 impl<'a> Store<'a> {
@@ -31,6 +35,8 @@ impl<'a> Store<'a> {
             file_len,
             fingerprint,
             index: None,
+            kept_values: KeptValues::default(),
+            decoded_copy: DecodedCopy::default(),
         })
     }
 

@@ -8,7 +8,7 @@ use super::zip::{Deflated, inflate};
 use crate::{Dtype, Error, ErrorKind, HostBuffer, Progress, Result, workers};
 
 /// How stored bytes become values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Coding {
     Raw,
     /// The values start at this offset of what the bytes inflate to.
@@ -86,12 +86,23 @@ impl UnloadableTensor {
     }
 }
 
+/// Bytes of a file's content that decode, as a whole, to values of views.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Backing {
+    pub(crate) stored: Range<u64>,
+    coding: Coding,
+    /// The bytes of its values.
+    pub(crate) len: u64,
+}
+
 /// How to make a tensor's bytes, in row order, from those that its file has.
 #[derive(Debug)]
 pub(crate) struct View {
     pub(crate) name: String,
     /// The bytes of the file's content that it is made from.
     pub(crate) stored: Range<u64>,
+    /// Those, with the bytes of the other views that lie among them, as the columns of a matrix do.
+    pub(super) shared: Range<u64>,
     pub(super) dtype: Dtype,
     pub(super) shape: Vec<u64>,
     pub(super) coding: Coding,
@@ -103,23 +114,56 @@ impl View {
     /// How many bytes a thread gathers at a time.
     pub(crate) const GATHER_LEN: usize = 1 << 20;
 
-    /// Fills `target` with whole values from byte `offset` of the tensor on, given the stored bytes.
+    /// The least that must be decoded to make any of it.
+    pub(crate) fn own_backing(&self) -> Backing {
+        self.backing(self.stored.clone())
+    }
+
+    /// What serves for it and for the views that lie among its bytes.
+    pub(crate) fn shared_backing(&self) -> Backing {
+        self.backing(self.shared.clone())
+    }
+
+    fn backing(&self, stored: Range<u64>) -> Backing {
+        let (coding, len) = match self.coding {
+            Coding::Raw => (Coding::Raw, stored.end - stored.start),
+            Coding::Deflated(deflated, _) => (Coding::Deflated(deflated, 0), deflated.len),
+            Coding::Latin1 { len } => (self.coding, len),
+            Coding::Varints => (self.coding, self.shape.iter().product::<u64>() * self.width() as u64),
+        };
+        Backing { stored, coding, len }
+    }
+
+    fn width(&self) -> usize {
+        self.dtype.bits() as usize / 8
+    }
+
+    /// The values of one of its backings, given that backing's stored bytes.
+    pub(crate) fn decode(&self, stored: HostBuffer) -> Result<HostBuffer> {
+        match self.coding {
+            Coding::Raw => Ok(stored),
+            Coding::Deflated(deflated, _) => inflate(&stored, deflated),
+            Coding::Latin1 { len } => decode_latin1(&stored, len as usize),
+            Coding::Varints => expand_varints(&stored, self.width(), self.shape.iter().product()),
+        }
+    }
+
+    /// Fills `target` with whole values from byte `offset` of the tensor on, given the values of one of its backings.
     pub(crate) fn fill(
         &self,
-        stored: HostBuffer,
+        backing: &Backing,
+        values: &[u8],
         offset: usize,
         target: &mut [u8],
         threads: usize,
         progress: &Progress,
     ) -> Result<()> {
-        let width = self.dtype.bits() as usize / 8;
-        let (bytes, first) = match self.coding {
-            Coding::Raw => (stored, 0),
-            Coding::Deflated(deflated, first) => (inflate(&stored, deflated)?, first as usize),
-            Coding::Latin1 { len } => (decode_latin1(&stored, len as usize)?, 0),
-            Coding::Varints => (expand_varints(&stored, width, self.shape.iter().product())?, 0),
+        let width = self.width();
+        let first = match self.coding {
+            Coding::Deflated(_, first) => first,
+            _ => self.stored.start - backing.stored.start,
         };
-        let values = &bytes[first..];
+        let values = &values[first as usize..];
         let Some(strides) = &self.strides else {
             target.copy_from_slice(&values[offset..][..target.len()]);
             return Ok(());

@@ -31,7 +31,7 @@ const ENCRYPTED: u64 = 1;
 const HAS_DESCRIPTOR: u64 = 8;
 
 /// What deflated bytes stand for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Deflated {
     pub(super) len: u64,
     crc: u32,

@@ -3,12 +3,14 @@
 pub(crate) mod access;
 pub(crate) mod fingerprint;
 mod host_buffer;
+mod local_file;
 pub(crate) mod location;
 mod names;
 pub(crate) mod output;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
 mod source;
+mod spool;
 pub(crate) mod tree;
 pub(crate) mod work_folder;
 
@@ -18,3 +20,4 @@ pub(crate) use names::{is_contained, packed_name};
 pub use output::Output;
 pub use source::Source;
 pub(crate) use source::{Opened, last_write, write_at};
+pub(crate) use spool::Spool;

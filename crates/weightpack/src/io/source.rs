@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use super::fingerprint::{Fingerprint, LastWrite};
+use super::local_file::keep_or_close;
 use crate::error::InFile;
 use crate::{Error, ErrorKind, Result};
 
@@ -53,7 +54,7 @@ impl Opened {
         }
         let file = File::open(path).in_file(path)?;
         let fingerprint = Fingerprint::of_file(&file.metadata().in_file(path)?);
-        Ok(Self { source: Box::new(file), fingerprint })
+        Ok(Self { source: keep_or_close(file, path).in_file(path)?, fingerprint })
     }
 }
 

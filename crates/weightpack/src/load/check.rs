@@ -2,7 +2,7 @@
 
 use super::plan::Plan;
 use super::route::{Request, Routed, Routes};
-use super::{cpu, hct, views};
+use super::{cpu, frames, hct, views};
 use crate::checkpoint::base::base_refs;
 use crate::io::grow_to;
 use crate::{HostBuffer, Options, Result, Tensor, workers};
@@ -19,16 +19,12 @@ pub fn check_stored<'a>(tensors: impl IntoIterator<Item = &'a Tensor>, options: 
 }
 
 fn check(routes: Routes<'_, usize>, options: &Options) -> Result<()> {
-    let Routes { mut content, mut frames, views, hct, totals } = routes;
+    let Routes { mut content, frames, views, hct, totals } = routes;
     content.retain(|request| request.store.index.is_some());
     check_chunks(content, options)?;
 
-    frames.sort_by_key(|routed| std::ptr::from_ref(routed.request.store));
-    frames.dedup_by_key(|routed| std::ptr::from_ref(routed.request.store));
-    for Routed { via, request } in frames {
-        via.decode(request.store, |_| options.progress.advance(0), |_, _| Ok(()))?;
-    }
-    for Routed { via, request: Request { store, start, target: len } } in views {
+    frames::check(frames, options)?;
+    for Routed { via, request: Request { store, start, target: len } } in views::in_file_order(views) {
         options.progress.expect(len as u64);
         let request = Request { store, start, target: &mut HostBuffer::new(len)?[..] };
         views::load_on_cpu(vec![Routed { via, request }], options)?;

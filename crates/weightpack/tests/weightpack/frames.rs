@@ -100,6 +100,22 @@ fn compressed_checkpoints_load(gpu: Option<&GpuLoader>) {
     }
 }
 
+fn a_loop_over_the_tensors_decodes_the_file_twice(gpu: Option<&GpuLoader>) {
+    let values: Vec<_> = (0..20).map(|seed| (seed.to_string(), NOISE.values(3000, seed))).collect();
+    let tensors: Vec<_> = values.iter().map(|(name, data)| (&**name, "U8", &[3000][..], &data[..])).collect();
+    for file in compressed(&safetensors(&tensors)) {
+        let source = Watched::new(file, 0);
+        let checkpoint = Checkpoint::from_source("m.zst", source.clone()).unwrap();
+        source.take_reads();
+        for (name, data) in values.iter().rev() {
+            let tensor = [checkpoint.tensor(name).unwrap().clone()];
+            assert!(load_bytes(gpu, &tensor).unwrap()[0] == *data);
+            weightpack::check_stored(&tensor, &Options::new()).unwrap();
+        }
+        assert_eq!(source.take_reads().iter().sum::<usize>(), 2 * source.bytes.len());
+    }
+}
+
 fn damaged_checkpoints_are_refused(gpu: Option<&GpuLoader>) {
     let source =
         safetensors(&[("a", "U8", &[3], b"abc"), ("b", "U8", &[300_000], &NOISE.values(300_000, 1))]);
@@ -107,7 +123,11 @@ fn damaged_checkpoints_are_refused(gpu: Option<&GpuLoader>) {
     for mut file in compressed(&source) {
         assert_says(load_first(file[..file.len() - 1].to_vec()), &["m.zst", "cut short"]);
         file[250_000] ^= 1;
-        assert_says(load_first(file), &["m.zst", "checksum"]);
+        let damaged = Checkpoint::from_source("m.zst", file).unwrap();
+        // The second load would leave a decoded copy, and the third would use it.
+        for _ in 0..3 {
+            assert_says(load_bytes(gpu, &damaged.tensors()[..1]), &["m.zst", "checksum"]);
+        }
     }
     let huge = safetensors_header(&[("w", "U8", &[1 << 40], 1 << 40)]);
     for (content, cause) in [
@@ -147,6 +167,7 @@ fn blobs_become_one_tensor(gpu: Option<&GpuLoader>) {
 #[test]
 fn frames_load_on_the_cpu() {
     compressed_checkpoints_load(None);
+    a_loop_over_the_tensors_decodes_the_file_twice(None);
     damaged_checkpoints_are_refused(None);
     blobs_become_one_tensor(None);
 }
@@ -156,6 +177,7 @@ fn frames_load_on_the_gpu() {
     on_gpu(|| {
         let loader = GpuLoader::new(0).unwrap();
         compressed_checkpoints_load(Some(&loader));
+        a_loop_over_the_tensors_decodes_the_file_twice(Some(&loader));
         damaged_checkpoints_are_refused(Some(&loader));
         blobs_become_one_tensor(Some(&loader));
     });

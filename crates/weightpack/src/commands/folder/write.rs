@@ -139,7 +139,7 @@ impl Job {
         total: &mut Report,
     ) -> Result<Made> {
         let source = self.open()?;
-        let kept = self.recipe(converter.options).and_then(|recipe| work.finished(&recipe));
+        let kept = self.recipe(converter).and_then(|recipe| work.finished(&recipe));
         if let Some(kept) = &kept
             && let Some(report) = self.resumed(&source, kept)
         {
@@ -166,18 +166,15 @@ impl Job {
     }
 
     /// All that decides the output's content, if that is known and the output is worth keeping.
-    fn recipe(&self, options: &Options) -> Option<String> {
+    fn recipe(&self, converter: &Converter<'_>) -> Option<String> {
         if self.len < MIN_KEPT_LEN {
             return None;
         }
         let how = match self.conversion {
             Conversion::Copy | Conversion::Unpack => String::new(),
             Conversion::Pack => {
-                let mut how = format!("{:?} {} {:?}", options.codec, options.best, options.bits);
-                for file in options.base.iter().flat_map(|base| base.stores()) {
-                    how += &format!(" {:?} {}", resolve(&file.name), file.fingerprint.stamp()?);
-                }
-                how
+                let Options { codec, best, bits, .. } = converter.options;
+                format!("{codec:?} {best} {bits:?} {}", converter.base_stamp()?)
             }
             Conversion::EncodeHct | Conversion::DecodeHct => return None,
         };

@@ -3,11 +3,13 @@
 //! Frames have no index, so their content can only be had in order, from its start.
 
 mod blob;
+mod copy;
 mod cpu;
 mod lz4;
 
 use weightpack_cuda::blob::{self as layer, Header as BlobHeader};
 
+pub(crate) use copy::{CopyWriter, DecodedCopy};
 pub(crate) use cpu::MAX_WINDOW;
 
 use crate::error::{InFile, bytes_are};
