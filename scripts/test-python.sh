@@ -19,6 +19,11 @@ if [ "$(cat "$main/packages" 2>/dev/null)" != "${packages[*]}" ]; then
     "$main/bin/python" -m pip install -q --no-compile "${packages[@]}"
     echo "${packages[*]}" >"$main/packages"
 fi
+# Azure's emulator. The tests that use it are skipped without it, or fail with CI=true.
+if [ ! -x "$cache/node/node_modules/.bin/azurite-blob" ] && need npm nodejs npm; then
+    mkdir -p "$cache/node"
+    (cd "$cache/node" && echo '{}' >package.json && npm install --silent --no-audit --no-fund azurite@3) || true
+fi
 [ "${1:-}" != --set-up-only ] || exit 0
 export PATH=$main/bin:$PATH
 

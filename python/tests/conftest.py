@@ -3,8 +3,11 @@ import sys
 
 import pytest
 
+from stores import azurite, bucket, fence, minio, relay  # noqa: F401
 from support import ROOT, needs_gpu, weights
 from weightpack.torch import save_file
+
+fence()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=needs_gpu)])

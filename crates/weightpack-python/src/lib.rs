@@ -15,6 +15,7 @@ mod gpus;
 mod memory;
 mod memory_file;
 mod options;
+mod prefix;
 mod resident;
 mod sources;
 mod transfer;
@@ -39,6 +40,8 @@ mod _native {
     use crate::memory_file::memory_file;
     #[pymodule_export]
     use crate::options::Options;
+    #[pymodule_export]
+    use crate::prefix::Prefix;
     #[pymodule_export]
     use crate::resident::{GpuPacker, Packed, Placer, Prefetcher, ResidentGroup, ResidentTensor};
     #[pymodule_export]

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 /// These are recognised with one slash too, which is what Python's `pathlib` leaves of a URL.
-const READABLE_SCHEMES: [&str; 4] = ["hf", "http", "https", "s3"];
+const READABLE_SCHEMES: [&str; 6] = ["az", "gs", "hf", "http", "https", "s3"];
 
 /// What a user gave as a source or an output: a path on this machine, or a URL.
 ///
@@ -61,6 +61,11 @@ impl Address {
     /// Whether it is a URL, even of a scheme that cannot be read.
     pub fn is_remote(&self) -> bool {
         self.url().is_some()
+    }
+
+    /// Whether it is in an object store, the only kind of URL that can be written to.
+    pub fn is_in_store(&self) -> bool {
+        self.url().is_some_and(Url::is_store)
     }
 
     /// A URL's scheme, in lower case.
@@ -129,10 +134,14 @@ impl Url {
         is_url.then(|| Self { scheme, rest: rest.trim_start_matches(['/', '\\']).to_owned() })
     }
 
+    pub(crate) fn is_store(&self) -> bool {
+        matches!(&*self.scheme, "az" | "gs" | "s3")
+    }
+
     fn without_secrets(&self) -> String {
         let rest = without_user(&self.rest);
         // A key in a bucket and a file on the Hub may have these marks in their names.
-        let rest = if matches!(&*self.scheme, "hf" | "s3") { &rest } else { before_query(&rest) };
+        let rest = if self.is_store() || self.scheme == "hf" { &rest } else { before_query(&rest) };
         format!("{}://{}", self.scheme, before_parameters(rest))
     }
 }

@@ -45,7 +45,10 @@ pub use dtype::Dtype;
 #[doc(hidden)]
 pub use error::printable;
 pub use error::{Error, ErrorKind, Hint};
-pub use io::{HostBuffer, Output, Source};
+#[cfg(feature = "remote")]
+#[doc(hidden)]
+pub use io::remote::{Listed, Prefix};
+pub use io::{HostBuffer, Output, Sink, Source};
 pub use load::{GpuLoader, Stats, apply, check_stored, load, load_into};
 pub use options::{Codec, Device, Options};
 pub use pack::{Contents, TensorData, pack};

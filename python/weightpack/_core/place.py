@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .._native import Prefix
 from .sources import Data, Path, is_url, name_of
 
 # The library's own listings pass over files with such names.
@@ -30,6 +31,11 @@ class Place:
         self._path = os.fsdecode(path)
         self.name = name_of(self._path)
         self.is_local = not is_url(self._path)
+        # A connection serves only the process that made it.
+        self._connections: dict[int, Prefix] = {}
+
+    def __reduce__(self) -> tuple[type["Place"], tuple[str]]:
+        return Place, (self._path,)
 
     def __repr__(self) -> str:
         return f"Place({self.name!r})"
@@ -40,7 +46,8 @@ class Place:
 
     def make(self, folder: str = "") -> None:
         """Makes the folder, and those above it. A store needs none."""
-        self._files().make(folder)
+        if self.is_local:
+            _LocalFiles(self._path).make(folder)
 
     def write(self, name: str, data: Data) -> None:
         """The file appears whole or not at all, in place of any earlier one."""
@@ -68,10 +75,12 @@ class Place:
         """The finished files directly in a folder, by name. One that does not exist has none."""
         return sorted(Entry(*entry) for entry in self._files().list(folder))
 
-    def _files(self) -> "_LocalFiles":
-        if not self.is_local:
-            raise OSError(errno.EROFS, "only a local folder can be written", self.name)
-        return _LocalFiles(self._path)
+    def _files(self) -> "_LocalFiles | Prefix":
+        if self.is_local:
+            return _LocalFiles(self._path)
+        if (process := os.getpid()) not in self._connections:
+            self._connections[process] = Prefix(self._path)
+        return self._connections[process]
 
 
 _Entries = list[Entry]

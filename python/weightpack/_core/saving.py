@@ -10,7 +10,7 @@ from .._frameworks.base import Memory, Region, Unsuitable
 from .errors import bad_argument
 from .files import CodecName
 from .reports import Report, report_from
-from .sources import Path, Source, is_url, name_of, open_base
+from .sources import Path, Source, name_of, open_base
 
 Metadata: TypeAlias = Mapping[str, str] | None
 
@@ -59,17 +59,17 @@ def save_file(
     threads: int,
 ) -> Report:
     name = os.fsdecode(path)
-    if is_url(name):
-        raise bad_argument(name_of(name), None, "only a local file can be written")
-    memories = _memories(name, arrays)
+    memories = _memories(name_of(name), arrays)
     is_plain = name.endswith(".safetensors")
     if is_plain and (codec != "auto" or best or base is not None or bits is not None):
         raise bad_argument(
-            name, None, "codec, best, base and bits need a packed file, and this name is a plain one's"
+            name_of(name),
+            None,
+            "codec, best, base and bits need a packed file, and this name is a plain one's",
         )
     options = _native.Options(
         codec=codec, best=best, base=open_base(base), bits=bits, force=True, threads=threads
     )
     return report_from(
-        _native.save_file(name, _entries(memories), _checked(name, metadata), is_plain, options)
+        _native.save_file(name, _entries(memories), _checked(name_of(name), metadata), is_plain, options)
     )

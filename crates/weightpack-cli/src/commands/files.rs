@@ -90,6 +90,8 @@ fn summarise(
     outcome: &str,
 ) -> Result<()> {
     report.warnings.iter().for_each(warn);
+    let output = output.map(weightpack::Address::new);
+    let output = output.as_ref().map(weightpack::Address::name);
     console.summary(|| report_json(report, time, output), || report_text(report, time, output, outcome))
 }
 

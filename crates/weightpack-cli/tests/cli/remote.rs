@@ -155,7 +155,8 @@ fn a_bucket_is_read_from_a_real_server() {
             .env_remove("AWS_SESSION_TOKEN");
         command
             .env("AWS_ENDPOINT_URL", format!("http://{host}"))
-            .env("AWS_ALLOW_HTTP", "true")
+            .env("AWS_EC2_METADATA_DISABLED", "true")
+            .env_remove("AWS_PROFILE")
             .env("AWS_REGION", "us-east-1");
         command
     };

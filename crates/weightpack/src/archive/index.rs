@@ -46,6 +46,15 @@ impl Index {
         within(len, MAX_INDEX_LEN, "its index", "1 GiB")
     }
 
+    /// The source's length and hash, from the header of an archive that has just been written.
+    #[cfg(feature = "remote")]
+    pub(crate) fn source_in_header(header: &[u8]) -> Result<(u64, u128)> {
+        let mut fields = Fields(header);
+        // The magic number, the version, the archive's length and the index's offset come first.
+        fields.array::<24>()?;
+        Ok((fields.u64()?, u128::from_le_bytes(fields.array()?)))
+    }
+
     /// `header` is as much of the header as the file has, and `read` fetches other bytes of the file.
     pub(crate) fn from_file(
         header: &[u8],

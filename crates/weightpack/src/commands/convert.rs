@@ -1,7 +1,6 @@
 //! Turning one file into another.
 
 use std::cell::OnceCell;
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -15,11 +14,11 @@ use crate::formats::safetensors::Header;
 use crate::formats::store::Store;
 use crate::io::access::Access;
 use crate::io::location::Location;
+use crate::io::packed_name;
 use crate::io::tree::resolve;
-use crate::io::{packed_name, write_at};
 use crate::load::unpack::Unpacker;
 use crate::pack::{copy_store, pack_store};
-use crate::{Options, Output, Report, Result};
+use crate::{Address, Options, Output, Report, Result, Sink};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Conversion {
@@ -128,7 +127,7 @@ impl<'a> Converter<'a> {
         &self,
         conversion: Conversion,
         source: Store<'static>,
-        output: &File,
+        output: Sink<'_>,
         name: &Path,
     ) -> Result<Report> {
         let report = match conversion {
@@ -140,7 +139,7 @@ impl<'a> Converter<'a> {
             }
             Conversion::Unpack => self
                 .unpacker()?
-                .unpack(&source, |offset, bytes| write_at(output, offset, bytes).in_file(name))?,
+                .unpack(&source, |offset, bytes| output.write_at(offset, bytes).in_file(name))?,
             Conversion::EncodeHct => return self.hct_encoder()?.encode(source, output, name),
             Conversion::DecodeHct => return self.hct_decoder()?.decode(source, output, name),
         };
@@ -168,7 +167,9 @@ pub(super) fn convert_file(
 ) -> Result<Report> {
     let converter = Converter::new(options);
     options.progress.expect(converter.measure(conversion, &file)?);
-    if output.is_file() && same_file::is_same_file(&source.name, output).unwrap_or(false) {
+    let is_same_object = !source.is_local() && source.name == Address::new(output).name();
+    if is_same_object || (output.is_file() && same_file::is_same_file(&source.name, output).unwrap_or(false))
+    {
         return Err(would_touch_source(output, "is the source"));
     }
     Output::write_with(output, Access::of(&source.name), options, |written| {

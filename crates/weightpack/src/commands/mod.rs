@@ -28,7 +28,7 @@ use crate::{Address, Error, ErrorKind, Options, Report, Result};
 pub fn compress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
     let output = output.as_ref();
     options.progress.scope(|| {
-        Address::new(output).local()?;
+        Address::new(output).check_output()?;
         let conversion = Conversion::for_compressing(options);
         match options.hct_retention {
             Some(retention) => hct::check_for_encoding(retention, options)?,
@@ -74,7 +74,7 @@ fn compress_file(
 pub fn decompress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
     let output = output.as_ref();
     options.progress.scope(|| {
-        Address::new(output).local()?;
+        Address::new(output).check_output()?;
         let source = Location::new(source.as_ref())?;
         if source.is_folder()? {
             return Plan::for_restoring(source, options)?.write(output, options);
@@ -89,7 +89,7 @@ pub fn decompress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &
 pub fn copy(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Options) -> Result<Report> {
     let output = output.as_ref();
     options.progress.scope(|| {
-        Address::new(output).local()?;
+        Address::new(output).check_output()?;
         options.refuse_packing("a copy")?;
         options.refuse_gpu("a copy")?;
         let source = Location::new(source.as_ref())?;

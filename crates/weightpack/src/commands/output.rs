@@ -1,13 +1,14 @@
 //! What an output may replace.
 
-use std::fs::File;
 use std::path::Path;
 
 use crate::checkpoint::base::refuse_to_overwrite_base;
 use crate::formats::store::Store;
 use crate::io::access::Access;
 use crate::io::location::Location;
-use crate::{Checkpoint, Error, ErrorKind, Hint, Options, Output, Result};
+#[cfg(feature = "remote")]
+use crate::io::remote::ObjectOutput;
+use crate::{Checkpoint, Error, ErrorKind, Hint, Options, Output, Result, Sink};
 
 impl Output {
     /// Starts a file. Without the options' `force`, an existing one is an error, now and at the end. Their base is
@@ -16,11 +17,11 @@ impl Output {
         Self::create_with(path.as_ref(), None, options)
     }
 
-    /// Creates a file, has `write` fill it, and commits it.
+    /// Creates a file, has `write` fill it, and commits it. An object in a store is uploaded as it is written.
     pub fn write<T>(
         path: impl AsRef<Path>,
         options: &Options,
-        write: impl FnOnce(&File) -> Result<T>,
+        write: impl FnOnce(Sink<'_>) -> Result<T>,
     ) -> Result<T> {
         Self::write_with(path.as_ref(), None, options, write)
     }
@@ -34,10 +35,19 @@ impl Output {
         path: &Path,
         access: Option<Access>,
         options: &Options,
-        write: impl FnOnce(&File) -> Result<T>,
+        write: impl FnOnce(Sink<'_>) -> Result<T>,
     ) -> Result<T> {
+        #[cfg(feature = "remote")]
+        if let Some(object) = options.progress.scope(|| ObjectOutput::begin(path, options.force))? {
+            refuse_to_overwrite_base(path, options.base.as_deref())?;
+            refuse_to_lose_exact_object(path, options)?;
+            return options.progress.scope(|| {
+                let written = write(object.sink())?;
+                object.commit(&options.progress).map(|()| written)
+            });
+        }
         let output = Self::create_with(path, access, options)?;
-        let written = write(output.file())?;
+        let written = write(output.file().into())?;
         refuse_to_lose_exact(output.temporary_path(), path, options)?;
         output.commit()?;
         Ok(written)
@@ -51,10 +61,26 @@ pub(super) fn would_touch_source(output: &Path, how: &str) -> Error {
 /// Fails if the options keep exact files, and `old` is one that the lossy file `new` is about to replace.
 pub(super) fn refuse_to_lose_exact(new: &Path, old: &Path, options: &Options) -> Result<()> {
     if options.keep_exact && old.is_file() && is_lossy(new) && !is_lossy(old) {
-        let error = Error::new(ErrorKind::BadArgument, "it is exact, and lossy weights would replace it");
-        return Err(error.with_hint(Hint::NameOutput).in_file(old));
+        return Err(would_lose_exact(old));
     }
     Ok(())
+}
+
+/// The same for an object in a store. What replaces it cannot be read first, so the options say whether it is lossy.
+#[cfg(feature = "remote")]
+pub(super) fn refuse_to_lose_exact_object(old: &Path, options: &Options) -> Result<()> {
+    if !options.keep_exact || (options.bits.is_none() && options.hct_retention.is_none()) {
+        return Ok(());
+    }
+    match Checkpoint::open(old) {
+        Ok(checkpoint) if checkpoint.lossy().is_none() => Err(would_lose_exact(old)),
+        _ => Ok(()),
+    }
+}
+
+fn would_lose_exact(old: &Path) -> Error {
+    let error = Error::new(ErrorKind::BadArgument, "it is exact, and lossy weights would replace it");
+    error.with_hint(Hint::NameOutput).in_file(old)
 }
 
 pub(super) fn is_lossy(file: &Path) -> bool {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 #[cfg(feature = "remote")]
 use crate::error::InFile;
 #[cfg(feature = "remote")]
-use crate::io::remote::RemotePath;
+use crate::io::remote::{Object, RemotePath};
 use crate::io::source::Opened;
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -28,9 +28,22 @@ macro_rules! if_remote {
 }
 
 impl Address {
-    /// The path on this machine, for an output. A URL is refused.
+    /// The path on this machine, for a file that may be yet to be made. A URL is refused.
     pub fn local(&self) -> Result<&Path> {
         self.new_path().ok_or_else(|| not_local(self))
+    }
+
+    /// Fails unless it is a path or, with the `remote` feature, in an object store.
+    pub fn check_output(&self) -> Result<()> {
+        if !self.is_remote() {
+            return self.local().map(drop);
+        }
+        let cause = match self.is_in_store() {
+            true if cfg!(feature = "remote") => return Ok(()),
+            true => "URLs need weightpack's `remote` feature",
+            false => "an output must be a local path, or an s3://, gs:// or az:// address",
+        };
+        Err(Error::new(ErrorKind::BadArgument, cause).in_file(self.name()))
     }
 }
 
@@ -116,6 +129,20 @@ impl Location {
     pub(crate) fn remote_files(&self) -> Result<Vec<PathBuf>> {
         if_remote!(self, remote => remote.files().in_file(&self.name));
         Ok(Vec::new())
+    }
+
+    /// Whether it is a whole bucket or repository.
+    #[cfg(feature = "remote")]
+    pub(crate) fn is_root(&self) -> bool {
+        self.remote.as_ref().is_some_and(RemotePath::is_root)
+    }
+
+    /// The object of this name, which need not exist. It fails unless the location is in a store.
+    #[cfg(feature = "remote")]
+    pub(crate) fn object(&self) -> Result<Object> {
+        let object = self.remote.as_ref().and_then(RemotePath::object);
+        let not_in_store = || Err(Error::new(ErrorKind::BadArgument, "it is not in an object store"));
+        object.unwrap_or_else(not_in_store).in_file(&self.name)
     }
 
     pub(crate) fn open(&self) -> Result<Opened> {

@@ -9,6 +9,7 @@ mod names;
 pub(crate) mod output;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
+mod sink;
 mod source;
 mod spool;
 pub(crate) mod tree;
@@ -18,6 +19,7 @@ pub use host_buffer::HostBuffer;
 pub(crate) use host_buffer::grow_to;
 pub(crate) use names::{is_contained, packed_name};
 pub use output::Output;
+pub use sink::Sink;
 pub use source::Source;
 pub(crate) use source::{Opened, last_write, write_at};
 pub(crate) use spool::Spool;

@@ -7,17 +7,24 @@ use std::path::{Path, PathBuf};
 use tempfile::{Builder, NamedTempFile};
 
 use super::access::Access;
+#[cfg(feature = "remote")]
+use super::remote::{ObjectOutput, send_file};
 use super::tree::{WORK_FILE_PREFIX, WORK_FILE_SUFFIX};
 use crate::error::InFile;
 use crate::{Address, Error, ErrorKind, Hint, Progress, Result};
 
 /// A file that gets its name only when it is complete. Dropped before that, it leaves nothing.
+///
+/// For an address in an object store, the file is made in the temporary folder and uploaded when it is committed.
+/// [`Output::write`] needs no such room.
 #[derive(Debug)]
 pub struct Output {
     file: NamedTempFile,
     path: PathBuf,
     overwrite: bool,
     progress: Progress,
+    #[cfg(feature = "remote")]
+    object: Option<ObjectOutput>,
 }
 
 impl Output {
@@ -28,7 +35,13 @@ impl Output {
         access: Option<Access>,
         progress: &Progress,
     ) -> Result<Self> {
-        Address::new(path).local()?;
+        Address::new(path).check_output()?;
+        #[cfg(feature = "remote")]
+        if let Some(object) = progress.scope(|| ObjectOutput::begin(path, overwrite))? {
+            let file = temporary(0o600).tempfile().in_file(std::env::temp_dir())?;
+            let progress = progress.clone();
+            return Ok(Self { file, path: path.to_owned(), overwrite, progress, object: Some(object) });
+        }
         check_vacant(path, overwrite)?;
         let access = access.or_else(|| Access::of(path));
         let file = temporary(if access.is_some() { 0o600 } else { 0o666 })
@@ -37,7 +50,14 @@ impl Output {
         if let Some(access) = access {
             access.apply(file.as_file());
         }
-        Ok(Self { file, path: path.to_owned(), overwrite, progress: progress.clone() })
+        Ok(Self {
+            file,
+            path: path.to_owned(),
+            overwrite,
+            progress: progress.clone(),
+            #[cfg(feature = "remote")]
+            object: None,
+        })
     }
 
     /// The file to write to.
@@ -53,6 +73,11 @@ impl Output {
     /// Waits for the bytes to reach the disk, and gives the file its name, unless the options' progress has been
     /// cancelled by then.
     pub fn commit(self) -> Result<()> {
+        #[cfg(feature = "remote")]
+        if let Some(object) = self.object {
+            self.progress.scope(|| send_file(self.file.as_file(), object.sink())).in_file(&self.path)?;
+            return object.commit(&self.progress);
+        }
         self.file().sync_all().in_file(&self.path)?;
         self.progress.advance(0)?;
         let named = if self.overwrite {
@@ -62,7 +87,7 @@ impl Output {
         };
         if let Err(failure) = named {
             return Err(match failure.error.kind() {
-                io::ErrorKind::AlreadyExists => exists_already(&self.path),
+                io::ErrorKind::AlreadyExists => exists_already().in_file(&self.path),
                 _ => Error::from(failure.error).in_file(&self.path),
             });
         }
@@ -90,10 +115,8 @@ pub(super) fn cannot_write(error: io::Error, path: &Path) -> Error {
     Error::new(ErrorKind::Io(error.kind()), cause).in_file(path)
 }
 
-pub(super) fn exists_already(path: &Path) -> Error {
-    Error::new(ErrorKind::Io(io::ErrorKind::AlreadyExists), "it exists already")
-        .with_hint(Hint::Overwrite)
-        .in_file(path)
+pub(crate) fn exists_already() -> Error {
+    Error::new(ErrorKind::Io(io::ErrorKind::AlreadyExists), "it exists already").with_hint(Hint::Overwrite)
 }
 
 /// Fails if something is in the way of a new file.
@@ -102,7 +125,7 @@ pub(crate) fn check_vacant(path: &Path, overwrite: bool) -> Result<()> {
         return Err(Error::new(ErrorKind::BadArgument, "it exists and is not a regular file").in_file(path));
     }
     if !overwrite && path.symlink_metadata().is_ok() {
-        return Err(exists_already(path));
+        return Err(exists_already().in_file(path));
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use super::location::Location;
 use crate::error::InFile;
-use crate::{Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Result};
 
 /// A work folder has this added to its output's name or, inside an output that exists, starts with it.
 pub(crate) const WORK_FOLDER: &str = ".weightpack-partial";
@@ -86,18 +86,34 @@ impl Tree {
     /// What is directly in a folder, unless that cannot be listed. It fails for a folder that is half replaced.
     pub(crate) fn list(&self, relative: &Path) -> Result<Option<Children>> {
         let path = self.location(relative).name;
-        let children = match &self.listing {
-            Listing::Local => list_local(&path).in_file(&path)?,
-            Listing::Remote(folders) => folders.get(relative).cloned().unwrap_or_default(),
-            Listing::Unavailable => return Ok(None),
-        };
+        if matches!(self.listing, Listing::Unavailable) {
+            return Ok(None);
+        }
+        let children = self.children(relative)?;
         // A listing is not atomic, and can miss a name that appears while it is made.
         let is_marked_now = self.root.is_local() && path.join(REPLACING).exists();
         if is_marked_now || children.contains_key(OsStr::new(REPLACING)) {
-            let cause = "its files are being replaced; if that write was stopped, run it again";
-            return Err(Error::new(ErrorKind::Io(io::ErrorKind::ResourceBusy), cause).in_file(path));
+            return Err(being_replaced(&path));
         }
         Ok(Some(children))
+    }
+
+    /// What is known to be directly in a folder, even one that is half replaced.
+    pub(crate) fn children(&self, relative: &Path) -> Result<Children> {
+        let path = self.location(relative).name;
+        match &self.listing {
+            Listing::Local => list_local(&path).in_file(&path),
+            Listing::Remote(folders) => Ok(folders.get(relative).cloned().unwrap_or_default()),
+            Listing::Unavailable => Ok(Children::new()),
+        }
+    }
+
+    /// Fails if a store's folder has been marked as half replaced since it was listed.
+    pub(crate) fn check_not_being_replaced(&self) -> Result<()> {
+        if Address::new(&self.root.name).is_in_store() && self.root.join(REPLACING).exists()? {
+            return Err(being_replaced(&self.root.name));
+        }
+        Ok(())
     }
 
     /// Shows `visit` each folder's relative path and contents, in order, and a folder before those in it. The walk
@@ -144,6 +160,11 @@ impl Tree {
         })?;
         Ok(nodes)
     }
+}
+
+fn being_replaced(folder: &Path) -> Error {
+    let cause = "its files are being replaced; if that write was stopped, run it again";
+    Error::new(ErrorKind::Io(io::ErrorKind::ResourceBusy), cause).in_file(folder)
 }
 
 /// What is directly in a local folder, even one that is half replaced. An empty path is the current folder.

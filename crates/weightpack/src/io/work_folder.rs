@@ -34,7 +34,7 @@ pub(crate) struct WorkFolder {
 fn check_output(output: &Path, overwrite: bool) -> Result<bool> {
     match list_local(output) {
         Ok(children) if overwrite || children.keys().all(|name| name == REPLACING) => Ok(true),
-        Ok(_) => Err(exists_already(output)),
+        Ok(_) => Err(exists_already().in_file(output)),
         Err(error) if output.symlink_metadata().is_ok() => Err(error).in_file(output),
         Err(_) => Ok(false),
     }

@@ -56,6 +56,15 @@ pub(crate) fn check(store: &Store<'_>, base: Option<&Checkpoint>, isa: Isa) -> R
 
 /// Fails if an output is one of the base's files, or the folder that they are in.
 pub(crate) fn refuse_to_overwrite_base(output: &Path, base: Option<&Checkpoint>) -> Result<()> {
+    let address = crate::Address::new(output);
+    if let Some(base) = base.filter(|_| address.is_in_store()) {
+        let is_output = |file: &Path| file == address.name() || file.parent() == Some(address.name());
+        if base.stores().any(|store| is_output(&store.name)) {
+            return Err(
+                Error::new(ErrorKind::BadArgument, "the output is the base, or part of it").in_file(output)
+            );
+        }
+    }
     let Some(base) = base.filter(|_| output.is_file() || output.is_dir()) else {
         return Ok(());
     };

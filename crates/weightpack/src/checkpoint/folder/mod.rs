@@ -129,6 +129,7 @@ impl Folder {
         } else if self.tree.root.is_pinned() || stamps.len() == 1 {
             return Ok(());
         }
+        self.tree.check_not_being_replaced()?;
         let threads = if self.tree.root.is_local() { 1 } else { stamps.len().min(MAX_REQUESTS) };
         workers::run(threads, stamps.into_iter(), |stamps| {
             for (relative, stamp) in stamps {

@@ -55,8 +55,8 @@ impl Plan {
         Ok(plan)
     }
 
-    /// The text of each folder's manifest, by the folder's relative path. `made` has the output of each job.
-    pub(super) fn manifests(&self, made: &[Made]) -> Result<BTreeMap<&Path, String>> {
+    /// The text of each folder's manifest, by the folder's relative path. `entries` has one for each job.
+    pub(super) fn manifests(&self, entries: Vec<Entry>) -> BTreeMap<&Path, String> {
         let mut manifests = BTreeMap::<&Path, Manifest>::new();
         for (folder, Subfolder { access, .. }) in &self.folders {
             let base = if folder.as_os_str().is_empty() { self.inner_base.clone() } else { Vec::new() };
@@ -65,8 +65,8 @@ impl Plan {
                 Manifest { mode: access.map(|access| access.mode), base, ..Manifest::default() },
             );
         }
-        for (job, made) in self.jobs.iter().zip(made) {
-            add(&mut manifests, &job.target(), file_entry(job, made)?);
+        for (job, entry) in self.jobs.iter().zip(entries) {
+            add(&mut manifests, &job.target(), entry);
         }
         for (relative, target) in &self.links {
             add(&mut manifests, relative, Entry::Link { target: Name::new(target) });
@@ -78,7 +78,7 @@ impl Plan {
             add(&mut manifests, folder, Entry::Folder { hash: text.hash });
             texts.insert(folder, text.content);
         }
-        Ok(texts)
+        texts
     }
 }
 
@@ -101,7 +101,7 @@ fn add(manifests: &mut BTreeMap<&Path, Manifest>, relative: &Path, entry: Entry)
     }
 }
 
-fn file_entry(job: &Job, made: &Made) -> Result<Entry> {
+pub(super) fn file_entry(job: &Job, made: &Made) -> Result<Entry> {
     let entry = |digest| FileEntry { digest, mode: job.access.map(|access| access.mode) };
     Ok(match job.conversion {
         Conversion::Pack => Entry::Archive(entry(archive_digest(&made.path)?)),
@@ -110,7 +110,7 @@ fn file_entry(job: &Job, made: &Made) -> Result<Entry> {
     })
 }
 
-fn archive_digest(path: &Path) -> Result<Digest> {
+pub(super) fn archive_digest(path: &Path) -> Result<Digest> {
     let archive = Store::open(&Location::new(path)?)?;
     Digest::of_archive(&archive)
         .ok_or_else(|| Error::corrupt("it is not the archive that was written").in_file(path))

@@ -50,3 +50,30 @@ pub(super) fn of_source(file: &Store<'_>, options: &Options) -> Result<Digest> {
     copy_store(file, &mut hasher, &file.name, options)?;
     Ok(hasher.finish())
 }
+
+/// Copies a source, and takes its digest on the way. `name` is the copy's.
+#[cfg(feature = "remote")]
+pub(super) fn of_copy(
+    file: &Store<'_>,
+    copy: crate::Sink<'_>,
+    name: &Path,
+    options: &Options,
+) -> Result<(crate::Report, Digest)> {
+    struct Both<'a>(Hasher, crate::Sink<'a>);
+
+    impl Write for Both<'_> {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.1.write_all(bytes)?;
+            self.0.write(bytes)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            self.1.flush()
+        }
+    }
+
+    let mut both = Both(Hasher::default(), copy);
+    let report = copy_store(file, &mut both, name, options)?;
+    file.check_unchanged()?;
+    Ok((report, both.0.finish()))
+}

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Plan;
-use super::write::Made;
 use crate::checkpoint::folder::inner_file;
 use crate::checkpoint::folder::manifest::{Digest, MANIFEST, Manifest};
 use crate::checkpoint::folder::names::is_archive_name;
@@ -58,9 +57,10 @@ impl Plan {
     }
 
     /// Fails if the output has a base inside it that this write changes or ceases to name, and keeps a difference.
+    /// `digest_of_job` gives that of the archive that the job of a number has made, if it is known.
     pub(super) fn check_keeps_earlier_base(
         &self,
-        made: &[Made],
+        digest_of_job: impl Fn(usize) -> Option<Digest>,
         stale: &[PathBuf],
         output: &Path,
     ) -> Result<()> {
@@ -68,11 +68,11 @@ impl Plan {
         let Ok(manifest) = open(&output.join(MANIFEST)).and_then(|file| Manifest::read(&file)) else {
             return Ok(());
         };
-        let written: HashMap<_, _> = self.jobs.iter().map(|job| job.target()).zip(made).collect();
+        let written: HashMap<_, _> = self.jobs.iter().map(|job| job.target()).zip(0..).collect();
         let digest = |path: &Path| Digest::of_archive(&open(path).ok()?);
         let is_rewritten_alike = |archive: &PathBuf| {
             self.inner_base.contains(archive)
-                && digest(&written[archive].path) == digest(&output.join(archive))
+                && digest_of_job(written[archive]) == digest(&output.join(archive))
         };
         if manifest.content.base.iter().all(is_rewritten_alike) {
             return Ok(());

@@ -7,6 +7,8 @@ mod inner_base;
 mod links;
 mod replacing;
 mod restoring;
+#[cfg(feature = "remote")]
+mod upload;
 mod verify;
 mod write;
 

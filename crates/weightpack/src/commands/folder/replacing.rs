@@ -17,7 +17,7 @@ use crate::commands::output::{is_lossy, refuse_to_lose_exact, would_touch_source
 use crate::formats::store::Store;
 use crate::io::location::Location;
 use crate::io::output::check_vacant;
-use crate::io::tree::{Node, list_local, resolve};
+use crate::io::tree::{Children, Node, list_local, resolve};
 use crate::io::work_folder::WorkFolder;
 use crate::{Error, ErrorKind, Options, Result};
 
@@ -102,12 +102,22 @@ impl Plan {
     /// The output's older files that must go with those that are replaced. It fails if any other would stay that could
     /// load in place of the new weights.
     pub(super) fn stale_files(&self, output: &Path, options: &Options) -> Result<Vec<PathBuf>> {
+        self.stale_among(|folder| list_local(&output.join(folder)).ok(), output, options)
+    }
+
+    /// The same, given what each of the output's folders holds.
+    pub(super) fn stale_among(
+        &self,
+        list: impl Fn(&Path) -> Option<Children>,
+        output: &Path,
+        options: &Options,
+    ) -> Result<Vec<PathBuf>> {
         let new_names = self.new_names();
         let has_model = new_names.values().any(|names| !loaded_models(names).is_empty());
         let mut stale = Vec::new();
         for (folder, new) in &new_names {
             let path = output.join(folder);
-            let Ok(mut children) = list_local(&path) else { continue };
+            let Some(mut children) = list(folder) else { continue };
             children.retain(|_, node| *node != Node::Folder);
             let old: Names = children.into_keys().collect();
             let removed = replaced_with_model(&path, &old, new);

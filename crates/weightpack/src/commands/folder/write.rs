@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use super::compressing::{archive_digest, file_entry};
 use super::{Job, Plan, digest};
 use crate::checkpoint::base::{base_refs, refuse_to_overwrite_base};
 use crate::checkpoint::folder::manifest::MANIFEST;
@@ -32,6 +33,10 @@ pub(super) struct Made {
 
 impl Plan {
     pub(in crate::commands) fn write(mut self, output: &Path, options: &Options) -> Result<Report> {
+        #[cfg(feature = "remote")]
+        if crate::Address::new(output).is_in_store() {
+            return self.upload(output, options);
+        }
         if resolve(output).starts_with(resolve(self.root())) {
             return Err(would_touch_source(output, "is the source or lies inside it"));
         }
@@ -49,7 +54,7 @@ impl Plan {
             self.check_source_unchanged()?;
             let stale = self.stale_files(output, options)?;
             self.check_keeps_exact(&made, &stale, output, options)?;
-            self.check_keeps_earlier_base(&made, &stale, output)?;
+            self.check_keeps_earlier_base(|job| archive_digest(&made[job].path).ok(), &stale, output)?;
             self.build_tree(&made, &work.tree(), output)?;
             Ok(stale)
         };
@@ -91,7 +96,9 @@ impl Plan {
 
     /// Puts the finished files in the tree under their names, with the folders, links and manifests.
     fn build_tree(&self, made: &[Made], tree: &Path, output: &Path) -> Result<()> {
-        let manifests = if self.is_packing { self.manifests(made)? } else { Default::default() };
+        let entries =
+            || self.jobs.iter().zip(made).map(|(job, made)| file_entry(job, made)).collect::<Result<_>>();
+        let manifests = if self.is_packing { self.manifests(entries()?) } else { Default::default() };
         for (relative, folder) in &self.folders {
             let path = tree.join(relative);
             if path != tree {
@@ -149,7 +156,7 @@ impl Job {
         }
         self.check_hct_digest(&source, converter.options)?;
         let file = create(&scratch, self.access.or_else(|| Access::of(name))).in_file(name)?;
-        let mut report = converter.convert(self.conversion, source, &file, name)?;
+        let mut report = converter.convert(self.conversion, source, (&file).into(), name)?;
         file.sync_all().in_file(name)?;
         if self.relative.ends_with(MANIFEST) {
             // That it holds no tensors is no news.

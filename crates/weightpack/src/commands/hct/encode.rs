@@ -1,6 +1,5 @@
 //! Encoding safetensors files as HCT model files.
 
-use std::fs::File;
 use std::io::{Seek, SeekFrom, Write};
 use std::path::Path;
 
@@ -69,7 +68,7 @@ impl<'a> Encoder<'a> {
     pub(in crate::commands) fn encode(
         &self,
         source: Store<'static>,
-        mut output: &File,
+        mut output: crate::Sink<'_>,
         name: &Path,
     ) -> Result<Report> {
         let mut report = Report { files: 1, hct_files: 1, bytes: source.len(), ..Report::default() };

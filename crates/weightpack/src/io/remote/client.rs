@@ -11,15 +11,16 @@ use std::time::{Duration, Instant};
 
 use reqwest::redirect;
 use rustls::crypto::CryptoProvider;
-use rustls_platform_verifier::BuilderVerifierExt;
+use rustls::pki_types::CertificateDer;
+use rustls_platform_verifier::Verifier;
 use tokio::runtime::{Builder, Runtime};
 
-use super::retry::{Attempt, Backoff, Failure, Retry, Timeouts};
+use super::retry::{Attempt, Backoff, Failure, MIN_PROGRESS, Retry, Timeouts};
 use crate::workers::lock;
 use crate::{Error, ErrorKind, Progress, Result};
 
 /// How long a cancel may go unnoticed.
-const POLL: Duration = Duration::from_millis(50);
+pub(super) const POLL: Duration = Duration::from_millis(50);
 /// A pause of this length is logged, so that the user knows why nothing moves.
 const LONG_PAUSE: Duration = Duration::from_secs(2);
 
@@ -37,15 +38,19 @@ pub(super) struct Client {
 }
 
 /// Uses the program's cryptography if it has chosen one, and never makes that choice for it.
-fn tls_config() -> std::result::Result<rustls::ClientConfig, rustls::Error> {
+fn tls_config(
+    authorities: Vec<CertificateDer<'static>>,
+) -> std::result::Result<rustls::ClientConfig, rustls::Error> {
     // rustls deprecates ring for its lack of post-quantum key exchange. The alternative takes ten times as long to
     // build.
     #[allow(deprecated)]
     let ring = || Arc::new(rustls::crypto::ring::default_provider());
     let provider = CryptoProvider::get_default().cloned().unwrap_or_else(ring);
+    let verifier = Verifier::new_with_extra_roots(authorities, provider.clone())?;
     let builder =
         rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let mut config = builder.with_platform_verifier()?.with_no_client_auth();
+    let mut config =
+        builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth();
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     Ok(config)
 }
@@ -60,8 +65,16 @@ impl Wake for Unpark {
 
 impl Client {
     pub(super) fn new(timeouts: Timeouts) -> Result<Arc<Self>> {
+        Self::trusting(timeouts, Vec::new())
+    }
+
+    /// A client that trusts these certificate authorities as well as the system's.
+    pub(super) fn trusting(
+        timeouts: Timeouts,
+        authorities: Vec<CertificateDer<'static>>,
+    ) -> Result<Arc<Self>> {
         let http = reqwest::Client::builder()
-            .tls_backend_preconfigured(tls_config().map_err(io::Error::other)?)
+            .tls_backend_preconfigured(tls_config(authorities).map_err(io::Error::other)?)
             .user_agent(concat!("weightpack/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
             // Parallel requests are fast only on separate connections.
@@ -93,8 +106,27 @@ impl Client {
     /// Polls a future on this thread until it is ready, `limit` has passed, or the call is cancelled. The runtime's
     /// own `block_on` would panic on a thread of another runtime.
     pub(super) fn wait<T>(&self, limit: Duration, future: impl Future<Output = T>) -> Attempt<T> {
+        self.poll(limit, || 0, future)
+    }
+
+    /// Waits for a request that may have a long body. It has stalled when the count of bytes sent stands still.
+    pub(super) fn wait_while<T>(
+        &self,
+        sent: impl Fn() -> u64,
+        future: impl Future<Output = T>,
+    ) -> Attempt<T> {
+        self.poll(self.timeouts.stall, sent, future)
+    }
+
+    fn poll<T>(
+        &self,
+        limit: Duration,
+        sent: impl Fn() -> u64,
+        future: impl Future<Output = T>,
+    ) -> Attempt<T> {
         let _entered = self.runtime()?.enter();
-        let deadline = Instant::now() + limit;
+        let mut deadline = Instant::now() + limit;
+        let mut sent_by_then = sent();
         let waker = Waker::from(Arc::new(Unpark(thread::current())));
         // Within another runtime's task, that task's budget would run out and never be refilled.
         let mut future = pin!(tokio::task::coop::unconstrained(future));
@@ -102,6 +134,9 @@ impl Client {
             Progress::check_current()?;
             if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
                 return Ok(value);
+            }
+            if sent() >= sent_by_then + MIN_PROGRESS as u64 {
+                (deadline, sent_by_then) = (Instant::now() + limit, sent());
             }
             if Instant::now() >= deadline {
                 return Err(Failure::transient(io::ErrorKind::TimedOut, "the server has stalled"));
@@ -124,6 +159,12 @@ impl Client {
                 Err(failure) => self.pause(backoff.pause_after(&failure)?, &failure, has_succeeded)?,
             }
         }
+    }
+
+    /// The same for an upload, whose first attempt may take longer than an outage is waited for.
+    pub(super) fn retry_from_first_failure<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
+        let mut first = Some(attempt());
+        self.retry(|| first.take().unwrap_or_else(&mut attempt))
     }
 
     fn pause(&self, pause: Duration, failure: &Failure, has_succeeded: bool) -> Result<()> {

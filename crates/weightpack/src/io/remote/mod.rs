@@ -1,31 +1,41 @@
-//! Files at `https://`, `s3://` and `hf://` addresses.
+//! Files on web servers, on the Hub and in object stores.
 
+mod bucket;
 mod client;
 mod download;
 mod file;
 mod http;
 mod hub;
+mod output;
+mod prefix;
 mod ranges;
 mod reply;
 mod retry;
-mod s3;
 mod web;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use self::bucket::Bucket;
+pub(crate) use self::bucket::{MAX_REQUESTS, Object, Staged, Upload};
 use self::hub::{Hub, Repository};
-use self::s3::Bucket;
+pub(crate) use self::output::{ObjectOutput, send_file};
+pub use self::prefix::{Listed, Prefix};
 use self::web::WebFolder;
 use super::names::is_contained;
 use super::source::Opened;
 use crate::address::Url;
 use crate::{Error, ErrorKind, Result};
 
+/// An empty variable counts as unset.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
 /// What an address is within. All the paths that come from one address share it, and its connections.
 enum Root {
     Hub(Hub),
-    Bucket(Bucket),
+    Bucket(Arc<Bucket>),
     Web(WebFolder),
 }
 
@@ -42,9 +52,9 @@ impl RemotePath {
         let in_hub = |(repository, key)| Ok::<_, Error>((Root::Hub(Hub::open(repository)?), key));
         let (root, key) = match &*url.scheme {
             "hf" => in_hub(Repository::parse(&url.rest)?)?,
-            "s3" => {
+            scheme if url.is_store() => {
                 let (bucket, key) = url.rest.split_once('/').unwrap_or((&url.rest, ""));
-                (Root::Bucket(Bucket::open(bucket)?), key.to_owned())
+                (Root::Bucket(Bucket::open(scheme, bucket)?), key.to_owned())
             }
             "http" | "https" => {
                 let url = format!("{}://{}", url.scheme, url.rest).parse().map_err(Error::bad_address)?;
@@ -57,8 +67,9 @@ impl RemotePath {
                 }
             }
             scheme => {
-                let cause =
-                    format_args!("{scheme}:// cannot be read; hf://, s3://, https:// and http:// can");
+                let cause = format_args!(
+                    "{scheme}:// cannot be read; hf://, s3://, gs://, az://, https:// and http:// can"
+                );
                 return Err(Error::new(ErrorKind::BadArgument, cause));
             }
         };
@@ -71,6 +82,18 @@ impl RemotePath {
 
     pub(crate) fn is_on_web(&self) -> bool {
         matches!(*self.root, Root::Web(_))
+    }
+
+    pub(crate) fn is_root(&self) -> bool {
+        self.key.is_empty()
+    }
+
+    /// `None` unless it is in a store.
+    pub(crate) fn object(&self) -> Option<Result<Object>> {
+        match &*self.root {
+            Root::Bucket(bucket) => Some(bucket.object(&self.key)),
+            Root::Hub(_) | Root::Web(_) => None,
+        }
     }
 
     pub(crate) fn join(&self, relative: &Path) -> Self {
@@ -91,7 +114,7 @@ impl RemotePath {
         }
         match &*self.root {
             Root::Hub(hub) => hub.open_file(&self.key),
-            Root::Bucket(bucket) => bucket.open_file(&self.key),
+            Root::Bucket(bucket) => bucket.object(&self.key)?.open(),
             Root::Web(folder) => folder.open_file(&self.key),
         }
     }
@@ -101,11 +124,14 @@ impl RemotePath {
         if let Root::Hub(hub) = &*self.root {
             return Ok(hub.files().contains_key(&self.key));
         }
-        match self.open() {
-            Ok(_) => Ok(true),
+        let found = match self.object() {
+            Some(object) => object?.size().map(|size| size.is_some()),
+            None => self.open().map(|_| true),
+        };
+        match found {
             // Object stores answer "forbidden" for an absent file, to those who may not list the others.
             Err(error) if matches!(error.kind(), ErrorKind::Io(NotFound | PermissionDenied)) => Ok(false),
-            Err(error) => Err(error),
+            found => found,
         }
     }
 
@@ -114,14 +140,26 @@ impl RemotePath {
         if self.key.is_empty() {
             return Ok(true);
         }
+        if let Some(object) = self.object().transpose()? {
+            // An empty object may be a folder's marker.
+            return match object.size() {
+                Ok(Some(1..)) => Ok(false),
+                Ok(Some(0)) => Ok(object.is_folder().unwrap_or(false)),
+                Err(error) if !matches!(error.http_status(), Some(400 | 401 | 403)) => Err(error),
+                // A refused `HEAD` has no body to say why, and a refused list has.
+                _ => object.is_folder(),
+            };
+        }
         Ok(!self.is_on_web() && !self.exists()? && !self.files()?.is_empty())
     }
 
     /// The files in this folder and below, by relative path.
     pub(crate) fn files(&self) -> Result<Vec<PathBuf>> {
-        let keys = match &*self.root {
+        let keys: Vec<String> = match &*self.root {
             Root::Hub(hub) => hub.files().keys().cloned().collect(),
-            Root::Bucket(bucket) => bucket.list(&self.key)?,
+            Root::Bucket(bucket) => {
+                bucket.list(&self.key, true)?.into_iter().map(|object| object.location.into()).collect()
+            }
             Root::Web(_) => {
                 let cause = "a web folder cannot be listed; name a file in it";
                 return Err(Error::new(ErrorKind::BadArgument, cause));

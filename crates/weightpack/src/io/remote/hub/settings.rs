@@ -6,12 +6,8 @@ use std::{env, fs, io};
 use reqwest::Url;
 
 use crate::error::InFile;
+use crate::io::remote::variable;
 use crate::{Error, Result};
-
-/// An empty variable counts as unset.
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
 
 fn is_true(value: Option<String>) -> bool {
     value.is_some_and(|value| matches!(&*value.to_uppercase(), "1" | "ON" | "YES" | "TRUE"))

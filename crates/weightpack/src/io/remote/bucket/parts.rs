@@ -1,0 +1,196 @@
+//! A multipart upload: its parts are sent on threads of their own, and nothing shows until it is completed.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use bytes::Bytes;
+use object_store::multipart::PartId;
+
+use super::{Connection, Object};
+use crate::io::output::exists_already;
+use crate::io::remote::client::POLL;
+use crate::workers::lock;
+use crate::{Progress, Result};
+
+/// The parts that are being sent to a bucket hold this much, unless they are only two.
+const MAX_BYTES_IN_FLIGHT: usize = 192 << 20;
+const MAX_PARTS_IN_FLIGHT: usize = 24;
+/// How long Ctrl-C waits for the parts to be removed.
+const ABORT_ON_CANCEL: Duration = Duration::from_millis(700);
+
+/// Holds writers back while the link is the slower.
+#[derive(Default)]
+pub(super) struct Window {
+    in_flight: Mutex<InFlight>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct InFlight {
+    parts: usize,
+    bytes: usize,
+}
+
+impl Window {
+    fn enter(&self, len: usize) -> Result<()> {
+        let mut now = lock(&self.in_flight);
+        while now.parts >= MAX_PARTS_IN_FLIGHT || (now.parts >= 2 && now.bytes + len > MAX_BYTES_IN_FLIGHT) {
+            Progress::check_current()?;
+            now = self.changed.wait_timeout(now, POLL).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        now.parts += 1;
+        now.bytes += len;
+        Ok(())
+    }
+
+    fn leave(&self, len: usize) {
+        let mut now = lock(&self.in_flight);
+        now.parts -= 1;
+        now.bytes -= len;
+        self.changed.notify_all();
+    }
+}
+
+/// Dropped before it is completed, it removes its parts from the store.
+pub(super) struct Multipart {
+    object: Object,
+    id: String,
+    /// Cancels the threads.
+    threads: Progress,
+    /// `None` once the last part has been handed over, so that the channel ends with the threads.
+    sender: Option<Sender<(usize, Result<PartId>)>>,
+    results: Receiver<(usize, Result<PartId>)>,
+    handed_over: usize,
+    finished: BTreeMap<usize, PartId>,
+    is_complete: bool,
+}
+
+impl Multipart {
+    pub(super) fn begin(object: &Object) -> Result<Self> {
+        let Object { bucket, key } = object;
+        let id = bucket.client.retry(|| bucket.attempt(async |to| to.service.create_multipart(key).await))?;
+        let (sender, results) = mpsc::channel();
+        Ok(Self {
+            object: object.clone(),
+            id,
+            threads: Progress::default(),
+            sender: Some(sender),
+            results,
+            handed_over: 0,
+            finished: BTreeMap::new(),
+            is_complete: false,
+        })
+    }
+
+    /// Starts to send a part, once there is room. It fails if an earlier part has.
+    pub(super) fn send(&mut self, number: usize, bytes: Bytes) -> Result<()> {
+        let (object, id, progress) = (self.object.clone(), self.id.clone(), self.threads.clone());
+        let sender = self.sender.clone().expect("parts are sent before they are waited for");
+        let len = bytes.len();
+        self.object.bucket.window.enter(len)?;
+        let work = move || {
+            let Object { bucket, key } = &object;
+            let request =
+                async |to: &Connection| to.service.put_part(key, &id, number, bytes.clone().into()).await;
+            let result =
+                progress.scope(|| bucket.client.retry_from_first_failure(|| bucket.attempt(request)));
+            let _ = sender.send((number, result));
+            bucket.window.leave(len);
+        };
+        if let Err(error) = thread::Builder::new().name("weightpack".into()).spawn(work) {
+            self.object.bucket.window.leave(len);
+            return Err(error.into());
+        }
+        self.handed_over += 1;
+        while let Ok((number, result)) = self.results.try_recv() {
+            self.finished.insert(number, result?);
+        }
+        Ok(())
+    }
+
+    /// Waits until the store has all the parts.
+    pub(super) fn wait(&mut self) -> Result<()> {
+        self.sender = None;
+        while self.finished.len() < self.handed_over {
+            Progress::check_current()?;
+            match self.results.recv_timeout(POLL) {
+                Ok((number, result)) => drop(self.finished.insert(number, result?)),
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Err(error) => return Err(std::io::Error::other(error).into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the object appear. Its length and first bytes serve to recognise it, if the store's answer is lost.
+    pub(super) fn complete(&mut self, overwrite: bool, len: u64, start: &[u8]) -> Result<()> {
+        self.wait()?;
+        let Object { bucket, key } = &self.object;
+        // Only some stores can make the completion itself conditional.
+        if !overwrite && matches!(self.object.size(), Ok(Some(_))) {
+            return Err(exists_already());
+        }
+        let request = async |to: &Connection| {
+            let service = to.exclusive.as_ref().filter(|_| !overwrite).unwrap_or(&to.service);
+            service.complete_multipart(key, &self.id, self.finished.values().cloned().collect()).await
+        };
+        let mut attempts = 0;
+        let result = bucket.client.retry_from_first_failure(|| {
+            attempts += 1;
+            bucket.attempt(request)
+        });
+        if let Err(error) = result {
+            let status = error.http_status();
+            let is_done = attempts > 1 && matches!(status, Some(404 | 412)) && self.object.has(len, start);
+            if !is_done {
+                return Err(if status == Some(412) { exists_already() } else { error });
+            }
+        }
+        self.is_complete = true;
+        Ok(())
+    }
+
+    fn abort(&self) -> Result<()> {
+        let Object { bucket, key } = &self.object;
+        let limit = match Progress::check_current() {
+            Ok(()) => bucket.client.timeouts.first_contact,
+            Err(_) => ABORT_ON_CANCEL,
+        };
+        let deadline = Progress::default();
+        let (running, finished) = mpsc::channel::<()>();
+        let timer = deadline.clone();
+        thread::Builder::new().spawn(move || {
+            let _ = finished.recv_timeout(limit);
+            timer.cancel();
+        })?;
+        let request = async |to: &Connection| to.service.abort_multipart(key, &self.id).await;
+        let result = deadline.scope(|| bucket.client.retry(|| bucket.attempt(request)));
+        drop(running);
+        match result {
+            Err(error) if error.http_status() != Some(404) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Multipart {
+    fn drop(&mut self) {
+        if self.is_complete {
+            return;
+        }
+        // A part that arrived after the abort might stay.
+        self.threads.cancel();
+        self.sender = None;
+        self.results.iter().for_each(drop);
+        let has_failed = &self.object.bucket.has_failed_to_abort;
+        if has_failed.load(Relaxed) || self.abort().is_err() {
+            has_failed.store(true, Relaxed);
+            let key = crate::printable(crate::Address::new(self.object.key.as_ref()));
+            log::warn!("the parts of the unfinished upload of {key} could not be removed");
+        }
+    }
+}

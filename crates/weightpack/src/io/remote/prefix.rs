@@ -1,0 +1,67 @@
+//! Small objects under a store's prefix, for the Python package's checkpoints and updates.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use crate::error::InFile;
+use crate::io::location::Location;
+use crate::io::tree::is_work_name;
+use crate::{Address, Result};
+
+/// Names are relative to the prefix.
+pub struct Prefix(Location);
+
+/// An object directly in a folder.
+pub struct Listed {
+    /// Its name within the folder.
+    pub name: String,
+    /// Its length in bytes.
+    pub size: u64,
+    /// By the store's clock.
+    pub modified: SystemTime,
+}
+
+impl Prefix {
+    /// Finds the credentials. It fails unless the address is in a store.
+    pub fn open(address: &Path) -> Result<Self> {
+        Address::new(address).check_output()?;
+        Ok(Self(Location::new(address)?))
+    }
+
+    /// The object appears whole or not at all. Without `overwrite`, only one of several writers succeeds.
+    pub fn write(&self, name: &str, bytes: Vec<u8>, overwrite: bool) -> Result<()> {
+        let file = self.0.join(name);
+        file.object()?.put(bytes.into(), overwrite).in_file(&file.name)
+    }
+
+    /// All of one version of the object.
+    pub fn read(&self, name: &str) -> Result<Vec<u8>> {
+        let file = self.0.join(name);
+        file.object()?.read().in_file(&file.name)
+    }
+
+    /// Whether there is such an object.
+    pub fn exists(&self, name: &str) -> Result<bool> {
+        let file = self.0.join(name);
+        Ok(file.object()?.size().in_file(&file.name)?.is_some())
+    }
+
+    /// It is no error if there is no such object.
+    pub fn delete(&self, name: &str) -> Result<()> {
+        let file = self.0.join(name);
+        file.object()?.delete().in_file(&file.name)
+    }
+
+    /// The objects directly in a folder, whose name may be empty.
+    pub fn list(&self, folder: &str) -> Result<Vec<Listed>> {
+        let folder = self.0.join(folder);
+        let mut listed = Vec::new();
+        for object in folder.object()?.children().in_file(&folder.name)? {
+            let name = object.location.filename().unwrap_or_default().to_owned();
+            if !is_work_name(name.as_ref()) {
+                listed.push(Listed { name, size: object.size, modified: object.last_modified.into() });
+            }
+        }
+        Ok(listed)
+    }
+}
