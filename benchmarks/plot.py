@@ -1,4 +1,4 @@
-"""Draw the manual's plots from the rows that `cpu.py` and `quality.py` write with `--json`."""
+"""Draw the manual's plots from the rows that `cpu.py`, `quality.py` and `serving.py` write with `--json`."""
 
 import argparse
 import json
@@ -46,8 +46,32 @@ def quality_against_bits(rows: Rows) -> Any:
     return figure
 
 
+def throughput_against_latency(rows: Rows) -> Any:
+    figure, panel = plt.subplots(figsize=(6, 3.8), layout="constrained")
+    for name, label, color, rise in (
+        ("tiles", "--quantization weightpack", OURS, 6),
+        ("raw", "raw bf16", THEIRS, -13),
+    ):
+        points = {row["requests"]: (row["seconds"], row["tokens"]) for row in rows if row["name"] == name}
+        panel.plot(*zip(*points.values(), strict=True), "o-", color=color, label=label)
+        for requests, place in points.items():
+            panel.annotate(
+                requests, place, xytext=(-rise, rise), textcoords="offset points", ha="center", color=color
+            )
+    panel.set(xlabel="seconds until all of so many requests end", ylabel="tokens out a second", xscale="log")
+    panel.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
+    panel.minorticks_off()
+    panel.margins(y=0.1)
+    panel.legend(frameon=False, loc="lower right")
+    return figure
+
+
 def main() -> None:
-    plots = {"cpu": size_against_speed, "quality": quality_against_bits}
+    plots = {
+        "cpu": size_against_speed,
+        "quality": quality_against_bits,
+        "serving": throughput_against_latency,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plot", choices=plots)
     parser.add_argument("rows", type=Path)

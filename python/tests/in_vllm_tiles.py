@@ -3,54 +3,37 @@
 vLLM's CPU platform builds and loads the models, and their layers then run the real tile kernels.
 """
 
+import itertools
 import json
-import os
 import sys
 import traceback
-from contextlib import contextmanager
 from pathlib import Path
 from unittest import TestCase
 from unittest.mock import patch
 
-os.environ["TRITON_INTERPRET"] = "1"
+# It chooses Triton's interpreter, and so comes before vLLM.
+from vllm_support import (  # isort: skip
+    assert_close,
+    assert_same_weights,
+    counting_reads,
+    pretend_to_have_a_gpu,
+    reload,
+    run_experts,
+    served,
+    weights_as_loaded,
+)
 
 import torch
-import triton
-import vllm.triton_utils
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
-from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
-from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.plugins import load_general_plugins
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-import mock_torch
 from vllm_models import OTHER_FAMILIES, make
 from weightpack import compress
-from weightpack._native import Placer
 from weightpack._resident.rewritable import tiles_in
 
 FOLDER = Path(sys.argv[1])
-
-
-def pretend_to_have_a_gpu():
-    mock_torch.install()
-    patch("weightpack._resident.rewritable.Placer", wraps=Placer, side_effect=lambda _: Placer(0)).start()
-    with patch.multiple(vllm.triton_utils, triton=triton, tl=triton.language):
-        from weightpack._integrations.vllm import experts  # noqa: F401
-
-    def activation(self, kind, out, values):
-        gate, up = values.chunk(2, dim=-1)
-        out.copy_(functional.silu(gate) * up)
-
-    patch.multiple(TritonExperts, _supports_current_device=lambda: True, activation=activation).start()
-    patch("weightpack._integrations.vllm.quantization.check_installation").start()
-    # It would rearrange the small layers for kernels that PyPI's vLLM lacks.
-    patch("vllm.model_executor.layers.linear.UnquantizedLinearMethod.process_weights_after_loading").start()
 
 
 def saved(name, model, edit=None):
@@ -62,31 +45,6 @@ def saved(name, model, edit=None):
         edit(tensors)
         save_file(tensors, FOLDER / name / "model.safetensors")
     return FOLDER / name
-
-
-@contextmanager
-def served(folder, *words, quantization="weightpack"):
-    words = ["--model", str(folder), "--skip-tokenizer-init", *words]
-    words += ["--quantization", quantization] if quantization else []
-    words += ["--enforce-eager", "--max-model-len", "64"]
-    arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(words)
-    with patch("vllm.triton_utils.HAS_TRITON", True):
-        config = EngineArgs.from_cli_args(arguments).create_engine_config()
-    with set_current_vllm_config(config), torch.no_grad():
-        init_distributed_environment(1, 0, f"file://{FOLDER}/meeting", 0, "gloo")
-        ensure_model_parallel_initialized(1, 1)
-        yield get_model_loader(config.load_config).load_model(config, config.model_config), config
-
-
-def reload(model, config, folder):
-    config.model_config.model = str(folder)
-    initialize_layerwise_reload(model)
-    model.load_weights(get_model_loader(config.load_config).get_all_weights(config.model_config, model))
-    finalize_layerwise_reload(model, config.model_config)
-
-
-def assert_close(found, expected):
-    torch.testing.assert_close(found.float(), expected, rtol=0, atol=float(expected.abs().max()) / 50)
 
 
 def assert_tiled(weight, expected):
@@ -129,24 +87,23 @@ def experts():
         assert_tiled(layer.w13_weight, theirs.gate_up_proj)
         assert_tiled(layer.w2_weight, theirs.down_proj)
         assert tiles_in(model.model.embed_tokens.weight)
+        kernels = layer.quant_method.moe_kernel.fused_experts
         x, scales = torch.randn(5, 256).bfloat16(), torch.rand(5, 2)
         picks = torch.tensor([[0, 1], [3, 1], [2, -1], [1, 0], [3, 2]], dtype=torch.int32)
-        expected = theirs.float()(x.float(), picks.long().clamp(min=0), scales * (picks >= 0))
-        for most_unsorted in 512, 0:
-            with patch("weightpack._integrations.vllm.experts._MAX_UNSORTED", most_unsorted):
-                out = torch.empty_like(x)
-                layer.quant_method.moe_kernel.fused_experts.apply(
-                    output=out,
-                    hidden_states=x,
-                    w1=layer.w13_weight,
-                    w2=layer.w2_weight,
-                    topk_weights=scales,
-                    topk_ids=picks,
-                    activation=layer.activation,
-                    expert_map=None,
-                    apply_router_weight_on_input=False,
-                )
-            assert_close(out, expected)
+        biases = torch.randn(4, 128).bfloat16(), torch.randn(4, 256).bfloat16()
+        for (up_bias, down_bias), most_unsorted in itertools.product([(None, None), biases], [512, 0]):
+            inner = torch.einsum("tkoi,ti->tko", theirs.gate_up_proj[picks].float(), x.float())
+            gate, up = (inner if up_bias is None else inner + up_bias[picks]).chunk(2, dim=-1)
+            results = torch.einsum(
+                "tkoi,tki->tko", theirs.down_proj[picks].float(), functional.silu(gate) * up
+            )
+            results = results if down_bias is None else results + down_bias[picks]
+            with (
+                patch("weightpack._integrations.vllm.experts._MAX_UNSORTED", most_unsorted),
+                patch.multiple(type(kernels), w1_bias=up_bias, w2_bias=down_bias),
+            ):
+                out = run_experts(layer, x, picks, scales)
+            assert_close(out, (results * (scales * (picks >= 0))[..., None]).sum(1))
 
 
 def architectures():
@@ -155,14 +112,8 @@ def architectures():
     for family in OTHER_FAMILIES:
         try:
             folder = saved(family, make(family, vocab_size=256))
-            # The step after loading would rearrange raw weights for kernels.
-            with patch("vllm.model_executor.model_loader.base_loader.process_weights_after_loading"):
-                with served(folder, quantization=None) as (raw, _):
-                    expected = dict(raw.named_parameters())
-                with served(folder) as (model, _):
-                    found = dict(model.named_parameters())
-            assert found.keys() == expected.keys()
-            assert [name for name in found if not torch.equal(found[name], expected[name])] == []
+            found = weights_as_loaded(folder)
+            assert_same_weights(found, weights_as_loaded(folder, quantization=None))
             tiled_len = sum(weight.nbytes for weight in found.values() if tiles_in(weight))
             assert tiled_len > 0.6 * sum(weight.nbytes for weight in found.values())
         except Exception:
@@ -171,22 +122,19 @@ def architectures():
 
 
 def gathered_weights():
-    """What a model gathers beyond a limit must go to the host. The meta device stands for the GPU."""
-    from weightpack._integrations.vllm import loader
+    """Some models put all their weights in a list first. None is read for that, nor one that they drop."""
+    load_weights = LlamaForCausalLM.load_weights
 
-    def devices(kept):
-        destination, chosen, last = loader._Destination(torch.device("meta")), [], None
-        for _ in range(6):
-            device = destination.choose()
-            chosen.append(device.type)
-            last = torch.empty(200 << 20, dtype=torch.uint8, device=device)
-            destination.watch(last)
-            if kept is not None:
-                kept.append(last)
-        return chosen
+    def gather(model, weights):
+        kept = [(name, weight) for name, weight in list(weights) if name != "unused"]
+        assert reads == []
+        return load_weights(model, kept)
 
-    assert devices(kept=None) == ["meta"] * 6
-    assert devices(kept=[]) == ["meta"] * 3 + ["cpu"] * 3
+    folder = saved("gathered", llama(), lambda tensors: tensors.update(unused=torch.ones(1 << 20)))
+    with counting_reads() as reads, patch.object(LlamaForCausalLM, "load_weights", gather):
+        found = weights_as_loaded(folder)
+    assert_same_weights(found, weights_as_loaded(saved("whole", llama()), quantization=None))
+    assert sum(reads) < (folder / "model.safetensors").stat().st_size - (3 << 20)
 
 
 def refused(cause, folder, *words):

@@ -117,6 +117,7 @@ CASES = {
     "raw_experts": lambda folder: serve_once("Qwen3Moe", folder, quantization=None),
     "dense": lambda folder: serve_sleep_and_reload("Qwen2", folder),
     "experts": lambda folder: serve_sleep_and_reload("Qwen3Moe", folder),
+    "experts_bias": lambda folder: serve_once("GptOss", folder),
     "latent": lambda folder: serve_once("DeepseekV3", folder),
     "dense_lora": lambda folder: serve_with_adapter("Llama", folder, ["q_proj", "v_proj", "down_proj"]),
     "experts_lora": lambda folder: serve_with_adapter("Qwen3Moe", folder, ["q_proj", "o_proj"]),

@@ -14,6 +14,7 @@ CASES = [
     "raw_experts",
     "dense",
     "experts",
+    "experts_bias",
     "latent",
     "dense_lora",
     "experts_lora",

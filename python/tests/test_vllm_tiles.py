@@ -1,4 +1,7 @@
-"""`--quantization weightpack` in the real vLLM, without a GPU. The cases are in `in_vllm_tiles.py`."""
+"""`--quantization weightpack` in the real vLLM, without a GPU.
+
+The cases are in `in_vllm_tiles.py` and, for several workers, `in_vllm_ranks.py`.
+"""
 
 import json
 import os
@@ -16,18 +19,30 @@ pytestmark = [
 ]
 LOADS = ["dense", "experts", "architectures", "gathered_weights"]
 REFUSALS = ["no_gpu", "missing_weights", "other_dtypes", "other_settings"]
+RANKS = ["tensor_parallel", "pipeline_parallel", "expert_parallel", "experts_in_slices"]
+SETTINGS = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+def failures_of(script, folder, environment):
+    subprocess.run([PYTHON, HERE / script, folder], env=os.environ | environment | SETTINGS, check=True)
+    return json.loads((folder / "failures.json").read_text())
 
 
 @pytest.fixture(scope="module")
 def failures(unified, tmp_path_factory):  # noqa: F811
-    folder = tmp_path_factory.mktemp("tiles")
-    settings = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    subprocess.run(
-        [PYTHON, HERE / "in_vllm_tiles.py", folder], env=os.environ | unified | settings, check=True
-    )
-    return json.loads((folder / "failures.json").read_text())
+    return failures_of("in_vllm_tiles.py", tmp_path_factory.mktemp("tiles"), unified)
+
+
+@pytest.fixture(scope="module")
+def failures_of_ranks(unified, tmp_path_factory):  # noqa: F811
+    return failures_of("in_vllm_ranks.py", tmp_path_factory.mktemp("ranks"), unified)
 
 
 @pytest.mark.parametrize("case", LOADS + REFUSALS)
 def test_on_the_cpu_platform(failures, case):
     assert failures[case] is None, failures[case]
+
+
+@pytest.mark.parametrize("case", RANKS)
+def test_on_two_workers(failures_of_ranks, case):
+    assert failures_of_ranks[case] == [None, None], "\n".join(filter(None, failures_of_ranks[case]))

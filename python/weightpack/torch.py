@@ -44,8 +44,17 @@ def load_file(
     base: Source | None = None,
     threads: int = 0,
     backend: str = "pread",
+    group: "torch.distributed.ProcessGroup | None" = None,
 ) -> dict[str, torch.Tensor]:
-    """Loads all tensors of a packed or plain checkpoint. The arguments are those of `safe_open`."""
+    """Loads all tensors of a packed or plain checkpoint. The other arguments are those of `safe_open`.
+
+    With `group`, every rank of it makes this call and gets all the tensors. Each reads an Nth of the stored
+    bytes, and gets the rest from the others.
+    """
+    if group is not None:
+        from ._integrations.group import load_together
+
+        return load_together(filename, device, base, threads, group)
     with safe_open(filename, "pt", device, base=base, threads=threads, backend=backend) as file:
         return file.get_tensors()
 

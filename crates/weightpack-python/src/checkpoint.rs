@@ -118,6 +118,11 @@ pub(crate) fn check(py: Python<'_>, tensors: Vec<Py<Tensor>>) -> PyResult<()> {
 }
 
 impl Tensor {
+    /// Another tensor, which loads as this one does.
+    pub(crate) fn with(&self, inner: weightpack::Tensor) -> Self {
+        Self { inner, options: self.options.clone(), is_local: self.is_local }
+    }
+
     /// The options for loading tensors of one checkpoint.
     pub(crate) fn options(tensors: &[Py<Self>]) -> Options {
         tensors.first().map_or_else(Options::new, |tensor| Options::clone(&tensor.get().options))
@@ -163,11 +168,11 @@ impl Tensor {
         self.inner.file().as_os_str()
     }
 
+    fn flattened(&self) -> Self {
+        self.with(self.inner.flattened())
+    }
+
     fn rows(&self, py: Python<'_>, start: u64, stop: u64) -> PyResult<Self> {
-        Ok(Self {
-            inner: self.inner.rows(start..stop).or_raise(py)?,
-            options: self.options.clone(),
-            is_local: self.is_local,
-        })
+        Ok(self.with(self.inner.rows(start..stop).or_raise(py)?))
     }
 }

@@ -1,28 +1,37 @@
 //! The process's GPUs and their loaders. Each is opened when first used, and kept, since making one is slow.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
+use pyo3::prelude::*;
 use weightpack::cuda::Gpu;
 use weightpack::{GpuLoader, Result};
 
-type PerDevice<T> = Mutex<BTreeMap<usize, &'static T>>;
+type PerDevice<T> = Mutex<BTreeMap<usize, T>>;
 
-fn kept<T>(all: &PerDevice<T>, ordinal: usize, make: impl FnOnce() -> Result<T>) -> Result<&'static T> {
+static LOADERS: PerDevice<Arc<GpuLoader>> = Mutex::new(BTreeMap::new());
+
+fn kept<T: Clone>(all: &PerDevice<T>, ordinal: usize, make: impl FnOnce() -> Result<T>) -> Result<T> {
     let mut all = all.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(found) = all.get(&ordinal) {
-        return Ok(found);
+        return Ok(found.clone());
     }
-    let made = Box::leak(Box::new(make()?));
-    Ok(all.entry(ordinal).or_insert(made))
+    let made = make()?;
+    all.insert(ordinal, made.clone());
+    Ok(made)
 }
 
 pub(crate) fn gpu(ordinal: usize) -> Result<&'static Gpu> {
-    static GPUS: PerDevice<Gpu> = Mutex::new(BTreeMap::new());
-    kept(&GPUS, ordinal, || Ok(Gpu::open(ordinal)?))
+    static GPUS: PerDevice<&'static Gpu> = Mutex::new(BTreeMap::new());
+    kept(&GPUS, ordinal, || Ok(Box::leak(Box::new(Gpu::open(ordinal)?))))
 }
 
-pub(crate) fn loader(ordinal: usize) -> Result<&'static GpuLoader> {
-    static LOADERS: PerDevice<GpuLoader> = Mutex::new(BTreeMap::new());
-    kept(&LOADERS, ordinal, || GpuLoader::new(ordinal))
+pub(crate) fn loader(ordinal: usize) -> Result<Arc<GpuLoader>> {
+    kept(&LOADERS, ordinal, || Ok(Arc::new(GpuLoader::new(ordinal)?)))
+}
+
+/// Frees the buffers that the loaders keep. A load that is under way frees its loader's when it ends.
+#[pyfunction]
+pub(crate) fn release_loaders(py: Python<'_>) {
+    py.detach(|| LOADERS.lock().unwrap_or_else(PoisonError::into_inner).clear());
 }

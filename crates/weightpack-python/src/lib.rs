@@ -9,6 +9,7 @@ mod command;
 mod dct;
 mod dlpack;
 mod errors;
+mod excerpt;
 mod files;
 mod folder;
 mod gpus;
@@ -33,9 +34,13 @@ mod _native {
     #[pymodule_export]
     use crate::dlpack::{Exported, read_dlpack};
     #[pymodule_export]
+    use crate::excerpt::Excerpt;
+    #[pymodule_export]
     use crate::files::{compress, decompress, verify};
     #[pymodule_export]
     use crate::folder::Folder;
+    #[pymodule_export]
+    use crate::gpus::release_loaders;
     #[pymodule_export]
     use crate::memory_file::memory_file;
     #[pymodule_export]

@@ -37,7 +37,7 @@ mod workers;
 
 pub use address::Address;
 pub use archive::Loss;
-pub use checkpoint::{Checkpoint, CodecUse, Folder, Tensor};
+pub use checkpoint::{Checkpoint, CodecUse, Excerpt, Folder, Tensor};
 #[cfg(feature = "async")]
 pub use commands::nonblocking;
 pub use commands::{FileInfo, compress, copy, decompress, hct, inspect, inspect_with, verify};

@@ -3,7 +3,7 @@
 The names below are all that an integration may use of the core.
 """
 
-from .._native import Checkpoint, Folder, Options, Packed, Tensor
+from .._native import Checkpoint, Excerpt, Folder, Options, Packed, Tensor, release_loaders
 from .errors import (
     FormatError,
     GpuError,
@@ -25,6 +25,7 @@ from .sources import Path, Source, is_url, name_of, open_base, open_checkpoint, 
 __all__ = [
     "Checkpoint",
     "Entry",
+    "Excerpt",
     "Folder",
     "FormatError",
     "GpuError",
@@ -49,6 +50,7 @@ __all__ = [
     "open_base",
     "open_checkpoint",
     "refuse_mistyped_url",
+    "release_loaders",
     "signals_deferred",
     "target_memory",
     "warn",

@@ -26,7 +26,7 @@ pub(crate) fn source_hash(chunk_hashes: impl Iterator<Item = u64>) -> u128 {
 }
 
 /// A valid index: the entries tile the source, and their payloads the file.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Index {
     pub(crate) source_len: u64,
     pub(crate) source_hash: u128,

@@ -10,7 +10,7 @@ pub(super) const BASE_TAG: [u8; 4] = *b"BASE";
 pub(super) const LOSS_TAG: [u8; 4] = *b"LOSS";
 
 /// What an archive needs of its base.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Links {
     /// What the base was called. It is only shown.
     pub(crate) name: String,

@@ -2,6 +2,7 @@
 
 pub(crate) mod base;
 mod codec_use;
+mod excerpt;
 mod external;
 pub(crate) mod folder;
 pub(crate) mod lossy;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 pub use codec_use::CodecUse;
 pub(crate) use codec_use::codec_uses;
+pub use excerpt::Excerpt;
 pub use folder::Folder;
 pub use tensor::Tensor;
 

@@ -115,6 +115,13 @@ impl Tensor {
         Ok(Self { entry: Arc::new(entry), ..self.clone() })
     }
 
+    /// The same values as a vector, of which [`Tensor::rows`] then gives any range.
+    pub fn flattened(&self) -> Self {
+        let count = if self.shape().contains(&0) { 0 } else { self.shape().iter().product() };
+        let entry = TensorEntry { shape: vec![count], ..TensorEntry::clone(&self.entry) };
+        Self { entry: Arc::new(entry), ..self.clone() }
+    }
+
     pub(crate) fn bad_argument(&self, cause: impl fmt::Display) -> Error {
         Error::new(ErrorKind::BadArgument, cause).in_tensor(self.name()).in_file(self.file())
     }

@@ -1,6 +1,6 @@
 """How vLLM's fused experts run from tiles. Routing, shared experts and activations stay vLLM's."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
@@ -13,11 +13,19 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 
 from ..._resident.rewritable import RewritableTiles, tiles_in
 from .layers import hold_back, take_reloaded_weights
-from .picks import sort_picks, sum_picks
+from .picks import sort_picks, spread_picks, sum_picks
 from .refusals import refusal
 
 # Up to this many picks, sorting them by expert costs more than it saves.
 _MAX_UNSORTED = 256
+
+
+class _Results(NamedTuple):
+    """A row for each pick. They are at `places`, or else in the order of the picks."""
+
+    rows: torch.Tensor
+    picks: torch.Tensor
+    places: torch.Tensor | None
 
 
 def _local_picks(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
@@ -29,19 +37,19 @@ def _local_picks(topk_ids: torch.Tensor, expert_map: torch.Tensor | None) -> tor
 class TiledExperts(TritonExperts):  # type: ignore[misc]
     def apply(self, *, w1: torch.Tensor, w2: torch.Tensor, **operands: Any) -> Any:
         up, down = tiles_in(w1), tiles_in(w2)
-        hidden, topk_ids = operands["hidden_states"], operands["topk_ids"]
-        picks = _local_picks(topk_ids, operands["expert_map"])
-        has_extras = self._lora_context is not None or self.w1_bias is not None or self.w2_bias is not None
-        is_usual = hidden.dtype is torch.bfloat16 and len(picks) > 0 and operands["output"].is_contiguous()
-        if up is None or down is None or has_extras or not is_usual or not up.fuses(hidden, len(picks)):
+        hidden, count = operands["hidden_states"], operands["topk_ids"].numel()
+        is_usual = hidden.dtype is torch.bfloat16 and count > 0 and operands["output"].is_contiguous()
+        has_adapters = self._lora_context is not None
+        if up is None or down is None or has_adapters or not is_usual or not up.fuses(hidden, count):
+            picks = _local_picks(operands["topk_ids"], operands["expert_map"])
             w1 = w1 if up is None else up.decode_picked(picks)
             w2 = w2 if down is None else down.decode_picked(picks)
             return super().apply(w1=w1, w2=w2, **operands)
 
-        run = self._unsorted if len(picks) <= _MAX_UNSORTED else self._sorted
-        results, places = run(up, down, hidden, picks, operands["activation"])
+        run = self._unsorted if count <= _MAX_UNSORTED else self._sorted
+        results, picks, places = run(up, down, operands)
         scales = None if operands["apply_router_weight_on_input"] else operands["topk_weights"].contiguous()
-        sum_picks(operands["output"], results, picks, places, scales)
+        sum_picks(operands["output"], results, picks, places, scales, self.w2_bias)
         return None
 
     def _activate(self, activation: Any, values: torch.Tensor) -> torch.Tensor:
@@ -49,29 +57,22 @@ class TiledExperts(TritonExperts):  # type: ignore[misc]
         self.activation(activation, out, values)
         return out
 
-    def _unsorted(
-        self,
-        up: RewritableTiles,
-        down: RewritableTiles,
-        hidden: torch.Tensor,
-        picks: torch.Tensor,
-        activation: Any,
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        rows = hidden[:, None].expand(-1, len(picks) // len(hidden), -1).flatten(0, 1)
-        return down.multiply_picked(self._activate(activation, up.multiply_picked(rows, picks)), picks), None
+    def _unsorted(self, up: RewritableTiles, down: RewritableTiles, operands: dict[str, Any]) -> _Results:
+        picks, rows = spread_picks(operands["topk_ids"], operands["expert_map"], operands["hidden_states"])
+        inner = up.multiply_picked(rows, picks)
+        if self.w1_bias is not None:
+            inner += self.w1_bias[picks]
+        inner = self._activate(operands["activation"], inner)
+        return _Results(down.multiply_picked(inner, picks), picks, places=None)
 
-    def _sorted(
-        self,
-        up: RewritableTiles,
-        down: RewritableTiles,
-        hidden: torch.Tensor,
-        picks: torch.Tensor,
-        activation: Any,
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def _sorted(self, up: RewritableTiles, down: RewritableTiles, operands: dict[str, Any]) -> _Results:
+        hidden, picks = operands["hidden_states"], _local_picks(operands["topk_ids"], operands["expert_map"])
         places, tokens, ends = sort_picks(picks, up.tiling.shape[0], len(picks) // len(hidden))
-        rows = hidden.index_select(0, tokens)
-        inner = self._activate(activation, up.multiply_grouped(rows, ends, transposes=True))
-        return down.multiply_grouped(inner, ends, transposes=True), places
+        inner = up.multiply_grouped(hidden.index_select(0, tokens), ends, transposes=True)
+        if self.w1_bias is not None:
+            inner.index_add_(0, places, self.w1_bias[picks].to(inner.dtype))
+        inner = self._activate(operands["activation"], inner)
+        return _Results(down.multiply_grouped(inner, ends, transposes=True), picks, places)
 
 
 class TiledExpertsMethod(UnquantizedFusedMoEMethod):  # type: ignore[misc]

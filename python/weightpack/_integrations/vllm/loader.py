@@ -1,73 +1,23 @@
 """The model loader behind `--load-format weightpack`, and so behind `--quantization weightpack`."""
 
 import copy
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from functools import partial
 from typing import Any, Literal
 
 import torch
-from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from ..._core import Loader, OpenCheckpoint, ReadAhead
-from ..._frameworks.torch import Torch
-from ..view import Opened, reading_with, showing
+from ..._core import release_loaders
+from ..view import showing
 from . import show_originals
+from .batching import Batcher
+from .files import giving_unread_tensors
 from .refusals import check_settings, refusal
+from .unread import read_those_kept
 
 # What this loader is doing with a model. Only the layers that it builds can go into tiles.
 stage: ContextVar[Literal["building", "loading"] | None] = ContextVar("stage", default=None)
-_MAX_KEPT = 256 << 20
-_CPU = torch.device("cpu")
-
-
-class _Destination:
-    """Where the checkpoint's tensors go. Some models gather them all before they copy any, and those must
-    wait in host memory, or the GPU would hold the model twice."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._kept_len = 0
-        self._last: tuple[Callable[[], object], int] = (lambda: None, 0)
-
-    def choose(self) -> torch.device:
-        # Every model still has the last tensor when it asks for the next.
-        last, last_len = self._last
-        kept_len = self._kept_len - (0 if last() is None else last_len)
-        return _CPU if kept_len > _MAX_KEPT else self._device
-
-    def watch(self, tensor: torch.Tensor) -> None:
-        size = tensor.nbytes if tensor.device == self._device else 0
-        self._kept_len += size
-        self._last = weakref.ref(tensor), size
-        weakref.finalize(tensor, self._forget, size)
-
-    def _forget(self, size: int) -> None:
-        self._kept_len -= size
-
-
-class _FileOnDevice(OpenCheckpoint):
-    """vLLM takes a file's tensors one at a time, in the order of their names."""
-
-    def __init__(self, file: Opened, destination: _Destination, is_skipped: Callable[[str], bool]) -> None:
-        super().__init__(file.path, file.checkpoint, "pt", _CPU)
-        self._tensors = {t.name: t for t in file.checkpoint.tensors() if not is_skipped(t.name)}
-        wanted = (self._tensors[name] for name in self.keys() if name in self._tensors)
-        self._ahead = ReadAhead(Loader(Torch()), wanted)
-        self._destination = destination
-
-    def get_tensor(self, name: str) -> Any:
-        if name not in self._tensors:
-            return super().get_tensor(name)
-        tensor = self._ahead.take(self._tensors[name], self._destination.choose())
-        self._destination.watch(tensor)
-        return tensor
-
-    def close(self) -> None:
-        self._ahead.clear()
-        super().close()
 
 
 class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
@@ -81,6 +31,7 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
         load_config.safetensors_load_strategy = load_config.safetensors_load_strategy or "lazy"
         super().__init__(load_config)
         self._is_tiling = False
+        self._batcher = Batcher()
         self._reported_as_loaded: set[str] = set()
 
     def load_model(self, vllm_config: Any, model_config: Any, *arguments: Any, **options: Any) -> Any:
@@ -93,6 +44,8 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
                 return super().load_model(vllm_config, model_config, *arguments, **options)
         finally:
             stage.reset(token)
+            # Their memory can go to the KV cache.
+            release_loaders()
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         if stage.get():
@@ -104,10 +57,13 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
         if self._is_tiling:
             self._load_into_tiles(model, model_config)
         else:
-            super().load_weights(model, model_config)
+            with self._batcher:
+                super().load_weights(model, model_config)
+        read_those_kept(model)
 
     def _load_into_tiles(self, model: torch.nn.Module, model_config: Any) -> None:
-        from .model import adopt_embeddings, install, placeholders_of, report, show_tiles_to_sleep_mode
+        from .model import adopt_embeddings, install, placeholders_of, report
+        from .sleeping import prepare_for_sleep
         from .tiling import Tiler
 
         # A draft only proposes tokens, and may borrow the main model's embeddings and head after its load.
@@ -119,15 +75,18 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
             # vLLM would not look for missing weights, since it takes the model for a quantised one.
             self.enable_weights_track = True
         if placeholders:
-            with Tiler(placeholders, allows_casts=is_draft) as tiler:
+            tiler = Tiler(placeholders, allows_casts=is_draft)
+            # The tiler comes second, so that the batcher sees it look at a weight.
+            with self._batcher, tiler:
                 super().load_weights(model, model_config)
             tiled = tiler.finish(may_be_absent=placeholders if is_draft else self._reported_as_loaded)
         else:
-            super().load_weights(model, model_config)
+            with self._batcher:
+                super().load_weights(model, model_config)
         if not tiled and not is_draft:
             raise refusal("none of the model's weights suits tiles, so all of it would run raw")
         install(model, placeholders, tiled)
-        show_tiles_to_sleep_mode()
+        prepare_for_sleep()
         report(model)
 
     def track_weights_loading(self, model: torch.nn.Module, loaded: set[str] | None, **options: Any) -> None:
@@ -139,18 +98,15 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
     def get_all_weights(
         self, model_config: Any, model: torch.nn.Module
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        device = next((weight.device for weight in model.parameters() if weight.is_cuda), _CPU)
-        open_file = partial(_FileOnDevice, destination=_Destination(device), is_skipped=self._is_skipped)
         weights = iter(super().get_all_weights(model_config, model))
         while True:
             # Between two weights the model's code runs, and any file that it opens must be an ordinary one.
-            with reading_with(open_file):
+            with giving_unread_tensors():
                 weight = next(weights, None)
             if weight is None:
-                return
+                break
             yield weight
-
-    def _is_skipped(self, name: str) -> bool:
-        """Whether vLLM will pass over it, as an expert that is another GPU's."""
-        experts = getattr(self, "local_expert_ids", None)
-        return experts is not None and weight_utils.should_skip_weight(name, experts)
+        # vLLM is about to log how long the load took.
+        self._batcher.flush()
+        if stage.get() is None:
+            release_loaders()

@@ -1,7 +1,5 @@
 """A whole model's way into tiles: finding its weights before the load, and handing it the tiles after."""
 
-import sys
-from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -11,7 +9,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 
 from ..._core import bad_argument
 from ..._resident.rewritable import tiles_in
-from .. import hooks
 from .layers import TiledMethod
 from .tiling import is_placeholder
 
@@ -52,22 +49,6 @@ def install(model: Module, placeholders: dict[str, Parameter], tiled: dict[str, 
 
 def _refuse_to_load(*arguments: Any, **options: Any) -> NoReturn:
     raise bad_argument(None, None, "a weight in tiles takes new values only through vLLM's reload_weights")
-
-
-@cache
-def show_tiles_to_sleep_mode() -> None:
-    """Before a deep sleep, newer vLLM asks each parameter for the memory that it may discard."""
-
-    def with_memory_of_tiles(real: Any) -> Any:
-        def find(*arguments: Any) -> dict[str, Any]:
-            found = real(*arguments).items()
-            return {name: tiles.memory if (tiles := tiles_in(weight)) else weight for name, weight in found}
-
-        return find
-
-    module = "vllm.v1.worker.gpu_worker"
-    if hasattr(getattr(sys.modules.get(module), "Worker", None), "_get_sleep_parameters"):
-        hooks.install({module: {"Worker._get_sleep_parameters": with_memory_of_tiles}})
 
 
 def report(model: Module) -> None:

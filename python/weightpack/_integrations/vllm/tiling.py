@@ -6,7 +6,7 @@ and is a placeholder again. So the model's code finds ordinary weights, in any o
 at once.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,23 +17,10 @@ from torch.overrides import TorchFunctionMode
 from ..._core import bad_argument
 from ..._resident.internals import is_alias_of
 from ..._resident.rewritable import TileMaker, shape_suits_tiles
+from .calls import QUESTIONS, name_of, tensors_among
 
 # It marks what has not been written: a NaN as bf16, and as an integer the largest.
 _UNWRITTEN = 0x7FFF
-# The properties and methods of a tensor that need none of its values.
-_QUESTIONS = {
-    "shape",
-    "size",
-    "ndim",
-    "dim",
-    "numel",
-    "nelement",
-    "__len__",
-    "nbytes",
-    "element_size",
-    "dtype",
-}
-_QUESTIONS |= {"device", "is_cuda", "is_cpu", "is_meta", "is_floating_point", "requires_grad", "__hash__"}
 
 
 def make_placeholder(weight: torch.Tensor, bits: int = _UNWRITTEN) -> None:
@@ -79,11 +66,10 @@ class Tiler(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name == "__get__":
-            name = getattr(func.__self__, "__name__", "")
-        if name not in _QUESTIONS:
-            used = list(self._weights_among([*args, *kwargs.values()]))
+        name = name_of(func)
+        if name not in QUESTIONS:
+            tensors = tensors_among([*args, *kwargs.values()])
+            used = [self._weights[id(tensor)] for tensor in tensors if id(tensor) in self._weights]
             for weight in used:
                 if is_placeholder(weight.parameter):
                     self._close_all_but(used)
@@ -91,13 +77,6 @@ class Tiler(TorchFunctionMode):
         if name in ("copy_", "__setitem__") and not self._allows_casts:
             self._refuse_cast(args[0], args[1:])
         return func(*args, **kwargs)
-
-    def _weights_among(self, values: Collection[Any]) -> Iterator[_Weight]:
-        for value in values:
-            if isinstance(value, list | tuple):
-                yield from self._weights_among(value)
-            elif (weight := self._weights.get(id(value))) is not None:
-                yield weight
 
     def _refuse_cast(self, target: torch.Tensor, sources: Any) -> None:
         for source in sources:

@@ -1,0 +1,110 @@
+"""Building and loading models on vLLM's CPU platform, where tiles run on the mock driver."""
+
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+import torch
+import triton
+import vllm.triton_utils
+from torch.nn import functional
+from vllm.config import set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+import mock_torch
+from weightpack import _native
+from weightpack._native import Placer
+
+
+def pretend_to_have_a_gpu():
+    mock_torch.install()
+    patch("weightpack._resident.rewritable.Placer", wraps=Placer, side_effect=lambda _: Placer(0)).start()
+    with patch.multiple(vllm.triton_utils, triton=triton, tl=triton.language):
+        from weightpack._integrations.vllm import experts  # noqa: F401
+
+    def activation(self, kind, out, values):
+        gate, up = values.chunk(2, dim=-1)
+        out.copy_(functional.silu(gate) * up)
+
+    patch.multiple(TritonExperts, _supports_current_device=lambda: True, activation=activation).start()
+    patch("weightpack._integrations.vllm.quantization.check_installation").start()
+    # It would rearrange the small layers for kernels that PyPI's vLLM lacks.
+    patch("vllm.model_executor.layers.linear.UnquantizedLinearMethod.process_weights_after_loading").start()
+
+
+@contextmanager
+def served(folder, *words, quantization="weightpack", rank=0):
+    words = ["--model", str(folder), "--skip-tokenizer-init", *words]
+    words += ["--quantization", quantization] if quantization else []
+    words += ["--enforce-eager", "--max-model-len", "64"]
+    arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(words)
+    with patch("vllm.triton_utils.HAS_TRITON", True):
+        config = EngineArgs.from_cli_args(arguments).create_engine_config()
+    parallel = config.parallel_config
+    with set_current_vllm_config(config), torch.no_grad():
+        init_distributed_environment(
+            parallel.world_size, rank, f"file://{folder.parent}/meeting", rank, "gloo"
+        )
+        ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+        yield get_model_loader(config.load_config).load_model(config, config.model_config), config
+
+
+def weights_as_loaded(folder, *words, **options):
+    """The step after loading would rearrange raw weights for kernels."""
+    step = "vllm.model_executor.model_loader.base_loader.process_weights_after_loading"
+    with patch(step), served(folder, *words, **options) as (model, _):
+        return dict(model.named_parameters())
+
+
+@contextmanager
+def counting_reads():
+    """Gives a list, to which each load adds the bytes that it has read."""
+    found, real = [], _native.load
+
+    def load(*arguments):
+        counts = real(*arguments)
+        found.append(counts[0])
+        return counts
+
+    with patch.object(_native, "load", load):
+        yield found
+
+
+def reload(model, config, folder):
+    config.model_config.model = str(folder)
+    initialize_layerwise_reload(model)
+    model.load_weights(get_model_loader(config.load_config).get_all_weights(config.model_config, model))
+    finalize_layerwise_reload(model, config.model_config)
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found.float(), expected, rtol=0, atol=float(expected.abs().max()) / 50)
+
+
+def assert_same_weights(found, expected):
+    assert found.keys() == expected.keys()
+    assert [name for name in found if not torch.equal(found[name], expected[name])] == []
+
+
+def run_experts(layer, x, picks, scales):
+    """This rank's part of the sum."""
+    out = torch.empty_like(x)
+    layer.quant_method.moe_kernel.fused_experts.apply(
+        output=out,
+        hidden_states=x,
+        w1=layer.w13_weight,
+        w2=layer.w2_weight,
+        topk_weights=scales,
+        topk_ids=picks,
+        activation=layer.activation,
+        expert_map=layer.expert_map,
+        apply_router_weight_on_input=False,
+    )
+    return out
