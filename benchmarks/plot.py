@@ -59,7 +59,7 @@ def throughput_against_latency(rows: Rows) -> Any:
                 requests, place, xytext=(-rise, rise), textcoords="offset points", ha="center", color=color
             )
     panel.set(xlabel="seconds until all of so many requests end", ylabel="tokens out a second", xscale="log")
-    panel.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
+    panel.set_xticks([2, 5, 10, 20], ["2", "5", "10", "20"])
     panel.minorticks_off()
     panel.margins(y=0.1)
     panel.legend(frameon=False, loc="lower right")

@@ -23,12 +23,12 @@ from vllm_support import (  # isort: skip
 )
 
 import torch
-from safetensors.torch import load_file
 from vllm.distributed import destroy_model_parallel, tensor_model_parallel_all_reduce
 from vllm.plugins import load_general_plugins
 
 from vllm_models import make
 from weightpack import compress
+from weightpack._integrations.view import hidden
 from weightpack._resident.rewritable import tiles_in
 
 FOLDER = Path(sys.argv[1])
@@ -49,7 +49,7 @@ def write_models():
         made().save_pretrained(FOLDER / name)
     (FOLDER / "large_pickled").mkdir()
     (FOLDER / "large_pickled/config.json").write_text((FOLDER / "large/config.json").read_text())
-    torch.save(load_file(FOLDER / "large/model.safetensors"), FOLDER / "large_pickled/pytorch_model.bin")
+    torch.save(MODELS["large"]().state_dict(), FOLDER / "large_pickled/pytorch_model.bin")
     for name in *MODELS, "large_pickled":
         compress(FOLDER / name, FOLDER / f"{name}-packed")
 
@@ -59,7 +59,8 @@ def check_share_read(name, rank, words, most):
     with counting_reads() as reads:
         found = weights_as_loaded(folder, "--load-format", "weightpack", *words, quantization=None, rank=rank)
     assert_same_weights(found, weights_as_loaded(FOLDER / name, *words, quantization=None, rank=rank))
-    share = sum(reads) / sum(path.stat().st_size for path in folder.glob("*.wpk"))
+    with hidden():
+        share = sum(reads) / sum(path.stat().st_size for path in folder.glob("*.wpk"))
     print(f"rank {rank} of {' '.join(words)} read {share:.3f} of {name}", flush=True)
     assert 0.45 < share < most
 

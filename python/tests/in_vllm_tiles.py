@@ -26,11 +26,11 @@ from vllm_support import (  # isort: skip
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
-from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.plugins import load_general_plugins
 
 from vllm_models import OTHER_FAMILIES, make
 from weightpack import compress
+from weightpack._integrations.vllm.loader import WeightpackModelLoader
 from weightpack._resident.rewritable import tiles_in
 
 FOLDER = Path(sys.argv[1])
@@ -123,15 +123,15 @@ def architectures():
 
 def gathered_weights():
     """Some models put all their weights in a list first. None is read for that, nor one that they drop."""
-    load_weights = LlamaForCausalLM.load_weights
+    get_all_weights = WeightpackModelLoader.get_all_weights
 
-    def gather(model, weights):
-        kept = [(name, weight) for name, weight in list(weights) if name != "unused"]
+    def gather(*arguments):
+        kept = [(name, weight) for name, weight in get_all_weights(*arguments) if name != "unused"]
         assert reads == []
-        return load_weights(model, kept)
+        return kept
 
     folder = saved("gathered", llama(), lambda tensors: tensors.update(unused=torch.ones(1 << 20)))
-    with counting_reads() as reads, patch.object(LlamaForCausalLM, "load_weights", gather):
+    with counting_reads() as reads, patch.object(WeightpackModelLoader, "get_all_weights", gather):
         found = weights_as_loaded(folder)
     assert_same_weights(found, weights_as_loaded(saved("whole", llama()), quantization=None))
     assert sum(reads) < (folder / "model.safetensors").stat().st_size - (3 << 20)

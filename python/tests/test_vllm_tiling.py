@@ -48,6 +48,7 @@ def tiled(weight):
     return tiler.finish(()).get("w", made["w"])
 
 
+@patch("weightpack._integrations.vllm.tiling._MAX_OPEN", 0)
 def test_a_weight_is_tiled_once_it_is_whole_and_can_still_be_read_and_written():
     made = placeholders("abc")
     a, b, c = made.values()

@@ -25,6 +25,8 @@ from weightpack._native import Placer
 
 def pretend_to_have_a_gpu():
     mock_torch.install()
+    # These small weights must go the way that large ones do.
+    patch("weightpack._integrations.vllm.tiling._MAX_OPEN", 0).start()
     patch("weightpack._resident.rewritable.Placer", wraps=Placer, side_effect=lambda _: Placer(0)).start()
     with patch.multiple(vllm.triton_utils, triton=triton, tl=triton.language):
         from weightpack._integrations.vllm import experts  # noqa: F401

@@ -21,6 +21,8 @@ from .calls import QUESTIONS, name_of, tensors_among
 
 # It marks what has not been written: a NaN as bf16, and as an integer the largest.
 _UNWRITTEN = 0x7FFF
+# Small weights stay raw until they come to this many bytes, so that they are read together.
+_MAX_OPEN = 256 << 20
 
 
 def make_placeholder(weight: torch.Tensor, bits: int = _UNWRITTEN) -> None:
@@ -72,7 +74,8 @@ class Tiler(TorchFunctionMode):
             used = [self._weights[id(tensor)] for tensor in tensors if id(tensor) in self._weights]
             for weight in used:
                 if is_placeholder(weight.parameter):
-                    self._close_all_but(used)
+                    if sum(raw.parameter.nbytes for raw in [*self._open, weight]) > _MAX_OPEN:
+                        self._close_all_but(used)
                     self._make_ordinary(weight)
         if name in ("copy_", "__setitem__") and not self._allows_casts:
             self._refuse_cast(args[0], args[1:])

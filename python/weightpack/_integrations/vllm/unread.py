@@ -111,6 +111,9 @@ class UnreadTensor(torch.Tensor):
     def data_ptr(self) -> int:
         return self.read(shares_memory=True).data_ptr()
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.read(shares_memory=True).untyped_storage()
+
     def numpy(self, *, force: bool = False) -> Any:
         return self.read(shares_memory=True).numpy(force=force)
 
