@@ -84,8 +84,9 @@ def check_mlp(model, name, number):
 
 def tensor_parallel(rank):
     # A quarter of these models is sliced by columns, and so is read by both.
-    for name in "large", "large_pickled":
-        check_share_read(name, rank, TENSOR, most=0.65)
+    check_share_read("large", rank, TENSOR, most=0.63)
+    # Reading the zip file's headers costs some more.
+    check_share_read("large_pickled", rank, TENSOR, most=0.75)
     with served(FOLDER / "dense-packed", *TENSOR, rank=rank) as (model, config):
         check_mlp(model, "dense", 0)
         original, tokens = MODELS["dense"](), torch.tensor([0, 999, 511, 512])
