@@ -65,6 +65,20 @@ def their_model(path: Path, device: str) -> Tensors:
     return dict(transformers.AutoModelForCausalLM.from_pretrained(path, device_map=device).state_dict())
 
 
+def enabled_model(path: Path, device: str) -> Tensors:
+    weightpack.enable()
+    return their_model(path, device)
+
+
+def their_pickle(path: Path, device: str) -> Tensors:
+    return dict(torch.load(path, map_location=device))
+
+
+def enabled_pickle(path: Path, device: str) -> Tensors:
+    weightpack.enable()
+    return their_pickle(path, device)
+
+
 def measure(setup: Setup, contender: Contender, shapes: Shapes, cold: bool) -> str:
     os.environ.update(contender.environment)
     for module in contender.modules:
@@ -185,9 +199,26 @@ def models(setup: Setup, folder: Path, cold: bool) -> None:
     quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     contenders = [
         Contender("weightpack from_pretrained", our_model, packed, modules, quiet),
+        Contender("transformers from_pretrained, under enable", enabled_model, packed, modules, quiet),
         Contender("transformers from_pretrained, raw folder", their_model, plain, modules, quiet),
     ]
     compare(setup, contenders, shapes, cold)
+
+
+def write_pickle(setup: Setup, shapes: Shapes, path: Path) -> None:
+    torch.save(setup.weights(shapes), path)
+
+
+def pickles(setup: Setup, folder: Path, cold: bool) -> None:
+    plain, packed, shapes = folder / "plain.pt", folder / "packed.pt", setup.matrices()
+    in_new_process(write_pickle, setup, shapes, plain)
+    report = weightpack.compress(plain, f"{packed}.wpk")
+    print(f"a PyTorch file: {sizes(report)}")
+    contenders = [
+        Contender("torch.load, under enable", enabled_pickle, packed),
+        Contender("torch.load, raw file", their_pickle, plain),
+    ]
+    compare(setup, contenders, shapes, cold=False)
 
 
 def import_time(repeats: int) -> str:
@@ -197,7 +228,7 @@ def import_time(repeats: int) -> str:
 
 
 def main() -> None:
-    parts = {"files": files, "models": models}
+    parts = {"files": files, "models": models, "pickles": pickles}
     options = parser(__doc__)
     options.add_argument("--only", choices=parts)
     options.add_argument("--no-cold", action="store_true", help="leave out the loads from disk")

@@ -55,8 +55,8 @@ def on_gpu(setup: Setup, raw: Any, tokens: int, fused: bool) -> None:
 
 
 class Uncoded(Packer):
-    def encode(self, values: torch.Tensor) -> Packed:
-        values = values.cpu()
+    def encode(self, tensor: torch.Tensor) -> Packed:
+        values = tensor.cpu()
         return Packed.uncoded((values.data_ptr(), values.nbytes, None))
 
 
@@ -68,7 +68,7 @@ def from_host(setup: Setup, raw: Any, tokens: int) -> None:
     group_size = size_of(raw.model.layers[0].mlp)
     streamed = copy.deepcopy(raw)
     Uncoded(device).adopt(streamed)
-    place(streamed, Settings("host", device, group_size=group_size))
+    place([streamed], Settings("host", device, group_size=group_size))
     models = {
         "raw, streamed": streamed,
         "host": weightpack.compress_model(copy.deepcopy(raw), "host", group_size=group_size),

@@ -4,9 +4,11 @@ Nothing here asks weightpack to open anything: each library gets a packed folder
 """
 
 import glob
+import io
 import os
 import pickle
 import shutil
+import zipfile
 from pathlib import Path
 
 import huggingface_hub
@@ -20,8 +22,9 @@ import torch
 import transformers
 from transformers import AutoModel, AutoModelForCausalLM
 
-from support import assert_same, damage, weights
+from support import assert_same, damage, needs_gpu, weights
 from weightpack import FormatError, compress
+from weightpack._core import Loader
 
 TOKENS = torch.tensor([[5, 9, 2, 4]])
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "to", "be", "or", "not", "pack"]
@@ -59,6 +62,44 @@ def llama():
 def save_bert(folder):
     transformers.BertModel(transformers.BertConfig(**SHAPE, vocab_size=len(WORDS))).save_pretrained(folder)
     transformers.BertTokenizer(vocab={word: n for n, word in enumerate(WORDS)}).save_pretrained(folder)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("form", ["mapped", "tagged", "renamed", "plain"])
+def test_torch_load_decodes_each_storage_where_it_is_bound(raw, device, form, monkeypatch):
+    whole = weights(300, 400).to(device)
+    saved = {"w": whole, "nested": [{"view": whole[5:9].T}, 3], "empty": whole.new_empty(0), "ids": TOKENS}
+    torch.save(saved, raw / "state.pt")
+    location = {"tagged": None, "renamed": {"cpu": device}}.get(form, device)
+    wanted = torch.load(io.BytesIO((raw / "state.pt").read_bytes()), location)
+    load, loaded = Loader.load, []
+    monkeypatch.setattr(Loader, "load", lambda *given: loaded.append(given[2].type) or load(*given))
+    found = torch.load((raw if form == "plain" else packed(raw)) / "state.pt", map_location=location)
+    # PyTorch reads a plain file for the CPU by itself.
+    assert loaded[:1] == ([] if (form, device) == ("plain", "cpu") else [device])
+    view = found["nested"][0]["view"]
+    assert view.untyped_storage().data_ptr() == found["w"].data_ptr()
+    assert_same(view, wanted["nested"][0]["view"])
+    for name in "w", "empty", "ids":
+        assert_same(found[name], wanted[name])
+        assert found[name].device == wanted[name].device
+
+
+def test_torch_load_of_deflated_and_big_endian_files_and_through_a_function(raw):
+    torch.save({"w": weights(100, 400)}, raw / "usual.pt")
+    with zipfile.ZipFile(raw / "usual.pt") as usual:
+        for name, method in ("deflated.pt", zipfile.ZIP_DEFLATED), ("big.pt", zipfile.ZIP_STORED):
+            with zipfile.ZipFile(raw / name, "w", method) as other:
+                for entry in usual.namelist():
+                    is_order = name == "big.pt" and entry.endswith("byteorder")
+                    other.writestr(entry, b"big" if is_order else usual.read(entry))
+    folder = packed(raw)
+    for name in "deflated.pt", "big.pt":
+        assert_same(torch.load(folder / name), torch.load(raw / name))
+    assert_same(
+        torch.load(folder / "usual.pt", lambda storage, _: storage.clone()), torch.load(raw / "usual.pt")
+    )
+    assert torch.load(folder / "usual.pt", "meta")["w"].is_meta
 
 
 def test_python_sees_the_original_files(raw):

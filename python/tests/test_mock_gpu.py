@@ -10,6 +10,8 @@ import pytest
 
 from support import HERE, ROOT, run_case, run_python
 
+PYTEST = "import sys, pytest; sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', *sys.argv[1:]]))"
+
 
 @pytest.fixture(scope="module")
 def mock():
@@ -54,6 +56,10 @@ def unified(mock):
 
 @pytest.mark.parametrize("tests", ["test_resident_tiles.py", "test_vllm_tiling.py"])
 def test_tiled_weights(unified, tests):
-    program = "import sys, pytest; sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', *sys.argv[1:]]))"
-    report = run_python(program, HERE / tests, **unified)
-    assert "skipped" not in report
+    assert "skipped" not in run_python(PYTEST, HERE / tests, **unified)
+
+
+def test_moves_and_pipelines(unified):
+    files = HERE / "test_resident_moves.py", HERE / "test_diffusers.py"
+    chosen = "straight or taken_back or again or budget or (gpu and (cast or writes)) or (loads and True)"
+    assert "skipped" not in run_python(PYTEST, *files, "-k", chosen, **unified)

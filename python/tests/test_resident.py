@@ -116,7 +116,6 @@ def test_gradients_are_the_same(mode):
         lambda layer: torch._foreach_mul_([layer.weight], 2),
         lambda layer: setattr(layer.weight, "data", layer.weight * 2),
         lambda layer: layer.load_state_dict({"weight": layer.weight * 2}),
-        lambda layer: layer.float(),
         lambda layer: layer.share_memory(),
         lambda layer: layer.weight.as_strided((WIDTH + 1, WIDTH), (WIDTH, 1)),
         lambda layer: layer.weight.clone().set_(layer.weight),

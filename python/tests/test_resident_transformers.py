@@ -61,7 +61,7 @@ def test_bad_input(tmp_path):
 @every_mode
 def test_lora_trains_the_same(mode, tmp_path):
     peft = pytest.importorskip("peft")
-    results = []
+    results, merged = [], []
     for model in pair(llama(), mode):
         torch.manual_seed(0)
         model.set_attn_implementation("eager")
@@ -72,7 +72,9 @@ def test_lora_trains_the_same(mode, tmp_path):
             tuned(tokens(mode), labels=tokens(mode)).loss.backward()
             optimiser.step()
         results.append(trained)
+        merged.append(tuned.merge_and_unload())
     assert all(weight.any() for weight in results[0].values())
     assert_same(*results)
-    with pytest.raises(ArgumentError, match="a compressed weight cannot be"):
-        tuned.merge_and_unload()
+    assert_same(merged[1].state_dict(), merged[0].state_dict())
+    assert_same(generate(merged[1], tokens(mode)), generate(merged[0], tokens(mode)))
+    assert "model.layers.0.self_attn.q_proj.weight" in compressed_names(merged[1])

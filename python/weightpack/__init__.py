@@ -19,10 +19,10 @@ from ._core.errors import (
 from ._core.files import compress, decompress, verify
 from ._core.open import TensorSlice, safe_open
 from ._core.reports import Loss, Report, Stats
+from ._integrations.compress_model import compress_model
 from ._integrations.enable import enable
-from ._integrations.transformers.pretrained import from_pretrained
+from ._integrations.pretrained import from_pretrained
 from ._native import VERSION as __version__
-from ._resident import compress_model
 
 __all__ = [
     "ArgumentError",

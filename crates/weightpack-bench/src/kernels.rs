@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weightpack::cuda::bundle::{Bundler, ChunkRun, Form};
+use weightpack::cuda::bundle::{Bundler, ChunkRun, Form, Run};
 use weightpack::cuda::rans::Encoder;
 use weightpack::cuda::{DeviceSlice, Event, Gpu, Home};
 use weightpack_rans::Isa;
@@ -45,7 +45,7 @@ fn decode(payloads: &[Vec<u8>], data: &[u8], out: DeviceSlice<'_>) -> Result<(us
         run.push(Form::Coded, payload, CHUNK);
     }
     let stored = run.bytes.len().next_multiple_of(32);
-    let bundle = Bundler::new(gpu)?.bundle(&[&[run]], Home::Gpu, |len| gpu.allocate(len))?;
+    let bundle = Bundler::new(gpu)?.bundle(&[&[Run::Host(run)]], Home::Gpu, |len| gpu.allocate(len))?;
     let time = time(gpu, || Ok(bundle.decode(0, out, &gpu.default_stream())?))?;
     check(out, data)?;
     Ok((stored, time))

@@ -75,7 +75,11 @@ class OriginalFile(io.RawIOBase):
             self._in_memory.close()
         super().close()
 
+    def part(self, start: int, length: int) -> Tensor:
+        """A range of its bytes, which can be loaded on any device."""
+        return self._content.rows(start, start + length)
+
     def decode(self, start: int, target: memoryview) -> None:
         """Fills writable memory with the bytes from `start` on."""
-        part = self._content.rows(start, start + len(target))
+        part = self.part(start, len(target))
         _native.load([part], [(_native.address_of(target), len(target), None)])

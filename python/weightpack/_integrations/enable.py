@@ -1,11 +1,9 @@
 """`weightpack.enable`."""
 
-from functools import cache
-
-from . import hooks
+from .diffusers import hooks as diffusers_hooks
 from .lightning import serve_load_from_checkpoint
 from .transformers import hooks as transformers_hooks
-from .view import as_one_load, show_everywhere
+from .view import show_everywhere
 
 
 def enable() -> None:
@@ -16,17 +14,6 @@ def enable() -> None:
     once. A version of one that cannot be served is an error: here, or when it is imported.
     """
     transformers_hooks.install()
-    _hook_diffusers()
+    diffusers_hooks.install()
     serve_load_from_checkpoint()
     show_everywhere()
-
-
-@cache
-def _hook_diffusers() -> None:
-    """Its models are many files, which must all be of one moment."""
-    hooks.install(
-        {
-            "diffusers.models.modeling_utils": {"ModelMixin.from_pretrained": as_one_load},
-            "diffusers.pipelines.pipeline_utils": {"DiffusionPipeline.from_pretrained": as_one_load},
-        }
-    )

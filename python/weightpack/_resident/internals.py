@@ -33,9 +33,23 @@ make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 make_data_ptr_raise = torch._C._set_throw_on_mutable_data_ptr
 
 
+# How often work on a compressed weight has been queued while a CUDA graph was being captured.
+captures = 0
+
+
 def current_stream(device: torch.device) -> int:
     """The stream's handle, at a tenth of the cost of `torch.cuda.current_stream`."""
-    return torch._C._cuda_getCurrentRawStream(device.index)
+    global captures
+    handle = torch._C._cuda_getCurrentRawStream(device.index)
+    # The default stream cannot be captured.
+    if handle and torch._C._cuda_isCurrentStreamCapturing():
+        captures += 1
+    return handle
+
+
+def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """`tensor.data = data`, whatever a subclass has made of that."""
+    torch._C.TensorBase.data.__set__(tensor, data)  # type: ignore[attr-defined]
 
 
 def grouped_mm(input: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
@@ -128,9 +142,33 @@ def watch_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
             _LIBRARIES.append(library)
 
 
+Convert = Callable[[torch.Tensor], torch.Tensor]
+_usual_apply: Any = None
+
+
+def watch_conversions(convert: Callable[[Module, Convert, bool, Callable[[], object]], None]) -> None:
+    """From now on, `to`, `cuda`, `half` and the like of any module call `convert(module, change, recurse,
+    usual)`, where `usual()` does what PyTorch would. Only the first call has any effect."""
+    global _usual_apply
+
+    def _apply(module: Module, fn: Convert, recurse: bool = True) -> Module:
+        convert(module, fn, recurse, lambda: _usual_apply(module, fn, recurse))
+        return module
+
+    with _REGISTERING:
+        if _usual_apply is None:
+            _usual_apply = Module._apply
+            Module._apply = _apply  # type: ignore[method-assign, assignment]
+
+
 def add_state_dict_hook(module: Module, hook: Callable[..., None]) -> None:
     if hook not in module._state_dict_hooks.values():
         module._register_state_dict_hook(hook)
+
+
+def add_input_hook(module: Module, hook: Callable[..., Any]) -> None:
+    if hook not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def add_load_state_dict_hook(module: Module, hook: Callable[..., None]) -> None:

@@ -1,5 +1,6 @@
 """What the caller asked for, checked."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -24,7 +25,7 @@ class Settings(NamedTuple):
         gpu_budget: int | None = None,
         group_size: int | None = None,
         fused: bool = False,
-        model: torch.nn.Module | None = None,
+        models: Sequence[torch.nn.Module] = (),
     ) -> Self:
         if mode not in ("gpu", "host", "cpu"):
             raise bad_argument(None, None, f"resident is {mode!r}, and not 'gpu', 'host' or 'cpu'")
@@ -37,7 +38,7 @@ class Settings(NamedTuple):
             raise bad_argument(None, None, "fused and gpu_budget need a GPU, and resident is 'cpu'")
         kind = "cpu" if mode == "cpu" else "cuda"
         if device is None:
-            devices = (parameter.device for parameter in (model.parameters() if model is not None else ()))
+            devices = (parameter.device for model in models for parameter in model.parameters())
             device = next((found for found in devices if found.type == kind), kind)
         try:
             device = Torch().device(device)

@@ -1,6 +1,9 @@
 """`state_dict` and `load_state_dict`, for a model that has compressed weights."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +18,18 @@ from .weight import CompressedWeight
 # The last state dict's key for each weight, and what it got, by which tied weights stay tied.
 _LAST_SAVED: "weakref.WeakKeyDictionary[Stored, tuple[str, weakref.ref[torch.Tensor]]]"
 _LAST_SAVED = weakref.WeakKeyDictionary()
+_decodes: ContextVar[bool] = ContextVar("weightpack.decodes", default=True)
+
+
+@contextmanager
+def without_copies() -> Iterator[None]:
+    """In this thread, `state_dict` gives the compressed weights themselves. It is for callers that want only
+    names, shapes or small tensors, and should not pay for the raw model."""
+    token = _decodes.set(False)
+    try:
+        yield
+    finally:
+        _decodes.reset(token)
 
 
 def add_hooks(model: Module) -> None:
@@ -27,6 +42,8 @@ def add_hooks(model: Module) -> None:
 
 def _decode_state(module: Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
     """Puts copies in host memory into a state dict, since the GPU may have no room for them."""
+    if not _decodes.get():
+        return
     for name, weight in parameters_of(module).items():
         key = prefix + name
         # With `keep_vars`, the parameter itself is wanted.

@@ -1,23 +1,34 @@
 """The compressed bytes of one weight, and decoding them into new memory."""
 
 import weakref
+from collections.abc import Callable
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import torch
 
 from .._core.errors import bad_argument
-from .._native import Packed, ResidentTensor
+from .._native import Packed, Placer, ResidentTensor
+from . import internals
 from .internals import current_stream
+from .memory import allocate
 from .tiles import Tiles, span
 
 if TYPE_CHECKING:
     from .rings import Ring
+    from .settings import Settings
 
 _BY_HANDLE: "weakref.WeakValueDictionary[int, Stored]" = weakref.WeakValueDictionary()
 
 
+@cache
+def _placer(device: torch.device) -> Placer:
+    return Placer(device.index)
+
+
 class Stored:
-    """It starts in host memory, which is enough for it to work. Placing it makes it fast."""
+    """It starts as a `Packed`, which is enough for it to work. Placing it makes it fast. Once it is placed it
+    never changes: a weight that moves or takes new values gets another."""
 
     def __init__(self, source: Packed | Tiles, like: torch.Tensor, device: torch.device) -> None:
         self.source: Packed | ResidentTensor | Tiles = source
@@ -27,6 +38,16 @@ class Stored:
         self.stride = like.stride()
         self.device = device
         self.is_placed = False
+        # Those that start in tiles belong to a server, which has placed them itself.
+        self.is_movable = isinstance(source, Packed)
+        # How it is placed or is about to be, and what its user asked for. A move changes only the first.
+        self.settings: Settings | None = None
+        self.asked: Settings | None = None
+        # Whether a copy of its model uses it too.
+        self.is_shared = False
+        # While it may be written to, this compresses its new values.
+        self.encode: Callable[[torch.Tensor], Packed] | None = None
+        self._earlier_captures = internals.captures
         # Its address stands for the weight in compiled graphs. A number would be baked into code that is
         # cached on disk, and reused for other weights of the same shape.
         with torch.inference_mode(False):
@@ -57,6 +78,24 @@ class Stored:
         assert isinstance(self.source, Packed)
         return self.source
 
+    @property
+    def staged_len(self) -> int:
+        """The bytes that wait in GPU memory to be placed."""
+        return self.source.len_on_gpu if isinstance(self.source, Packed) else 0
+
+    @property
+    def may_be_captured(self) -> bool:
+        """Whether a CUDA graph may have the addresses of its bytes."""
+        return internals.captures != self._earlier_captures
+
+    def like(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+
+    def leave_ring(self) -> None:
+        if (ring := self.ring) is not None:
+            with ring.lock:
+                self.ring, self.bytes_in, self.views = None, [], []
+
     def join(self, ring: "Ring", group: int, offset: int) -> None:
         self.bytes_in = [buffer[offset : offset + self.nbytes] for buffer in ring.buffers]
         views = [self.arrange(found) for found in self.bytes_in]
@@ -73,6 +112,8 @@ class Stored:
         if isinstance(source, Tiles):
             return source.decode().view(dtype)
         count = self.nbytes // dtype.itemsize
+        if isinstance(source, Packed) and self.device.type == "cuda" and (self.staged_len or self.encode):
+            [source] = _placer(self.device).place([source], False, partial(allocate, self.device)).tensors()
         if isinstance(source, Packed):
             decoded = torch.empty(count, dtype=dtype, device="cpu")
             Packed.decode([source], [(*span(decoded), None)])

@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch.nn import Module
 
-from .._native import Placer, ResidentTensor
+from .._native import Packed, Placer, ResidentTensor
 from .internals import current_stream
 from .memory import allocate, free_memory
 from .packing import Holders, holders_of, parameter_of
 from .planning import MAX_SLAB, Group
 from .stored import Stored
-from .tiles import Tiling, span
+from .tiles import Tiles, Tiling, span
 from .weight import CompressedWeight
 
 # cuBLAS chooses kernels by alignment up to this, so one expert decoded alone rounds as it does in its stack.
@@ -106,9 +106,19 @@ def make_tiles(placer: Placer, candidates: list[Candidate], on_host: bool) -> di
             free_memory(device)
             joined = placer.join_tiles(list(waiting.values()), on_host, partial(allocate, device))
             made.update(zip(waiting, joined, strict=True))
+            for done in queue:
+                if done.stored in waiting and done.stored.staged_len:
+                    _unstage(done, made[done.stored])
             waiting.clear()
         del tiles
     return made
+
+
+def _unstage(candidate: Candidate, tiles: ResidentTensor) -> None:
+    """Frees the GPU memory of a weight's rANS. Until the model is placed, it decodes from these tiles."""
+    tiling = candidate.tiling(is_fused=False)
+    numbers = torch.arange(tiling.shape[0], device=candidate.stored.device)
+    candidate.stored.source = Tiles(tiles, tiling, numbers, MAX_SLAB)
 
 
 def _tile(placer: Placer, candidate: Candidate) -> ResidentTensor | None:
@@ -117,7 +127,9 @@ def _tile(placer: Placer, candidate: Candidate) -> ResidentTensor | None:
 
 
 def decode_on_gpu(placer: Placer, stored: Stored) -> torch.Tensor:
-    """The values of a weight that is not yet placed. Only its compressed bytes cross the bus."""
+    """The values of a weight that is not yet placed. At most its compressed bytes cross the bus."""
+    if not isinstance(stored.source, Packed):
+        return stored.arrange(stored.decode())
     values = torch.empty(stored.nbytes, dtype=torch.uint8, device=stored.device)
     [uploaded] = placer.place([stored.packed], False, partial(allocate, stored.device)).tensors()
     uploaded.decode(span(values), current_stream(stored.device))

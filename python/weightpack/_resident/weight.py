@@ -76,6 +76,12 @@ class CompressedWeight(torch.Tensor):
         """Says that the stored weight is now in tiles."""
         self._window = self._window._replace(tiling=tiling)
 
+    def become(self, other: "CompressedWeight") -> None:
+        """Takes another's values, type and device. It stays the object that modules and ties refer to."""
+        internals.set_data(self, other)
+        self.stored, self.handle = other.stored, other.handle
+        self._window, self.is_whole = other._window, other.is_whole
+
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return ["handle"], tuple(self._window)
 
@@ -96,10 +102,20 @@ class CompressedWeight(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if not self._is_same_view(value):
-            refuse("replaced, moved or cast")
+        if self._is_same_view(value):
+            return
+        is_alike = (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device)
+        if not (is_alike and _is_writable(self)):
+            refuse("replaced")
+        self.detach().copy_(value.detach())
 
-    data_ptr = const_data_ptr = _typed_storage = numpy = __dlpack__ = refuse_memory
+    def data_ptr(self) -> int:
+        """PEFT compares addresses as it merges, to learn which weights are tied. Only then is there one."""
+        if not (self.is_whole and _is_writable(self)):
+            refuse_memory()
+        return self.handle.data_ptr()
+
+    const_data_ptr = _typed_storage = numpy = __dlpack__ = refuse_memory
 
     @property
     def __cuda_array_interface__(self) -> NoReturn:
@@ -127,6 +143,8 @@ class CompressedWeight(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         """The bytes never change, so copies share them."""
+        if self.stored is not None:
+            self.stored.is_shared = True
         copy = self.detach().requires_grad_(self.requires_grad)
         copy.__dict__.update(self.__dict__)
         return copy
@@ -218,10 +236,13 @@ class CompressedWeight(torch.Tensor):
         elif name == "aten::copy_" and _is_weight(args[0]) and args[0]._is_same_view(args[1]):
             return args[0]
 
-        if written and any(map(_is_weight, internals.written_arguments(func, args, kwargs))):
-            refuse(f"written to, as by {func}")
         if func.overloadpacket is torch.ops.aten.set_:
             refuse(_SHARED)
+        if written and any(map(_is_weight, targets := internals.written_arguments(func, args, kwargs))):
+            changes_values = len(targets) == 1 and torch.Tag.inplace_view not in func.tags
+            if not (changes_values and targets[0] is args[0] and _is_writable(args[0])):
+                refuse(f"written to, as by {func}")
+            return _write(func, args, kwargs)
         if func.namespace == "c10d":
             # These do not declare what they write, and may use it after they return.
             refuse("sent between processes")
@@ -262,6 +283,22 @@ def _run_on_values(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
             return result.clone() if internals.is_alias_of(result, buffer) else result
 
         return map_arguments(torch.Tensor, own, run(borrow))
+
+
+def _is_writable(weight: CompressedWeight) -> bool:
+    return weight.stored is not None and weight.stored.encode is not None
+
+
+def _write(func: Any, args: Any, kwargs: Any) -> CompressedWeight:
+    """Runs an operator that changes its first argument, and compresses the result."""
+    weight: CompressedWeight = args[0]
+    stored = weight.stored
+    assert stored is not None
+    assert stored.encode is not None
+    values = stored.decode()
+    func(weight._within(values.view(weight.dtype)), *args[1:], **kwargs)
+    stored.source = stored.encode(stored.arrange(values))
+    return weight
 
 
 def _swaps_last_axes(operator: str, args: Any) -> bool:

@@ -4,54 +4,13 @@ use std::ops::Range;
 
 use weightpack_rans::Chunk;
 use weightpack_rans::filter::Filtered;
-use weightpack_rans::layout::ALIGNMENT;
 
+use super::runs::{ChunkRef, ChunkRun, Form, Run};
 use crate::filter;
 use crate::rans::Plan;
 
 /// What PyTorch aligns tensors to. Libraries choose kernels by alignment, and so round differently with less.
 const MEMBER_ALIGNMENT: usize = 512;
-
-/// Consecutive chunks of a tensor, in host memory.
-#[derive(Clone, Debug, Default)]
-pub struct ChunkRun {
-    /// The payloads.
-    pub bytes: Vec<u8>,
-    /// The chunks, in order.
-    pub chunks: Vec<ChunkRef>,
-}
-
-impl ChunkRun {
-    /// Appends the payload of a chunk that decodes to `len` bytes.
-    pub fn push(&mut self, form: Form, payload: &[u8], len: usize) {
-        let start = self.bytes.len().next_multiple_of(ALIGNMENT);
-        self.bytes.resize(start, 0);
-        self.bytes.extend_from_slice(payload);
-        self.chunks.push(ChunkRef { form, payload: start..self.bytes.len(), len });
-    }
-}
-
-/// One chunk of a [`ChunkRun`].
-#[derive(Clone, Debug)]
-pub struct ChunkRef {
-    /// What its payload is.
-    pub form: Form,
-    /// Where its payload is in the run. It starts at a multiple of 32.
-    pub payload: Range<usize>,
-    /// Its decoded length.
-    pub len: usize,
-}
-
-/// The payloads that a bundle can hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
-    /// The bytes themselves.
-    Raw,
-    /// The tensor codec.
-    Coded,
-    /// The lossy filter around the tensor codec. It starts at a multiple of 4 bytes in its tensor.
-    Lossy,
-}
 
 /// One tensor.
 #[derive(Debug)]
@@ -60,6 +19,15 @@ pub(super) struct Member {
     pub(super) place: Range<usize>,
     pub(super) tasks: Range<usize>,
     pub(super) filter_tasks: Range<usize>,
+    pub(super) runs: Vec<PlacedRun>,
+}
+
+/// A run in a bundle.
+#[derive(Debug)]
+pub(super) struct PlacedRun {
+    /// Where its payloads are in the bundle.
+    pub(super) payloads: Range<usize>,
+    pub(super) chunks: Vec<ChunkRef>,
 }
 
 /// Where each section starts in a bundle's memory. The payloads come first.
@@ -76,8 +44,8 @@ pub(super) struct Sections {
 
 #[derive(Default)]
 pub(super) struct BundleLayout<'a> {
-    /// Each run's payloads, and their offset in the bundle.
-    runs: Vec<(usize, &'a [u8])>,
+    /// Each run, and the offset of its payloads in the bundle.
+    pub(super) runs: Vec<(usize, &'a Run)>,
     payloads_len: usize,
     plan: Plan,
     pub(super) filters: filter::Batch,
@@ -85,25 +53,38 @@ pub(super) struct BundleLayout<'a> {
 }
 
 impl<'a> BundleLayout<'a> {
-    pub(super) fn new(tensors: &[&'a [ChunkRun]]) -> Self {
+    pub(super) fn new(tensors: &[&'a [Run]]) -> Self {
         let mut layout = Self::default();
         let mut end = 0usize;
         for runs in tensors {
             let start = end.next_multiple_of(MEMBER_ALIGNMENT);
             let first_task = layout.plan.tasks.len();
             let first_filter = layout.filters.tasks() as usize;
-            end = runs.iter().fold(start, |at, run| layout.add(run, at));
+            end = start;
+            let mut placed = Vec::new();
+            for run in *runs {
+                let payloads = layout.payloads_len..layout.payloads_len + run.stored_len();
+                match run {
+                    Run::Host(run) => layout.add(run, end),
+                    Run::Device(run) => layout.plan.append(&run.plan, payloads.start, end as u64),
+                }
+                end += run.chunks().iter().map(|chunk| chunk.len).sum::<usize>();
+                layout.runs.push((payloads.start, run));
+                layout.payloads_len = payloads.end;
+                placed.push(PlacedRun { payloads, chunks: run.chunks().to_vec() });
+            }
             layout.members.push(Member {
                 place: start..end,
                 tasks: first_task..layout.plan.tasks.len(),
                 filter_tasks: first_filter..layout.filters.tasks() as usize,
+                runs: placed,
             });
         }
         layout
     }
 
-    /// Adds a run that decodes from `at` on, and returns where it ends.
-    fn add(&mut self, run: &'a ChunkRun, mut at: usize) -> usize {
+    /// Plans a run that follows the payloads so far, and decodes from `at` on.
+    fn add(&mut self, run: &ChunkRun, mut at: usize) {
         for &ChunkRef { form, ref payload, len } in &run.chunks {
             let (offset, payload) = (self.payloads_len + payload.start, &run.bytes[payload.clone()]);
             let target = [(0, at as u64, len)].into_iter();
@@ -125,9 +106,6 @@ impl<'a> BundleLayout<'a> {
             }
             at += len;
         }
-        self.runs.push((self.payloads_len, &run.bytes));
-        self.payloads_len += run.bytes.len().next_multiple_of(ALIGNMENT);
-        at
     }
 
     pub(super) fn sections(&self) -> Sections {
@@ -141,11 +119,15 @@ impl<'a> BundleLayout<'a> {
         Sections { tables, tasks, filter_tasks, filter_lists, flags, end: flags + self.plan.chunks }
     }
 
-    /// The bytes to copy, each with its offset.
+    /// The bytes to copy from ordinary memory, each with its offset.
     pub(super) fn parts(&self) -> impl Iterator<Item = (usize, &[u8])> {
         let at = self.sections();
         let starts = [at.tables, at.tasks, at.filter_tasks, at.filter_lists];
         let plans = self.plan.bytes().into_iter().chain(self.filters.plan());
-        self.runs.iter().copied().chain(starts.into_iter().zip(plans)).filter(|(_, bytes)| !bytes.is_empty())
+        let payloads = self.runs.iter().filter_map(|&(at, run)| match run {
+            Run::Host(run) => Some((at, &run.bytes[..])),
+            Run::Device(_) => None,
+        });
+        payloads.chain(starts.into_iter().zip(plans)).filter(|(_, bytes)| !bytes.is_empty())
     }
 }

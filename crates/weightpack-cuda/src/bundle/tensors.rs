@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use super::layout::{BundleLayout, ChunkRun, Member, Sections};
+use super::layout::{BundleLayout, Member, Sections};
+use super::runs::{ChunkRun, Run};
+use crate::driver::Driver;
 use crate::filter::Filters;
 use crate::rans::{Decoder, Launch, Task};
 use crate::{DeviceBuffer, DeviceSlice, Gpu, Home, Result, Stream};
@@ -38,13 +40,14 @@ impl Bundler {
     }
 
     /// Copies tensors, each given as its runs, to their home. For [`Home::Gpu`], `allocate` supplies the memory.
+    /// A run that is on a GPU must be on this one.
     ///
     /// # Panics
     ///
     /// If a payload is out of place or does not parse, or they pass [`Bundle::MAX_PAYLOADS`].
     pub fn bundle(
         &self,
-        tensors: &[&[ChunkRun]],
+        tensors: &[&[Run]],
         home: Home,
         allocate: impl FnOnce(usize) -> Result<DeviceBuffer>,
     ) -> Result<Bundle> {
@@ -52,6 +55,10 @@ impl Bundler {
         let layout = BundleLayout::new(tensors);
         let sections = layout.sections();
         let filters = if layout.filters.is_empty() { None } else { Some(self.filters()?) };
+        let on_device = layout.runs.iter().filter_map(|&(at, run)| match run {
+            Run::Host(_) => None,
+            Run::Device(run) => Some((at, run.bytes())),
+        });
         let mut host_address = None;
         let memory = match home {
             Home::Gpu => {
@@ -60,6 +67,11 @@ impl Bundler {
                 for (at, part) in layout.parts() {
                     memory.slice(at..at + part.len()).write(part)?;
                 }
+                let stream = gpu.default_stream();
+                for (at, payloads) in on_device {
+                    stream.copy(payloads, memory.slice(at..at + payloads.len()))?;
+                }
+                stream.synchronize()?;
                 memory
             }
             Home::Host => {
@@ -69,6 +81,9 @@ impl Bundler {
                     bytes[at..at + part.len()].copy_from_slice(part);
                 }
                 host_address = Some(bytes.as_ptr().expose_provenance());
+                for (at, payloads) in on_device {
+                    pinned.receive(at, payloads)?;
+                }
                 pinned.into_mapped()?
             }
         };
@@ -97,7 +112,7 @@ impl Bundle {
     pub const MAX_PAYLOADS: usize = u32::MAX as usize;
 
     /// What [`Bundle::stored_len`] would be for these tensors. It panics as [`Bundler::bundle`] does.
-    pub fn measure(tensors: &[&[ChunkRun]]) -> usize {
+    pub fn measure(tensors: &[&[Run]]) -> usize {
         BundleLayout::new(tensors).sections().end
     }
 
@@ -119,6 +134,28 @@ impl Bundle {
     /// The end of the last place.
     pub fn decoded_len(&self) -> usize {
         self.members.last().map_or(0, |member| member.place.end)
+    }
+
+    /// Copies a tensor's chunks to ordinary memory.
+    ///
+    /// # Panics
+    ///
+    /// If there is no such tensor.
+    pub fn fetch(&self, tensor: usize) -> Result<Vec<ChunkRun>> {
+        // A forked child does not have pinned pages.
+        Driver::get()?;
+        let mut runs = Vec::new();
+        for run in &self.members[tensor].runs {
+            let bytes = if let Some(address) = self.host_address {
+                let start = std::ptr::with_exposed_provenance::<u8>(address + run.payloads.start);
+                // SAFETY: the bundle owns these bytes, which are initialised and never change.
+                unsafe { std::slice::from_raw_parts(start, run.payloads.len()) }.to_vec()
+            } else {
+                self.memory.slice(run.payloads.clone()).to_vec()?
+            };
+            runs.push(ChunkRun { bytes, chunks: run.chunks.clone() });
+        }
+        Ok(runs)
     }
 
     /// What a tensor's target must be aligned to: 4 bytes if it has lossy chunks.

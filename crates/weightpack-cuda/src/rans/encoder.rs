@@ -46,7 +46,7 @@ pub struct Payload<'a> {
 /// A cheap checksum of all of a chunk's bytes, by which the host can confirm a payload without fetching its source.
 ///
 /// It is the sum of the chunk's 32-bit words, each times an odd number that grows with its place.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SourceChecksum {
     sum: u64,
     len: usize,

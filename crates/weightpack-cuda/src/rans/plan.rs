@@ -76,7 +76,7 @@ pub(crate) struct Launch {
 }
 
 /// The kernel's work for one input buffer. It checks no address.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Plan {
     tables: Vec<[u32; 2]>,
     pub(crate) tasks: Vec<Task>,
@@ -132,6 +132,24 @@ impl Plan {
                 Task { kind, source: (offset + bytes.start) as u32, width: bytes.len() as u8, ..common };
             targets.for_each(|target| self.add_runs(task, &target));
         }
+    }
+
+    /// Adds the work of another plan, with its input `offset` bytes further on and its output `address` bytes.
+    pub(crate) fn append(&mut self, other: &Self, offset: usize, address: u64) {
+        assert!(offset.is_multiple_of(ALIGNMENT), "a payload must be aligned");
+        self.claim_input(offset, other.input_len);
+        let (offset, tables, chunks) = (offset as u32, self.tables.len() as u32, self.chunks as u32);
+        self.tasks.extend(other.tasks.iter().map(|&task| Task {
+            out: task.out + address,
+            source: task.source + offset,
+            item: task.item + chunks,
+            words: task.words + offset,
+            words_end: task.words_end + offset,
+            table: task.table + tables,
+            ..task
+        }));
+        self.tables.extend(&other.tables);
+        self.chunks += other.chunks;
     }
 
     pub(super) fn claim_input(&mut self, offset: usize, len: usize) {

@@ -1,4 +1,4 @@
-//! Compressed tensors in host memory.
+//! Compressed tensors that have no home yet.
 
 use pyo3::prelude::*;
 use weightpack::{Dtype, Options, Result, resident};
@@ -51,6 +51,15 @@ impl Packed {
         self.0.is_lossy()
     }
 
+    #[getter]
+    fn len_on_gpu(&self) -> usize {
+        self.0.len_on_gpu()
+    }
+
+    fn to_host(&self, py: Python<'_>) -> PyResult<Self> {
+        py.detach(|| self.0.to_host()).or_raise(py).map(Self)
+    }
+
     #[staticmethod]
     fn decode(py: Python<'_>, tensors: Vec<Py<Self>>, regions: Vec<Region>) -> PyResult<()> {
         assert_eq!(tensors.len(), regions.len(), "each tensor needs a region");
@@ -76,11 +85,21 @@ impl GpuPacker {
         py.detach(|| resident::GpuPacker::new(gpus::gpu(ordinal)?)).or_raise(py).map(Self)
     }
 
-    fn pack(&self, py: Python<'_>, region: Region, dtype: &str, shape: Vec<u64>) -> PyResult<Packed> {
+    #[pyo3(signature = (region, dtype, shape, stays_on_gpu = false))]
+    fn pack(
+        &self,
+        py: Python<'_>,
+        region: Region,
+        dtype: &str,
+        shape: Vec<u64>,
+        stays_on_gpu: bool,
+    ) -> PyResult<Packed> {
         let packed = cancellable(py, Options::new(), |options| {
             let dtype = dtype_of(dtype)?;
             let queue = region.queue().ok_or_else(|| bad_argument("the array is not on a GPU"))?;
-            let packed = self.0.pack(region.on_gpu(queue)?, width_of(dtype), &queue.stream()?, options)?;
+            let pack =
+                if stays_on_gpu { resident::GpuPacker::pack_on_gpu } else { resident::GpuPacker::pack };
+            let packed = pack(&self.0, region.on_gpu(queue)?, width_of(dtype), &queue.stream()?, options)?;
             packed.with_shape(dtype, &shape)
         });
         packed.map(Packed)

@@ -5,6 +5,7 @@ use weightpack::Result;
 use weightpack::cuda::{Gpu, Stream};
 use weightpack::resident::{self, Home, Product};
 
+use super::packed::Packed;
 use crate::errors::OrRaise;
 use crate::memory::{self, Span};
 
@@ -46,6 +47,10 @@ impl ResidentTensor {
     #[getter]
     fn tiled_len(&self) -> Option<usize> {
         self.inner.tiled_len()
+    }
+
+    fn to_packed(&self, py: Python<'_>) -> PyResult<Packed> {
+        py.detach(|| self.inner.to_packed()).or_raise(py).map(Packed)
     }
 
     fn decode(&self, py: Python<'_>, to: Span, stream: usize) -> PyResult<()> {

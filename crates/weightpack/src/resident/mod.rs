@@ -21,7 +21,7 @@
 //! # Ok::<(), weightpack::Error>(())
 //! ```
 //!
-//! A tensor starts as a [`Packed`], in ordinary host memory, which needs no GPU. A [`Placer`] makes that a
+//! A tensor starts as a [`Packed`], which in ordinary memory needs no GPU. A [`Placer`] makes that a
 //! [`ResidentTensor`]. A [`ResidentStore`] does both steps for many tensors, and keeps them by name.
 
 mod gpu_packer;

@@ -1,8 +1,8 @@
-//! One compressed tensor in host memory.
+//! One compressed tensor that has no home yet.
 
 use std::sync::Mutex;
 
-use weightpack_cuda::bundle::{Bundle, ChunkRef, ChunkRun, Form};
+use weightpack_cuda::bundle::{Bundle, ChunkRef, ChunkRun, Form, Run};
 use weightpack_rans::layout::ALIGNMENT;
 
 use crate::archive::ChunkCodec;
@@ -15,11 +15,13 @@ pub(super) const CHUNK_LEN: usize = 256 << 10;
 pub(super) const RUN_LEN: usize = 8 * CHUNK_LEN;
 
 /// A tensor's bytes in the tensor codec. Each chunk has been decoded once, so none is damaged.
+///
+/// They are in ordinary memory, unless [`GpuPacker::pack_on_gpu`](super::GpuPacker::pack_on_gpu) left them on a GPU.
 #[derive(Clone, Debug)]
 pub struct Packed {
     dtype: Dtype,
     shape: Vec<u64>,
-    runs: Vec<ChunkRun>,
+    pub(super) runs: Vec<Run>,
 }
 
 impl Packed {
@@ -74,7 +76,12 @@ impl Packed {
     /// A vector of `dtype`, which has whole bytes.
     pub(super) fn from_runs(dtype: Dtype, mut runs: Vec<ChunkRun>) -> Self {
         runs.iter_mut().for_each(|run| run.bytes.shrink_to_fit());
-        let len: usize = runs.iter().flat_map(|run| &run.chunks).map(|chunk| chunk.len).sum();
+        Self::vector(dtype, runs.into_iter().map(Run::Host).collect())
+    }
+
+    /// The same, from runs that may be on a GPU.
+    pub(super) fn vector(dtype: Dtype, runs: Vec<Run>) -> Self {
+        let len: usize = runs.iter().flat_map(Run::chunks).map(|chunk| chunk.len).sum();
         Self { dtype, shape: vec![(len / dtype.value_width()) as u64], runs }
     }
 
@@ -108,16 +115,27 @@ impl Packed {
     }
 
     fn chunks(&self) -> impl Iterator<Item = &ChunkRef> {
-        self.runs.iter().flat_map(|run| &run.chunks)
+        self.runs.iter().flat_map(Run::chunks)
     }
 
     /// The size of its payloads.
     pub fn stored_len(&self) -> usize {
-        self.runs.iter().map(|run| run.bytes.len().next_multiple_of(ALIGNMENT)).sum()
+        self.runs.iter().map(Run::stored_len).sum()
+    }
+
+    /// The size of those that are in a GPU's memory.
+    pub fn len_on_gpu(&self) -> usize {
+        self.runs.iter().filter(|run| matches!(run, Run::Device(_))).map(Run::stored_len).sum()
+    }
+
+    /// A copy that is all in ordinary memory.
+    pub fn to_host(&self) -> Result<Self> {
+        let runs = self.runs.iter().map(|run| Ok(Run::Host(run.on_host()?.into_owned())));
+        Ok(Self { dtype: self.dtype, shape: self.shape.clone(), runs: runs.collect::<Result<_>>()? })
     }
 
     /// The tensors as a [`Bundle`] takes them. It fails if they are too large for one.
-    pub(super) fn for_bundle<'a>(tensors: &[&'a Self]) -> Result<Vec<&'a [ChunkRun]>> {
+    pub(super) fn for_bundle<'a>(tensors: &[&'a Self]) -> Result<Vec<&'a [Run]>> {
         let len: usize = tensors.iter().map(|tensor| tensor.stored_len()).sum();
         if len > Bundle::MAX_PAYLOADS {
             let cause = format!("it has {len} bytes when compressed, and a GPU decodes under 4 GiB at once");
@@ -131,12 +149,18 @@ impl Packed {
         pairs: impl IntoIterator<Item = (&'a Self, &'a mut [u8])>,
         options: &Options,
     ) -> Result<()> {
+        let mut tensors = Vec::new();
+        let mut targets = Vec::new();
+        for (tensor, out) in pairs {
+            check_target(tensor.byte_len(), out.len())?;
+            tensors.push(tensor.runs.iter().map(Run::on_host).collect::<std::result::Result<Vec<_>, _>>()?);
+            targets.push(out);
+        }
         let mut jobs = Vec::new();
         let mut total = 0;
-        for (tensor, mut out) in pairs {
-            check_target(tensor.byte_len(), out.len())?;
+        for (runs, mut out) in tensors.iter().zip(targets) {
             total += out.len();
-            for run in &tensor.runs {
+            for run in runs {
                 for chunk in &run.chunks {
                     let target = out.split_off_mut(..chunk.len).expect("the lengths agree");
                     jobs.push((chunk.form, &run.bytes[chunk.payload.clone()], target));

@@ -8,7 +8,7 @@ use weightpack_cuda::bundle::Bundle;
 use weightpack_cuda::tiles::{self, Product, TileKernels, Tiles};
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Home, Stream};
 
-use super::packed::check_target;
+use super::packed::{Packed, check_target};
 use crate::{Dtype, Error, ErrorKind, Result};
 
 /// How a resident tensor's bytes are arranged.
@@ -93,6 +93,14 @@ impl ResidentTensor {
     /// The bytes that its tiles take, if it is in tiles.
     pub fn tiled_len(&self) -> Option<usize> {
         Some(self.tiled().ok()?.layout.byte_len())
+    }
+
+    /// Copies it to ordinary memory as it is. It must be in [`Layout::Rans`].
+    pub fn to_packed(&self) -> Result<Packed> {
+        let Bytes::Rans { bundle, member } = &self.bytes else {
+            return Err(bad_argument("it is in tiles, which only a GPU reads"));
+        };
+        Packed::from_runs(Dtype::U8, bundle.fetch(*member)?).with_shape(self.dtype, &self.shape)
     }
 
     pub(super) fn tiled(&self) -> Result<&TiledBytes> {

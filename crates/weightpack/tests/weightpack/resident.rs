@@ -140,6 +140,35 @@ fn the_gpu_packs_what_it_can_and_the_cpu_the_rest() {
 }
 
 #[test]
+fn payloads_stay_on_the_gpu_until_they_are_placed_and_can_be_fetched_from_any_home() {
+    on_gpu(|| {
+        const CHUNK: usize = 256 << 10;
+        let gpu = Gpu::open(0).unwrap();
+        let (packer, stream) = (GpuPacker::new(&gpu).unwrap(), gpu.default_stream());
+        // The kernel declines the noise and the short tail. The outliers become patches.
+        let mut first = BF16.values(CHUNK / 2, 1);
+        first.chunks_mut(1000).for_each(|values| values[1] = 0x7f);
+        let mixed = [first, NOISE.values(CHUNK / NOISE.1, 2), BF16.values(CHUNK / 2 + 5, 3)].concat();
+        let data = [BF16.values(3000, 4), mixed];
+        let tensors = data.each_ref().map(|bytes| {
+            packer.pack_on_gpu(gpu.upload(bytes).unwrap().slice(..), 2, &stream, &Options::new()).unwrap()
+        });
+        assert_eq!(tensors[0].len_on_gpu(), tensors[0].stored_len());
+        assert!((CHUNK..2 * CHUNK * 3 / 4).contains(&tensors[1].len_on_gpu()));
+        assert_eq!(tensors[1].to_host().unwrap().len_on_gpu(), 0);
+        assert!(unpacked(&tensors[1]) == data[1]);
+        for home in [Home::Gpu, Home::Host] {
+            for (placed, wanted) in group(&gpu, &tensors, home).tensors().iter().zip(&data) {
+                let out = gpu.allocate(wanted.len()).unwrap();
+                placed.decode(out.slice(..), &stream).unwrap();
+                assert!(out.to_vec().unwrap() == *wanted, "{home:?}");
+                assert!(unpacked(&placed.to_packed().unwrap()) == *wanted, "{home:?}");
+            }
+        }
+    });
+}
+
+#[test]
 fn a_buffer_is_not_refilled_under_its_readers_whatever_was_predicted() {
     on_gpu(|| {
         let gpu = Gpu::open(0).unwrap();

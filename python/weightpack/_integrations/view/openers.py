@@ -95,18 +95,6 @@ def _safe_open(real: Any) -> Any:
     return safe_open
 
 
-def _torch_load(real: Any) -> Any:
-    def load(f: Any, *arguments: Any, **options: Any) -> Any:
-        view, path = current(), as_path(f)
-        if view is not None and path is not None and view.is_packed(path):
-            # PyTorch maps a file by its name. Otherwise it reads through `open`, with all its own checks.
-            options["mmap"] = False
-        return real(f, *arguments, **options)
-
-    return load
-
-
 HOOKS: dict[str, dict[str, Wrap]] = {
     "safetensors": {"safe_open": _safe_open},
-    "torch.serialization": {"load": _torch_load},
 }

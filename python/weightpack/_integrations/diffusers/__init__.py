@@ -1,0 +1,1 @@
+"""Loading the pipelines and models of diffusers."""
