@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 source scripts/setup.sh
 export PIP_ROOT_USER_ACTION=ignore
 
-packages=(accelerate diffusers gguf jax lightning maturin ml_dtypes mypy numpy onnx peft pytest pytest-timeout ruff safetensors scipy sentence-transformers torch transformers wheel)
+packages=(accelerate diffusers gguf jax lightning maturin ml_dtypes mypy numpy onnx onnxruntime peft pytest pytest-timeout ruff safetensors scipy sentence-transformers torch transformers wheel)
 main=$PWD/.cache/python
 if [ "$(cat "$main/packages" 2>/dev/null)" != "${packages[*]}" ]; then
     rm -rf "$main"

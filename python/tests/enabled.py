@@ -23,7 +23,7 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM
 
 from support import assert_same, damage, needs_gpu, weights
-from weightpack import FormatError, compress
+from weightpack import ArgumentError, FormatError, compress
 from weightpack._core import Loader
 
 TOKENS = torch.tensor([[5, 9, 2, 4]])
@@ -100,6 +100,22 @@ def test_torch_load_of_deflated_and_big_endian_files_and_through_a_function(raw)
         torch.load(folder / "usual.pt", lambda storage, _: storage.clone()), torch.load(raw / "usual.pt")
     )
     assert torch.load(folder / "usual.pt", "meta")["w"].is_meta
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_onnxruntime(raw, is_external):
+    onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 18]> g (float[1,300] x) => (float[1,300] y) { y = MatMul(x, w) }'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights(300, 300).float().numpy(), "w"))
+    onnx.save(model, raw / "model.onnx", save_as_external_data=is_external, location="model.onnx.data")
+    folder, x = packed(raw), {"x": np.ones((1, 300), np.float32)}
+    found, wanted = (onnxruntime.InferenceSession(f / "model.onnx").run(None, x)[0] for f in (folder, raw))
+    assert_same(found, wanted)
+    if is_external:
+        with pytest.raises(ArgumentError, match="weightpack mount"):
+            onnxruntime.InferenceSession(folder / "model.onnx", onnxruntime.SessionOptions())
 
 
 def test_python_sees_the_original_files(raw):

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from resident_support import llama
@@ -63,6 +64,11 @@ def make(path, has_base=False):
             np.save(path, np.eye(64, dtype=np.float32))
         case ".npz":
             np.savez(path, weight=np.eye(64, dtype=np.float32))
+        case "" if path.name == "flux":
+            diffusers = pytest.importorskip("diffusers")
+            blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+            unet = diffusers.UNet2DModel(block_out_channels=[64], layers_per_block=1, **blocks)
+            diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(path)
         case suffix if suffix[1:].isalpha():
             path.write_text("to be or not to be\n" * 100)
         case _:

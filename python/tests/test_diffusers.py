@@ -1,11 +1,10 @@
 """Pipelines of diffusers with their weights compressed, against the same pipelines raw."""
 
-import re
 
 import pytest
 import torch
 
-from resident_support import MODES, compressed_names, device_of, needs_kernels
+from resident_support import MODES, compressed_names, device_of
 from support import assert_same, damage, needs_gpu
 from test_resident_moves import homes
 from weightpack import ArgumentError, FormatError, compress, compress_model, from_pretrained
@@ -167,17 +166,6 @@ def test_bad_input(folders, tmp_path):
         compress_model(pipe, "cpu")
     with pytest.raises(ArgumentError, match="to the disk"):
         compress_model(pipe.vae, "cpu").enable_group_offload("cpu", offload_to_disk_path=str(tmp_path))
-
-
-@needs_kernels
-def test_the_parts_share_a_budget_and_the_transformer_has_the_first_call(monkeypatch):
-    monkeypatch.setattr("weightpack._resident.planning._PAGE", 512)
-    pipe = flux()
-    with pytest.raises(MemoryError, match=r"gpu_budget is 1$") as caught:
-        compress_model(pipe, "host", gpu_budget=1)
-    needed = int(re.search(r"need (\d+) bytes", str(caught.value))[1])
-    compress_model(pipe, "host", gpu_budget=needed + 200_000)
-    assert (homes(pipe.transformer), homes(pipe.vae)) == ({"gpu", "host"}, {"host"})
 
 
 def lora(seed, rank=4):

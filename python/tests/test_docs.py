@@ -101,9 +101,7 @@ def run_example(run, code, folder, monkeypatch):
     code, needed = for_this_machine(code), []
     words = {word.rstrip("/") for word in re.findall(r"\w[\w./@-]*", re.sub(r"#.*", "", code))}
     # A model that is no folder here is made up, and not fetched.
-    monkeypatch.setattr(
-        "weightpack._integrations.transformers.pretrained._check_hub_id", lambda name, _: os.stat(name)
-    )
+    monkeypatch.setattr("weightpack._integrations.pretrained._check_hub_id", lambda name, _: os.stat(name))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     while True:
         (attempt := folder / str(len(needed))).mkdir()

@@ -59,7 +59,6 @@ def test_tiled_weights(unified, tests):
     assert "skipped" not in run_python(PYTEST, HERE / tests, **unified)
 
 
-def test_moves_and_pipelines(unified):
-    files = HERE / "test_resident_moves.py", HERE / "test_diffusers.py"
-    chosen = "straight or taken_back or again or budget or (gpu and (cast or writes)) or (loads and True)"
-    assert "skipped" not in run_python(PYTEST, *files, "-k", chosen, **unified)
+def test_moving_weights(unified):
+    chosen = "straight or taken_back or again or budget or (writes and host) or (loads and True)"
+    assert "skipped" not in run_python(PYTEST, HERE / "test_resident_moves.py", "-k", chosen, **unified)

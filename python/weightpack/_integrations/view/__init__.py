@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._core import Checkpoint
 from .. import hooks
-from . import filesystem, hub, openers, pickles, state
+from . import filesystem, hub, onnxruntime, openers, pickles, state
 from .openers import Opened, keep_serving, reading_with
 from .state import View, current, hidden
 
@@ -37,7 +37,7 @@ def _hook_libraries() -> None:
     global _are_libraries_hooked
     with _lock:
         if not _are_libraries_hooked:
-            hooks.install(openers.HOOKS | pickles.HOOKS | hub.HOOKS)
+            hooks.install(openers.HOOKS | pickles.HOOKS | onnxruntime.HOOKS | hub.HOOKS)
             _are_libraries_hooked = True
 
 
