@@ -6,7 +6,6 @@ storages from, and give it a `_Record` for each. It then asks its deserialisers 
 
 import io
 import os
-import zipfile
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -83,6 +82,8 @@ def _register_deserialiser() -> None:
 
 def _storage_sizes(file: io.BufferedReader) -> dict[str, int] | None:
     """There are none unless it is a ZIP file whose storages are in it as they are."""
+    import zipfile
+
     try:
         with zipfile.ZipFile(file) as archive:
             entries = archive.infolist()
