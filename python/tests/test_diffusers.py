@@ -1,6 +1,5 @@
 """Pipelines of diffusers with their weights compressed, against the same pipelines raw."""
 
-
 import pytest
 import torch
 

@@ -118,6 +118,8 @@ def test_the_parts_of_a_pipeline_share_a_budget_and_the_denoiser_has_the_first_c
     needed = int(re.search(r"need (\d+) bytes", str(caught.value))[1])
     compress_model(pipe, "host", gpu_budget=needed + 50_000)
     assert [homes(pipe.components[name]) for name in ("unet", "vae")] == [{"gpu", "host"}, {"host"}]
+    # It has outgrown its share.
+    assert homes(pipe.components["vae"].float()) == {"host"}
 
 
 @every_mode

@@ -49,7 +49,7 @@ def _cpu_offload(real: Any) -> Any:
             raise bad_argument(None, None, "a compressed model cannot be offloaded with another state_dict")
         if device is None:
             device = next(model.parameters()).device
-        stream(model, device)
+        stream(model, device, by_layer=True)
         # It moves the inputs and outputs, and tells diffusers that the model is offloaded.
         return add_hook_to_module(model, AlignDevicesHook(device, io_same_device=True))
 
@@ -66,7 +66,7 @@ def _apply_group_offloading(real: Any) -> Any:
             return real(*arguments, **options)
         if given.get("offload_to_disk_path") is not None:
             raise bad_argument(None, None, "a compressed model cannot be offloaded to the disk")
-        stream(model, given["onload_device"])
+        stream(model, given["onload_device"], by_layer=given.get("offload_type") == "leaf_level")
         add_input_hook(model, _send_inputs)
         return None
 

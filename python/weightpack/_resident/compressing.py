@@ -11,6 +11,7 @@ from .internals import watch_conversions
 from .moving import convert, lift, movable_weights, stored_of
 from .packing import Packer
 from .placing import place, place_again, unplaced
+from .planning import least_group_size
 from .settings import Settings
 from .weight import CompressedWeight
 
@@ -36,11 +37,16 @@ def _must_move(weight: torch.Tensor, settings: Settings) -> bool:
     return weight.is_whole and not (is_ready and stored.device == settings.device)
 
 
-def stream(model: Module, device: Any) -> None:
+def stream(model: Module, device: Any, by_layer: bool) -> None:
     """Has a model that is compressed already stream to a device from host memory, with none of it left raw on
-    the GPU. If it is later moved, it is held as its user had asked."""
-    asked = stored_of(movable_weights(model)[0]).asked
-    settings = Settings.checked("cpu" if torch.device(device).type == "cpu" else "host", device)
+    the GPU. `by_layer` gives it the smallest buffers. If it is later moved, it is held as its user asked."""
+    weights = [stored_of(weight) for weight in movable_weights(model)]
+    asked = weights[0].asked
+    group_size = least_group_size(weights) if by_layer else None
+    # They would keep their old bytes alive.
+    del weights
+    mode = "cpu" if torch.device(device).type == "cpu" else "host"
+    settings = Settings.checked(mode, device, group_size=group_size)
     _lift_and_adopt(model, settings, Packer(settings.device))
     for stored in unplaced(model):
         stored.settings, stored.asked = settings, asked

@@ -146,19 +146,32 @@ Convert = Callable[[torch.Tensor], torch.Tensor]
 _usual_apply: Any = None
 
 
-def watch_conversions(convert: Callable[[Module, Convert, bool, Callable[[], object]], None]) -> None:
-    """From now on, `to`, `cuda`, `half` and the like of any module call `convert(module, change, recurse,
-    usual)`, where `usual()` does what PyTorch would. Only the first call has any effect."""
+def watch_conversions(convert: Callable[[Module, Convert, bool], None]) -> None:
+    """From now on, `to`, `cuda`, `half` and the like of any module call `convert(module, change, recurse)`.
+    Only the first call has any effect."""
     global _usual_apply
 
     def _apply(module: Module, fn: Convert, recurse: bool = True) -> Module:
-        convert(module, fn, recurse, lambda: _usual_apply(module, fn, recurse))
+        convert(module, fn, recurse)
         return module
 
     with _REGISTERING:
         if _usual_apply is None:
             _usual_apply = Module._apply
             Module._apply = _apply  # type: ignore[method-assign, assignment]
+
+
+def convert_as_usual(module: Module, change: Convert, recurse: bool, passed_over: list[str]) -> None:
+    """What PyTorch would do, but not to these parameters of the module's own. They stay in it throughout,
+    since another thread may be running it."""
+    if not passed_over:
+        _usual_apply(module, change, recurse)
+        return
+    others = {name: weight for name, weight in parameters_of(module).items() if name not in passed_over}
+    stand_in = Module()
+    vars(stand_in).update(vars(module), _parameters=others)
+    _usual_apply(stand_in, change, recurse)
+    parameters_of(module).update(others)
 
 
 def add_state_dict_hook(module: Module, hook: Callable[..., None]) -> None:

@@ -7,6 +7,7 @@ memory. Then they are placed, as at first. Views and copies of the model keep th
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Literal
 
@@ -15,7 +16,7 @@ from torch.nn import Module
 
 from .._core.errors import bad_argument
 from .._native import Packed
-from .internals import Convert, parameters_of
+from .internals import Convert, convert_as_usual, parameters_of
 from .packing import Holders, Packer, holders_of, is_worthwhile, parameter_of, replace
 from .placing import THREADS, place_again
 from .settings import Settings
@@ -26,6 +27,8 @@ from .weight import CompressedWeight
 # `torch.compile` replays a CUDA graph if its inputs are where they were. So that no other weight is ever
 # taken for one that it has captured, the handles of those are never freed.
 _RETIRED: list[torch.Tensor] = []
+# While PyTorch converts a model module by module: those whose compressed weights have been seen to.
+_converted: ContextVar[frozenset[Module]] = ContextVar("weightpack.converted", default=frozenset())
 
 
 def stored_of(weight: torch.Tensor) -> Stored:
@@ -118,11 +121,10 @@ def _recompress(holders: Holders, change: Convert, packer: Packer) -> None:
     _succeed(old, new, settings_on(values.device, old), [weight])
 
 
-def convert(model: Module, change: Convert, recurse: bool, usual: Callable[[], object]) -> None:
+def convert(model: Module, change: Convert, recurse: bool) -> None:
     """What `to`, `cuda`, `half` and the like do to any module, once the process has a compressed weight."""
-    modules = list(model.modules()) if recurse else [model]
-    if not any(_is_movable(weight) for module in modules for weight in parameters_of(module).values()):
-        usual()
+    if model in _converted.get():
+        _convert_the_rest(model, change, recurse)
         return
     compressed = [
         holders
@@ -131,10 +133,18 @@ def convert(model: Module, change: Convert, recurse: bool, usual: Callable[[], o
     ]
     with torch.inference_mode(False), torch.no_grad():
         has_changed = _convert_compressed(compressed, change)
-    with _hiding([holders for holders in compressed if _is_movable(parameter_of(holders))]):
-        usual()
+    token = _converted.set(frozenset(model.modules()))
+    try:
+        _convert_the_rest(model, change, recurse)
+    finally:
+        _converted.reset(token)
     if has_changed:
         place_again(model)
+
+
+def _convert_the_rest(module: Module, change: Convert, recurse: bool) -> None:
+    compressed = [name for name, weight in parameters_of(module).items() if _is_movable(weight)]
+    convert_as_usual(module, change, recurse, passed_over=compressed)
 
 
 def _convert_compressed(compressed: list[Holders], change: Convert) -> bool:
@@ -168,19 +178,6 @@ def _convert_compressed(compressed: list[Holders], change: Convert) -> bool:
                 weight = parameter_of(holders)
                 weight.grad = grad.to(weight.device, weight.dtype)
     return bool(moving or others)
-
-
-@contextmanager
-def _hiding(compressed: list[Holders]) -> Iterator[None]:
-    """PyTorch passes over a parameter that is `None`."""
-    hidden = [(module, name, parameter_of(holders)) for holders in compressed for module, name in holders]
-    try:
-        for module, name, _ in hidden:
-            parameters_of(module)[name] = None
-        yield
-    finally:
-        for module, name, weight in hidden:
-            parameters_of(module)[name] = weight
 
 
 @contextmanager

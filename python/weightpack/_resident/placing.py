@@ -183,6 +183,9 @@ class _GpuPlacement:
 
     def run(self, gpu_budget: int | None, reserved: int) -> int:
         """Leaves `reserved` bytes of the free memory to other models, and returns the bytes that it takes."""
+        if gpu_budget is not None and not self._is_first:
+            # An adapter or a cast may have made the model larger since it was given its budget.
+            gpu_budget = max(gpu_budget, self.least_needed())
         self._settings = self._settings._replace(gpu_budget=gpu_budget)
         free = free_memory(self._device)
         room = free - reserved + self.held()

@@ -64,13 +64,17 @@ def tiny_weights(weights: Group) -> Group:
     return tiny
 
 
+def least_group_size(weights: Group) -> int:
+    """An embedding and a head can dwarf all other weights, so those two do not size the buffers."""
+    return min(sorted(stored.nbytes for stored in weights)[-3:], default=0)
+
+
 def usual_group_size(weights: Group, stacks: Group) -> int:
-    """An embedding and a head can dwarf all other weights, so those two do not size the buffers. Stacked
-    experts need no buffer and save less than other weights, so they count a quarter."""
+    """Stacked experts need no buffer and save less than other weights, so they count a quarter."""
     stacked = set(stacks)
     others = [stored for stored in weights if stored not in stacked]
-    third_largest = min(sorted(stored.nbytes for stored in others)[-3:], default=0)
-    return max(third_largest, min((size_of(others) + size_of(stacks) // 4) // _GROUP_SHARE, _MAX_GROUP))
+    share = (size_of(others) + size_of(stacks) // 4) // _GROUP_SHARE
+    return max(least_group_size(others), min(share, _MAX_GROUP))
 
 
 def usual_slice_len(weights: Group) -> int:
