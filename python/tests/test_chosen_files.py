@@ -275,7 +275,7 @@ def test_an_address_with_a_folder(address, tmp_path, hub):
     "address", ["hf://me:s3cret@owner/model", "hf://s3cret@owner/model", "hf://owner/model@main?key=s3cret"]
 )
 def test_an_address_keeps_its_secrets(address, hub):
-    with pytest.raises(WeightpackError, match="in a folder or on the Hub") as caught:
+    with pytest.raises(WeightpackError, match="in a folder, on the Hub or in a store") as caught:
         from_pretrained(address)
     assert "s3cret" not in str(caught.value)
 

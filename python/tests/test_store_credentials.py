@@ -78,6 +78,9 @@ s3 =
 [profile assumed]
 role_arn = arn:aws:iam::123456789012:role/reader
 source_profile = work
+[profile pod]
+role_arn = arn:aws:iam::123456789012:role/pod
+web_identity_token_file = {folder}/token
 [profile vault]
 credential_process = {sys.executable} {folder}/vault.py
 [profile broken]
@@ -111,6 +114,7 @@ def signer():
         ("PROFILE=work REGION=ap-south-1", "WORK ap-south-1"),
         ("PROFILE=elsewhere ENDPOINT_URL=", "ELSEWHERE us-east-1"),
         ("PROFILE=assumed", "ASSUMEROLE0123456789 us-east-1"),
+        ("PROFILE=pod", "ASSUMEROLEWITHWEBIDENTITY0123456789 us-east-1"),
         ("PROFILE=vault", "VAULT us-east-1"),
         ("PROFILE=sso", "SSO us-east-1"),
         (

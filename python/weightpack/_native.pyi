@@ -58,6 +58,7 @@ class Prefix:
     def exists(self, name: str) -> bool: ...
     def delete(self, name: str) -> None: ...
     def list(self, folder: str) -> Sequence[tuple[str, int, float]]: ...
+    def tree(self) -> Sequence[tuple[str, int, str]]: ...
 
 @final
 class Folder:
@@ -198,10 +199,20 @@ def save_file(
     path: _Path, entries: Sequence[_Entry], metadata: dict[str, str] | None, plain: bool, options: Options
 ) -> _Report: ...
 def compress(
-    source: _Path, output: _Path, options: Options, accept: list[str], follow_links: bool
+    source: _Path,
+    output: _Path,
+    options: Options,
+    accept: list[str],
+    follow_links: bool,
+    patterns: tuple[Sequence[str], Sequence[str]],
 ) -> _Report: ...
 def decompress(
-    source: _Path, output: _Path, options: Options, accept: list[str], follow_links: bool
+    source: _Path,
+    output: _Path,
+    options: Options,
+    accept: list[str],
+    follow_links: bool,
+    patterns: tuple[Sequence[str], Sequence[str]],
 ) -> _Report: ...
 def verify(source: _Path, options: Options, accept: list[str]) -> _Report: ...
 def run_command(arguments: Sequence[str]) -> int: ...

@@ -8,7 +8,6 @@ mod kernels;
 mod loader;
 mod modes;
 mod nvcomp;
-mod remote;
 mod standard;
 
 use std::path::Path;
@@ -30,7 +29,7 @@ const USAGE: &str = "usage: weightpack-bench kernels SAMPLE.bf16 [LIBNVCOMP]
        weightpack-bench codecs SAMPLE.bf16 FOLDER_OF_PYTHON_FILES LIBNVCOMP|- [PART_OF_A_NAME...]
        weightpack-bench dct [--files FOLDER] [f32|f64] [auto|specialised|fft|direct|sums] [COUNTx]ROWSxCOLS...
        weightpack-bench hct [bare|zstd] [f32|bf16] [into|new|host] [THREADS] COUNTxROWSxCOLS...
-       weightpack-bench cpu|remote SAMPLE.bf16";
+       weightpack-bench cpu SAMPLE.bf16";
 
 fn median(mut measure: impl FnMut() -> Result<Duration>, runs: usize) -> Result<Duration> {
     let mut times = (0..runs).map(|_| measure()).collect::<Result<Vec<_>>>()?;
@@ -86,7 +85,6 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["dct", ref arguments @ ..] if !arguments.is_empty() => dct::run(arguments),
         ["hct", ref arguments @ ..] if !arguments.is_empty() => hct::run(arguments),
         ["cpu", sample] => cpu::run(&read(sample)?),
-        ["remote", sample] => remote::run(&read(sample)?),
         _ => Err(USAGE.into()),
     }
 }

@@ -61,8 +61,11 @@ pub(crate) fn compress(
     options: &Options,
     accept: Vec<PathBuf>,
     follow_links: bool,
+    patterns: (Vec<String>, Vec<String>),
 ) -> PyResult<Report> {
-    let options = options.to_library().accept(accept).follow_links(follow_links);
+    let (include, exclude) = patterns;
+    let options =
+        options.to_library().accept(accept).follow_links(follow_links).include(include).exclude(exclude);
     Ok(cancellable(py, options, |options| weightpack::compress(source, output, options))?.into())
 }
 
@@ -74,8 +77,11 @@ pub(crate) fn decompress(
     options: &Options,
     accept: Vec<PathBuf>,
     follow_links: bool,
+    patterns: (Vec<String>, Vec<String>),
 ) -> PyResult<Report> {
-    let options = options.to_library().accept(accept).follow_links(follow_links);
+    let (include, exclude) = patterns;
+    let options =
+        options.to_library().accept(accept).follow_links(follow_links).include(include).exclude(exclude);
     Ok(cancellable(py, options, |options| weightpack::decompress(source, output, options))?.into())
 }
 

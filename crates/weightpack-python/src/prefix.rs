@@ -37,9 +37,17 @@ impl Prefix {
     }
 
     fn list(&self, py: Python<'_>, folder: &str) -> PyResult<Vec<(String, u64, f64)>> {
-        let entry = |Listed { name, size, modified }| {
+        let entry = |Listed { name, size, modified, .. }| {
             (name, size, modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64())
         };
-        Ok(cancellable(py, Options::new(), |_| self.0.list(folder))?.into_iter().map(entry).collect())
+        Ok(cancellable(py, Options::new(), |_| self.0.list(folder, false))?.into_iter().map(entry).collect())
+    }
+
+    /// The path, size and version of each object at any depth.
+    fn tree(&self, py: Python<'_>) -> PyResult<Vec<(String, u64, String)>> {
+        let entry = |Listed { name, size, modified, entity_tag }| {
+            (name, size, entity_tag.unwrap_or_else(|| format!("{modified:?}")))
+        };
+        Ok(cancellable(py, Options::new(), |_| self.0.list("", true))?.into_iter().map(entry).collect())
     }
 }

@@ -1,7 +1,7 @@
 //! A web server on a local port, which can break its own replies as no real one's library allows.
 
 use std::collections::HashMap;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -15,6 +15,8 @@ pub struct Request {
     pub query: String,
     /// The headers, by their names in lower case.
     pub headers: HashMap<String, String>,
+    /// What followed the headers.
+    pub body: Vec<u8>,
 }
 
 /// An answer.
@@ -76,16 +78,20 @@ pub struct Server {
 }
 
 fn converse(mut stream: &TcpStream, answer: impl Fn(Request) -> Reply) -> io::Result<()> {
+    let mut reader = BufReader::new(stream);
     let lines: Vec<_> =
-        BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let Some(target) = lines.first().and_then(|line| line.split(' ').nth(1)) else { return Ok(()) };
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
-    let headers = lines
+    let headers: HashMap<_, String> = lines
         .iter()
         .filter_map(|line| line.split_once(": "))
-        .map(|(name, value)| (name.to_lowercase(), value.into()));
+        .map(|(name, value)| (name.to_lowercase(), value.into()))
+        .collect();
+    let mut body = vec![0; headers.get("content-length").map_or(0, |len| len.parse().unwrap())];
+    reader.read_exact(&mut body)?;
     let Reply { head, body, is_cut } =
-        answer(Request { path: path.into(), query: query.into(), headers: headers.collect() });
+        answer(Request { path: path.into(), query: query.into(), headers, body });
     stream.write_all(format!("{head}Content-Length: {}\r\n\r\n", body.len()).as_bytes())?;
     stream.write_all(&body[..if lines[0].starts_with("HEAD") { 0 } else { body.len() >> u8::from(is_cut) }])
 }

@@ -71,6 +71,8 @@ pub struct Options {
     pub(crate) keep_exact: bool,
     pub(crate) follow_links: bool,
     pub(crate) accepted: Vec<PathBuf>,
+    pub(crate) include: Vec<String>,
+    pub(crate) exclude: Vec<String>,
     pub(crate) codec: Codec,
     pub(crate) best: bool,
     pub(crate) base: Option<Arc<Checkpoint>>,
@@ -97,6 +99,8 @@ impl Options {
             keep_exact: false,
             follow_links: false,
             accepted: Vec::new(),
+            include: Vec::new(),
+            exclude: Vec::new(),
             codec: Codec::default(),
             best: false,
             base: None,
@@ -135,6 +139,17 @@ impl Options {
     /// whatever its manifest or a shard index says.
     pub fn accept(self, names: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
         Self { accepted: names.into_iter().map(|name| name.as_ref().to_owned()).collect(), ..self }
+    }
+
+    /// Takes only those files of a source folder whose relative path, packed or original, matches one of these
+    /// patterns. `*` matches slashes too. With none, all files are taken, but from the Hub only one format of a model.
+    pub fn include(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { include: patterns.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Leaves out the files that match one of these patterns, even if they are [included](Self::include).
+    pub fn exclude(self, patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { exclude: patterns.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// How to compress.

@@ -3,7 +3,7 @@
 The names below are all that an integration may use of the core.
 """
 
-from .._native import Checkpoint, Excerpt, Folder, Options, Packed, Tensor, release_loaders
+from .._native import Checkpoint, Excerpt, Folder, Options, Packed, Prefix, Tensor, release_loaders
 from .errors import (
     FormatError,
     GpuError,
@@ -37,6 +37,7 @@ __all__ = [
     "Packed",
     "Path",
     "Place",
+    "Prefix",
     "ReadAhead",
     "Source",
     "Tensor",

@@ -24,6 +24,8 @@ def compress(
     threads: int = 0,
     accept: Path | Iterable[Path] = (),
     follow_links: bool = False,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
 ) -> Report:
     """Packs a file, or makes a folder in which weight files are packed and the others copied.
 
@@ -35,9 +37,19 @@ def compress(
 
     A link that leaves the folder is followed if it leads to weights or into a hub cache. Any other is an
     error without `follow_links`. So is a dead link that stands for weights, unless `accept` names it.
+
+    `include` and `exclude` choose a folder's files by patterns such as `"*.json"`. Without `include`, a model
+    on the Hub is taken in only one format. The output may be an address in an object store.
     """
     options = Options(codec=codec, best=best, base=open_base(base), bits=bits, force=force, threads=threads)
-    report = _native.compress(os.fsdecode(source), os.fsdecode(output), options, _names(accept), follow_links)
+    report = _native.compress(
+        os.fsdecode(source),
+        os.fsdecode(output),
+        options,
+        _names(accept),
+        follow_links,
+        (_names(include), _names(exclude)),
+    )
     return report_from(report)
 
 
@@ -51,17 +63,24 @@ def decompress(
     threads: int = 0,
     accept: Path | Iterable[Path] = (),
     follow_links: bool = False,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
 ) -> Report:
     """Undoes `compress`, and checks the result against the hash of the original.
 
     `device` is where it decodes: `"cpu"`, `"cuda:N"` or N, or `"cuda"` for the first GPU.
 
     A folder must have every file that was packed, unchanged. `accept` names those that were edited or
-    removed on purpose, such as `"config.json"`. `follow_links` is as in `compress`.
+    removed on purpose, such as `"config.json"`. The other arguments are as in `compress`.
     """
     options = Options(base=open_base(base), device=_device_name(device), force=force, threads=threads)
     report = _native.decompress(
-        os.fsdecode(source), os.fsdecode(output), options, _names(accept), follow_links
+        os.fsdecode(source),
+        os.fsdecode(output),
+        options,
+        _names(accept),
+        follow_links,
+        (_names(include), _names(exclude)),
     )
     return report_from(report)
 

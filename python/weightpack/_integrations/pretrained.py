@@ -17,7 +17,7 @@ from .diffusers import classes as diffusers_classes
 from .diffusers import hooks as diffusers_hooks
 from .transformers import classes as transformers_classes
 from .transformers import hooks as transformers_hooks
-from .view import showing
+from .view import is_in_store, mirror_of, showing
 
 # It matches no address with a user or a query, whose secrets transformers would put in a message.
 _ADDRESS = re.compile(
@@ -37,7 +37,7 @@ def from_pretrained(
     resident: Mode | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Loads from a packed or plain folder, or from the Hub, the model or pipeline that transformers or
+    """Loads from a packed or plain folder, the Hub or a store the model or pipeline that transformers or
     diffusers would load from the original. Nothing is unpacked to disk.
 
     The class is the one that `config.json` or `model_index.json` names, unless `model_class` gives another,
@@ -77,6 +77,8 @@ def from_pretrained(
 
 def _model_name(source: str, kwargs: dict[str, Any]) -> str:
     """What the libraries call the model. The other parts of an `hf://` address become arguments."""
+    if is_in_store(source):
+        return mirror_of(source)
     if address := _ADDRESS.fullmatch(source):
         if address["revision"]:
             kwargs["revision"] = unquote(address["revision"])
@@ -92,7 +94,7 @@ def _model_name(source: str, kwargs: dict[str, Any]) -> str:
 
 def _check_hub_id(name: str, kwargs: dict[str, Any]) -> None:
     if is_url(name):
-        raise bad_argument(name_of(name), None, "a model must be in a folder or on the Hub")
+        raise bad_argument(name_of(name), None, "a model must be in a folder, on the Hub or in a store")
     refuse_mistyped_url(name)
     if os.path.exists(name) or os.path.isfile(f"{name}.wpk"):
         # transformers takes one weight file if it is given the configuration.

@@ -13,7 +13,8 @@ use crate::modes::{Base, Modes};
 pub use zstd::{Zstd, respell_zstd_flags};
 
 const EXAMPLES: &str = "\
-A SRC is a file, a folder, hf://owner/name[@revision][/path], s3://bucket/key or https://host/file.
+A SRC is a file, a folder, hf://owner/name[@revision][/path], https://host/file, or an address in a store:
+s3://bucket/key, gs://bucket/key or az://container/key. A DST may be in a store too.
 
 Examples:
   weightpack compress model.safetensors          writes model.safetensors.wpk
@@ -117,6 +118,23 @@ impl TryFrom<Codec> for weightpack::Codec {
 }
 
 #[derive(Args)]
+pub struct Patterns {
+    /// Take only the files that match, such as '*.json' or 'unet/'. May be repeated [default: all, but from the Hub
+    /// one format of each model]
+    #[arg(long, value_name = "PATTERN", help_heading = "Folders")]
+    pub include: Vec<String>,
+    /// Leave out the files that match. May be repeated
+    #[arg(long, value_name = "PATTERN", help_heading = "Folders")]
+    pub exclude: Vec<String>,
+}
+
+impl Patterns {
+    pub fn apply(&self, options: Options) -> Options {
+        options.include(&self.include).exclude(&self.exclude)
+    }
+}
+
+#[derive(Args)]
 pub struct Compress {
     /// The file, folder or address to pack
     #[arg(value_name = "SRC")]
@@ -131,6 +149,8 @@ pub struct Compress {
     pub common: Common,
     #[command(flatten, next_help_heading = "Smaller files")]
     pub modes: Modes,
+    #[command(flatten)]
+    pub patterns: Patterns,
     /// Follow all links that leave the folder, and not only those to weights or into a hub cache
     #[arg(long, help_heading = "Folders")]
     pub follow_links: bool,
@@ -193,6 +213,8 @@ pub struct Decompress {
     /// Take this file as it is, though it was edited or removed after packing. May be repeated
     #[arg(long, value_name = "NAME", help_heading = "Folders")]
     pub accept: Vec<PathBuf>,
+    #[command(flatten)]
+    pub patterns: Patterns,
     /// Follow all links that leave the folder, and not only those to weights or into a hub cache
     #[arg(long, help_heading = "Folders")]
     pub follow_links: bool,

@@ -16,8 +16,19 @@ use crate::units::{count, percent, rate, size};
 const DEFAULT_RETENTION: f32 = 0.7;
 
 pub fn compress(arguments: &Compress) -> Result<()> {
-    let Compress { source, output, force, follow_links, accept, modes, codec, retention, device, common } =
-        arguments;
+    let Compress {
+        source,
+        output,
+        force,
+        follow_links,
+        accept,
+        patterns,
+        modes,
+        codec,
+        retention,
+        device,
+        common,
+    } = arguments;
     let is_hct = matches!(codec, Codec::Hct);
     if retention.is_some() && !is_hct {
         return Err(Error::new(ErrorKind::BadArgument, "--retention needs --codec hct"));
@@ -29,7 +40,7 @@ pub fn compress(arguments: &Compress) -> Result<()> {
     let console = Console(common);
     let (report, time) = console.watch("compressing", |options| {
         let options = for_writing(modes.apply(options)?, *force, output.is_some());
-        let options = options.follow_links(*follow_links).accept(accept).device(*device);
+        let options = patterns.apply(options).follow_links(*follow_links).accept(accept).device(*device);
         let options = match codec {
             Codec::Hct => options.hct(retention.unwrap_or(DEFAULT_RETENTION)),
             codec => options.codec((*codec).try_into()?),
@@ -45,7 +56,8 @@ pub fn compress(arguments: &Compress) -> Result<()> {
 }
 
 pub fn decompress(arguments: &Decompress) -> Result<()> {
-    let Decompress { source, output, force, follow_links, accept, base, device, hct, common } = arguments;
+    let Decompress { source, output, force, follow_links, accept, patterns, base, device, hct, common } =
+        arguments;
     let path = match output {
         Some(output) => output.clone(),
         None => restored_name(source)?,
@@ -56,7 +68,7 @@ pub fn decompress(arguments: &Decompress) -> Result<()> {
         weightpack::decompress(
             source,
             &path,
-            &options.follow_links(*follow_links).accept(accept).device(*device),
+            &patterns.apply(options).follow_links(*follow_links).accept(accept).device(*device),
         )
     })?;
     let from = if report.hct_files > 0 { " of HCT" } else { "" };

@@ -1,5 +1,6 @@
 //! The Hub's quota, address forms, pages, settings and cache, against a mock on a local port.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -172,5 +173,147 @@ fn a_url_in_the_wrong_place_keeps_its_secrets() {
         let message = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(status), "{message}");
         assert!(message.contains("127.0.0.1:9/m") && !message.contains("SECRET"), "{message}");
+    }
+}
+
+/// A hub whose repositories have these files. Each holds the model if it is safetensors, and otherwise `{}`.
+fn hub_of(files: &str) -> Server {
+    let entry = |path| serde_json::json!({"type": "file", "path": path});
+    let tree = serde_json::Value::from_iter(files.split_whitespace().map(entry)).to_string();
+    Server::start(move |request| match &request.path {
+        path if path.contains("/revision/") => Reply::status(200).body(br#"{"sha": "c1"}"#),
+        path if path.starts_with("/api/") => Reply::status(200).body(tree.as_bytes()),
+        path if path.ends_with(".safetensors") => request.serve(&model()),
+        _ => request.serve(b"{}"),
+    })
+}
+
+/// The files that compressing a repository of these files asks for, and what the command says.
+fn fetched(files: &str, flags: &str) -> (BTreeSet<String>, String) {
+    let (folder, hub) = (Folder::new(), hub_of(files));
+    let line = format!("weightpack compress hf://o/n {flags} 2>&1; weightpack decompress -q n.wpk");
+    let said = succeeds(&mut with_hub(&folder, &hub, &line));
+    let mut paths = Vec::from_iter(hub.take_requests().into_iter().map(|request| request.path));
+    // Each index is read, to see whether the source lacks shards.
+    paths.retain(|path| !path.ends_with(".index.json"));
+    let fetched: BTreeSet<_> =
+        paths.iter().filter_map(|path| Some(path.strip_prefix("/o/n/resolve/c1/")?.to_owned())).collect();
+    assert_eq!(words(&folder.ok("cd n; find . -type f | cut -c3-")), fetched);
+    (fetched, said)
+}
+
+fn words(text: &str) -> BTreeSet<String> {
+    text.split_whitespace().map(str::to_owned).collect()
+}
+
+#[test]
+fn a_model_is_fetched_in_one_format_and_nothing_else_is_left_out() {
+    for (taken, spare) in [
+        (
+            "config.json model.safetensors model.fp16.safetensors training_args.bin head.pt onnx/config.json",
+            "pytorch_model.bin tf_model.h5 flax_model.msgpack rust_model.ot model.onnx onnx/model_q4.onnx \
+             original/consolidated.00.pth consolidated.safetensors",
+        ),
+        ("pytorch_model.bin vocoder.onnx", "tf_model.h5"),
+        (
+            "v1.safetensors unet/diffusion_pytorch_model.safetensors vae/diffusion_pytorch_model.bin",
+            "v1.ckpt",
+        ),
+        ("model.safetensors", "pytorch_model-00001-of-00001.bin pytorch_model.bin.index.json"),
+        ("onnx/model.onnx tf_model.h5 q4.gguf q8.gguf", ""),
+    ] {
+        let (found, said) = fetched(&format!("{taken} {spare}"), "");
+        assert_eq!(found, words(taken));
+        assert_eq!(said.contains("other formats are left out"), !spare.is_empty(), "{said}");
+    }
+}
+
+#[test]
+fn patterns_choose_the_files() {
+    let files = "config.json model.safetensors pytorch_model.bin sub/config.json sub/notes.txt";
+    for (flags, taken) in [
+        ("--include '*'", files),
+        ("--include '*.json' --include '*.bin'", "config.json sub/config.json pytorch_model.bin"),
+        ("--include sub/ --exclude '*.txt'", "sub/config.json"),
+        ("--exclude '*.safetensors' --exclude 's[tu]b/*'", "config.json pytorch_model.bin"),
+    ] {
+        assert_eq!(fetched(files, flags).0, words(taken), "{flags}");
+    }
+    let folder = Folder::new();
+    folder.ok("mkdir -p m/sub; cp m.safetensors m; echo >m/sub/notes; weightpack compress m");
+    let restored = folder.ok("weightpack decompress -q m.wpk -o out --include '*.safetensors'; ls -A out");
+    assert_eq!(restored, "m.safetensors\n");
+    folder.fails("weightpack compress m -o x --include '*.safetensor'", 1, &["no file in it matches"]);
+    folder.fails("weightpack compress m -o x --exclude '*'", 1, &["none of its files"]);
+    folder.fails("weightpack compress m -o x --exclude '['", 1, &["not a pattern"]);
+    folder.fails("weightpack compress m.safetensors --include '*'", 1, &["not a folder"]);
+}
+
+#[test]
+fn a_bucket_is_read_as_it_was_listed() {
+    for (hash_now, is_read) in [("h1", true), ("h2", false)] {
+        let hub = Server::start(move |request| match &*request.path {
+            "/api/buckets/o/b/tree" => Reply::status(200)
+                .body(br#"[{"type": "file", "path": "run/model.safetensors", "xetHash": "h1"}]"#),
+            "/buckets/o/b/resolve/run%2Fmodel.safetensors" => {
+                request.serve(&model()).header("X-Xet-Hash", hash_now).header("ETag", "\"1\"")
+            }
+            _ => Reply::status(404),
+        });
+        let folder = Folder::new();
+        for address in ["hf://buckets/o/b/run", "$HF_ENDPOINT/buckets/o/b/tree/run/model.safetensors"] {
+            let mut command = with_hub(&folder, &hub, &format!("weightpack info {address}"));
+            match is_read {
+                true => assert!(succeeds(&mut command).contains("2 tensors")),
+                false => drop(fails(&mut command, 1, &["changed while being read"])),
+            }
+        }
+    }
+}
+
+#[test]
+fn short_lived_tokens_are_got_as_the_hubs_client_gets_them() {
+    let weights = model();
+    let hub =
+        Server::start(move |request| match (&*request.path, &*String::from_utf8_lossy(&request.body)) {
+            ("/identity", _) => Reply::status(200).body(br#"{"value": "job"}"#),
+            ("/oauth/token", form) if form.contains("&refresh_token=first&") => Reply::status(200)
+                .body(br#"{"access_token": "fresh", "refresh_token": "second", "expires_in": 999999}"#),
+            ("/oauth/token", json) if json.contains(r#""subject_token":"job""#) => {
+                Reply::status(200).body(br#"{"access_token": "exchanged"}"#)
+            }
+            ("/oauth/token", body) => Reply::status(400).body(body.as_bytes()),
+            _ => list(request, weights.len()).unwrap_or_else(|| request.serve(&weights)),
+        });
+    let folder = Folder::new();
+    let run = |settings: &str| {
+        let line = format!("{settings} weightpack info hf://o/n/model.safetensors 2>&1");
+        let said = succeeds(&mut with_hub(&folder, &hub, &line));
+        let requests = hub.take_requests();
+        let grants = requests.iter().filter(|request| request.path == "/oauth/token").count();
+        (requests[requests.len() - 1].headers["authorization"].replace("Bearer ", ""), grants, said)
+    };
+    let log_in = |refresh_token: &str| {
+        let stored = format!(
+            "[other]\nhf_token = 1%\n[me]\nhf_token = old\nrefresh_token = {refresh_token}\nexpires_at = 1"
+        );
+        folder.write(".cache/huggingface/stored_tokens", stored.as_bytes());
+        folder.write(".cache/huggingface/token", b"old");
+    };
+    log_in("revoked");
+    let (token, _, said) = run("");
+    assert!(token == "old" && said.contains("hf auth login") && !said.contains("revoked"), "{said}");
+    log_in("first");
+    assert!(matches!(run(""), (token, 1, _) if token == "fresh"));
+    assert!(matches!(run(""), (token, 0, _) if token == "fresh"));
+    let stored = folder.ok("cd .cache/huggingface; stat -c %a token stored_tokens; cat stored_tokens");
+    assert!(
+        stored.starts_with("600\n600\n") && stored.contains("=second") && stored.contains("=1%"),
+        "{stored}"
+    );
+
+    let github = "ACTIONS_ID_TOKEN_REQUEST_URL=$HF_ENDPOINT/identity ACTIONS_ID_TOKEN_REQUEST_TOKEN=t";
+    for identity in ["HF_OIDC_ID_TOKEN=job", github] {
+        assert_eq!(run(&format!("HF_OIDC_RESOURCE=o/n {identity}")).0, "exchanged");
     }
 }

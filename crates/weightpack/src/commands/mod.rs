@@ -120,10 +120,13 @@ pub fn verify(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
 }
 
 fn refuse_folder_options(file: &Location, options: &Options) -> Result<()> {
-    if options.accepted.is_empty() {
+    let cause = if !options.accepted.is_empty() {
+        "changes can be accepted only in a folder, and this is not one"
+    } else if !options.include.is_empty() || !options.exclude.is_empty() {
+        "patterns choose among a folder's files, and this is not a folder"
+    } else {
         return Ok(());
-    }
-    let cause = "changes can be accepted only in a folder, and this is not one";
+    };
     Err(Error::new(ErrorKind::BadArgument, cause).in_file(&file.name))
 }
 

@@ -77,7 +77,7 @@ pub(crate) fn list(store: &Store<'_>) -> Result<FileListing> {
         Format::HctModel(header) => hct::list_model(store, header, &ReadOptions::new()),
         Format::HctTensor => hct::list_tensor(store, &ReadOptions::new()),
         Format::Container(container) => {
-            container.list(store)?.into_file_listing(store.len()).in_file(&store.name)
+            crate::io::scanning(|| container.list(store))?.into_file_listing(store.len()).in_file(&store.name)
         }
         Format::Frames(frames) => frames.list(store),
         Format::Unknown(refusal) => Err(refusal),
@@ -96,9 +96,10 @@ pub(crate) fn regions(store: &Store<'_>) -> Result<Layout> {
                 lossy_mark: header.metadata.and_then(|mut metadata| metadata.remove(LOSSY_KEY)),
             })
         }
-        Format::Container(container) => {
-            Ok(Layout { regions: container.list(store)?.into_regions(), ..Layout::default() })
-        }
+        Format::Container(container) => Ok(Layout {
+            regions: crate::io::scanning(|| container.list(store))?.into_regions(),
+            ..Layout::default()
+        }),
         Format::HctModel(_) | Format::HctTensor | Format::Frames(_) => Err(safetensors::refusal(store)),
         Format::Unknown(refusal) => Err(refusal),
     }

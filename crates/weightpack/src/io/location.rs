@@ -119,7 +119,13 @@ impl Location {
         false
     }
 
-    /// Whether it is in one commit of a hub's repository, where nothing changes.
+    /// Whether it is in a repository on the Hub.
+    pub(crate) fn is_repository(&self) -> bool {
+        if_remote!(self, remote => remote.is_in_repository());
+        false
+    }
+
+    /// Whether it is on the Hub, where each file is read as it was when all were listed.
     pub(crate) fn is_pinned(&self) -> bool {
         if_remote!(self, remote => remote.is_on_hub());
         false

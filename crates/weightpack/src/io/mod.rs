@@ -19,7 +19,15 @@ pub use host_buffer::HostBuffer;
 pub(crate) use host_buffer::grow_to;
 pub(crate) use names::{is_contained, packed_name};
 pub use output::Output;
+#[cfg(feature = "remote")]
+pub(crate) use remote::scanning;
 pub use sink::Sink;
 pub use source::Source;
 pub(crate) use source::{Opened, last_write, write_at};
 pub(crate) use spool::Spool;
+
+/// Runs a parser. Only a remote source reads any differently for one.
+#[cfg(not(feature = "remote"))]
+pub(crate) fn scanning<T>(parse: impl FnOnce() -> T) -> T {
+    parse()
+}

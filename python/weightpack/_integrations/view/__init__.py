@@ -14,6 +14,7 @@ from typing import Any
 from ..._core import Checkpoint
 from .. import hooks
 from . import filesystem, hub, onnxruntime, openers, pickles, state
+from .mirrors import is_in_store, mirror_of
 from .openers import Opened, keep_serving, reading_with
 from .state import View, current, hidden
 
@@ -23,7 +24,9 @@ __all__ = [
     "as_one_load",
     "current",
     "hidden",
+    "is_in_store",
     "keep_serving",
+    "mirror_of",
     "reading_with",
     "show_everywhere",
     "showing",

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Self
 
-from ..._core import OriginalFile, WeightpackError, bad_argument
+from ..._core import OriginalFile, WeightpackError, bad_argument, is_url
 from .state import ARCHIVE, View, as_path, current
 
 # A read decodes whole chunks, so a smaller buffer would decode each many times.
@@ -48,9 +48,10 @@ def _open(view: View, real: Any, /, file: Any, mode: str = "r", *arguments: Any,
         return real(file, mode, **options)
     with view.serving():
         stored = view.stored_weights(path)
-        if os.path.basename(stored) == os.path.basename(path):
+        is_plain = os.path.basename(stored) == os.path.basename(path)
+        if is_plain and not is_url(stored):
             return real(file, mode, **options)
-        if not stored.endswith(ARCHIVE):
+        if not is_plain and not stored.endswith(ARCHIVE):
             raise bad_argument(
                 stored, None, "its tensors can be loaded, but only an archive can be read as a file"
             )

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..._core import Checkpoint, Folder, Options, WeightpackError
+from . import mirrors
 
 ARCHIVE = ".wpk"
 MANIFEST = ".weightpack-manifest"
@@ -48,6 +49,7 @@ class View:
         self._folders: dict[str, Folder] = {}
         self._real_paths: dict[str, str] = {}
         self._with_weights: set[str] = set()
+        self._in_stores: dict[str, tuple[Folder, mirrors.Behind]] = {}
         self._failure: Exception | None = None
 
     def is_packed(self, path: str) -> bool:
@@ -110,6 +112,8 @@ class View:
             raise self._failure
 
     def check_unchanged(self) -> None:
+        for _, behind in self._in_stores.values():
+            behind.check_unchanged()
         for directory in self._with_weights & self._folders.keys():
             self._folders[directory].check_unchanged()
             # The library reads plain files by its own path, which may go through a link such as `latest`.
@@ -119,6 +123,12 @@ class View:
                 )
 
     def _folder_of_weights(self, directory: str) -> Folder:
+        if (behind := mirrors.behind(directory)) is not None:
+            if not self.is_one_load:
+                return Folder.open(behind.address)
+            if behind.address not in self._in_stores:
+                self._in_stores[behind.address] = Folder.open(behind.address), behind
+            return self._in_stores[behind.address][0]
         if self.is_one_load:
             self._with_weights.add(os.path.abspath(directory))
         return self._folder(directory)

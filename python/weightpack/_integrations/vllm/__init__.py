@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import hooks
 from ..enable import enable
+from ..view import is_in_store, mirror_of
 from .refusals import refusal
 
 # An engine's other processes also look for files, before they have been told the load format.
@@ -49,9 +50,22 @@ def _if_asked_for(real: Any) -> Any:
             _prepare_for_tiles(self)
         if str(self.load_format).lower() == "weightpack":
             show_originals()
+            _use_mirrors(self)
         return real(self, *arguments, **options)
 
     return create
+
+
+def _use_mirrors(arguments: Any) -> None:
+    """vLLM would hand an address in a store to another loader, which knows no archives."""
+    if is_in_store(arguments.model):
+        arguments.served_model_name = arguments.served_model_name or arguments.model
+    for setting in ("model", "tokenizer", "hf_config_path"):
+        if is_in_store(address := getattr(arguments, setting)):
+            setattr(arguments, setting, mirror_of(address))
+    draft = arguments.speculative_config
+    if isinstance(draft, dict) and is_in_store(draft.get("model")):
+        arguments.speculative_config = draft | {"model": mirror_of(draft["model"])}
 
 
 def _prepare_for_tiles(arguments: Any) -> None:

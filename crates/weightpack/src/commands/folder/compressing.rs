@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use super::selection::Selection;
 use super::write::Made;
 use super::{Job, Plan, Subfolder, completeness, digest, links};
 use crate::checkpoint::folder::manifest::{Digest, Entry, FileEntry, MANIFEST, Manifest, Name};
@@ -21,6 +22,7 @@ impl Plan {
         for_weights: Conversion,
         options: &Options,
     ) -> Result<Self> {
+        let mut selection = Selection::for_fetching(&source, options)?;
         let mut plan = Self::new(source, options)?;
         plan.is_packing = for_weights != Conversion::Copy;
         let tree = plan.source.tree();
@@ -28,6 +30,7 @@ impl Plan {
         tree.walk(|folder, children| {
             options.progress.advance(0)?;
             plan.folders.insert(folder.to_owned(), Subfolder::new(&tree.location(folder), children));
+            selection.filter(folder, children);
             for (name, node) in &*children {
                 let relative = folder.join(name);
                 match node {
@@ -46,6 +49,7 @@ impl Plan {
             }
             Ok(())
         })?;
+        selection.apply(&mut plan)?;
         for folder in plan.folders.keys() {
             // What is there is archived all the same. A source that fails to list as a model has no shards to miss.
             let missing = completeness::missing_shards(&plan.source, folder).unwrap_or_default();

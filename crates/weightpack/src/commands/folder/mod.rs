@@ -7,6 +7,7 @@ mod inner_base;
 mod links;
 mod replacing;
 mod restoring;
+mod selection;
 #[cfg(feature = "remote")]
 mod upload;
 mod verify;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use super::selection::Selection;
 use super::{Job, Plan, Subfolder, can_be_accepted, completeness, inner_base, is_accepted, links};
 use crate::checkpoint::folder::manifest::{self, Entry, Hash, MANIFEST, Manifest};
 use crate::checkpoint::folder::names::{has_extension, is_archive_name, is_weights_name, original_name};
@@ -27,6 +28,7 @@ struct FromParent {
 
 impl Plan {
     pub(in crate::commands) fn for_restoring(source: Location, options: &Options) -> Result<Self> {
+        let selection = Selection::new(&source, options)?;
         let mut plan = Self::new(source, options)?;
         let tree = plan.source.tree();
         let root = resolve(&tree.root.name);
@@ -93,6 +95,7 @@ impl Plan {
             }
             Ok(())
         })?;
+        selection.apply(&mut plan)?;
         plan.find_hct_files(options)?;
         for (folder, _) in plan.folders.iter().filter(|(_, subfolder)| !subfolder.has_manifest) {
             plan.check_has_all_shards(folder, options)?;

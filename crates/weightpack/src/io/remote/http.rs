@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::client::Client;
 use super::reply::{Body, Reply, Version, bad_reply};
-use super::retry::{Attempt, Failure, Timeouts, date_header, header};
+use super::retry::{Attempt, Failure, date_header, header};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_REDIRECTS: usize = 10;
@@ -23,12 +23,19 @@ pub(super) struct Server {
     token: Option<String>,
 }
 
+/// Where a file's bytes are.
+pub(super) struct Resolved {
+    pub(super) url: Url,
+    /// The hash by which the Hub knows its content, if the server gave that.
+    pub(super) hash: Option<String>,
+}
+
 impl Server {
-    pub(super) fn new(home: Url, token: Option<String>, timeouts: Timeouts) -> Result<Arc<Self>> {
+    pub(super) fn new(home: Url, token: Option<String>, client: Arc<Client>) -> Result<Arc<Self>> {
         if token.as_ref().is_some_and(|token| HeaderValue::from_str(token).is_err()) {
             return Err(Error::new(ErrorKind::BadArgument, "the token is malformed"));
         }
-        Ok(Arc::new(Self { client: Client::new(timeouts)?, home, token }))
+        Ok(Arc::new(Self { client, home, token }))
     }
 
     pub(super) fn is_home_of(&self, url: &Url) -> bool {
@@ -74,14 +81,15 @@ impl Server {
 
     /// Finds where a file's bytes are without asking for any, so that the URL is not signed for one range alone. It
     /// stops at the first redirect to another server, whose signature may not allow `HEAD`.
-    pub(super) fn resolve(&self, url: &Url) -> Attempt<Url> {
+    pub(super) fn resolve(&self, url: &Url) -> Attempt<Resolved> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let response = self.send(Method::HEAD, &url, None)?;
-            let Some(target) = redirect_target(&response)? else { return Ok(url) };
+            let hash = header(response.headers(), "x-xet-hash").map(str::to_owned);
+            let Some(target) = redirect_target(&response)? else { return Ok(Resolved { url, hash }) };
             // The Hub marks its redirect to storage with the file's own tag.
             if !self.is_home_of(&target) || response.headers().contains_key("x-linked-etag") {
-                return Ok(target);
+                return Ok(Resolved { url: target, hash });
             }
             url = target;
         }

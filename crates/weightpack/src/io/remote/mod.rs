@@ -11,6 +11,7 @@ mod prefix;
 mod ranges;
 mod reply;
 mod retry;
+mod scan;
 mod web;
 
 use std::path::{Path, PathBuf};
@@ -21,6 +22,7 @@ pub(crate) use self::bucket::{MAX_REQUESTS, Object, Staged, Upload};
 use self::hub::{Hub, Repository};
 pub(crate) use self::output::{ObjectOutput, send_file};
 pub use self::prefix::{Listed, Prefix};
+pub(crate) use self::scan::scanning;
 use self::web::WebFolder;
 use super::names::is_contained;
 use super::source::Opened;
@@ -78,6 +80,11 @@ impl RemotePath {
 
     pub(crate) fn is_on_hub(&self) -> bool {
         matches!(*self.root, Root::Hub(_))
+    }
+
+    /// Whether it is in a repository on the Hub, and not in one of its buckets.
+    pub(crate) fn is_in_repository(&self) -> bool {
+        matches!(&*self.root, Root::Hub(hub) if !hub.is_bucket())
     }
 
     pub(crate) fn is_on_web(&self) -> bool {

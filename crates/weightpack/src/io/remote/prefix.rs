@@ -11,14 +11,16 @@ use crate::{Address, Result};
 /// Names are relative to the prefix.
 pub struct Prefix(Location);
 
-/// An object directly in a folder.
+/// An object in a folder.
 pub struct Listed {
-    /// Its name within the folder.
+    /// Its path within the folder.
     pub name: String,
     /// Its length in bytes.
     pub size: u64,
     /// By the store's clock.
     pub modified: SystemTime,
+    /// It changes with the content.
+    pub entity_tag: Option<String>,
 }
 
 impl Prefix {
@@ -52,14 +54,14 @@ impl Prefix {
         file.object()?.delete().in_file(&file.name)
     }
 
-    /// The objects directly in a folder, whose name may be empty.
-    pub fn list(&self, folder: &str) -> Result<Vec<Listed>> {
+    /// The objects directly in a folder, whose name may be empty, and with `is_recursive` those below it too.
+    pub fn list(&self, folder: &str, is_recursive: bool) -> Result<Vec<Listed>> {
         let folder = self.0.join(folder);
         let mut listed = Vec::new();
-        for object in folder.object()?.children().in_file(&folder.name)? {
-            let name = object.location.filename().unwrap_or_default().to_owned();
-            if !is_work_name(name.as_ref()) {
-                listed.push(Listed { name, size: object.size, modified: object.last_modified.into() });
+        for (name, object) in folder.object()?.children(is_recursive).in_file(&folder.name)? {
+            if !Path::new(&name).iter().any(is_work_name) {
+                let modified = object.last_modified.into();
+                listed.push(Listed { name, size: object.size, modified, entity_tag: object.e_tag });
             }
         }
         Ok(listed)

@@ -1,34 +1,60 @@
 //! A remote file that is read by range requests. Each reply must be of the version that was opened.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::reply::{Endpoint, Version};
+use super::client::Client;
+use super::reply::{Body, Endpoint, Version};
 use super::retry::{Attempt, MIN_PROGRESS};
-use crate::{Error, Source};
+use super::scan;
+use crate::{Result, Source};
 
 pub(super) struct Ranges {
     endpoint: Arc<dyn Endpoint>,
     version: Version,
-    size: u64,
+    pub(super) size: u64,
     /// The bytes that opening fetched.
     start: Vec<u8>,
+    /// No other opening in this process has it.
+    pub(super) number: u64,
 }
 
 impl Ranges {
     pub(super) fn new(endpoint: Arc<dyn Endpoint>, version: Version, size: u64, start: Vec<u8>) -> Self {
-        Self { endpoint, version, size, start }
+        static OPENED: AtomicU64 = AtomicU64::new(1);
+        Self { endpoint, version, size, start, number: OPENED.fetch_add(1, Relaxed) }
+    }
+
+    pub(super) fn client(&self) -> &Client {
+        self.endpoint.client()
+    }
+
+    /// Makes one attempt to get a range. A server may send only its first part.
+    pub(super) fn body(&self, range: Range<u64>) -> Attempt<Body> {
+        let reply = self.endpoint.get(Some(range.clone()))?;
+        self.version.check(&reply.version)?;
+        reply.check_range(&range)?;
+        Ok(reply.body)
+    }
+
+    /// Fills a buffer by requests for just its bytes.
+    pub(super) fn request(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let mut filled = 0;
+        self.client().retry(|| {
+            let before = filled;
+            let result = self.fill(offset, buffer, &mut filled);
+            result.map_err(|failure| failure.after_progress(filled - before >= MIN_PROGRESS))
+        })
     }
 
     /// Fills `buffer` from `filled` on, and counts there what has arrived, so that a broken transfer can resume.
     fn fill(&self, offset: u64, buffer: &mut [u8], filled: &mut usize) -> Attempt<()> {
-        // A server may send a shorter range than was asked for.
         while *filled < buffer.len() {
-            let range = offset + *filled as u64..offset + buffer.len() as u64;
-            let mut reply = self.endpoint.get(Some(range.clone()))?;
-            self.version.check(&reply.version)?;
-            reply.check_range(&range)?;
-            while let Some(piece) = reply.body.next(self.endpoint.client())? {
+            let mut body = self.body(offset + *filled as u64..offset + buffer.len() as u64)?;
+            while let Some(piece) = body.next(self.client())? {
                 buffer[*filled..][..piece.len()].copy_from_slice(&piece);
                 *filled += piece.len();
             }
@@ -49,13 +75,9 @@ impl Source for Ranges {
         if offset.saturating_add(buffer.len() as u64) > self.size {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        let mut filled = 0;
-        let attempt = || {
-            let before = filled;
-            let result = self.fill(offset, buffer, &mut filled);
-            result.map_err(|failure| failure.after_progress(filled - before >= MIN_PROGRESS))
-        };
-        self.endpoint.client().retry(attempt).map_err(io::Error::other::<Error>)
+        scan::read(self, offset, buffer)
+            .unwrap_or_else(|| self.request(offset, buffer))
+            .map_err(io::Error::other)
     }
 
     fn is_remote(&self) -> bool {

@@ -40,7 +40,7 @@ impl WebFolder {
         let last = url.path().rsplit('/').next().unwrap_or_default();
         let named_file = percent_decode_str(last).decode_utf8().map_err(Error::bad_address)?;
         let named_file = named_file.trim_matches('/').to_owned();
-        let server = Server::new(url.clone(), None, timeouts)?;
+        let server = Server::new(url.clone(), None, Client::new(timeouts)?)?;
         Ok(Self { server, url, named_file, unvalidated: Mutex::default() })
     }
 

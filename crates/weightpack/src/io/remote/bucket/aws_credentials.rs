@@ -11,7 +11,7 @@ use object_store::aws::{AwsCredential, AwsCredentialProvider};
 use object_store::{CredentialProvider, StaticCredentialProvider};
 use reqsign_aws_core::{
     AssumeRoleWithWebIdentityCredentialProvider, Credential, DefaultCredentialProvider,
-    ECSCredentialProvider, IMDSv2CredentialProvider, ProcessCredentialProvider,
+    ECSCredentialProvider, IMDSv2CredentialProvider, ProcessCredentialProvider, SharedConfig,
 };
 use reqsign_core::{
     CommandExecute, CommandOutput, Context, FileRead, HttpSend, ProvideCredential, SigningCredential,
@@ -22,6 +22,7 @@ use reqsign_crypto_rustcrypto::RustCryptoProvider;
 use super::transport::{METADATA_TIMEOUT, no_credentials};
 use crate::io::remote::client::Client;
 use crate::io::remote::retry::{Attempt, Failure, Retry};
+use crate::io::remote::variable;
 use crate::{Error, ErrorKind, Result};
 
 /// The last temporary credentials of this process. Getting them takes requests, or a program that may prompt the user.
@@ -99,7 +100,10 @@ impl Credentials {
     async fn fetch(&self) -> Attempt<Option<Credential>> {
         let context = &self.context;
         let mut found = self.configured.provide_credential(context).await;
-        if matches!(found, Ok(None)) {
+        // That refuses a role with no source profile, though a web identity may stand in for one.
+        let profile = SharedConfig::new().load(context).await;
+        let has_identity = profile.is_ok_and(|profile| profile.get("web_identity_token_file").is_some());
+        if matches!(found, Ok(None)) || (found.is_err() && has_identity) {
             found = AssumeRoleWithWebIdentityCredentialProvider::default().provide_credential(context).await;
         }
         if matches!(found, Ok(None)) {
@@ -165,7 +169,7 @@ impl FileRead for System {
 impl HttpSend for System {
     async fn http_send(&self, request: http::Request<Bytes>) -> reqsign_core::Result<http::Response<Bytes>> {
         let send = async {
-            let response = self.0.execute(request.try_into()?).await?;
+            let response = self.0.execute(to_configured_sts(request.try_into()?)?).await?;
             let mut reply = http::Response::new(Bytes::new());
             *reply.status_mut() = response.status();
             *reply.headers_mut() = response.headers().clone();
@@ -174,6 +178,20 @@ impl HttpSend for System {
         };
         send.await.map_err(|failure| reqsign_core::Error::unexpected(failure.to_string()).set_retryable(true))
     }
+}
+
+/// The crate assumes a profile's role at AWS's own address, even where the variables name another.
+fn to_configured_sts(mut request: reqwest::Request) -> Result<reqwest::Request> {
+    let is_for_sts =
+        request.url().host_str().is_some_and(|host| host.starts_with("sts.") && host.contains(".amazonaws."));
+    if is_for_sts
+        && let Some(endpoint) = variable("AWS_ENDPOINT_URL_STS").or_else(|| variable("AWS_ENDPOINT_URL"))
+    {
+        let mut url = reqwest::Url::parse(&endpoint).map_err(Error::bad_address)?;
+        url.set_query(request.url().query());
+        *request.url_mut() = url;
+    }
+    Ok(request)
 }
 
 impl CommandExecute for System {

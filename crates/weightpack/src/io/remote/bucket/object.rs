@@ -11,10 +11,11 @@ use object_store::{GetOptions, ObjectMeta, PutMode};
 
 use super::transport::failure;
 use super::{Bucket, Connection};
+use crate::io::is_contained;
 use crate::io::output::exists_already;
 use crate::io::remote::client::Client;
 use crate::io::remote::file::RemoteFile;
-use crate::io::remote::reply::{Body, Endpoint, Reply, Version};
+use crate::io::remote::reply::{Body, Endpoint, Reply, Version, bad_reply};
 use crate::io::remote::retry::Attempt;
 use crate::io::source::Opened;
 use crate::{ErrorKind, Result};
@@ -55,9 +56,18 @@ impl Object {
         self.bucket.has_keys_below(&self.key)
     }
 
-    /// The objects directly in the folder of this key.
-    pub(crate) fn children(&self) -> Result<Vec<ObjectMeta>> {
-        self.bucket.list(self.key.as_ref(), false)
+    /// The objects in the folder of this key, with their paths within it.
+    pub(crate) fn children(&self, is_recursive: bool) -> Result<Vec<(String, ObjectMeta)>> {
+        let mut children = Vec::new();
+        for object in self.bucket.list(self.key.as_ref(), is_recursive)? {
+            let name =
+                object.location.prefix_match(&self.key).map(|parts| String::from(Key::from_iter(parts)));
+            match name {
+                Some(name) if is_contained(&name) => children.push((name, object)),
+                _ => return Err(bad_reply("the store lists a file outside the folder")),
+            }
+        }
+        Ok(children)
     }
 
     /// Writes it in one request. Without `overwrite`, the store refuses if it exists.

@@ -55,7 +55,7 @@ impl Cache {
             && let Ok(Tree { files }) = serde_json::from_slice(&json)
         {
             let files = files.into_iter().map(|(path, entry)| (path, Some(entry.size))).collect();
-            return Some(Snapshot { commit, files });
+            return Some(Snapshot { commit, files, hashes: BTreeMap::new() });
         }
         let mut files = BTreeMap::new();
         for entry in WalkDir::new(&folder) {
@@ -65,6 +65,6 @@ impl Cache {
                 files.insert(path.replace(std::path::MAIN_SEPARATOR, "/"), None);
             }
         }
-        Some(Snapshot { commit, files })
+        Some(Snapshot { commit, files, hashes: BTreeMap::new() })
     }
 }

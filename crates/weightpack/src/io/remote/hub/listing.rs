@@ -34,6 +34,8 @@ struct TreeEntry {
     kind: String,
     path: String,
     size: Option<u64>,
+    #[serde(rename = "xetHash")]
+    hash: Option<String>,
 }
 
 struct Page<T> {
@@ -47,6 +49,9 @@ fn malformed(cause: impl std::fmt::Display) -> Error {
 }
 
 pub(super) fn fetch(server: &Server, endpoint: &Url, repository: &Repository) -> Result<Snapshot> {
+    if repository.is_bucket() {
+        return fetch_bucket(server, repository.bucket_tree_url(endpoint));
+    }
     let url = repository.api_url(endpoint, "revision", &repository.revision);
     let Revision { sha: commit, siblings } = get_page(server, &url, MAX_LISTING)?.content;
     if !is_plain_name(&commit) {
@@ -59,19 +64,29 @@ pub(super) fn fetch(server: &Server, endpoint: &Url, repository: &Repository) ->
         (Err(error), Some(siblings)) if matches!(error.http_status(), Some(401 | 403 | 404)) => {
             siblings.into_iter().map(|sibling| (sibling.rfilename, None)).collect()
         }
-        (first_page, _) => read_tree(server, first_page?)?,
+        (first_page, _) => {
+            read_tree(server, first_page?)?.into_iter().map(|file| (file.path, file.size)).collect()
+        }
     };
-    Ok(Snapshot { commit, files })
+    Ok(Snapshot { commit, files, hashes: BTreeMap::new() })
 }
 
-fn read_tree(server: &Server, mut page: Page<Vec<TreeEntry>>) -> Result<BTreeMap<String, Option<u64>>> {
-    let mut files = BTreeMap::new();
+fn fetch_bucket(server: &Server, mut url: Url) -> Result<Snapshot> {
+    url.query_pairs_mut().append_pair("recursive", "true");
+    let mut snapshot = Snapshot { commit: String::new(), files: BTreeMap::new(), hashes: BTreeMap::new() };
+    for TreeEntry { path, size, hash, .. } in read_tree(server, get_page(server, &url, MAX_LISTING)?)? {
+        snapshot.hashes.extend(hash.map(|hash| (path.clone(), hash)));
+        snapshot.files.insert(path, size);
+    }
+    Ok(snapshot)
+}
+
+fn read_tree(server: &Server, mut page: Page<Vec<TreeEntry>>) -> Result<Vec<TreeEntry>> {
+    let mut files = Vec::new();
     let mut seen = HashSet::new();
     let mut bytes_left = MAX_LISTING;
     loop {
-        files.extend(
-            page.content.into_iter().filter(|entry| entry.kind == "file").map(|file| (file.path, file.size)),
-        );
+        files.extend(page.content.into_iter().filter(|entry| entry.kind == "file"));
         bytes_left -= page.len;
         let Some(next) = page.next else { return Ok(files) };
         if !seen.insert(next.clone()) || seen.len() >= MAX_PAGES {

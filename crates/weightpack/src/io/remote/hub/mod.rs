@@ -1,7 +1,8 @@
-//! Repositories on the Hugging Face Hub.
+//! Repositories and buckets on the Hugging Face Hub.
 
 mod cache;
 mod listing;
+mod login;
 mod repository;
 mod settings;
 
@@ -17,14 +18,15 @@ pub(super) use self::repository::Repository;
 use self::repository::Snapshot;
 use super::client::Client;
 use super::file::RemoteFile;
-use super::http::{self, Server};
+use super::http::{self, Resolved, Server};
 use super::reply::{Endpoint, Reply};
 use super::retry::{Attempt, SingleFlight, Timeouts};
 use crate::io::source::Opened;
 use crate::workers::lock;
 use crate::{Error, ErrorKind, Result};
 
-/// A repository, pinned to one commit so that all its files are of the same moment.
+/// A repository, pinned to one commit so that all its files are of the same moment. A bucket's files are pinned
+/// to the hashes in its list.
 pub(super) struct Hub {
     repository: Repository,
     snapshot: Snapshot,
@@ -58,16 +60,21 @@ fn with_advice(error: Error) -> Error {
 
 impl Hub {
     pub(super) fn open(repository: Repository) -> Result<Self> {
-        let cache = Cache::of(&repository);
+        let cache = Cache::of(&repository).filter(|_| !repository.is_bucket());
         if settings::is_offline() {
             let snapshot = cache.as_ref().and_then(|cache| cache.snapshot(&repository.revision));
             return Ok(Self { repository, snapshot: snapshot.ok_or_else(not_cached)?, cache, online: None });
         }
         let endpoint = settings::endpoint()?;
-        let server = Server::new(endpoint.clone(), settings::token()?, Timeouts::default())?;
+        let client = Client::new(Timeouts::default())?;
+        let server = Server::new(endpoint.clone(), login::token(&client, &endpoint)?, client)?;
         let snapshot = listing::fetch(&server, &endpoint, &repository).map_err(with_advice)?;
         let online = Online { server, endpoint, files: Mutex::default() };
         Ok(Self { repository, snapshot, cache, online: Some(online) })
+    }
+
+    pub(super) fn is_bucket(&self) -> bool {
+        self.repository.is_bucket()
     }
 
     /// Each file's path and, if it is known, its size.
@@ -76,7 +83,7 @@ impl Hub {
     }
 
     pub(super) fn open_file(&self, path: &str) -> Result<Opened> {
-        let Snapshot { commit, files } = &self.snapshot;
+        let Snapshot { commit, files, hashes } = &self.snapshot;
         let size = files.get(path).copied().flatten();
         if let Some(file) = self.cache.as_ref().and_then(|cache| cache.file(commit, path, size)) {
             return Opened::file(&file);
@@ -84,16 +91,23 @@ impl Hub {
         let online = self.online.as_ref().ok_or_else(not_cached)?;
         let new_file = || {
             let resolver = self.repository.resolver_url(&online.endpoint, commit, path);
-            Arc::new(HubFile { server: online.server.clone(), resolver, resolved: SingleFlight::new(None) })
+            Arc::new(HubFile {
+                server: online.server.clone(),
+                resolver,
+                hash: hashes.get(path).cloned(),
+                resolved: SingleFlight::new(None),
+            })
         };
         let file = lock(&online.files).entry(path.to_owned()).or_insert_with(new_file).clone();
-        RemoteFile::request(file)?.open(true)
+        RemoteFile::request(file)?.open(!self.is_bucket())
     }
 }
 
 struct HubFile {
     server: Arc<Server>,
     resolver: Url,
+    /// What its content must be, if it is in a bucket.
+    hash: Option<String>,
     /// The signed URL that the resolver last gave.
     resolved: SingleFlight<Option<Arc<Url>>>,
 }
@@ -108,7 +122,11 @@ impl HubFile {
             {
                 return Ok(url.clone());
             }
-            let url = self.client().retry(|| self.server.resolve(&self.resolver)).map_err(with_advice)?;
+            let Resolved { url, hash } =
+                self.client().retry(|| self.server.resolve(&self.resolver)).map_err(with_advice)?;
+            if self.hash.as_ref().zip(hash).is_some_and(|(listed, now)| *listed != now) {
+                return Err(Error::changed());
+            }
             Ok(resolved.insert(Arc::new(url)).clone())
         })
     }

@@ -10,7 +10,8 @@ use crate::address::split_revision;
 use crate::{Error, Result};
 
 const MODELS: &str = "models";
-const KINDS: [&str; 4] = [MODELS, "datasets", "spaces", "kernels"];
+const BUCKETS: &str = "buckets";
+const KINDS: [&str; 5] = [MODELS, BUCKETS, "datasets", "spaces", "kernels"];
 
 pub(in crate::io::remote) struct Repository {
     /// One of [`KINDS`].
@@ -20,11 +21,13 @@ pub(in crate::io::remote) struct Repository {
     pub(super) revision: String,
 }
 
-/// The files of a repository at one commit.
+/// The files of a repository at one commit, or those of a bucket, whose commit is empty.
 pub(super) struct Snapshot {
     pub(super) commit: String,
     /// Each file's path and, if it is known, its size.
     pub(super) files: BTreeMap<String, Option<u64>>,
+    /// The hash of each file's content, by its path. Only a bucket needs them, since its files can change.
+    pub(super) hashes: BTreeMap<String, String>,
 }
 
 /// Whether this may be the name of an owner, a repository or a commit. These become parts of paths in the cache.
@@ -49,15 +52,12 @@ impl Repository {
 
     /// Parses what follows `hf://`, and returns the path within the repository too.
     pub(in crate::io::remote) fn parse(text: &str) -> Result<(Self, String)> {
-        if text.starts_with("buckets/") {
-            return Err(Error::bad_address("the Hub's buckets cannot be read, only its repositories"));
-        }
         let malformed = || Error::bad_address("write it as hf://[datasets/]owner/name[@revision][/path]");
         let (mut repository, mut path) = Self::split_from(text).ok_or_else(malformed)?;
         if let Some(rest) = path.strip_prefix('@') {
             let revision;
             (revision, path) = split_revision(rest);
-            if revision.is_empty() {
+            if revision.is_empty() || repository.is_bucket() {
                 return Err(malformed());
             }
             repository.revision = decode(revision);
@@ -78,9 +78,22 @@ impl Repository {
             return (url.host_str() == Some("huggingface.co")).then(|| (repository, String::new()));
         }
         let rest = ["/tree/", "/blob/", "/resolve/"].into_iter().find_map(|page| rest.strip_prefix(page))?;
+        if repository.is_bucket() {
+            return Some((repository, decode(rest)));
+        }
         let (revision, path) = split_revision(rest);
         repository.revision = decode(revision);
         Some((repository, decode(path)))
+    }
+
+    /// A bucket has files as a repository does, but no commits.
+    pub(super) fn is_bucket(&self) -> bool {
+        self.kind == BUCKETS
+    }
+
+    /// The URL that lists a bucket's files.
+    pub(super) fn bucket_tree_url(&self, endpoint: &Url) -> Url {
+        below(endpoint, ["api", self.kind, &self.owner, &self.name, "tree"])
     }
 
     /// The URL of `endpoint/api/kind/owner/name/call/revision`.
@@ -90,6 +103,9 @@ impl Repository {
 
     /// The URL that redirects to a file's bytes.
     pub(super) fn resolver_url(&self, endpoint: &Url, commit: &str, path: &str) -> Url {
+        if self.is_bucket() {
+            return below(endpoint, [self.kind, &self.owner, &self.name, "resolve", path]);
+        }
         let kind = (self.kind != MODELS).then_some(self.kind);
         below(
             endpoint,
@@ -98,7 +114,7 @@ impl Repository {
     }
 }
 
-fn below<'a>(endpoint: &Url, parts: impl IntoIterator<Item = &'a str>) -> Url {
+pub(super) fn below<'a>(endpoint: &Url, parts: impl IntoIterator<Item = &'a str>) -> Url {
     let mut url = endpoint.clone();
     url.path_segments_mut().expect("a web address has a path").pop_if_empty().extend(parts);
     url

@@ -1,6 +1,6 @@
 //! The environment variables and files that configure `huggingface_hub`, read as it reads them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use reqwest::Url;
@@ -45,30 +45,28 @@ pub(super) fn endpoint() -> Result<Url> {
     }
 }
 
-pub(super) fn token() -> Result<Option<String>> {
-    if is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
-        return Ok(None);
-    }
-    let clean = |text: String| {
-        Some(text.replace(['\r', '\n'], "").trim().to_owned()).filter(|token| !token.is_empty())
-    };
-    if let Some(token) = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).and_then(clean) {
-        return Ok(Some(token));
-    }
-    let Some(file) = path_variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token"))) else {
-        return Ok(None);
-    };
-    match fs::read_to_string(&file) {
-        Ok(text) => Ok(clean(text)),
+pub(super) fn forbids_token() -> bool {
+    is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
+}
+
+fn clean_token(text: String) -> Option<String> {
+    Some(text.replace(['\r', '\n'], "").trim().to_owned()).filter(|token| !token.is_empty())
+}
+
+pub(super) fn token_variable() -> Option<String> {
+    variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).and_then(clean_token)
+}
+
+pub(super) fn token_file() -> Option<PathBuf> {
+    path_variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))
+}
+
+pub(super) fn read_token(file: &Path) -> Result<Option<String>> {
+    use io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
+    match fs::read_to_string(file) {
+        Ok(text) => Ok(clean_token(text)),
         // A service's home folder is often another user's, and public models need no token.
-        Err(error)
-            if matches!(
-                error.kind(),
-                io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied | io::ErrorKind::NotADirectory
-            ) =>
-        {
-            Ok(None)
-        }
+        Err(error) if matches!(error.kind(), NotFound | PermissionDenied | NotADirectory) => Ok(None),
         Err(error) => Err(error).in_file(file),
     }
 }
