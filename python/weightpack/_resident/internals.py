@@ -158,7 +158,7 @@ def watch_conversions(convert: Callable[[Module, Convert, bool], None]) -> None:
     with _REGISTERING:
         if _usual_apply is None:
             _usual_apply = Module._apply
-            Module._apply = _apply  # type: ignore[method-assign, assignment]
+            Module._apply = _apply  # type: ignore[method-assign]
 
 
 def convert_as_usual(module: Module, change: Convert, recurse: bool, passed_over: list[str]) -> None:

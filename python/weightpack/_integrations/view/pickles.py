@@ -8,7 +8,7 @@ import io
 import os
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..._core import FormatError, Loader, OriginalFile, ReadAhead, Tensor
 from ..hooks import Wrap
@@ -80,7 +80,7 @@ def _register_deserialiser() -> None:
     torch.serialization.register_package(3, lambda _: None, restore)
 
 
-def _storage_sizes(file: io.BufferedReader) -> dict[str, int] | None:
+def _storage_sizes(file: BinaryIO) -> dict[str, int] | None:
     """There are none unless it is a ZIP file whose storages are in it as they are."""
     import zipfile
 
