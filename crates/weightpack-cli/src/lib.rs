@@ -34,6 +34,8 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
 
 fn dispatch(command: Command) -> Result<u8> {
     match command {
+        Command::Compress(arguments) if arguments.in_place => commands::in_place::compress(&arguments)?,
+        Command::Decompress(arguments) if arguments.in_place => commands::in_place::decompress(&arguments)?,
         Command::Compress(arguments) => commands::files::compress(&arguments)?,
         Command::Decompress(arguments) => commands::files::decompress(&arguments)?,
         Command::Verify(arguments) => commands::files::verify(&arguments)?,
@@ -42,6 +44,8 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Zstd(arguments) => return Ok(commands::zstd::run(&arguments)),
         Command::Conformance(arguments) => return commands::conformance::run(&arguments),
         Command::Run { program } => return commands::run::run(&program),
+        Command::Cache(command) => return commands::cache::run(&command),
+        Command::Mount(arguments) => commands::mount::run(&arguments)?,
         Command::Doctor(common) => commands::doctor::run(&common)?,
         Command::Completions { shell } => {
             // The generator would panic on a closed pipe.

@@ -38,9 +38,12 @@ mod workers;
 pub use address::Address;
 pub use archive::Loss;
 pub use checkpoint::{Checkpoint, CodecUse, Excerpt, Folder, Tensor};
+#[cfg(all(feature = "mount", target_os = "linux"))]
+pub use commands::mount::Mount;
 #[cfg(feature = "async")]
 pub use commands::nonblocking;
 pub use commands::{FileInfo, compress, copy, decompress, hct, inspect, inspect_with, verify};
+pub use commands::{cache, compress_in_place, decompress_in_place};
 pub use dtype::Dtype;
 #[doc(hidden)]
 pub use error::printable;

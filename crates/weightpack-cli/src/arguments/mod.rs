@@ -1,5 +1,6 @@
 //! The command line's grammar and help.
 
+mod disk;
 mod zstd;
 
 use std::ffi::OsString;
@@ -10,6 +11,7 @@ use weightpack::hct::ReadOptions;
 use weightpack::{Device, Error, ErrorKind, Isa, Options, Result};
 
 use crate::modes::{Base, Modes};
+pub use disk::{Cache, CachedModels, Mount};
 pub use zstd::{Zstd, respell_zstd_flags};
 
 const EXAMPLES: &str = "\
@@ -46,6 +48,11 @@ pub enum Command {
         #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
         program: Vec<OsString>,
     },
+    /// Compress or restore the models in the Hugging Face cache, in place
+    #[command(subcommand)]
+    Cache(Cache),
+    /// Show a packed folder as its original files, read-only, for any program; runs until stopped
+    Mount(Mount),
     /// Compress, load, compare every byte, and print size and speeds
     Bench(Bench),
     /// Show the CPU path, the driver, the GPUs, and what is missing
@@ -142,6 +149,9 @@ pub struct Compress {
     /// Where to write [default: SRC.wpk]
     #[arg(short, long, value_name = "DST")]
     pub output: Option<PathBuf>,
+    /// Replace each weight file by its archive, once that is on the disk and verified
+    #[arg(long, conflicts_with_all = ["output", "follow_links", "include", "exclude"])]
+    pub in_place: bool,
     /// Replace existing output
     #[arg(short, long)]
     pub force: bool,
@@ -202,6 +212,9 @@ pub struct Decompress {
     /// Where to write [default: SRC without its extension]
     #[arg(short, long, value_name = "DST")]
     pub output: Option<PathBuf>,
+    /// Replace each archive by its original, once that is on the disk and verified
+    #[arg(long, conflicts_with_all = ["output", "follow_links", "include", "exclude"])]
+    pub in_place: bool,
     /// Replace existing output
     #[arg(short, long)]
     pub force: bool,

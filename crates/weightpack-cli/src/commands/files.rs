@@ -28,6 +28,7 @@ pub fn compress(arguments: &Compress) -> Result<()> {
         retention,
         device,
         common,
+        ..
     } = arguments;
     let is_hct = matches!(codec, Codec::Hct);
     if retention.is_some() && !is_hct {
@@ -56,8 +57,9 @@ pub fn compress(arguments: &Compress) -> Result<()> {
 }
 
 pub fn decompress(arguments: &Decompress) -> Result<()> {
-    let Decompress { source, output, force, follow_links, accept, patterns, base, device, hct, common } =
-        arguments;
+    let Decompress {
+        source, output, force, follow_links, accept, patterns, base, device, hct, common, ..
+    } = arguments;
     let path = match output {
         Some(output) => output.clone(),
         None => restored_name(source)?,
@@ -94,7 +96,7 @@ fn for_writing(options: Options, force: bool, is_output_named: bool) -> Options 
     options.force(force).keep_exact(!is_output_named)
 }
 
-fn summarise(
+pub(super) fn summarise(
     console: &Console<'_>,
     report: &Report,
     time: Duration,

@@ -1,17 +1,23 @@
 //! Whole jobs on files and folders: compressing, decompressing, verifying and describing them.
 
+pub mod cache;
 mod convert;
 mod folder;
 pub mod hct;
+mod in_place;
 mod inspect;
+#[cfg(all(feature = "mount", target_os = "linux"))]
+pub(crate) mod mount;
 #[cfg(feature = "async")]
 pub mod nonblocking;
 mod output;
+mod swap;
 
 use std::path::Path;
 
 use convert::{Conversion, Converter, convert_file};
 use folder::Plan;
+pub use in_place::{compress_in_place, decompress_in_place};
 pub use inspect::{FileInfo, inspect, inspect_with};
 
 use crate::checkpoint::base::refuse_to_overwrite_base;

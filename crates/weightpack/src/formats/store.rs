@@ -52,7 +52,10 @@ impl<'a> Store<'a> {
     }
 
     pub(crate) fn open(file: &Location) -> Result<Self> {
-        let Opened { source, fingerprint } = file.open()?;
+        let Opened { source, fingerprint } = match file.packed_in_cache() {
+            Some(archive) => Opened::file(&archive)?,
+            None => file.open()?,
+        };
         Ok(Self { fingerprint, ..Self::new(&file.name, source)? })
     }
 

@@ -151,6 +151,12 @@ impl Location {
         object.unwrap_or_else(not_in_store).in_file(&self.name)
     }
 
+    /// For a file on the Hub, the archive that its cache holds in its place.
+    pub(crate) fn packed_in_cache(&self) -> Option<PathBuf> {
+        if_remote!(self, remote => remote.packed_in_cache());
+        None
+    }
+
     pub(crate) fn open(&self) -> Result<Opened> {
         if_remote!(self, remote => remote.open().in_file(&self.name));
         Opened::file(&self.name)

@@ -131,7 +131,7 @@ pub(crate) fn check_vacant(path: &Path, overwrite: bool) -> Result<()> {
 }
 
 /// Waits for a folder's names to reach the disk, so that the user may then delete the source. Not every system can.
-pub(super) fn sync_folder(path: &Path) {
+pub(crate) fn sync_folder(path: &Path) {
     if let Ok(folder) = File::open(path) {
         let _ = folder.sync_all();
     }

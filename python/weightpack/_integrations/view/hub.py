@@ -7,19 +7,33 @@ hooks then serve. Every request is the client's own, so its token, proxy and off
 import copy
 import posixpath
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from ..._core import open_checkpoint
 from ..hooks import Wrap
+from .packed_cache import is_inside_client, link_either_form, shown_to_client
 from .state import ARCHIVE, MANIFEST, current, hidden
 
 # To look for an archive of each of these would double the requests for every model.
 _NEVER_PACKED = (ARCHIVE, ".jinja", ".json", ".md", ".model", ".py", ".txt", ".yaml", ".yml")
 
 
+class _SnapshotHeaders(dict[str, str]):
+    """`snapshot_download` hands its headers on to the downloads in its threads, which inherit no view. By
+    this type they know that their caller has one."""
+
+
 def _applies(options: dict[str, Any]) -> bool:
+    if is_inside_client() or isinstance(options.get("headers"), _SnapshotHeaders):
+        return False
     return current() is not None and options.get("repo_type") in (None, "model")
+
+
+def _as_client(options: dict[str, Any]) -> AbstractContextManager[None]:
+    """A caller with no view could not open the original of a packed file, and so must download it."""
+    has_view = current() is not None or isinstance(options.get("headers"), _SnapshotHeaders)
+    return shown_to_client() if has_view else hidden()
 
 
 def _may_be_packed(filename: str, options: dict[str, Any]) -> bool:
@@ -50,7 +64,7 @@ def _download(real: Any) -> Any:
         from huggingface_hub.errors import EntryNotFoundError
 
         may_be_packed = _may_be_packed(filename, options) and not options.get("dry_run")
-        with hidden():
+        with _as_client(options):
             if not may_be_packed:
                 return real(repo_id, filename, **options)
             cached = {name: _cached(repo_id, name, options) for name in (filename, filename + ARCHIVE)}
@@ -80,7 +94,7 @@ def _from_cache(real: Any) -> Any:
     def try_to_load_from_cache(repo_id: str, filename: str, *arguments: Any, **options: Any) -> Any:
         options |= zip(("cache_dir", "revision", "repo_type"), arguments, strict=False)
         may_be_packed = _may_be_packed(filename, options)
-        with hidden():
+        with _as_client(options):
             plain = real(repo_id, filename, **options)
             if isinstance(plain, str) or not may_be_packed:
                 return plain
@@ -102,7 +116,8 @@ def _snapshot(real: Any) -> Any:
                     options[key] = patterns + [pattern + ARCHIVE for pattern in patterns]
             if options.get("allow_patterns") and _wants_manifests(options):
                 options["allow_patterns"].append(f"*{MANIFEST}")
-        with hidden():
+            options["headers"] = _SnapshotHeaders(options.get("headers") or {})
+        with _as_client(options):
             return real(repo_id, **options)
 
     return snapshot_download
@@ -191,7 +206,11 @@ def _on_stored_files(real: Any) -> Any:
 
 
 HOOKS: dict[str, dict[str, Wrap]] = {
-    "huggingface_hub.file_download": {"hf_hub_download": _download, "try_to_load_from_cache": _from_cache},
+    "huggingface_hub.file_download": {
+        "_create_symlink": link_either_form,
+        "hf_hub_download": _download,
+        "try_to_load_from_cache": _from_cache,
+    },
     "huggingface_hub._snapshot_download": {"snapshot_download": _snapshot},
     "huggingface_hub.hf_api": {
         "HfApi.file_exists": _file_exists,

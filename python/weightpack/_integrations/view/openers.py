@@ -95,6 +95,18 @@ def _safe_open(real: Any) -> Any:
     return safe_open
 
 
+def _script_load(real: Any) -> Any:
+    def load(f: Any, *arguments: Any, **options: Any) -> Any:
+        view, path = current(), as_path(f)
+        if view is None or path is None or not view.is_packed(path):
+            return real(f, *arguments, **options)
+        with open(path, "rb") as file:
+            return real(file, *arguments, **options)
+
+    return load
+
+
 HOOKS: dict[str, dict[str, Wrap]] = {
     "safetensors": {"safe_open": _safe_open},
+    "torch.jit._serialization": {"load": _script_load},
 }

@@ -3,8 +3,11 @@
 mod completeness;
 mod compressing;
 mod digest;
+pub(super) mod in_place;
 mod inner_base;
 mod links;
+#[cfg(all(feature = "mount", target_os = "linux"))]
+pub(super) mod originals;
 mod replacing;
 mod restoring;
 mod selection;

@@ -14,6 +14,8 @@ mod retry;
 mod scan;
 mod web;
 
+pub(crate) use hub::settings::cache as hub_cache_folder;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -123,6 +125,13 @@ impl RemotePath {
             Root::Hub(hub) => hub.open_file(&self.key),
             Root::Bucket(bucket) => bucket.object(&self.key)?.open(),
             Root::Web(folder) => folder.open_file(&self.key),
+        }
+    }
+
+    pub(crate) fn packed_in_cache(&self) -> Option<PathBuf> {
+        match &*self.root {
+            Root::Hub(hub) if is_contained(&self.key) => hub.packed_in_cache(&self.key),
+            _ => None,
         }
     }
 

@@ -9,7 +9,7 @@ use walkdir::WalkDir;
 
 use super::repository::{Repository, Snapshot, is_plain_name};
 use super::settings;
-use crate::io::names::is_contained;
+use crate::io::names::{HUB_CACHE_MARKS, is_contained, packed_name};
 
 /// One repository's folder in the cache. It need not exist.
 pub(super) struct Cache(PathBuf);
@@ -35,6 +35,18 @@ impl Cache {
         let file = self.0.join("snapshots").join(commit).join(path);
         let found = fs::metadata(&file).ok()?;
         (found.is_file() && size.is_none_or(|size| size == found.len())).then_some(file)
+    }
+
+    /// The archive by which `weightpack cache compress` has replaced a file of this commit. A repository's own archive
+    /// links to a blob with a plain name or, where there are no links, has no mark.
+    pub(super) fn packed_file(&self, commit: &str, path: &str) -> Option<PathBuf> {
+        let file = self.0.join("snapshots").join(commit).join(path);
+        let archive = packed_name(&file);
+        let was_packed_here = match fs::read_link(&archive) {
+            Ok(blob) => blob.extension() == archive.extension(),
+            Err(_) => self.0.join(HUB_CACHE_MARKS).join(commit).join(path).exists(),
+        };
+        (was_packed_here && archive.is_file() && !file.exists()).then_some(archive)
     }
 
     /// What a revision was when it was last fetched. Where the cache has the list of its files, those that were

@@ -4,7 +4,7 @@ mod cache;
 mod listing;
 mod login;
 mod repository;
-mod settings;
+pub(super) mod settings;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -80,6 +80,10 @@ impl Hub {
     /// Each file's path and, if it is known, its size.
     pub(super) fn files(&self) -> &BTreeMap<String, Option<u64>> {
         &self.snapshot.files
+    }
+
+    pub(super) fn packed_in_cache(&self, path: &str) -> Option<std::path::PathBuf> {
+        self.cache.as_ref()?.packed_file(&self.snapshot.commit, path)
     }
 
     pub(super) fn open_file(&self, path: &str) -> Result<Opened> {

@@ -28,7 +28,7 @@ fn home() -> Option<PathBuf> {
     Some(cache.join("huggingface"))
 }
 
-pub(super) fn cache() -> Option<PathBuf> {
+pub(crate) fn cache() -> Option<PathBuf> {
     let stated = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
     stated.or_else(|| Some(home()?.join("hub")))
 }

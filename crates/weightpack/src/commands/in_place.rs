@@ -1,0 +1,102 @@
+//! Compressing and decompressing a file or folder where it lies.
+
+use std::path::Path;
+
+use super::folder::in_place as folder;
+use super::swap::{Direction, Swap, Swapper};
+use super::{cache, refuse_folder_options};
+use crate::checkpoint::folder::names::is_archive_name;
+use crate::formats::store::Store;
+use crate::io::location::Location;
+use crate::io::output::folder_of;
+use crate::io::tree::{resolve, resolve_parent};
+use crate::load::unpack::Unpacker;
+use crate::{Address, Error, ErrorKind, Options, Report, Result};
+
+/// Replaces a file by its archive, or each weight file of a folder, which becomes a packed folder under its own name.
+///
+/// It needs room for one archive more. A file is removed only when its archive is on the disk, and has been decoded
+/// and compared with it. After a failure or a kill, each file is whole in one form or both, and the same call finishes.
+pub fn compress_in_place(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
+    check_for_packing(options)?;
+    convert(source.as_ref(), Direction::Pack, options)
+}
+
+/// Replaces an archive by its source, or each archive of a folder, with the care of [`compress_in_place`].
+pub fn decompress_in_place(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
+    if options.hct_reading.is_some() {
+        return Err(Error::new(ErrorKind::BadArgument, "HCT cannot be decoded in place"));
+    }
+    convert(source.as_ref(), Direction::Unpack, options)
+}
+
+pub(super) fn check_for_packing(options: &Options) -> Result<()> {
+    if options.bits.is_some() || options.hct_retention.is_some() {
+        let cause = "lossy weights cannot be written in place, since the exact ones would be gone";
+        return Err(Error::new(ErrorKind::BadArgument, cause));
+    }
+    options.check_for_packing()
+}
+
+pub(super) fn refuse_patterns(options: &Options) -> Result<()> {
+    if options.include.is_empty() && options.exclude.is_empty() {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::BadArgument, "patterns cannot choose what is converted in place"))
+}
+
+fn convert(source: &Path, direction: Direction, options: &Options) -> Result<Report> {
+    Address::new(source).local()?;
+    refuse_patterns(options)?;
+    cache::refuse_part_of_cache(&if source.is_dir() { resolve(source) } else { resolve_parent(source) })?;
+    options.progress.scope(|| {
+        if source.is_dir() {
+            folder::convert(source, direction, options)
+        } else {
+            convert_file(source, direction, options)
+        }
+    })
+}
+
+fn convert_file(source: &Path, direction: Direction, options: &Options) -> Result<Report> {
+    let refuse = |cause: &str| Err(Error::new(ErrorKind::BadArgument, cause).in_file(source));
+    let location = Location::new(source)?;
+    refuse_folder_options(&location, options)?;
+    let output = direction.renamed(source);
+    let mut swapper = Swapper::new(direction);
+    match direction {
+        Direction::Pack if is_archive_name(source) => {
+            return refuse("its name is that of an archive already");
+        }
+        Direction::Unpack if !is_archive_name(source) => return refuse("its name does not end in .wpk"),
+        _ if source.is_symlink() => {
+            return refuse("it is a link; name the folder that it and its file are in");
+        }
+        _ if !source.exists() && output.is_file() => {
+            // A run that was killed after its last step has left only its work folder.
+            swapper.tidy(folder_of(source));
+            return finished_earlier(source, &output, direction, options);
+        }
+        _ => {}
+    }
+    folder::refuse_listed_file(source)?;
+    let len = match direction {
+        Direction::Pack => Store::open_plain(&location)?.len(),
+        Direction::Unpack => Unpacker::new(options)?.measure(&Store::open(&location)?)?,
+    };
+    folder::refuse_to_replace_base(source, options)?;
+    Swapper::expect(len, &options.progress);
+    swapper.run(&Swap { files: vec![source.to_owned()], outputs: vec![output], ..Swap::default() }, options)
+}
+
+fn finished_earlier(source: &Path, output: &Path, direction: Direction, options: &Options) -> Result<Report> {
+    let mut report = match direction {
+        Direction::Pack => super::verify(output, options)?,
+        Direction::Unpack => Report::of(&Store::open_plain(&Location::new(output)?)?),
+    };
+    report.files_resumed = 1;
+    report
+        .warnings
+        .push(super::warning(source, format_args!("it is gone, and {} is there already", output.display())));
+    Ok(report)
+}

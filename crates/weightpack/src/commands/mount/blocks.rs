@@ -1,0 +1,151 @@
+//! The decoded blocks that a mount keeps, and the threads that decode ahead of its readers.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
+use std::thread;
+
+use super::file::OpenFile;
+use crate::Result;
+use crate::workers::lock;
+
+/// How many blocks are kept, of at most 1 MiB each.
+const CAPACITY: usize = 96;
+/// How many blocks are decoded ahead of a reader, for each thread. Few enough stay in the processor's cache.
+const AHEAD_PER_THREAD: usize = 3;
+
+/// A block, which whoever first needs it decodes, while any others wait. Its buffer may be longer than it is.
+pub(super) type Block = Arc<OnceLock<Result<Vec<u8>>>>;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    inode: u64,
+    block: usize,
+}
+
+struct Kept {
+    block: Block,
+    last_use: u64,
+    /// How many blocks in a row have been read, up to this one. It is 0 until this one is.
+    streak: usize,
+}
+
+#[derive(Default)]
+struct State {
+    kept: HashMap<Key, Kept>,
+    /// The blocks to decode ahead, in order.
+    wanted: VecDeque<(Weak<OpenFile>, Key)>,
+    /// The buffers of blocks that have gone. A new one would have to be faulted in.
+    spare: Vec<Vec<u8>>,
+    clock: u64,
+    is_stopped: bool,
+}
+
+pub(super) struct Blocks {
+    state: Mutex<State>,
+    has_work: Condvar,
+    max_ahead: usize,
+}
+
+impl Blocks {
+    /// Starts the threads, which run until [`stop`](Self::stop).
+    pub(super) fn start(threads: usize) -> Result<Arc<Self>> {
+        let blocks = Arc::new(Self {
+            state: Mutex::default(),
+            has_work: Condvar::new(),
+            max_ahead: threads * AHEAD_PER_THREAD,
+        });
+        for _ in 0..threads {
+            let own = blocks.clone();
+            thread::Builder::new()
+                .name("weightpack".into())
+                .spawn(move || own.decode_ahead())
+                .inspect_err(|_| blocks.stop())?;
+        }
+        Ok(blocks)
+    }
+
+    pub(super) fn stop(&self) {
+        lock(&self.state).is_stopped = true;
+        self.has_work.notify_all();
+    }
+
+    /// Gives a block, decoded. The longer the run of blocks that has led up to it, the more are decoded ahead.
+    pub(super) fn read(&self, file: &Arc<OpenFile>, number: usize) -> Block {
+        let key = Key { inode: file.inode, block: number };
+        let mut state = lock(&self.state);
+        let earlier = |steps| Some(Key { block: number.checked_sub(steps)?, ..key });
+        let streak = 1 + earlier(1).and_then(|key| state.kept.get(&key)).map_or(0, |kept| kept.streak);
+        let kept = state.keep(key);
+        let (block, is_first_read) = (kept.block.clone(), kept.streak == 0);
+        let mut added = 0;
+        if is_first_read {
+            kept.streak = streak;
+            let ahead = (2 * (streak - 1)).min(self.max_ahead);
+            for later in (number + 1..file.block_count()).take(ahead).map(|block| Key { block, ..key }) {
+                if !state.kept.contains_key(&later) && state.wanted.len() < CAPACITY {
+                    state.keep(later);
+                    state.wanted.push_back((Arc::downgrade(file), later));
+                    added += 1;
+                }
+            }
+            // A reader that goes in order will not be back, and the buffer is still in the processor's cache.
+            if let Some(passed) = earlier(2).filter(|_| streak > 4) {
+                state.forget(passed);
+            }
+        }
+        drop(state);
+        (0..added).for_each(|_| self.has_work.notify_one());
+        if block.get_or_init(|| self.decode(file, number)).is_err() {
+            // The cause may pass, as a fault of the network does.
+            lock(&self.state).forget(key);
+        }
+        block
+    }
+
+    fn decode_ahead(&self) {
+        loop {
+            let is_idle = |state: &mut State| state.wanted.is_empty() && !state.is_stopped;
+            let mut state =
+                self.has_work.wait_while(lock(&self.state), is_idle).unwrap_or_else(PoisonError::into_inner);
+            let Some((file, key)) = state.wanted.pop_front().filter(|_| !state.is_stopped) else { return };
+            let block = state.kept.get(&key).filter(|kept| kept.streak == 0).map(|kept| kept.block.clone());
+            drop(state);
+            if let (Some(file), Some(block)) = (file.upgrade(), block) {
+                block.get_or_init(|| self.decode(&file, key.block));
+            }
+        }
+    }
+
+    fn decode(&self, file: &OpenFile, number: usize) -> Result<Vec<u8>> {
+        thread_local!(static STAGING: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        let mut buffer = lock(&self.state).spare.pop().unwrap_or_default();
+        STAGING.with_borrow_mut(|staging| file.decode(number, &mut buffer, staging))?;
+        Ok(buffer)
+    }
+}
+
+impl State {
+    /// Finds a block, or makes room for it by forgetting the one that was used longest ago.
+    fn keep(&mut self, key: Key) -> &mut Kept {
+        if self.kept.len() >= CAPACITY
+            && !self.kept.contains_key(&key)
+            && let Some((&oldest, _)) = self.kept.iter().min_by_key(|(_, kept)| kept.last_use)
+        {
+            self.forget(oldest);
+        }
+        self.clock += 1;
+        let kept =
+            self.kept.entry(key).or_insert_with(|| Kept { block: Block::default(), last_use: 0, streak: 0 });
+        kept.last_use = self.clock;
+        kept
+    }
+
+    fn forget(&mut self, key: Key) {
+        if let Some(kept) = self.kept.remove(&key)
+            && let Some(Ok(buffer)) = Arc::into_inner(kept.block).and_then(OnceLock::into_inner)
+        {
+            self.spare.push(buffer);
+        }
+    }
+}
