@@ -5,12 +5,15 @@ Each archive is verified. Quantised files stand beside `zstd -19`.
 
 import argparse
 import json
+import shutil
 import subprocess
+import tarfile
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+import onnx
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
@@ -59,6 +62,11 @@ def write_files(smol: Path, minilm: Path, folder: Path) -> dict[Path, Path | Non
     """Each file that was written, and the safetensors file of the same values if there is one."""
     tensors = load_file(smol / "model.safetensors")
     torch.save(tensors, folder / "smol.bin")
+    torch.save(tensors, folder / "smol.old.bin", _use_new_zipfile_serialization=False)
+    for name, weights in ("smol.tar", smol / "model.safetensors"), ("smol.nemo", folder / "smol.bin"):
+        with tarfile.open(folder / name, "w", dereference=True) as archive:
+            archive.add(smol / "config.json", "config.json")
+            archive.add(weights, weights.name)
     # NumPy has no bfloat16, so these are the values' bits.
     bits: dict[str, Any] = {name: tensor.view(torch.uint16).numpy() for name, tensor in tensors.items()}
     np.savez(folder / "smol.npz", **bits)
@@ -66,10 +74,15 @@ def write_files(smol: Path, minilm: Path, folder: Path) -> dict[Path, Path | Non
         write_gguf(tensors, gguf.GGMLQuantizationType[kind], folder / f"smol.{kind}.gguf")
     tokens = torch.ones(1, 8, dtype=torch.int64)
     torch.onnx.export(Encoder(minilm).eval(), (tokens,), folder / "minilm.onnx", dynamo=False)
-    peers: dict[Path, Path | None] = {
-        folder / name: smol / "model.safetensors" for name in ("smol.bin", "smol.npz", "smol.BF16.gguf")
-    }
-    peers[folder / "minilm.onnx"] = minilm / "model.safetensors"
+    external = folder / "minilm.external"
+    shutil.rmtree(external, ignore_errors=True)
+    external.mkdir()
+    onnx.save(
+        onnx.load(folder / "minilm.onnx"), external / "m.onnx", save_as_external_data=True, location="weights"
+    )
+    names = "smol.bin", "smol.old.bin", "smol.tar", "smol.nemo", "smol.npz", "smol.BF16.gguf"
+    peers: dict[Path, Path | None] = {folder / name: smol / "model.safetensors" for name in names}
+    peers |= dict.fromkeys([folder / "minilm.onnx", external], minilm / "model.safetensors")
     return peers | {folder / f"smol.{kind}.gguf": None for kind in ("Q8_0", "Q4_0")}
 
 
@@ -78,7 +91,7 @@ def packed_share(command: str, path: Path, archive: Path) -> float:
     if report["warnings"]:
         raise RuntimeError(report["warnings"])
     subprocess.run([command, "verify", "-q", archive], check=True)
-    archive.unlink()
+    shutil.rmtree(archive) if archive.is_dir() else archive.unlink()
     return float(report["stored_bytes"] / report["bytes"])
 
 
@@ -94,7 +107,8 @@ def main() -> None:
     archive = arguments.folder / "archive.wpk"
     print(f"{'':16} {'MB':>5} {'weightpack':>10}  peer")
     for path, peer in files.items():
-        size, ours = path.stat().st_size, packed_share(arguments.weightpack, path, archive)
+        size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+        ours = packed_share(arguments.weightpack, path, archive)
         if peer:
             theirs = f"{packed_share(arguments.weightpack, peer, archive):.2%} as safetensors"
         else:

@@ -4,14 +4,10 @@
 //! Most frames and blobs have their checksums and sizes mended first.
 #![no_main]
 
-use std::io::Cursor;
-
-use weightpack::{Checkpoint, Options, Tensor};
+use weightpack::{Checkpoint, Options};
+use weightpack_fuzz::file::{self, LIMIT};
 use weightpack_fuzz::{lz4, mend_blob, mend_zstd};
-use weightpack_testkit::reference;
 use weightpack_testkit::samples::safetensors_header;
-
-const LIMIT: usize = 1 << 20;
 
 /// Holds the reader of LZ4 frames to the plain one. A frame is put before them that makes their content a tensor.
 fn compare_lz4(frames: &mut [u8], mend: bool, options: &Options) {
@@ -28,18 +24,8 @@ fn compare_lz4(frames: &mut [u8], mend: bool, options: &Options) {
     assert!(found.as_ref().ok() == outcome.ok().map(|()| &content), "{:?}, but {outcome:?}", found.err());
 }
 
-fn packed(input: &[u8], options: &Options) -> Option<Checkpoint> {
-    let mut archive = Cursor::new(Vec::new());
-    weightpack::pack("input", input, &mut archive, options).expect("any bytes can be packed");
-    let restored = reference::archive(archive.get_ref(), |_, payload, len| {
-        weightpack_zstd::decompress(payload, len).ok()
-    });
-    assert!(restored.as_deref() == Some(input), "the archive differs from its source");
-    Checkpoint::from_source("input", archive.into_inner()).ok()
-}
-
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (mut input, options) = (input.to_vec(), Options::new().threads(1).best(true));
+    let (mut input, options) = (input.to_vec(), file::options());
     let mend = !input.len().is_multiple_of(4);
     match input.first_chunk() {
         Some(&(lz4::MAGIC | lz4::LEGACY_MAGIC)) => compare_lz4(&mut input, mend, &options),
@@ -47,15 +33,5 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         _ if mend => mend_zstd(&mut input, |frames| weightpack_zstd::decompress(frames, LIMIT)),
         _ => {}
     }
-    let plain = Checkpoint::from_source("input", input.clone());
-    // Packing is far slower than parsing, so only some inputs get it.
-    let is_chosen = input.iter().fold(0, |sum, byte| sum ^ byte) % 16 == 0;
-    let packed = is_chosen.then(|| packed(&input, &options)).flatten();
-    let load = |tensor: &Tensor| Some(weightpack::load([tensor], &options).ok()?.0[0].to_vec());
-    for tensor in
-        plain.iter().flat_map(Checkpoint::tensors).filter(|tensor| tensor.byte_len() < LIMIT).take(8)
-    {
-        let twin = packed.as_ref().and_then(|packed| load(packed.tensor(tensor.name()).ok()?));
-        assert!(load(tensor).zip(twin).is_none_or(|(plain, packed)| plain == packed), "{tensor:?} differs");
-    }
+    file::check(&input);
 });

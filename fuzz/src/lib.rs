@@ -1,5 +1,6 @@
 //! What the fuzz targets share: how their inputs are read, and how checksums and sizes in them are mended.
 
+pub mod file;
 pub mod gpu;
 pub mod hct;
 pub mod lz4;

@@ -8,6 +8,7 @@ import sys
 import textwrap
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -90,10 +91,27 @@ def damage(path, share=0.5):
 
 
 def run_python(program, *arguments, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+    line = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
+    done = subprocess.run(line, env=os.environ | environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+class Printed(NamedTuple):
+    output: str
+    errors: str
+
+    @property
+    def json(self):
+        return json.loads(self.output)
+
+
+def command(*arguments, status=0):
+    """Runs `weightpack`, which must end with this status."""
+    line = [sys.executable, "-m", "weightpack", *map(str, arguments)]
+    done = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    assert done.returncode == status, done.stdout + done.stderr
+    return Printed(done.stdout, done.stderr)
 
 
 def run_case(function, *arguments, **environment):

@@ -256,14 +256,17 @@ def onnx_file(_):
     return helper.make_model(helper.make_graph(nodes, "graph", [], [], tensors)).SerializeToString()
 
 
-def test_onnx(both):
+def test_onnx(tmp_path, path):
     wanted = {
         "w": MATRIX[:2],
         "inner": MATRIX[0, :3],
         "constant": np.array(7),
         "numbers": np.array([1, -1, 300]),
     }
-    for source in both(onnx_file(None)):
+    (tmp_path / "plain").write_bytes(onnx_file(None))
+    with pytest.warns(WeightpackWarning, match="weights in weights.data, which the archive lacks"):
+        compress(tmp_path / "plain", path)
+    for source in tmp_path / "plain", path:
         assert_arrays(source, wanted | {"floats": np.float32([1.5, -2]), "halves": np.float16([1.5, -2])})
         assert_refused(source, text="not supported", outside="another file")
 
@@ -285,7 +288,7 @@ def test_onnx_with_external_data(tmp_path, location):
     assert_arrays(tmp_path / "packed" / "model.onnx.wpk", wanted)
     assert_refused(model.read_bytes(), a="by its path")
     data = model.parent / (location or "a")
-    assert (tmp_path / "packed" / f"{data.name}.wpk").exists() == (location == "model.onnx.data")
+    assert (tmp_path / "packed" / f"{location or 'a'}.wpk").exists()
     data.write_bytes(data.read_bytes()[:1000])
     with pytest.raises(FormatError, match=f'{data.name}: tensor "a".*cut short'):
         load_file(model)

@@ -125,7 +125,7 @@ def test_files_go_to_a_store_and_back(store, tmp_path):
     weightpack.decompress(f"{store}/a b+é/m.safetensors.wpk", f"{store}/plain.safetensors")
     assert Place(store).read("plain.safetensors") == (tmp_path / "m.safetensors").read_bytes()
     with pytest.raises(FileExistsError, match="force=True"):
-        weightpack.compress(tmp_path / "m.safetensors", f"{store}/plain.safetensors")
+        weightpack.compress(tmp_path / "m.safetensors", f"{store}/a b+é/m.safetensors.wpk")
     small = {"small": tensors["small"]}
     save_file(small, f"{store}/plain.safetensors")
     assert_same(load_file(f"{store}/plain.safetensors"), small)

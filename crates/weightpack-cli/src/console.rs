@@ -63,13 +63,32 @@ pub struct Console<'a>(pub &'a Common);
 impl Console<'_> {
     /// Prints a command's answer, in the form that was asked for.
     pub fn answer(&self, json: impl FnOnce() -> Value, text: impl FnOnce() -> String) -> Result<()> {
-        let answer = if self.0.json { printable_json(&json()) } else { text() };
-        Ok(writeln!(io::stdout(), "{}", answer.trim_end())?)
+        self.write(io::stdout(), json, text)
     }
 
     /// The same for a summary, which `--quiet` leaves out.
     pub fn summary(&self, json: impl FnOnce() -> Value, text: impl FnOnce() -> String) -> Result<()> {
-        if self.0.quiet && !self.0.json { Ok(()) } else { self.answer(json, text) }
+        self.summary_to(io::stdout(), json, text)
+    }
+
+    /// For a command whose standard output may be taken by a file's bytes.
+    pub fn summary_to(
+        &self,
+        to: impl Write,
+        json: impl FnOnce() -> Value,
+        text: impl FnOnce() -> String,
+    ) -> Result<()> {
+        if self.0.quiet && !self.0.json { Ok(()) } else { self.write(to, json, text) }
+    }
+
+    fn write(
+        &self,
+        mut to: impl Write,
+        json: impl FnOnce() -> Value,
+        text: impl FnOnce() -> String,
+    ) -> Result<()> {
+        let answer = if self.0.json { printable_json(&json()) } else { text() };
+        Ok(writeln!(to, "{}", answer.trim_end())?)
     }
 
     /// Runs and times a long call, with a bar if there is a terminal, and cancels it on a signal.

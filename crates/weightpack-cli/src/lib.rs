@@ -40,6 +40,8 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Decompress(arguments) => commands::files::decompress(&arguments)?,
         Command::Verify(arguments) => commands::files::verify(&arguments)?,
         Command::Info(arguments) => commands::info::run(&arguments)?,
+        Command::Diff(arguments) => return Ok(commands::diff::run(&arguments)),
+        Command::Convert(arguments) => commands::files::convert(&arguments)?,
         Command::Bench(arguments) => commands::bench::run(&arguments)?,
         Command::Zstd(arguments) => return Ok(commands::zstd::run(&arguments)),
         Command::Conformance(arguments) => return commands::conformance::run(&arguments),

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 
 use crate::calls::cancellable;
+use crate::errors::OrRaise;
 use crate::options::Options;
 
 /// It reaches Python as a dictionary.
@@ -94,4 +95,9 @@ pub(crate) fn verify(
 ) -> PyResult<Report> {
     let options = options.to_library().accept(accept);
     Ok(cancellable(py, options, |options| weightpack::verify(source, options))?.into())
+}
+
+#[pyfunction]
+pub(crate) fn is_packed_name(py: Python<'_>, path: PathBuf) -> PyResult<bool> {
+    weightpack::is_packed_name(path).or_raise(py)
 }

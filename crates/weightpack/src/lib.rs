@@ -42,12 +42,16 @@ pub use checkpoint::{Checkpoint, CodecUse, Excerpt, Folder, Tensor};
 pub use commands::mount::Mount;
 #[cfg(feature = "async")]
 pub use commands::nonblocking;
-pub use commands::{FileInfo, compress, copy, decompress, hct, inspect, inspect_with, verify};
+pub use commands::{
+    Diff, DiffKind, FileInfo, TensorDiff, ValueChange, compress, convert, copy, decompress, diff, hct,
+    inspect, inspect_with, verify,
+};
 pub use commands::{cache, compress_in_place, decompress_in_place};
 pub use dtype::Dtype;
 #[doc(hidden)]
 pub use error::printable;
 pub use error::{Error, ErrorKind, Hint};
+pub use formats::is_packed_name;
 #[cfg(feature = "remote")]
 #[doc(hidden)]
 pub use io::remote::{Listed, Prefix};

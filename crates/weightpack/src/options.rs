@@ -70,6 +70,7 @@ pub struct Options {
     pub(crate) force: bool,
     pub(crate) keep_exact: bool,
     pub(crate) follow_links: bool,
+    pub(crate) standard_streams: bool,
     pub(crate) accepted: Vec<PathBuf>,
     pub(crate) include: Vec<String>,
     pub(crate) exclude: Vec<String>,
@@ -98,6 +99,7 @@ impl Options {
             force: false,
             keep_exact: false,
             follow_links: false,
+            standard_streams: false,
             accepted: Vec::new(),
             include: Vec::new(),
             exclude: Vec::new(),
@@ -133,6 +135,13 @@ impl Options {
     /// cache, are followed, and any other is an error.
     pub fn follow_links(self, follow_links: bool) -> Self {
         Self { follow_links, ..self }
+    }
+
+    /// Whether `-` means standard input or output, as it does on the command line, to [`compress`](crate::compress),
+    /// [`decompress`](crate::decompress), [`verify`](crate::verify), [`inspect_with`](crate::inspect_with),
+    /// [`convert`](crate::convert()) and [`diff`](crate::diff()).
+    pub fn standard_streams(self, standard_streams: bool) -> Self {
+        Self { standard_streams, ..self }
     }
 
     /// Files of a source folder, by relative path, that were changed or removed on purpose. They are taken as they are,

@@ -18,6 +18,8 @@ struct Counts {
     cancelled: AtomicBool,
     /// Gets the counts too, and can cancel too.
     parent: Option<Progress>,
+    /// Can cancel too, and gets no counts.
+    canceller: Option<Progress>,
 }
 
 thread_local! {
@@ -78,6 +80,11 @@ impl Progress {
         Self(Arc::new(Counts { parent: Some(self.clone()), ..Counts::default() }))
     }
 
+    /// A progress that is cancelled with this one, for the steps of a call that does its own counting.
+    pub(crate) fn uncounted(&self) -> Self {
+        Self(Arc::new(Counts { canceller: Some(self.clone()), ..Counts::default() }))
+    }
+
     pub(crate) fn expect(&self, bytes: u64) {
         if let Some(parent) = &self.0.parent {
             parent.expect(bytes);
@@ -90,6 +97,9 @@ impl Progress {
         self.0.done.fetch_add(bytes as u64, Relaxed);
         if let Some(parent) = &self.0.parent {
             parent.advance(bytes)?;
+        }
+        if let Some(canceller) = &self.0.canceller {
+            canceller.advance(0)?;
         }
         if self.0.cancelled.load(Relaxed) {
             Err(Error::new(ErrorKind::Cancelled, "cancelled"))

@@ -60,7 +60,7 @@ def save_file(
 ) -> Report:
     name = os.fsdecode(path)
     memories = _memories(name_of(name), arrays)
-    is_plain = name.endswith(".safetensors")
+    is_plain = not _native.is_packed_name(name)
     if is_plain and (codec != "auto" or best or base is not None or bits is not None):
         raise bad_argument(
             name_of(name),

@@ -17,6 +17,7 @@ pub use zstd::{Zstd, respell_zstd_flags};
 const EXAMPLES: &str = "\
 A SRC is a file, a folder, hf://owner/name[@revision][/path], https://host/file, or an address in a store:
 s3://bucket/key, gs://bucket/key or az://container/key. A DST may be in a store too.
+A - is standard input or output.
 
 Examples:
   weightpack compress model.safetensors          writes model.safetensors.wpk
@@ -42,6 +43,10 @@ pub enum Command {
     Verify(Verify),
     /// List tensors, codecs and sizes
     Info(Info),
+    /// Say which tensors of two checkpoints differ, and by how much
+    Diff(Diff),
+    /// Write any checkpoint as one safetensors file, plain or packed
+    Convert(Convert),
     /// Run a program so that its Python libraries open packed models, as after weightpack.enable()
     Run {
         /// The program and its arguments
@@ -266,6 +271,47 @@ pub struct Info {
     pub all: bool,
     #[command(flatten)]
     pub hct: HctReading,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "The exit status is 0 if all tensors are the same, 1 if any differs, and 2 if that is not known."
+)]
+pub struct Diff {
+    /// A file, folder or address that holds one model, plain or packed
+    #[arg(value_name = "A")]
+    pub a: PathBuf,
+    /// Another. If either is stored as a difference from the other, no --base is needed
+    #[arg(value_name = "B")]
+    pub b: PathBuf,
+    #[command(flatten)]
+    pub base: Base,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Convert {
+    /// A file, folder or address that holds one model, plain or packed
+    #[arg(value_name = "SRC")]
+    pub source: PathBuf,
+    /// Where to write. It is packed if it ends in .wpk
+    #[arg(short, long, value_name = "DST")]
+    pub output: PathBuf,
+    /// Take only the tensors whose whole names match, as in 'model.layers.0.*'. May be repeated
+    #[arg(long, value_name = "PATTERN")]
+    pub only: Vec<String>,
+    /// Replace existing output
+    #[arg(short, long)]
+    pub force: bool,
+    /// Take longer for a smaller archive that is still exact
+    #[arg(long)]
+    pub best: bool,
+    /// The model that SRC is stored as a difference from
+    #[arg(long, value_name = "MODEL")]
+    pub base: Option<PathBuf>,
     #[command(flatten)]
     pub common: Common,
 }

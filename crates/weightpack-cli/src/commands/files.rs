@@ -1,5 +1,6 @@
-//! `compress`, `decompress` and `verify`.
+//! `compress`, `decompress`, `verify` and `convert`.
 
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,9 +9,9 @@ use weightpack::hct::TensorLoss;
 use weightpack::{Error, ErrorKind, Options, Report, Result};
 
 use super::names::{compressed_name, restored_name};
-use crate::arguments::{Codec, Compress, Decompress, Verify};
+use crate::arguments::{Codec, Compress, Convert, Decompress, Verify};
 use crate::console::{Console, printable, warn};
-use crate::modes::loss_json;
+use crate::modes::{Base, loss_json};
 use crate::units::{count, percent, rate, size};
 
 const DEFAULT_RETENTION: f32 = 0.7;
@@ -36,6 +37,7 @@ pub fn compress(arguments: &Compress) -> Result<()> {
     }
     let path = match output {
         Some(output) => output.clone(),
+        None if is_stream(source) => source.clone(),
         None => compressed_name(source, is_hct)?,
     };
     let console = Console(common);
@@ -62,6 +64,7 @@ pub fn decompress(arguments: &Decompress) -> Result<()> {
     } = arguments;
     let path = match output {
         Some(output) => output.clone(),
+        None if is_stream(source) => source.clone(),
         None => restored_name(source)?,
     };
     let console = Console(common);
@@ -82,7 +85,10 @@ pub fn verify(arguments: &Verify) -> Result<()> {
     let Verify { source, accept, base, device, hct, common } = arguments;
     let console = Console(common);
     let (report, time) = console.watch("verifying", |options| {
-        weightpack::verify(source, &hct.apply(base.apply(options)?).accept(accept).device(*device))
+        weightpack::verify(
+            source,
+            &hct.apply(base.apply(options)?).standard_streams(true).accept(accept).device(*device),
+        )
     })?;
     // HCT has no hash of its source, so a file that decodes is only known to be well formed.
     let verdict = if report.hct_files > 0 { "valid HCT" } else { "intact" };
@@ -91,9 +97,29 @@ pub fn verify(arguments: &Verify) -> Result<()> {
     summarise(&console, &report, time, None, &outcome)
 }
 
+pub fn convert(arguments: &Convert) -> Result<()> {
+    let Convert { source, output, only, force, best, base, common } = arguments;
+    let only: Vec<_> = only.iter().map(String::as_str).collect();
+    let console = Console(common);
+    let (report, time) = console.watch("converting", |options| {
+        let options = Base { base: base.clone() }.apply(options.best(*best))?;
+        weightpack::convert(source, output, &only, &for_writing(options, *force, true))
+    })?;
+    let Report { bytes, stored_bytes, .. } = report;
+    let mut outcome = format!("{} of safetensors", size(bytes));
+    if stored_bytes != bytes {
+        outcome += &format!(" -> {} ({})", size(stored_bytes), percent(stored_bytes, bytes));
+    }
+    summarise(&console, &report, time, Some(output), &outcome)
+}
+
+fn is_stream(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
 /// Lossy weights replace an exact file only if the user has named the output.
 fn for_writing(options: Options, force: bool, is_output_named: bool) -> Options {
-    options.force(force).keep_exact(!is_output_named)
+    options.force(force).keep_exact(!is_output_named).standard_streams(true)
 }
 
 pub(super) fn summarise(
@@ -106,7 +132,13 @@ pub(super) fn summarise(
     report.warnings.iter().for_each(warn);
     let output = output.map(weightpack::Address::new);
     let output = output.as_ref().map(weightpack::Address::name);
-    console.summary(|| report_json(report, time, output), || report_text(report, time, output, outcome))
+    let json = || report_json(report, time, output);
+    let text = || report_text(report, time, output, outcome);
+    if output.is_some_and(is_stream) {
+        console.summary_to(io::stderr(), json, text)
+    } else {
+        console.summary(json, text)
+    }
 }
 
 fn report_json(report: &Report, time: Duration, output: Option<&Path>) -> Value {

@@ -15,7 +15,7 @@ const SHORT_LIST: usize = 40;
 
 pub fn run(arguments: &Info) -> Result<()> {
     let Info { source, all, hct, common } = arguments;
-    let files = weightpack::inspect_with(source, &hct.apply(common.options()?))?;
+    let files = weightpack::inspect_with(source, &hct.apply(common.options()?).standard_streams(true))?;
     let bytes: u64 = files.iter().map(|file| file.bytes).sum();
     let stored_bytes: u64 = files.iter().map(|file| file.stored_bytes).sum();
     let groups = picture::groups(&files);
@@ -59,7 +59,7 @@ fn stored_bytes(codecs: &[CodecUse]) -> u64 {
 }
 
 /// A tensor's type and shape, as its file has them.
-fn dtype_and_shape(tensor: &Tensor) -> (&str, &[u64]) {
+pub(super) fn dtype_and_shape(tensor: &Tensor) -> (&str, &[u64]) {
     tensor.unloadable().or(tensor.blocks()).unwrap_or((tensor.dtype().name(), tensor.shape()))
 }
 

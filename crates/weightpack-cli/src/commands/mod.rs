@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod cache;
 pub mod conformance;
+pub mod diff;
 pub mod doctor;
 pub mod files;
 pub mod in_place;

@@ -38,7 +38,7 @@ pub fn restored_name(source: &Path) -> Result<PathBuf> {
     let name = base_name(source)?;
     let stem = name.with_extension("");
     let as_safetensors = name.with_extension("safetensors");
-    match name.extension().and_then(|extension| extension.to_str()) {
+    match name.extension().map(|extension| extension.to_string_lossy().to_lowercase()).as_deref() {
         Some(EXTENSION | "zst" | "lz4") => Ok(stem),
         Some(hct::EXTENSION) if source.is_dir() || stem.extension() == as_safetensors.extension() => Ok(stem),
         Some(hct::EXTENSION) => Ok(as_safetensors),

@@ -44,7 +44,7 @@ fn lossy_weights_replace_exact_ones_only_where_the_output_is_named() {
         let folder = with_model();
         let exact = folder.read("in/model.safetensors");
         let lossy = format!("{source}.{extension}");
-        folder.ok(&format!("weightpack compress {source} -o {lossy}"));
+        folder.ok(&format!("weightpack compress {source} -o exact; mv exact {lossy}"));
         folder.fails(&format!("weightpack compress -f {source} {flags}"), 1, &["it is exact", "-o"]);
         folder.ok(&format!(
             "weightpack compress -f {source} {flags} -o {lossy}; weightpack compress -f {source} {flags}"

@@ -13,6 +13,7 @@ mod limits;
 mod many_shards;
 #[cfg(all(feature = "mount", target_os = "linux"))]
 mod mount;
+mod pipes;
 #[cfg(feature = "remote")]
 mod remote;
 mod support;

@@ -1,13 +1,14 @@
 //! ONNX models that keep their tensors' values in files beside them.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::folder::Folder;
-use crate::error::bytes_are;
-use crate::formats::{External, Storage, TensorEntry};
-use crate::io::is_contained;
+use crate::error::{InFile, bytes_are};
+use crate::formats::store::Store;
+use crate::formats::{External, Storage, TensorEntry, check_total_len};
+use crate::io::{is_contained, without_dots};
 use crate::{Checkpoint, Error, ErrorKind, Result, Tensor};
 
 /// A tensor of the model, with what its file says of its values.
@@ -22,7 +23,7 @@ fn reference(tensor: &Tensor) -> Option<Reference<'_>> {
     Some(Reference { tensor, shape: &unloadable.shape, external: unloadable.external()? })
 }
 
-pub(super) fn has_external_data(model: &Checkpoint) -> bool {
+pub(crate) fn has_external_data(model: &Checkpoint) -> bool {
     model.tensors().iter().any(|tensor| reference(tensor).is_some())
 }
 
@@ -30,28 +31,34 @@ pub(super) fn has_external_data(model: &Checkpoint) -> bool {
 /// that is absent stay unloadable.
 pub(super) fn open(folder: &Folder, name: &Path) -> Result<Checkpoint> {
     let model = folder.checkpoint(name)?;
+    if !has_external_data(&model) {
+        return Ok(model);
+    }
     let mut tensors = Vec::new();
-    let mut by_file = BTreeMap::<&str, Vec<Reference<'_>>>::new();
+    let mut files_len: u64 = model.stores().map(Store::len).sum();
+    let mut by_file = BTreeMap::<PathBuf, Vec<Reference<'_>>>::new();
     for tensor in model.tensors() {
         match reference(tensor) {
-            Some(reference) => by_file.entry(&reference.external.file).or_default().push(reference),
+            Some(reference) => {
+                by_file.entry(without_dots(Path::new(&reference.external.file))).or_default().push(reference)
+            }
             None => tensors.push(tensor.clone()),
         }
     }
     for (file, mut references) in by_file {
-        if !is_contained(file) {
+        if !is_contained(&file.to_string_lossy()) {
             let error = Error::new(
                 ErrorKind::WrongFormat,
-                format_args!("its values are outside its folder, in {file}"),
+                format_args!("its values are outside its folder, in {}", file.display()),
             );
             return Err(error.in_tensor(references[0].tensor.name()).in_file(model.name()));
         }
-        let file = Path::new(file.trim_start_matches("./"));
-        if !folder.has(file)? {
+        if !folder.has(&file)? {
             tensors.extend(references.iter().map(|reference| reference.tensor.clone()));
             continue;
         }
-        let store = Arc::new(folder.open_file(file)?);
+        let store = Arc::new(folder.open_file(&file)?);
+        files_len += store.len();
         references.sort_by_key(|reference| reference.external.range.start);
         for Reference { tensor, shape, external } in references {
             if external.range.end > store.len() {
@@ -71,5 +78,6 @@ pub(super) fn open(folder: &Folder, name: &Path) -> Result<Checkpoint> {
             tensors.push(Tensor { store: store.clone(), entry: Arc::new(entry), ..tensor.clone() });
         }
     }
+    check_total_len(tensors.iter().map(|tensor| &*tensor.entry), files_len, 0).in_file(model.name())?;
     Checkpoint::new(model.name(), tensors, model.metadata().cloned())
 }

@@ -3,7 +3,7 @@
 pub(crate) mod base;
 mod codec_use;
 mod excerpt;
-mod external;
+pub(crate) mod external;
 pub(crate) mod folder;
 pub(crate) mod lossy;
 pub(crate) mod shards;
@@ -63,8 +63,8 @@ impl Checkpoint {
         Self::listed(store, listing)
     }
 
-    pub(crate) fn listed(store: Store<'static>, listing: FileListing) -> Result<Self> {
-        let store = Arc::new(store);
+    pub(crate) fn listed(store: impl Into<Arc<Store<'static>>>, listing: FileListing) -> Result<Self> {
+        let store = store.into();
         let mark = listing.metadata.as_ref().and_then(|metadata| metadata.get(LOSSY_KEY));
         let lossy_mark: Option<Arc<str>> = mark.map(|mark| mark.as_str().into());
         let tensor =

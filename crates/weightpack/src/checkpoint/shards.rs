@@ -9,14 +9,14 @@ use serde::Deserialize;
 use super::external;
 use super::folder::manifest::MANIFEST;
 use super::folder::models::{self, Model, Models};
-use super::folder::names::{ShardName, is_index, original_name};
+use super::folder::names::{ShardName, has_extension, is_index, original_name};
 use super::folder::{Directory, Folder, split};
 use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::formats::{Format, sniff};
-use crate::io::is_contained;
 use crate::io::location::Location;
 use crate::io::tree::Children;
+use crate::io::{is_contained, without_dots};
 use crate::{Checkpoint, Error, ErrorKind, Result, Tensor};
 
 /// What is looked for in a folder that cannot be listed and has no manifest.
@@ -26,7 +26,7 @@ const MAX_INDEX_LEN: u64 = 256 << 20;
 const MAX_ABSENT_SHARDS: usize = 16;
 
 /// Opens a file or folder, with all the other files that belong to its model.
-pub(super) fn open(location: &Location) -> Result<Checkpoint> {
+pub(crate) fn open(location: &Location) -> Result<Checkpoint> {
     let folder;
     let name = split(&location.name).1;
     let checkpoint = if location.is_folder()? {
@@ -36,7 +36,17 @@ pub(super) fn open(location: &Location) -> Result<Checkpoint> {
         folder = Folder::around(location)?;
         ShardIndex::read(&folder, Path::new(name))?.open(&folder)?
     } else {
-        let file = Checkpoint::from_store(Store::open(location)?)?;
+        let file = match Checkpoint::from_store(Store::open(location)?) {
+            // Libraries give their indexes all kinds of names.
+            Err(error)
+                if error.kind() == ErrorKind::WrongFormat && has_extension(original_name(name), "json") =>
+            {
+                let folder = Folder::around(location)?;
+                let model = ShardIndex::read(&folder, Path::new(original_name(name)))?.open(&folder)?;
+                return folder.check_unchanged().map(|()| model);
+            }
+            file => file?,
+        };
         if GgufSplit::of(&file).is_some() {
             folder = Folder::around(location)?;
             open_gguf_parts(&folder, &original_name(name).to_string_lossy(), &file)?
@@ -61,7 +71,18 @@ fn open_folder(folder: &Folder) -> Result<Checkpoint> {
             }
         }
     }
-    let chosen = models::choose(models::group(names.iter().copied())).in_file(&directory.location.name)?;
+    let models = models::group(names.iter().copied());
+    if !models.iter().any(|(name, model)| models::may_be_chosen(name, model)) {
+        match models::last_resorts(&names)[..] {
+            [] => {}
+            [index] if has_extension(index, "json") => {
+                return ShardIndex::read(folder, Path::new(index))?.open(folder);
+            }
+            [file] => return external::open(folder, Path::new(file)),
+            ref several => return Err(models::several_models(several).in_file(&directory.location.name)),
+        }
+    }
+    let chosen = models::choose(models).in_file(&directory.location.name)?;
     models::check_hides_none(&chosen, &names).in_file(&directory.location.name)?;
     check_was_packed(&directory, &chosen)?;
     let mut parts = Vec::new();
@@ -244,6 +265,7 @@ impl ShardIndex {
             if name.ends_with(&*stored.to_string_lossy()) {
                 name.truncate(name.len() - (stored.len() - original_name(stored).len()));
             }
+            let name = without_dots(Path::new(&name)).to_string_lossy().into_owned();
             tensors.entry(name).or_default().append(&mut listed);
         }
         Ok(Self { relative: relative.to_owned(), tensors })

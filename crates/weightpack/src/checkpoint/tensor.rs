@@ -122,6 +122,24 @@ impl Tensor {
         Self { entry: Arc::new(entry), ..self.clone() }
     }
 
+    /// A range of its values in row order, as bytes. The range must start and end at whole bytes.
+    pub(crate) fn values(&self, range: Range<u64>) -> Self {
+        let bits = u64::from(self.dtype().bits());
+        self.bytes(range.start * bits / 8..range.end * bits / 8)
+    }
+
+    /// A range of its bytes.
+    pub(crate) fn bytes(&self, range: Range<u64>) -> Self {
+        let entry = TensorEntry {
+            name: self.name().to_owned(),
+            dtype: Dtype::U8,
+            shape: vec![range.end - range.start],
+            storage: self.entry.storage.clone(),
+            range: self.entry.range.start + range.start..self.entry.range.start + range.end,
+        };
+        Self { entry: Arc::new(entry), ..self.clone() }
+    }
+
     pub(crate) fn bad_argument(&self, cause: impl fmt::Display) -> Error {
         Error::new(ErrorKind::BadArgument, cause).in_tensor(self.name()).in_file(self.file())
     }

@@ -6,19 +6,19 @@ use std::path::{Path, PathBuf};
 
 use twox_hash::XxHash3_128;
 
-use super::hct;
 use super::output::would_touch_source;
-use crate::checkpoint::folder::names::{has_weight_extension, is_archive_name};
+use super::{hct, pipes};
+use crate::checkpoint::folder::names::is_archive_name;
 use crate::error::InFile;
-use crate::formats::safetensors::Header;
 use crate::formats::store::Store;
+use crate::formats::{self, FileKind, has_extension, has_weight_extension};
 use crate::io::access::Access;
 use crate::io::location::Location;
 use crate::io::packed_name;
 use crate::io::tree::resolve;
 use crate::load::unpack::Unpacker;
 use crate::pack::{copy_store, pack_store};
-use crate::{Address, Options, Output, Report, Result, Sink};
+use crate::{Address, EXTENSION, Options, Output, Report, Result, Sink};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Conversion {
@@ -46,8 +46,35 @@ impl Conversion {
         match self {
             Self::Copy | Self::EncodeHct => source.to_owned(),
             Self::Pack => packed_name(source),
-            Self::Unpack => source.with_extension(""),
+            Self::Unpack if has_extension(source, EXTENSION) => source.with_extension(""),
+            Self::Unpack => source.to_owned(),
             Self::DecodeHct => hct::decoded_name(source),
+        }
+    }
+
+    /// Fails if the name of a file that is written alone says that it is another format than it will be.
+    /// What is restored is not known without the source.
+    pub(super) fn check_output_name(self, source: Option<&Store<'_>>, output: &Path) -> Result<()> {
+        match self {
+            Self::Copy => Ok(()),
+            Self::Pack => FileKind::ARCHIVE.check_name(output),
+            Self::EncodeHct => FileKind::HCT.check_name(output),
+            Self::DecodeHct => FileKind::SAFETENSORS.check_name(output),
+            Self::Unpack => {
+                let Some(source) = source else { return Ok(()) };
+                // A file gets back the name that it had, true or not. And `.bin` is said of any bytes.
+                let had_the_name = output.file_name() == source.name.file_stem();
+                if had_the_name || has_extension(output, "bin") || has_extension(output, hct::EXTENSION) {
+                    return Ok(());
+                }
+                match formats::restored_kind(source)? {
+                    Some(kind) if has_extension(output, "safetensors") => kind
+                        .check_name(output)
+                        .map_err(|error| error.and("`weightpack convert` makes safetensors")),
+                    Some(kind) => kind.check_name(output),
+                    None => Ok(()),
+                }
+            }
         }
     }
 
@@ -60,9 +87,9 @@ impl Conversion {
     }
 }
 
-/// Whether a folder's file is one to pack: it has a weight format's extension, or parses as safetensors.
+/// Whether a folder's file is one to pack: it has a weight format's extension, or weights in a format that is known.
 pub(super) fn is_weights(file: &Location) -> Result<bool> {
-    Ok(has_weight_extension(&file.name) || Header::read(&Store::open_plain(file)?).is_ok())
+    Ok(has_weight_extension(&file.name) || formats::holds_weights(&Store::open_plain(file)?)?)
 }
 
 /// Converts files with one set of options. It starts each codec, and with it the GPU, when that is first needed.
@@ -165,6 +192,10 @@ pub(super) fn convert_file(
     output: &Path,
     options: &Options,
 ) -> Result<Report> {
+    if pipes::is_stream(output, options) {
+        pipes::check_stdout(&source.name, options)?;
+        return pipes::convert_to_stdout(conversion, file, options);
+    }
     let converter = Converter::new(options);
     options.progress.expect(converter.measure(conversion, &file)?);
     let is_same_object = !source.is_local() && source.name == Address::new(output).name();
@@ -172,6 +203,7 @@ pub(super) fn convert_file(
     {
         return Err(would_touch_source(output, "is the source"));
     }
+    conversion.check_output_name(Some(&file), output)?;
     Output::write_with(output, Access::of(&source.name), options, |written| {
         converter.convert(conversion, file, written, output)
     })

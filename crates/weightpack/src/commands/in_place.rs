@@ -61,7 +61,7 @@ fn convert(source: &Path, direction: Direction, options: &Options) -> Result<Rep
 fn convert_file(source: &Path, direction: Direction, options: &Options) -> Result<Report> {
     let refuse = |cause: &str| Err(Error::new(ErrorKind::BadArgument, cause).in_file(source));
     let location = Location::new(source)?;
-    refuse_folder_options(&location, options)?;
+    refuse_folder_options(&location.name, options)?;
     let output = direction.renamed(source);
     let mut swapper = Swapper::new(direction);
     match direction {

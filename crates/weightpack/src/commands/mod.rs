@@ -1,7 +1,8 @@
-//! Whole jobs on files and folders: compressing, decompressing, verifying and describing them.
+//! Whole jobs on files and folders: compressing, decompressing, verifying, describing, converting and comparing them.
 
 pub mod cache;
 mod convert;
+mod diff;
 mod folder;
 pub mod hct;
 mod in_place;
@@ -10,15 +11,21 @@ mod inspect;
 pub(crate) mod mount;
 #[cfg(feature = "async")]
 pub mod nonblocking;
+mod onnx_data;
 mod output;
+mod pieces;
+mod pipes;
 mod swap;
+mod to_safetensors;
 
 use std::path::Path;
 
 use convert::{Conversion, Converter, convert_file};
+pub use diff::{Diff, DiffKind, TensorDiff, ValueChange, diff};
 use folder::Plan;
 pub use in_place::{compress_in_place, decompress_in_place};
 pub use inspect::{FileInfo, inspect, inspect_with};
+pub use to_safetensors::convert;
 
 use crate::checkpoint::base::refuse_to_overwrite_base;
 use crate::formats::store::Store;
@@ -40,11 +47,13 @@ pub fn compress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Op
             Some(retention) => hct::check_for_encoding(retention, options)?,
             None => options.check_for_packing()?,
         }
-        let source = Location::new(source.as_ref())?;
-        let mut report = if source.is_folder()? {
-            Plan::for_compressing(source, conversion, options)?.write(output, options)?
-        } else {
-            compress_file(conversion, &source, output, options)?
+        let mut report = match locate(source.as_ref(), options)? {
+            None => pipes::compress_stdin(conversion, output, options)?,
+            Some(source) if source.is_folder()? => {
+                pipes::refuse_folder(&source, output, options)?;
+                Plan::for_compressing(source, conversion, options)?.write(output, options)?
+            }
+            Some(source) => compress_file(conversion, &source, output, options)?,
         };
         if conversion == Conversion::EncodeHct && report.tensor_losses.is_empty() {
             report.warnings.push("no tensor was encoded: HCT takes floats of two or more dimensions".into());
@@ -59,18 +68,28 @@ fn compress_file(
     output: &Path,
     options: &Options,
 ) -> Result<Report> {
-    refuse_folder_options(source, options)?;
-    let file = conversion.open(source)?;
+    refuse_folder_options(&source.name, options)?;
+    let mut file = conversion.open(source)?;
+    let mut data_files = onnx_data::DataFiles::new();
+    if conversion == Conversion::Pack {
+        file.described_regions = onnx_data::regions_from_neighbours(source, &file)?;
+        if onnx_data::may_be_model(&source.name) {
+            data_files = onnx_data::data_files(&file)?;
+        }
+    }
     let own_path = resolve_parent(&source.name);
     let is_source =
         |base: &Store<'_>| own_path == resolve(&base.name) || own_path == resolve_parent(&base.name);
-    if !options.base.as_ref().is_some_and(|base| base.stores().any(is_source)) {
-        return convert_file(conversion, source, file, output, options);
+    let mut report;
+    if options.base.as_ref().is_some_and(|base| base.stores().any(is_source)) {
+        // An archive of differences from its own source could never be restored without that source.
+        refuse_to_overwrite_base(output, options.base.as_deref())?;
+        report = convert_file(conversion, source, file, output, &options.with_base(None))?;
+        report.warnings.push(warning(&source.name, "it is the base itself, so it is packed with no base"));
+    } else {
+        report = convert_file(conversion, source, file, output, options)?;
     }
-    // An archive of differences from its own source could never be restored without that source.
-    refuse_to_overwrite_base(output, options.base.as_deref())?;
-    let mut report = convert_file(conversion, source, file, output, &options.with_base(None))?;
-    report.warnings.push(warning(&source.name, "it is the base itself, so it is packed with no base"));
+    onnx_data::warn_of_data_files(&source.name, &data_files, &mut report);
     Ok(report)
 }
 
@@ -81,11 +100,14 @@ pub fn decompress(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &
     let output = output.as_ref();
     options.progress.scope(|| {
         Address::new(output).check_output()?;
-        let source = Location::new(source.as_ref())?;
+        let Some(source) = locate(source.as_ref(), options)? else {
+            return pipes::decompress_stdin(output, options);
+        };
         if source.is_folder()? {
+            pipes::refuse_folder(&source, output, options)?;
             return Plan::for_restoring(source, options)?.write(output, options);
         }
-        refuse_folder_options(&source, options)?;
+        refuse_folder_options(&source.name, options)?;
         let file = Store::open(&source)?;
         convert_file(Conversion::for_restoring(&file, options)?, &source, file, output, options)
     })
@@ -100,9 +122,10 @@ pub fn copy(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Option
         options.refuse_gpu("a copy")?;
         let source = Location::new(source.as_ref())?;
         if source.is_folder()? {
+            pipes::refuse_folder(&source, output, options)?;
             return Plan::for_compressing(source, Conversion::Copy, options)?.write(output, options);
         }
-        refuse_folder_options(&source, options)?;
+        refuse_folder_options(&source.name, options)?;
         convert_file(Conversion::Copy, &source, Store::open_plain(&source)?, output, options)
     })
 }
@@ -111,13 +134,17 @@ pub fn copy(source: impl AsRef<Path>, output: impl AsRef<Path>, options: &Option
 /// shards, and that each shard index finds its tensors.
 pub fn verify(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
     options.progress.scope(|| {
-        let source = Location::new(source.as_ref())?;
-        if source.is_folder()? {
-            // Nothing is written, so following a link can leak nothing.
-            return Plan::for_restoring(source, &options.clone().follow_links(true))?.verify(options);
-        }
-        refuse_folder_options(&source, options)?;
-        let file = Store::open(&source)?;
+        let file = match locate(source.as_ref(), options)? {
+            None => pipes::open_stdin(options)?,
+            Some(source) if source.is_folder()? => {
+                // Nothing is written, so following a link can leak nothing.
+                return Plan::for_restoring(source, &options.clone().follow_links(true))?.verify(options);
+            }
+            Some(source) => {
+                refuse_folder_options(&source.name, options)?;
+                Store::open(&source)?
+            }
+        };
         let conversion = Conversion::for_restoring(&file, options)?;
         let converter = Converter::new(options);
         options.progress.expect(converter.measure(conversion, &file)?);
@@ -125,7 +152,16 @@ pub fn verify(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
     })
 }
 
-fn refuse_folder_options(file: &Location, options: &Options) -> Result<()> {
+/// Gives `None` for standard input.
+fn locate(source: &Path, options: &Options) -> Result<Option<Location>> {
+    if pipes::is_stream(source, options) {
+        refuse_folder_options(Path::new(pipes::STDIN), options)?;
+        return Ok(None);
+    }
+    Location::new(source).map(Some)
+}
+
+fn refuse_folder_options(file: &Path, options: &Options) -> Result<()> {
     let cause = if !options.accepted.is_empty() {
         "changes can be accepted only in a folder, and this is not one"
     } else if !options.include.is_empty() || !options.exclude.is_empty() {
@@ -133,7 +169,7 @@ fn refuse_folder_options(file: &Location, options: &Options) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::new(ErrorKind::BadArgument, cause).in_file(&file.name))
+    Err(Error::new(ErrorKind::BadArgument, cause).in_file(file))
 }
 
 /// A line for a report's warnings, which names the file as an error would.

@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 use weightpack_cuda::DeviceBuffer;
 
+use crate::formats::FileKind;
 use crate::{
     Checkpoint, Contents, Error, ErrorKind, GpuLoader, HostBuffer, Options, Output, Progress, Report, Result,
     Stats, Tensor,
@@ -81,6 +82,7 @@ pub async fn save<T: Send + 'static>(
     options: Options,
 ) -> Result<Report> {
     let path = path.into();
+    FileKind::ARCHIVE.check_name(&path)?;
     run(options, move |options| {
         Output::write(path, options, |file| describe(&owner)?.write_packed(file, options))
     })

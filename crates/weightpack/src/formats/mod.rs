@@ -5,6 +5,7 @@ mod gguf;
 pub(crate) mod hct;
 mod kept_values;
 mod listing;
+mod naming;
 mod npy;
 mod npz;
 mod onnx;
@@ -14,6 +15,7 @@ pub(crate) mod safetensors;
 mod sniff;
 mod storage;
 pub(crate) mod store;
+mod tar;
 mod torch;
 mod view;
 mod zip;
@@ -21,6 +23,8 @@ mod zip;
 use std::ops::Range;
 
 pub(crate) use kept_values::Fetch;
+pub use naming::is_packed_name;
+pub(crate) use naming::{FileKind, has_extension, has_weight_extension, name_of, says_packed};
 pub(crate) use sniff::{Format, sniff};
 pub(crate) use storage::{FileListing, LOSSY_KEY, Metadata, Storage, TensorEntry};
 use store::Store;
@@ -29,6 +33,9 @@ use weightpack_dct::hct::ReadOptions;
 
 use crate::error::InFile;
 use crate::{Dtype, Error, ErrorKind, Result};
+
+/// Of the faults in a tar file's members, only so many are told.
+const MAX_WARNINGS: usize = 5;
 
 /// A run of a file's bytes that holds values of one type, in row order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,6 +72,8 @@ pub(crate) struct Layout {
     pub(crate) is_safetensors: bool,
     /// What the file's metadata says was lost, if it is marked as lossy.
     pub(crate) lossy_mark: Option<String>,
+    /// What whoever packs the file should hear of.
+    pub(crate) warnings: Vec<Error>,
 }
 
 /// Lists the tensors of a file of any format.
@@ -76,6 +85,8 @@ pub(crate) fn list(store: &Store<'_>) -> Result<FileListing> {
         }
         Format::HctModel(header) => hct::list_model(store, header, &ReadOptions::new()),
         Format::HctTensor => hct::list_tensor(store, &ReadOptions::new()),
+        // Other readers would refuse another container under this name, so its owner should hear what it is.
+        Format::Container(_) if has_extension(&store.name, "safetensors") => Err(safetensors::refusal(store)),
         Format::Container(container) => {
             crate::io::scanning(|| container.list(store))?.into_file_listing(store.len()).in_file(&store.name)
         }
@@ -86,6 +97,12 @@ pub(crate) fn list(store: &Store<'_>) -> Result<FileListing> {
 
 /// Finds a file's regions. It fails if the file is damaged, compressed already, or of no known format.
 pub(crate) fn regions(store: &Store<'_>) -> Result<Layout> {
+    if !store.described_regions.is_empty() {
+        return Ok(Layout {
+            regions: sound_regions(&store.described_regions, store.len()),
+            ..Layout::default()
+        });
+    }
     match sniff(store)? {
         Format::Safetensors(header) => {
             let header = header.check(store.len()).in_file(&store.name)?;
@@ -94,15 +111,71 @@ pub(crate) fn regions(store: &Store<'_>) -> Result<Layout> {
                 regions: tensors.map(Region::from).collect(),
                 is_safetensors: true,
                 lossy_mark: header.metadata.and_then(|mut metadata| metadata.remove(LOSSY_KEY)),
+                warnings: Vec::new(),
             })
         }
-        Format::Container(container) => Ok(Layout {
-            regions: crate::io::scanning(|| container.list(store))?.into_regions(),
-            ..Layout::default()
-        }),
+        Format::Container(container) => {
+            let is_misnamed = has_extension(&store.name, "safetensors");
+            let mut listing = match crate::io::scanning(|| container.list(store)) {
+                Err(error) if is_misnamed && error.is_about_content() => {
+                    return Err(safetensors::refusal(store));
+                }
+                listing => listing?,
+            };
+            let mut causes = std::mem::take(&mut listing.warnings);
+            causes.truncate(MAX_WARNINGS);
+            if is_misnamed {
+                causes.push(format!("it is named as safetensors, and is {}", container.kind.what));
+            }
+            let warning = |cause| Error::new(ErrorKind::WrongFormat, cause).in_file(&store.name);
+            let warnings = causes.into_iter().map(warning).collect();
+            Ok(Layout { regions: listing.into_regions(), warnings, ..Layout::default() })
+        }
         Format::HctModel(_) | Format::HctTensor | Format::Frames(_) => Err(safetensors::refusal(store)),
         Format::Unknown(refusal) => Err(refusal),
     }
+}
+
+/// Those that a file of this length has, in order. Where they overlap, the first counts.
+fn sound_regions(described: &[Region], len: u64) -> Vec<Region> {
+    let mut regions = described.to_vec();
+    regions.retain(|region| !region.range.is_empty() && region.range.end <= len);
+    regions.sort_by_key(|region| region.range.start);
+    regions.dedup_by(|next, kept| next.range.start < kept.range.end);
+    regions
+}
+
+/// The values that an ONNX model has in other files, with the name of each file. Any other file has none.
+pub(crate) fn external_regions(store: &Store<'_>) -> Result<Vec<(String, Region)>> {
+    if !onnx::recognise(&store.read_start(sniff::MAGIC_LEN)?) {
+        return Ok(Vec::new());
+    }
+    Ok(crate::io::scanning(|| onnx::list(store)).in_file(&store.name)?.into_external_regions())
+}
+
+/// Whether a file's content is a sound checkpoint, or a tar file with weights in it.
+pub(crate) fn holds_weights(store: &Store<'_>) -> Result<bool> {
+    let start = sniff::read_magic(store.len(), |len| store.read_start(len))?;
+    let found = match sniff::Container::recognising(&start) {
+        _ if safetensors::starts_with_header(&start) => safetensors::Header::read(store).map(|_| true),
+        Some(container) => crate::io::scanning(|| container.try_list(store))
+            .map(|listing| listing.is_some_and(|found| !found.is_empty())),
+        None => Ok(false),
+    };
+    match found {
+        Err(error) if error.is_about_content() => Ok(false),
+        found => found,
+    }
+}
+
+/// What an archive or a file of frames is restored as, if its first bytes tell.
+pub(crate) fn restored_kind(store: &Store<'_>) -> Result<Option<FileKind>> {
+    let start = match frames::Frames::of(store)? {
+        Some(frames) if frames.is_blob() => return Ok(Some(FileKind::SAFETENSORS)),
+        Some(frames) => frames.start_of_content(store, sniff::MAGIC_LEN as usize)?,
+        None => sniff::read_magic(store.len(), |len| store.read_start(len))?,
+    };
+    Ok(sniff::kind_of(&start))
 }
 
 fn invalid(format: &str, cause: impl std::fmt::Display) -> Error {

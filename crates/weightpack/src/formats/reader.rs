@@ -45,9 +45,9 @@ impl<'a> Reader<'a> {
         let buffered = self.buffer_start..=self.buffer_start + self.buffer.len() as u64;
         self.skip(len as u64)?;
         if !buffered.contains(&start) || !buffered.contains(&self.position) {
-            let end = match &self.store.index {
+            let end = match self.store.chunk_end(self.position - 1) {
                 // The rest of a chunk costs nothing more, and the next may be weights that need a base.
-                Some(index) => index.entries[index.find(self.position - 1)].end(),
+                Some(end) => end,
                 None if buffered.contains(&start) => {
                     self.position + (2 * self.buffer.len()).clamp(MIN_READ_AHEAD, MAX_READ_AHEAD) as u64
                 }

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use super::Region;
 use super::frames::DecodedCopy;
 use super::kept_values::KeptValues;
 use crate::archive::{Index, MAGIC};
@@ -20,6 +21,10 @@ pub(crate) struct Store<'a> {
     pub(crate) fingerprint: Fingerprint,
     /// The archive's index, unless the file is plain.
     pub(crate) index: Option<Index>,
+    /// If it is a part of an archive's source, where that archive's chunks end within it.
+    chunk_ends: Vec<u64>,
+    /// The values that another file says it holds, as an ONNX model does of its external data.
+    pub(crate) described_regions: Vec<Region>,
     pub(crate) kept_values: KeptValues,
     pub(crate) decoded_copy: DecodedCopy,
 }
@@ -35,6 +40,8 @@ impl<'a> Store<'a> {
             file_len,
             fingerprint,
             index: None,
+            chunk_ends: Vec::new(),
+            described_regions: Vec::new(),
             kept_values: KeptValues::default(),
             decoded_copy: DecodedCopy::default(),
         })
@@ -62,6 +69,27 @@ impl<'a> Store<'a> {
     pub(crate) fn open_plain(file: &Location) -> Result<Self> {
         let Opened { source, fingerprint } = file.open()?;
         Ok(Self { fingerprint, ..Self::plain(&file.name, source)? })
+    }
+
+    /// A range of the bytes that the file stands for, as a file of its own.
+    pub(super) fn part(&self, range: Range<u64>) -> Result<Store<'_>> {
+        let mut chunk_ends = Vec::new();
+        let mut position = range.start;
+        while position < range.end
+            && let Some(end) = self.chunk_end(position)
+        {
+            chunk_ends.push(end - range.start);
+            position = end;
+        }
+        Ok(Store { chunk_ends, ..Store::plain(&self.name, Part { whole: self, range })? })
+    }
+
+    /// The end of the archive's chunk that holds this byte, unless the file is plain.
+    pub(super) fn chunk_end(&self, position: u64) -> Option<u64> {
+        match &self.index {
+            Some(index) => Some(index.entries[index.find(position)].end()),
+            None => self.chunk_ends.get(self.chunk_ends.partition_point(|&end| end <= position)).copied(),
+        }
     }
 
     /// Fails if the file has been written to since it was opened, unless checksums would show that.
@@ -128,5 +156,30 @@ impl<'a> Store<'a> {
             error = error.in_tensor(&region.name);
         }
         error.in_file(&self.name)
+    }
+}
+
+struct Part<'a> {
+    whole: &'a Store<'a>,
+    range: Range<u64>,
+}
+
+impl Source for Part<'_> {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.range.end - self.range.start)
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        if offset.saturating_add(buffer.len() as u64) > self.size()? {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let start = self.range.start + offset;
+        buffer
+            .copy_from_slice(&self.whole.read(start..start + buffer.len() as u64).map_err(io::Error::other)?);
+        Ok(())
+    }
+
+    fn is_remote(&self) -> bool {
+        self.whole.is_remote()
     }
 }

@@ -19,3 +19,8 @@ pub(crate) fn packed_name(path: &Path) -> PathBuf {
     name.push(format!(".{EXTENSION}"));
     name.into()
 }
+
+/// A relative path without its `.` parts and doubled slashes, so that each file has one spelling.
+pub(crate) fn without_dots(path: &Path) -> PathBuf {
+    path.components().filter(|part| *part != Component::CurDir).collect()
+}

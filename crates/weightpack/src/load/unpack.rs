@@ -15,13 +15,14 @@ use crate::formats::store::Store;
 use crate::io::grow_to;
 use crate::{Device, Error, ErrorKind, GpuLoader, HostBuffer, Options, Report, Result, workers};
 
-/// The GPU decodes this much before it is copied back.
+/// The GPU decodes this much before it is copied back, and the CPU before it goes on, if it works in windows.
 const WINDOW: u64 = 32 << 20;
 
 /// Decodes archives on the device that the options name.
 pub(crate) struct Unpacker<'a> {
     options: &'a Options,
     loader: Option<GpuLoader>,
+    cpu_window: u64,
 }
 
 /// Fails unless the store is an archive.
@@ -46,7 +47,13 @@ impl<'a> Unpacker<'a> {
             Device::Cpu => None,
             Device::Cuda(ordinal) => Some(GpuLoader::new(ordinal)?),
         };
-        Ok(Self { options, loader })
+        Ok(Self { options, loader, cpu_window: u64::MAX })
+    }
+
+    /// Has it finish each window of an archive before it starts the next, so that its pieces can be put in order in
+    /// little memory.
+    pub(crate) fn in_windows(self) -> Self {
+        Self { cpu_window: WINDOW, ..self }
     }
 
     /// The bytes that unpacking the file counts for in the progress. Fails if it is of no format that unpacks, or
@@ -133,16 +140,26 @@ impl<'a> Unpacker<'a> {
             write(offset, bytes)
         };
         match &self.loader {
-            None => {
-                fold_chunks(store, 0..store.len(), self.options, |(), chunk| take(chunk.start, chunk.bytes))
-                    .map(drop)
-            }
+            None => self.on_cpu(store, index, take),
             Some(loader) => self.through_gpu(loader, store, index, take),
         }
         .in_file(&store.name)?;
         if source_hash(hashes.into_iter().map(AtomicU64::into_inner)) != index.source_hash {
             return Err(Error::corrupt("what it decodes to does not match the hash of its source")
                 .in_file(&store.name));
+        }
+        Ok(())
+    }
+
+    fn on_cpu(
+        &self,
+        store: &Store<'_>,
+        index: &Index,
+        take: impl Fn(u64, &[u8]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        for entries in index.entries.chunk_by(|a, b| a.start / self.cpu_window == b.start / self.cpu_window) {
+            let range = entries[0].start..entries[entries.len() - 1].end();
+            fold_chunks(store, range, self.options, |(), chunk| take(chunk.start, chunk.bytes))?;
         }
         Ok(())
     }

@@ -75,13 +75,14 @@ pub(crate) fn pack_store<'a>(
     options.check_for_packing().in_file(&store.name)?;
     Index::check_source_len(store.len()).in_file(&store.name)?;
     let mut warnings = Vec::new();
-    let Layout { regions, is_safetensors, lossy_mark } = match formats::regions(store) {
+    let Layout { regions, is_safetensors, lossy_mark, warnings: of_format } = match formats::regions(store) {
         Err(error) if error.is_about_content() => {
             warnings.push(error.and("it is archived as plain bytes").to_string());
             Layout::default()
         }
         layout => layout?,
     };
+    warnings.extend(of_format.iter().map(Error::to_string));
     if let Some(mark) = lossy_mark {
         let cause = format_args!("its weights are lossy already, and stay marked so: {mark}");
         warnings.push(warning(store, cause).to_string());

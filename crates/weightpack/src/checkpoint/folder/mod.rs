@@ -8,7 +8,7 @@ mod twins;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
@@ -21,10 +21,10 @@ use super::Checkpoint;
 use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::io::fingerprint::Fingerprint;
-use crate::io::is_contained;
 use crate::io::location::Location;
 use crate::io::packed_name;
 use crate::io::tree::{Children, Tree, resolve};
+use crate::io::{is_contained, without_dots};
 use crate::workers::{self, lock};
 use crate::{Error, ErrorKind, Result};
 
@@ -182,7 +182,7 @@ impl Folder {
             let cause = format_args!("{} is outside it", name.display());
             return Err(Error::new(ErrorKind::BadArgument, cause).in_file(&self.tree.root.name));
         }
-        let name: PathBuf = name.components().filter(|part| *part != Component::CurDir).collect();
+        let name = without_dots(name);
         let (folder, name) = split(&name);
         let directory = self.directory(folder)?;
         let mut preferred: Option<Store<'static>> = None;

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
+use std::path::Path;
 
-use super::names::{Format, ModelName, ShardName, is_index};
+use super::names::{Format, ModelName, ShardName, has_extension, is_index};
 use crate::{Error, ErrorKind, Result};
 
 /// The files that share a [`ModelName`], by their original names.
@@ -60,10 +61,34 @@ pub(crate) fn group<'a>(names: impl IntoIterator<Item = &'a OsStr>) -> Models<'a
     models
 }
 
+/// A `.bin` file may be anything, such as a trainer's arguments.
+pub(crate) fn may_be_chosen(name: &ModelName, model: &Model<'_>) -> bool {
+    name.format != Format::Torch || name.is_standard() || model.index.is_some()
+}
+
+/// The files that may each be the model of a folder in which [`choose`] has nothing to choose from: shard indexes of any
+/// name, or else ONNX models and PyTorch files that are called a model.
+pub(crate) fn last_resorts<'a>(names: &BTreeSet<&'a OsStr>) -> Vec<&'a str> {
+    let visible = names.iter().filter_map(|name| name.to_str()).filter(|name| !name.starts_with('.'));
+    let indexes: Vec<_> = visible.clone().filter(|name| name.ends_with(".index.json")).collect();
+    if !indexes.is_empty() {
+        return indexes;
+    }
+    let is_model = |name: &&str| {
+        let is_torch = ["pt", "pth", "ckpt"].iter().any(|extension| has_extension(name, extension));
+        let stem = Path::new(name).file_stem().unwrap_or_default();
+        has_extension(name, "onnx") || (is_torch && (stem == "model" || stem == "pytorch_model"))
+    };
+    visible.filter(is_model).collect()
+}
+
+pub(crate) fn several_models(files: &[&str]) -> Error {
+    Error::new(ErrorKind::BadArgument, format_args!("it holds several models; open one of {files:?}"))
+}
+
 /// The models whose tensors together are the folder's: one, or several sets of safetensors files with no index.
 pub(crate) fn choose(mut models: Models<'_>) -> Result<Models<'_>> {
-    // A `.bin` file may be anything, such as a trainer's arguments.
-    models.retain(|name, model| name.format != Format::Torch || name.is_standard() || model.index.is_some());
+    models.retain(|name, model| may_be_chosen(name, model));
     if models.keys().any(|name| name.format != Format::Gguf) {
         models.retain(|name, _| name.format != Format::Gguf);
     }
@@ -83,16 +108,16 @@ pub(crate) fn choose(mut models: Models<'_>) -> Result<Models<'_>> {
     }
     let can_be_joined =
         models.iter().all(|(name, model)| name.format == Format::Safetensors && !is_indexed(model));
-    let cause = match models.len() {
-        0 => "it holds no safetensors, PyTorch or GGUF model, plain or packed".into(),
-        1 => return Ok(models),
-        _ if can_be_joined => return Ok(models),
-        _ => {
-            let names: Vec<_> = models.values().filter_map(|model| model.files().next()).collect();
-            format!("it holds several models; open one of {names:?}")
-        }
-    };
-    Err(Error::new(ErrorKind::BadArgument, cause))
+    if models.is_empty() {
+        let cause = "it holds no safetensors, PyTorch, GGUF or ONNX model, plain or packed";
+        return Err(Error::new(ErrorKind::BadArgument, cause));
+    }
+    if models.len() > 1 && !can_be_joined {
+        return Err(several_models(&Vec::from_iter(
+            models.values().filter_map(|model| model.files().next()),
+        )));
+    }
+    Ok(models)
 }
 
 /// Fails if the folder has a main model in a format that [`choose`] passes over, and what was chosen may be only a
@@ -107,8 +132,7 @@ pub(crate) fn check_hides_none(chosen: &Models<'_>, names: &BTreeSet<&OsStr>) ->
         for extension in ["pt", "pth", "ckpt", "gguf", "onnx"] {
             let main = format!("{stem}.{extension}");
             if names.contains(OsStr::new(&main)) {
-                let cause = format_args!("it holds several models; open one of {:?}", [&main, file]);
-                return Err(Error::new(ErrorKind::BadArgument, cause));
+                return Err(several_models(&[&main, file]));
             }
         }
     }

@@ -4,48 +4,20 @@ use std::ffi::OsStr;
 use std::path::Path;
 
 use crate::EXTENSION;
-
-/// An archive counts too: one in a source folder is packed once more, so that unpacking gives it back as it was.
-const WEIGHT_EXTENSIONS: [&str; 15] = [
-    "safetensors",
-    "bin",
-    "pt",
-    "pth",
-    "ckpt",
-    "gguf",
-    "onnx",
-    "onnx_data",
-    "npy",
-    "npz",
-    "h5",
-    "msgpack",
-    "ot",
-    "distcp",
-    EXTENSION,
-];
+pub(crate) use crate::formats::{has_extension, has_weight_extension};
 
 /// What is added to the name of a packed or compressed file, the most preferred first.
 pub(crate) const PACKED_EXTENSIONS: [&str; 3] = [EXTENSION, "zst", "lz4"];
 
-pub(crate) fn has_extension(path: impl AsRef<Path>, extension: &str) -> bool {
-    path.as_ref().extension().is_some_and(|found| found == extension)
-}
-
+/// Only this spelling is one that packing adds.
 pub(crate) fn is_archive_name(path: impl AsRef<Path>) -> bool {
-    has_extension(path, EXTENSION)
+    is_one_of(path.as_ref().extension(), &[EXTENSION])
 }
 
 /// Whether the name is that of weights, which may be packed or compressed.
 pub(crate) fn is_weights_name(path: impl AsRef<Path>) -> bool {
     let name = path.as_ref().file_name().unwrap_or_default();
     has_weight_extension(name) || original_name(name) != name
-}
-
-pub(crate) fn has_weight_extension(path: impl AsRef<Path>) -> bool {
-    let path = path.as_ref();
-    // PyTorch's exporter and ONNX's own tools put a model's weights in `model.onnx.data`.
-    let is_onnx_data = has_extension(path, "data") && has_extension(path.with_extension(""), "onnx");
-    is_onnx_data || is_one_of(path.extension(), &WEIGHT_EXTENSIONS)
 }
 
 fn is_one_of(extension: Option<&OsStr>, known: &[&str]) -> bool {
@@ -76,6 +48,12 @@ pub(crate) enum Format {
 
 impl Format {
     const ALL: [Self; 3] = [Self::Safetensors, Self::Torch, Self::Gguf];
+
+    /// The name without this format's extension, if it has that in any letter case.
+    fn strip_extension(self, name: &str) -> Option<&str> {
+        let (stem, end) = name.split_at_checked(name.len().checked_sub(self.extension().len())?)?;
+        end.eq_ignore_ascii_case(self.extension()).then_some(stem)
+    }
 
     fn extension(self) -> &'static str {
         match self {
@@ -109,13 +87,16 @@ impl ModelName {
     }
 
     fn of_weights(name: &str) -> Option<Self> {
-        let format = Format::ALL.into_iter().find(|format| name.ends_with(format.extension()))?;
+        let format = Format::ALL.into_iter().find(|format| format.strip_extension(name).is_some())?;
         let whole = match ShardName::parse(name) {
             Some(shard) => [shard.before, shard.after].concat(),
             None => name.to_owned(),
         };
         // Some writers put the number after a first extension: `model.safetensors-00001-of-00002.safetensors`.
-        let stem = whole.trim_end_matches(format.extension());
+        let mut stem = &whole[..];
+        while let Some(shorter) = format.strip_extension(stem) {
+            stem = shorter;
+        }
         let stem = match stem.strip_prefix("pytorch_model") {
             Some(rest) if format == Format::Torch => format!("model{rest}"),
             _ => stem.to_owned(),

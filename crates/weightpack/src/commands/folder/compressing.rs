@@ -55,6 +55,7 @@ impl Plan {
             let missing = completeness::missing_shards(&plan.source, folder).unwrap_or_default();
             plan.warnings.extend(missing.iter().take(1).map(|shard| shard.error.to_string()));
         }
+        plan.find_onnx_data()?;
         plan.find_inner_base(options)?;
         Ok(plan)
     }

@@ -1,5 +1,6 @@
 //! Jobs on folders. Each first makes a [`Plan`] of all that its output will hold, and then carries it out.
 
+mod by_content;
 mod completeness;
 mod compressing;
 mod digest;
@@ -24,6 +25,7 @@ use super::convert::{Conversion, Converter};
 use crate::checkpoint::folder::manifest::{self, Digest};
 use crate::checkpoint::folder::names::original_name;
 use crate::checkpoint::folder::{Folder, changed_while_read, split, stamp_now};
+use crate::formats::Region;
 use crate::formats::store::Store;
 use crate::io::access::Access;
 use crate::io::location::Location;
@@ -66,6 +68,8 @@ struct Job {
     access: Option<Access>,
     /// What the source must be, if a manifest says.
     expected: Option<Digest>,
+    /// The values that an ONNX model says the source holds.
+    regions: Vec<Region>,
     /// The source's change stamp, and the bytes that it counts for in the progress. [`Plan::measure`] sets them.
     stamp: Option<String>,
     len: u64,
@@ -82,6 +86,7 @@ impl Job {
             conversion,
             settings: 0,
             expected: None,
+            regions: Vec::new(),
             stamp: None,
             len: 0,
         }
@@ -94,7 +99,8 @@ impl Job {
 
     /// Opens the source, which must be as it was when it was measured.
     fn open(&self) -> Result<Store<'static>> {
-        let file = self.conversion.open(&self.source)?;
+        let mut file = self.conversion.open(&self.source)?;
+        file.described_regions = self.regions.clone();
         if file.fingerprint.stamp() != self.stamp {
             return Err(changed_while_read(&file.name));
         }

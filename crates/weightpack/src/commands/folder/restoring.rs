@@ -96,6 +96,7 @@ impl Plan {
             Ok(())
         })?;
         selection.apply(&mut plan)?;
+        plan.find_renamed_archives(options)?;
         plan.find_hct_files(options)?;
         for (folder, _) in plan.folders.iter().filter(|(_, subfolder)| !subfolder.has_manifest) {
             plan.check_has_all_shards(folder, options)?;

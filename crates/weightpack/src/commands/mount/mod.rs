@@ -47,7 +47,7 @@ impl Mount {
         let Originals { entries, warnings } = if packed.is_folder()? {
             Originals::of_folder(packed.clone(), options)?
         } else {
-            refuse_folder_options(&packed, options)?;
+            refuse_folder_options(&packed.name, options)?;
             Originals::of_archive(packed.clone(), options)?
         };
 

@@ -28,7 +28,7 @@ impl Frames {
     }
 
     /// The first `len` bytes of the content, or all if it has fewer.
-    pub(super) fn start_of_content(self, store: &Store<'_>, len: usize) -> Result<Vec<u8>> {
+    pub(in crate::formats) fn start_of_content(self, store: &Store<'_>, len: usize) -> Result<Vec<u8>> {
         let mut start = Vec::new();
         let take = |_, bytes: &[u8]| {
             start.extend_from_slice(&bytes[..bytes.len().min(len - start.len())]);

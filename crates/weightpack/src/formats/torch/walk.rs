@@ -9,14 +9,12 @@ use super::names::{self, Name, Step};
 use super::numpy::{Array, Kind};
 use super::tensor::{self, Dense, StorageRef, Storages};
 use crate::Result;
-use crate::formats::listing::{Listing, MAX_AXES, Purpose};
+use crate::formats::listing::{Listing, MAX_AXES, MAX_VISITS, Purpose};
 use crate::formats::pickle::{Global, Id, NONE, Object, Pickle, Value};
 use crate::formats::view::Unloadable;
 use crate::formats::{at_most, invalid};
 
 const MAX_DEPTH: usize = 128;
-/// A value is visited once for each way that leads to it.
-const MAX_VISITS: usize = 1 << 23;
 /// A module's attributes of these names hold what `state_dict` lists without them.
 const MODULE_PARTS: [&str; 3] = ["_parameters", "_buffers", "_modules"];
 

@@ -1,5 +1,7 @@
 //! What a parser finds, and how that becomes a checkpoint's tensors or a packer's regions.
 
+mod members;
+
 use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -7,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::storage::Blocks;
-use super::view::{Coding, Unloadable, UnloadableTensor, View};
+use super::view::{Coding, External, Unloadable, UnloadableTensor, View};
 use super::{FileListing, Record, Region, Storage, TensorEntry, at_most, check_total_len};
 use crate::{Dtype, Error, ErrorKind, Result};
 
@@ -15,6 +17,8 @@ pub(super) const MAX_TENSORS: usize = 1 << 18;
 pub(super) const MAX_AXES: usize = 64;
 /// For the names and shapes of all the tensors, and the metadata.
 pub(super) const MAX_TEXT: usize = 32 << 20;
+/// For all of a file's pickles. A value is visited once for each way that leads to it.
+pub(super) const MAX_VISITS: usize = 1 << 23;
 /// How much strides that repeat values may add to all the tensors of a file.
 const MAX_REPEATED: u64 = 256 << 20;
 /// With this limit, the sizes of all the tensors of a file add up within 64 bits.
@@ -25,6 +29,8 @@ pub(super) const SOLE_NAME: &str = "tensor";
 /// A tensor that a parser has found.
 struct Found {
     name: String,
+    /// How much of the name is the path of the tar file's member that it is in.
+    prefix_len: usize,
     shape: Vec<u64>,
     stored: Range<u64>,
     form: Form,
@@ -142,6 +148,8 @@ pub(super) struct Listing {
     pub(super) visits: u64,
     /// That of the tensors that are being added.
     purpose: Purpose,
+    /// What whoever packs the file should hear of.
+    pub(super) warnings: Vec<String>,
 }
 
 impl Listing {
@@ -155,7 +163,12 @@ impl Listing {
             repeated: 0,
             visits: 0,
             purpose: Purpose::Both,
+            warnings: Vec::new(),
         }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.found.is_empty()
     }
 
     /// Gives this purpose to the tensors that `add` adds.
@@ -219,7 +232,14 @@ impl Listing {
         stored: Range<u64>,
         what: Unloadable,
     ) -> Result<()> {
-        self.push(Found { name, shape, stored, form: Form::Unloadable(what), purpose: self.purpose })
+        self.push(Found {
+            name,
+            prefix_len: 0,
+            shape,
+            stored,
+            form: Form::Unloadable(what),
+            purpose: self.purpose,
+        })
     }
 
     /// Adds a tensor of at least one axis whose rows are whole blocks, of `row_len` bytes in all.
@@ -234,6 +254,7 @@ impl Listing {
     ) -> Result<()> {
         self.push(Found {
             name,
+            prefix_len: 0,
             shape,
             stored,
             form: Form::Blocks { kind, record, row_len },
@@ -257,7 +278,7 @@ impl Listing {
             return Err(self.misfit(&name));
         }
         let form = Form::Values { dtype, coding: storage.coding, strides: None };
-        self.push(Found { name, shape, stored: storage.range, form, purpose: self.purpose })
+        self.push(Found { name, prefix_len: 0, shape, stored: storage.range, form, purpose: self.purpose })
     }
 
     /// Adds a tensor that starts at value `first` of the storage, and has a stride for each axis.
@@ -307,6 +328,7 @@ impl Listing {
             (!is_in_row_order(shape.iter().copied().zip(strides.iter().copied()))).then_some(strides);
         self.push(Found {
             name,
+            prefix_len: 0,
             shape,
             stored: range,
             form: Form::Values { dtype, coding, strides },
@@ -366,6 +388,18 @@ impl Listing {
         })
     }
 
+    /// The values that its tensors have in other files, with the name of each file.
+    pub(super) fn into_external_regions(self) -> Vec<(String, Region)> {
+        let mut regions = Vec::new();
+        for Found { name, shape, form, .. } in self.found {
+            if let Form::Unloadable(Unloadable { external: Some(External { file, range, dtype }), .. }) = form
+            {
+                regions.push((file, Region { range, name, dtype, shape, record: None }));
+            }
+        }
+        regions
+    }
+
     /// Where tensors overlap, the first counts. What they leave of a storage is a region too.
     pub(super) fn into_regions(mut self) -> Vec<Region> {
         self.found.retain(|found| found.purpose != Purpose::Loading);
@@ -420,7 +454,9 @@ fn flat(name: &str, dtype: Dtype, range: Range<u64>) -> Region {
     Region { range, name: name.to_owned(), dtype, shape: vec![count], record: None }
 }
 
-fn region(Found { name, shape, stored, form, .. }: Found) -> Option<Region> {
+/// A region has its tensor's own name, by which it is matched with a base.
+fn region(Found { mut name, prefix_len, shape, stored, form, .. }: Found) -> Option<Region> {
+    name.drain(..prefix_len);
     match form {
         Form::Values { dtype, coding: Coding::Raw, strides: None } => {
             Some(Region { range: stored, name, dtype, shape, record: None })
