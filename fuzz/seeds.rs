@@ -9,9 +9,10 @@ use weightpack_cuda::blob;
 use weightpack_dct::hct::{self, WriteOptions};
 use weightpack_fuzz::{lz4, payload};
 use weightpack_rans::filter::{FilterEncoder, Grid, Number, Records};
+use weightpack_rans::sparse::{Layout, SparseEncoder};
 use weightpack_rans::{Encoder, Isa};
 use weightpack_testkit::matrices::{encode, weights};
-use weightpack_testkit::samples::{BF16, KINDS, NOISE, safetensors};
+use weightpack_testkit::samples::{BF16, KINDS, NOISE, safetensors, stepped};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn error::Error>>;
 
@@ -57,6 +58,23 @@ fn payloads() -> Result {
             save(data.len(), 1, filters.lossy(&data, grid, data.len() / 2))?;
             save(data.len(), 1, filters.records(&data, &Records { len: 16, scales: 2..4 }))?;
             save(data.len(), 3, Some(filters.difference(&data, payload::base(data.len()), grid)))?;
+        }
+    }
+    Ok(())
+}
+
+fn changes() -> Result {
+    for layout in Layout::ALL {
+        for (len, rarity) in [(400, 1), (4000, 10), (40_000, 300)] {
+            let old = payload::base(len);
+            let mut seed = (len as u16).to_le_bytes().to_vec();
+            SparseEncoder::new(Isa::best()).encode(
+                layout,
+                old,
+                &stepped(old, layout.width(), rarity, 1),
+                &mut seed,
+            );
+            save(&["sparse"], &seed)?;
         }
     }
     Ok(())
@@ -197,5 +215,5 @@ fn hct_files() -> Result {
 }
 
 fn main() -> Result {
-    payloads().and(files()).and(frames()).and(hct_files())
+    payloads().and(changes()).and(files()).and(frames()).and(hct_files())
 }

@@ -179,7 +179,7 @@ def test_containers_as_base_and_as_difference(tmp_path, path):
     tuned = {name: tensor * 1.01 for name, tensor in tensors.items()}
     torch.save(tuned, tmp_path / "tuned.bin")
     compress(tmp_path / "tuned.bin", path, base=tmp_path / "base.bin")
-    with safe_open(path, "pt") as file, pytest.raises(WrongBaseError, match="no base was given"):
+    with safe_open(path.read_bytes(), "pt") as file, pytest.raises(WrongBaseError, match="no base was given"):
         file.get_tensor("a")
     assert_same(load_file(path, base=tmp_path / "base.bin"), dense(tuned))
 

@@ -54,8 +54,9 @@ def test_a_fine_tune_loads_over_its_base(tmp_path, device):
     assert same(load_file(path, device, base=base), tuned)
     with weightpack.safe_open(path, "pt", device, base=base) as file:
         assert torch.equal(file.get_slice("layers.1.weight")[5:9].cpu(), tuned["layers.1.weight"][5:9])
+    assert same(load_file(path, device), tuned)
     with pytest.raises(weightpack.WrongBaseError, match=r"base\.wpk.*no base was given"):
-        load_file(path, device)
+        load_file(path.read_bytes(), device)
 
     held = load_file(base, device)
     held["layers.0.weight"] = held["layers.0.weight"].T.contiguous().T
@@ -95,6 +96,9 @@ def test_the_command_line_has_every_mode(tmp_path):
     assert "needs the base model" in listing
     assert "█ difference" in listing
     assert "█" * 40 in listing.partition("layers.*.weight")[0].splitlines()[-1]
+    assert f"needs {base.resolve() / 'shard-0.safetensors'}" in listing
+    base = base.rename(tmp_path / "moved")
+    assert "shard-0.safetensors is missing" in command("info", packed).stdout
     refusal = command("decompress", packed, "-o", out)
     assert (refusal.returncode, out.exists()) == (1, False)
     assert "no base was given" in refusal.stderr

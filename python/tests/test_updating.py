@@ -115,7 +115,7 @@ def test_a_wrong_base_on_one_device_changes_no_other(path, tmp_path):
 @pytest.mark.skipif(os.name != "posix", reason="signals are sent only on POSIX systems")
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 @pytest.mark.parametrize("is_difference", [False, True])
-def test_a_signal_waits_until_all_targets_are_written(name, is_difference, path, tmp_path):
+def test_a_signal_waits_until_all_targets_are_written(name, is_difference, path, tmp_path, monkeypatch):
     save_file(model(0), tmp_path / "base.wpk")
     tuned = {name: tensor * 1.01 for name, tensor in model(0).items()}
     save_file(tuned, path, base=tmp_path / "base.wpk" if is_difference else None)
@@ -131,6 +131,8 @@ def test_a_signal_waits_until_all_targets_are_written(name, is_difference, path,
                 time.sleep(0.05)
             return super().read(size)
 
+    # An update that is too large to hold in memory is still being read as it is applied.
+    monkeypatch.setattr("weightpack._core.updating.host_memory", lambda: 0)
     before = signal.signal(number, signal.default_int_handler)
     try:
         with Interrupting(path) as file, pytest.raises(KeyboardInterrupt):

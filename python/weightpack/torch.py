@@ -10,7 +10,7 @@ from ._core.errors import WeightpackError
 from ._core.files import CodecName
 from ._core.open import safe_open
 from ._core.reports import Report
-from ._core.sources import Data, Path, Source, name_of
+from ._core.sources import Base, Data, Path, Source, name_of
 from ._frameworks.aliases import aliases
 from ._integrations.checkpoints.state import load_state, save_state
 from ._integrations.checkpoints.trainers import pack_checkpoints
@@ -41,7 +41,7 @@ def load_file(
     filename: Source,
     device: _Placement = "cpu",
     *,
-    base: Source | None = None,
+    base: Base | None = None,
     threads: int = 0,
     backend: str = "pread",
     group: "torch.distributed.ProcessGroup | None" = None,
@@ -59,13 +59,13 @@ def load_file(
         return file.get_tensors()
 
 
-def load(data: Data, device: _Placement = "cpu") -> dict[str, torch.Tensor]:
+def load(data: Data, device: _Placement = "cpu", *, base: Base | None = None) -> dict[str, torch.Tensor]:
     """Loads all tensors from the bytes of a packed or plain file."""
-    return load_file(data, device)
+    return load_file(data, device, base=base)
 
 
 def load_into(
-    tensors: Mapping[str, torch.Tensor], filename: Source, *, base: Source | None = None, threads: int = 0
+    tensors: Mapping[str, torch.Tensor], filename: Source, *, base: Base | None = None, threads: int = 0
 ) -> None:
     """Loads the named tensors into existing ones, such as a model's `state_dict()`, with no second copy.
 
@@ -89,6 +89,8 @@ def apply_file(tensors: Mapping[str, torch.Tensor], filename: Source, *, threads
 
 def _untied(tensors: Mapping[str, torch.Tensor], file: safe_open) -> dict[str, torch.Tensor]:
     stored = set(file.offset_keys())
+    if stored.issuperset(tensors):
+        return dict(tensors)
     tied = aliases(tensors, prefer=stored)
     return {
         name: tensor for name, tensor in tensors.items() if name in stored or tied.get(name) not in stored
@@ -101,7 +103,7 @@ def load_model(
     strict: bool = True,
     device: _Placement = "cpu",
     *,
-    base: Source | None = None,
+    base: Base | None = None,
     threads: int = 0,
     backend: str = "pread",
 ) -> tuple[list[str], list[str]]:
@@ -139,7 +141,7 @@ def save_file(
     *,
     codec: CodecName = "auto",
     best: bool = False,
-    base: Source | None = None,
+    base: Base | None = None,
     bits: float | None = None,
     threads: int = 0,
 ) -> Report:
@@ -149,9 +151,16 @@ def save_file(
     return saving.save_file(tensors, filename, metadata, codec, best, base, bits, threads)
 
 
-def save(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> bytes:
-    """The bytes of a packed file."""
-    return saving.save(tensors, metadata)
+def save(
+    tensors: Mapping[str, torch.Tensor],
+    metadata: Mapping[str, str] | None = None,
+    *,
+    base: Base | None = None,
+    threads: int = 0,
+) -> bytes:
+    """The bytes of a packed file. With a `base`, such as a dictionary of the same tensors before a step of
+    training, they are an update for `apply_file`."""
+    return saving.save(tensors, metadata, base, threads)
 
 
 def save_model(

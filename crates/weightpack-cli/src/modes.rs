@@ -16,7 +16,7 @@ pub struct Base {
 impl Base {
     pub fn apply(&self, options: Options) -> Result<Options> {
         match &self.base {
-            Some(base) => Ok(options.base(Checkpoint::open(base)?)),
+            Some(base) => Ok(options.base(Checkpoint::open_base(base)?)),
             None => Ok(options),
         }
     }

@@ -1,7 +1,7 @@
 //! Open checkpoints and handles to their tensors.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use weightpack::{Options, Source};
 use crate::calls::{abandonable, cancellable};
 use crate::errors::OrRaise;
 use crate::sources::{Buffer, Reader};
+use crate::transfer::{Entry, checkpoint_of};
 
 #[pyclass(frozen, module = "weightpack._native")]
 pub(crate) struct Checkpoint {
@@ -61,6 +62,18 @@ impl Checkpoint {
         })
     }
 
+    /// As `open`, but a folder need not be one model.
+    #[staticmethod]
+    fn open_base(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        abandonable(py, move || Ok(Self::new(weightpack::Checkpoint::open_base(&path)?, path.exists())))
+    }
+
+    /// Arrays as a base. `owner` must keep their memory.
+    #[staticmethod]
+    fn from_arrays(py: Python<'_>, name: PathBuf, entries: Vec<Entry>, owner: Py<PyAny>) -> PyResult<Self> {
+        Ok(Self::new(py.detach(|| checkpoint_of(&name, entries, owner)).or_raise(py)?, true))
+    }
+
     #[staticmethod]
     fn from_buffer(name: PathBuf, buffer: &Bound<'_, PyAny>) -> PyResult<Self> {
         Self::from_source(buffer.py(), name, Buffer::new(buffer)?, true)
@@ -83,10 +96,13 @@ impl Checkpoint {
         Self::from_source(file.py(), name, crate::sources::duplicate(file)?, true)
     }
 
-    /// The same checkpoint, whose tensors load with these options.
+    /// The same checkpoint, whose tensors load with these options. As a base, it brings theirs along.
     fn with_options(&self, options: &crate::options::Options) -> Self {
         Self {
-            inner: self.inner.clone(),
+            inner: match &options.base {
+                Some(base) => Arc::new(weightpack::Checkpoint::clone(&self.inner).with_base(base.clone())),
+                None => self.inner.clone(),
+            },
             options: options.to_library().into(),
             is_local: self.is_local && options.is_local,
         }
@@ -115,6 +131,13 @@ pub(crate) fn check(py: Python<'_>, tensors: Vec<Py<Tensor>>) -> PyResult<()> {
     cancellable(py, Tensor::options(&tensors), |options| {
         weightpack::check_stored(tensors.iter().map(|tensor| &tensor.get().inner), options)
     })
+}
+
+/// The local files that an archive, or those of a folder, need: their bases, and so on.
+#[pyfunction]
+pub(crate) fn needed_files(py: Python<'_>, path: PathBuf) -> PyResult<Vec<OsString>> {
+    let files = abandonable(py, || weightpack::inspect(path))?;
+    Ok(files.into_iter().flat_map(|file| file.chain.files).map(PathBuf::into_os_string).collect())
 }
 
 impl Tensor {
@@ -156,6 +179,11 @@ impl Tensor {
     #[getter]
     fn blocks(&self) -> Option<(&str, &[u64])> {
         self.inner.blocks()
+    }
+
+    #[getter]
+    fn base(&self) -> Option<&str> {
+        self.inner.base()
     }
 
     #[getter]

@@ -10,13 +10,16 @@
 //! compiler cannot know that they are not, and a load writes each byte of a new array before it reads it.
 #![allow(unsafe_code)]
 
+use std::io;
 use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::Arc;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use weightpack::Result;
 use weightpack::cuda::{self, DeviceBuffer, DeviceSlice, Gpu, Stream};
+use weightpack::{InMemory, Result, Source};
 
 use crate::errors::bad_argument;
 use crate::gpus;
@@ -107,6 +110,47 @@ impl Region {
 
     pub(crate) fn on_gpu(&self, Queue(ordinal, _): Queue) -> Result<DeviceSlice<'_>> {
         Span(self.address as u64, self.len).on(gpus::gpu(ordinal)?)
+    }
+}
+
+/// A region that outlives the call, with what owns its memory. It is only read.
+pub(crate) struct OwnedRegion {
+    memory: InMemory<'static>,
+    _owner: Arc<Py<PyAny>>,
+}
+
+impl OwnedRegion {
+    pub(crate) fn new(region: Region, owner: Arc<Py<PyAny>>) -> Result<Self> {
+        let memory = match region.queue {
+            Some(Queue(ordinal, _)) => {
+                InMemory::Gpu(Span(region.address as u64, region.len).on(gpus::gpu(ordinal)?)?)
+            }
+            // SAFETY: the owner keeps the memory for as long as `self`, and no borrow outlives that. The caller promises
+            // that nothing writes it while it is read.
+            None => InMemory::Host(unsafe { std::slice::from_raw_parts(region.pointer()?, region.len) }),
+        };
+        Ok(Self { memory, _owner: owner })
+    }
+
+    fn source(&self) -> &dyn Source {
+        match &self.memory {
+            InMemory::Host(bytes) => bytes,
+            InMemory::Gpu(slice) => slice,
+        }
+    }
+}
+
+impl Source for OwnedRegion {
+    fn size(&self) -> io::Result<u64> {
+        self.source().size()
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.source().read_at(offset, buffer)
+    }
+
+    fn in_memory(&self, range: Range<u64>) -> Option<InMemory<'_>> {
+        self.source().in_memory(range)
     }
 }
 

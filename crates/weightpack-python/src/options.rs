@@ -1,5 +1,7 @@
 //! The library's options, by their own names.
 
+use std::sync::Arc;
+
 use pyo3::prelude::*;
 use weightpack::{Codec, Result};
 
@@ -9,6 +11,7 @@ use crate::errors::{OrRaise, bad_argument};
 #[pyclass(frozen, module = "weightpack._native")]
 pub(crate) struct Options {
     inner: weightpack::Options,
+    pub(crate) base: Option<Arc<weightpack::Checkpoint>>,
     /// Whether reading the base, if there is one, runs no Python code and waits for no server.
     pub(crate) is_local: bool,
 }
@@ -44,7 +47,11 @@ impl Options {
             if let Some(bits) = bits {
                 inner = inner.bits(bits);
             }
-            Ok(Self { inner, is_local: base.is_none_or(|base| base.is_local) })
+            Ok(Self {
+                inner,
+                base: base.map(|base| base.inner.clone()),
+                is_local: base.is_none_or(|base| base.is_local),
+            })
         };
         make().or_raise(py)
     }

@@ -4,6 +4,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -11,7 +12,7 @@ use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
-use weightpack::{Address, Source};
+use weightpack::{Address, InMemory, Source};
 
 #[pyfunction]
 pub(crate) fn is_url(path: PathBuf) -> bool {
@@ -57,6 +58,15 @@ impl Source for Buffer {
             std::ptr::copy(from, buffer.as_mut_ptr(), buffer.len());
         }
         Ok(())
+    }
+
+    fn in_memory(&self, range: Range<u64>) -> Option<InMemory<'_>> {
+        if self.0.len_bytes() == 0 {
+            return None;
+        }
+        // SAFETY: as for a read. No other thread may write the buffer during a call, as with any extension.
+        let bytes = unsafe { std::slice::from_raw_parts(self.0.buf_ptr().cast::<u8>(), self.0.len_bytes()) };
+        bytes.in_memory(range)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Cursor;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -13,7 +14,7 @@ use crate::checkpoint::Tensor;
 use crate::errors::{OrRaise, about_tensor, bad_argument};
 use crate::files::Report;
 use crate::gpus;
-use crate::memory::{Region, Targets};
+use crate::memory::{OwnedRegion, Region, Targets};
 
 /// A load this small is over before Ctrl-C could matter, and is not worth a thread to watch for it.
 const MAX_BRIEF_LEN: usize = 64 << 20;
@@ -101,8 +102,7 @@ fn fill(
 impl Entry {
     fn data(&self) -> Result<TensorData<'_>> {
         let Self { name, dtype, shape, region } = self;
-        let dtype =
-            Dtype::from_name(dtype).ok_or_else(|| bad_argument(format_args!("{dtype} is not a dtype")))?;
+        let dtype = dtype_named(dtype)?;
         Ok(match region.queue() {
             None => TensorData::on_host(name, dtype, shape, region.on_host()?),
             Some(queue) => TensorData::on_gpu(name, dtype, shape, region.on_gpu(queue)?),
@@ -110,27 +110,62 @@ impl Entry {
     }
 }
 
+fn dtype_named(name: &str) -> Result<Dtype> {
+    Dtype::from_name(name).ok_or_else(|| bad_argument(format_args!("{name} is not a dtype")))
+}
+
 /// Waits for the work that is writing the tensors.
+fn synchronize(entries: &[Entry]) -> Result<()> {
+    for queue in entries.iter().filter_map(|entry| entry.region.queue()).collect::<BTreeSet<_>>() {
+        queue.stream()?.synchronize()?;
+    }
+    Ok(())
+}
+
+/// Arrays as a checkpoint, which keeps `owner` for their memory.
+pub(crate) fn checkpoint_of(
+    name: &Path,
+    entries: Vec<Entry>,
+    owner: Py<PyAny>,
+) -> Result<weightpack::Checkpoint> {
+    synchronize(&entries).map_err(|error| error.in_file(name))?;
+    let owner = Arc::new(owner);
+    let mut tensors = Vec::new();
+    for entry in entries {
+        let make = || {
+            let source = OwnedRegion::new(entry.region, owner.clone())?;
+            weightpack::Tensor::from_source(
+                name,
+                &entry.name,
+                dtype_named(&entry.dtype)?,
+                &entry.shape,
+                source,
+            )
+        };
+        tensors.push(make().map_err(|error| about_tensor(error, &entry.name).in_file(name))?);
+    }
+    weightpack::Checkpoint::from_tensors(name, tensors)
+}
+
 fn contents<'a>(name: &'a Path, entries: &'a [Entry], metadata: &Metadata) -> Result<Contents<'a>> {
     let gather = || {
         let data = entries.iter().map(|entry| entry.data().map_err(|error| about_tensor(error, &entry.name)));
         let data = data.collect::<Result<Vec<_>>>()?;
-        for queue in entries.iter().filter_map(|entry| entry.region.queue()).collect::<BTreeSet<_>>() {
-            queue.stream()?.synchronize()?;
-        }
+        synchronize(entries)?;
         Contents::new(name, data, metadata.as_ref())
     };
     gather().map_err(|error| error.in_file(name))
 }
 
 #[pyfunction]
-pub(crate) fn save(
-    py: Python<'_>,
+pub(crate) fn save<'py>(
+    py: Python<'py>,
     name: PathBuf,
     entries: Vec<Entry>,
     metadata: Metadata,
-) -> PyResult<Bound<'_, PyBytes>> {
-    let archive = cancellable(py, Options::new(), |options| {
+    options: &crate::options::Options,
+) -> PyResult<Bound<'py, PyBytes>> {
+    let archive = cancellable(py, options.to_library(), |options| {
         let mut archive = Cursor::new(Vec::new());
         contents(&name, &entries, &metadata)?.write_packed(&mut archive, options)?;
         Ok(archive.into_inner())
@@ -147,7 +182,7 @@ pub(crate) fn save_file(
     plain: bool,
     options: &crate::options::Options,
 ) -> PyResult<Report> {
-    cancellable(py, options.to_library(), |options| {
+    cancellable(py, options.to_library().destination(&path), |options| {
         let contents = contents(&path, &entries, &metadata)?;
         let report = Output::write(&path, options, |file| {
             if plain { contents.write_plain(file, options) } else { contents.write_packed(file, options) }

@@ -37,7 +37,7 @@ mod workers;
 
 pub use address::Address;
 pub use archive::Loss;
-pub use checkpoint::{Checkpoint, CodecUse, Excerpt, Folder, Tensor};
+pub use checkpoint::{Chain, Checkpoint, CodecUse, Excerpt, Folder, Tensor};
 #[cfg(all(feature = "mount", target_os = "linux"))]
 pub use commands::mount::Mount;
 #[cfg(feature = "async")]
@@ -55,7 +55,7 @@ pub use formats::is_packed_name;
 #[cfg(feature = "remote")]
 #[doc(hidden)]
 pub use io::remote::{Listed, Prefix};
-pub use io::{HostBuffer, Output, Sink, Source};
+pub use io::{HostBuffer, InMemory, Output, Sink, Source};
 pub use load::{GpuLoader, Stats, apply, check_stored, load, load_into};
 pub use options::{Codec, Device, Options};
 pub use pack::{Contents, TensorData, pack};

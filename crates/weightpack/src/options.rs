@@ -77,12 +77,21 @@ pub struct Options {
     pub(crate) codec: Codec,
     pub(crate) best: bool,
     pub(crate) base: Option<Arc<Checkpoint>>,
+    pub(crate) destination: Option<Destination>,
     pub(crate) bits: Option<f64>,
     pub(crate) hct_retention: Option<f32>,
     pub(crate) hct_reading: Option<ReadOptions>,
     pub(crate) device: Device,
     pub(crate) isa: Isa,
     pub(crate) progress: Progress,
+}
+
+/// Where an archive will lie, for the paths to its base.
+#[derive(Clone, Debug)]
+pub(crate) enum Destination {
+    Path(PathBuf),
+    /// The base is packed along with the source, so the way between their archives is that between them.
+    AsSource,
 }
 
 impl Default for Options {
@@ -106,6 +115,7 @@ impl Options {
             codec: Codec::default(),
             best: false,
             base: None,
+            destination: None,
             bits: None,
             hct_retention: None,
             hct_reading: None,
@@ -172,8 +182,15 @@ impl Options {
     }
 
     /// A model to store differences from. Decoding such an archive needs the same weights, in any container or shards.
+    /// It may be a difference itself. Where it is a folder, each file also uses its counterpart in that.
     pub fn base(self, base: impl Into<Arc<Checkpoint>>) -> Self {
         Self { base: Some(base.into()), ..self }
+    }
+
+    /// The path that an archive will have. It then records where a local base lies from there, and finds that by itself.
+    /// [`compress`](crate::compress) knows this already.
+    pub fn destination(self, path: impl AsRef<Path>) -> Self {
+        Self { destination: Some(Destination::Path(path.as_ref().to_owned())), ..self }
     }
 
     /// Makes packing **lossy**: large matrices are rounded to this many bits for each weight, from 3 to 8.

@@ -20,9 +20,10 @@ from .original import OriginalFile
 from .place import Entry, Place
 from .read_ahead import ReadAhead
 from .signals import signals_deferred
-from .sources import Path, Source, is_url, name_of, open_base, open_checkpoint, refuse_mistyped_url
+from .sources import Base, Path, Source, is_url, name_of, open_base, open_checkpoint, refuse_mistyped_url
 
 __all__ = [
+    "Base",
     "Checkpoint",
     "Entry",
     "Excerpt",

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from .. import _native
 from .._native import Options
 from .reports import Report, report_from
-from .sources import Path, Source, open_base
+from .sources import Base, Path, open_base
 
 CodecName: TypeAlias = Literal["auto", "zstd", "lz4"]
 
@@ -18,7 +18,7 @@ def compress(
     *,
     codec: CodecName = "auto",
     best: bool = False,
-    base: Source | None = None,
+    base: Base | None = None,
     bits: float | None = None,
     force: bool = False,
     threads: int = 0,
@@ -57,7 +57,7 @@ def decompress(
     source: Path,
     output: Path,
     *,
-    base: Source | None = None,
+    base: Base | None = None,
     device: object = "cpu",
     force: bool = False,
     threads: int = 0,
@@ -88,7 +88,7 @@ def decompress(
 def verify(
     source: Path,
     *,
-    base: Source | None = None,
+    base: Base | None = None,
     device: object = "cpu",
     threads: int = 0,
     accept: Path | Iterable[Path] = (),

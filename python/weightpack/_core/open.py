@@ -1,6 +1,6 @@
 """`safe_open`, and the slices that it hands out."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from .._frameworks import framework_named
@@ -9,8 +9,8 @@ from .._native import Checkpoint, Tensor
 from .errors import bad_argument
 from .loading import Loader
 from .reports import Stats
-from .sources import Source, name_of, open_checkpoint
-from .updating import Update
+from .sources import Base, Data, Source, name_of, open_checkpoint
+from .updating import Update, held_in_memory, refuse_to_overwrite_base
 
 
 class TensorSlice:
@@ -44,11 +44,13 @@ class safe_open:
     `filename` is a file, a shard index, a model's folder, a URL, a binary file object, or bytes.
     `framework` is `"pt"`, `"numpy"`, `"cupy"` or `"jax"`. `device` is a device, or a function from a tensor's
     name to one; the default is the CPU, or for CuPy and JAX their own default. `base` is the model that an
-    archive of differences needs. `threads` is the most that a load uses; the default follows the number of
-    cores. `backend` has no effect, since nothing is ever mapped.
+    archive of differences needs, in any of those forms or as a dictionary of tensors; a local one is found
+    without it. `threads` is the most that a load uses; the default follows the number of cores.
+    `backend` has no effect, since nothing is ever mapped.
     """
 
-    _has_base = False
+    _is_in_memory = False
+    _base_arrays: Sequence[Any] = ()
 
     def __init__(
         self,
@@ -56,7 +58,7 @@ class safe_open:
         framework: str,
         device: Any = None,
         *,
-        base: Source | None = None,
+        base: Base | None = None,
         threads: int = 0,
         backend: str = "pread",
     ) -> None:
@@ -64,7 +66,9 @@ class safe_open:
         if backend not in ("mmap", "pread"):
             raise bad_argument(name, None, f"the backend is {backend!r}, and not mmap or pread")
         self._set_up(name, framework, device, lambda: open_checkpoint(filename, base, threads))
-        self._has_base = base is not None
+        self._is_in_memory = isinstance(filename, Data)
+        if isinstance(base, Mapping):
+            self._base_arrays = list(base.values())
 
     def _set_up(self, name: str, framework: str, device: Any, open_it: Callable[[], Checkpoint]) -> None:
         self._name, self._device = name, device
@@ -85,6 +89,7 @@ class safe_open:
     def close(self) -> None:
         """Lets go of the file. Loaded tensors own their memory, and slices keep the file open themselves."""
         self._checkpoint = None
+        self._base_arrays = ()
 
     @property
     def stats(self) -> Stats:
@@ -136,11 +141,14 @@ class safe_open:
         written until all have been checked, and the file's checksums too. Targets may share memory if the
         file gives them the same values there.
         """
-        Update(self._loader, hold_base=False, reads_base=self._has_base).run(self._pairs(targets))
+        pairs = self._pairs(targets)
+        refuse_to_overwrite_base(pairs, self._base_arrays)
+        Update(self._loader, hold_base=False).run(pairs)
 
     def apply(self, targets: Mapping[str, Any]) -> None:
         """As `load_into`, for targets that hold the base model's weights. Only the differences are read."""
-        Update(self._loader, hold_base=True, reads_base=False).run(self._pairs(targets))
+        pairs = self._pairs(targets)
+        Update(self._loader, hold_base=True).run(pairs if self._is_in_memory else held_in_memory(pairs))
 
     def _pairs(self, targets: Mapping[str, Any]) -> list[tuple[Tensor, Any]]:
         checkpoint = self._open()

@@ -1,36 +1,17 @@
 """Saving arrays of any library."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from .. import _native
-from .._frameworks import memory_of
-from .._frameworks.base import Memory, Region, Unsuitable
+from .arrays import entries_of, memories_of
 from .errors import bad_argument
 from .files import CodecName
 from .reports import Report, report_from
-from .sources import Path, Source, name_of, open_base
+from .sources import Base, Path, name_of, open_base
 
 Metadata: TypeAlias = Mapping[str, str] | None
-
-
-def _memories(file: str, arrays: Mapping[str, Any]) -> dict[str, Memory]:
-    if not isinstance(arrays, Mapping):
-        raise bad_argument(file, None, f"a dictionary of tensors is needed, not a {type(arrays).__name__}")
-    memories = {}
-    for name, array in arrays.items():
-        if not isinstance(name, str):
-            raise bad_argument(file, None, f"the name {name!r} is not a string")
-        try:
-            memories[name] = memory_of(array, writable=False)
-        except Unsuitable as cause:
-            raise bad_argument(file, name, cause) from None
-    return memories
-
-
-def _entries(memories: dict[str, Memory]) -> list[tuple[str, str, Sequence[int], Region]]:
-    return [(name, memory.dtype, memory.shape, memory.region) for name, memory in memories.items()]
 
 
 def _checked(file: str, metadata: Metadata) -> dict[str, str] | None:
@@ -42,10 +23,11 @@ def _checked(file: str, metadata: Metadata) -> dict[str, str] | None:
     return None if metadata is None else dict(metadata)
 
 
-def save(arrays: Mapping[str, Any], metadata: Metadata) -> bytes:
+def save(arrays: Mapping[str, Any], metadata: Metadata, base: Base | None, threads: int) -> bytes:
     name = "<bytes>"
-    memories = _memories(name, arrays)
-    return _native.save(name, _entries(memories), _checked(name, metadata))
+    memories = memories_of(name, arrays)
+    options = _native.Options(base=open_base(base), threads=threads)
+    return _native.save(name, entries_of(memories), _checked(name, metadata), options)
 
 
 def save_file(
@@ -54,12 +36,12 @@ def save_file(
     metadata: Metadata,
     codec: CodecName,
     best: bool,
-    base: Source | None,
+    base: Base | None,
     bits: float | None,
     threads: int,
 ) -> Report:
     name = os.fsdecode(path)
-    memories = _memories(name_of(name), arrays)
+    memories = memories_of(name_of(name), arrays)
     is_plain = not _native.is_packed_name(name)
     if is_plain and (codec != "auto" or best or base is not None or bits is not None):
         raise bad_argument(
@@ -71,5 +53,5 @@ def save_file(
         codec=codec, best=best, base=open_base(base), bits=bits, force=True, threads=threads
     )
     return report_from(
-        _native.save_file(name, _entries(memories), _checked(name_of(name), metadata), is_plain, options)
+        _native.save_file(name, entries_of(memories), _checked(name_of(name), metadata), is_plain, options)
     )

@@ -5,16 +5,19 @@ import io
 import os
 import stat
 import tempfile
+from collections.abc import Mapping
 from typing import IO, Any, TypeAlias
 
 from .. import _native
 from .._native import Checkpoint, Options
+from .arrays import Arrays, entries_of, memories_of
 from .errors import bad_argument
 from .wrapped import SeekingReader
 
 Path: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = bytes | bytearray | memoryview
 Source: TypeAlias = Path | Data | IO[bytes]
+Base: TypeAlias = Source | Arrays
 
 
 def name_of(source: Source) -> str:
@@ -35,11 +38,20 @@ def refuse_mistyped_url(path: Path) -> None:
         raise FileNotFoundError(errno.ENOENT, "there is no such folder", name)
 
 
-def open_base(base: Source | Checkpoint | None) -> Checkpoint | None:
-    return base if base is None or isinstance(base, Checkpoint) else _open(base)
+def open_base(base: Base | Checkpoint | None) -> Checkpoint | None:
+    """A checkpoint from `open_checkpoint` brings its own base along."""
+    if base is None or isinstance(base, Checkpoint):
+        return base
+    if isinstance(base, Mapping):
+        name = "<tensors>"
+        memories = memories_of(name, base)
+        return Checkpoint.from_arrays(name, entries_of(memories), memories)
+    if isinstance(base, str | os.PathLike):
+        return Checkpoint.open_base(os.fsdecode(base))
+    return _open(base)
 
 
-def open_checkpoint(source: Source, base: Source | None = None, threads: int = 0) -> Checkpoint:
+def open_checkpoint(source: Source, base: Base | Checkpoint | None = None, threads: int = 0) -> Checkpoint:
     return _open(source).with_options(Options(base=open_base(base), threads=threads))
 
 

@@ -1,7 +1,8 @@
 """Loading into existing arrays, which then hold either all their new values or all their old ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from .. import _native
@@ -10,6 +11,7 @@ from .._frameworks.base import Memory
 from .._frameworks.sharing import Footprint
 from .._native import Tensor
 from .errors import ArgumentError, bad_argument
+from .host_memory import host_memory
 from .loading import Loader, batches, target_memory
 from .signals import signals_deferred
 
@@ -18,20 +20,20 @@ class _Target(NamedTuple):
     tensor: Tensor
     array: Any
     memory: Memory
+    # There is none if it is known to share no memory with another.
     footprint: Footprint | None
 
 
 class Update:
-    """With `hold_base`, the targets hold the base that the tensors are differences from. With `reads_base`,
-    that comes from another checkpoint."""
+    """With `hold_base`, the targets hold the base that the tensors are differences from."""
 
-    def __init__(self, loader: Loader, *, hold_base: bool, reads_base: bool) -> None:
-        self._loader, self._hold_base, self._reads_base = loader, hold_base, reads_base
+    def __init__(self, loader: Loader, *, hold_base: bool) -> None:
+        self._loader, self._hold_base = loader, hold_base
         # What is loaded only to be checked does not count in the statistics.
         self._trial = Loader(loader.framework)
 
     def run(self, pairs: list[tuple[Tensor, Any]]) -> None:
-        targets = self._without_twins([_checked(tensor, array) for tensor, array in pairs])
+        targets = self._without_twins(_targets(pairs))
         overlapping = [target for group in _overlapping(targets) for target in group]
         written_apart = {target.tensor for target in overlapping}
         separate = [target for target in targets if target.tensor not in written_apart]
@@ -44,8 +46,8 @@ class Update:
         # A load confirms the base in its targets before it writes, but for one device at a time. A base in a
         # file is confirmed only as it is read.
         devices = {target.memory.region[2] for target in targets}
-        if self._reads_base or (self._hold_base and len(devices) > 1):
-            arrays = {target.tensor: target.array for target in targets if target.footprint is not None}
+        if len(devices) > 1 if self._hold_base else any(target.tensor.base for target in targets):
+            arrays = {target.tensor: target.array for target in targets if sharing.footprint(target.array)}
             for batch in batches(arrays):
                 self._load_copies(self._trial, [(tensor, arrays[tensor]) for tensor in batch])
 
@@ -88,8 +90,41 @@ class Update:
             raise
 
 
-def _checked(tensor: Tensor, array: Any) -> _Target:
-    memory, footprint = target_memory(tensor, array), sharing.footprint(array)
+def held_in_memory(pairs: list[tuple[Tensor, Any]]) -> list[tuple[Tensor, Any]]:
+    """Reads an update before it is applied, if it fits in a quarter of the memory. A failure to read it then
+    comes before anything is written."""
+    excerpt = _native.Excerpt([tensor for tensor, _ in pairs])
+    if not 0 < excerpt.nbytes <= host_memory() // 4:
+        return pairs
+    copy = memoryview(bytearray(excerpt.nbytes))
+    excerpt.read(0, (_native.address_of(copy), len(copy), None))
+    return [(tensor, array) for tensor, (_, array) in zip(excerpt.tensors_in(copy), pairs, strict=True)]
+
+
+def refuse_to_overwrite_base(pairs: list[tuple[Tensor, Any]], base: Sequence[Any]) -> None:
+    """Fails if a target shares memory with a base that is read while the targets are written."""
+    kept = [(found.device, found.start, found.end) for found in map(sharing.footprint, base) if found]
+    for tensor, array in pairs if kept else ():
+        if found := sharing.footprint(array):
+            device, start, end = found.device, found.start, found.end
+            if any(device == other and start < last and first < end for other, first, last in kept):
+                cause = "its target is part of the base; apply_file changes a base in place"
+                raise bad_argument(tensor.file, tensor.name, cause)
+
+
+def _targets(pairs: list[tuple[Tensor, Any]]) -> list[_Target]:
+    """Most targets plainly need no footprint, which takes longer to find than an update does to apply."""
+    targets = [_Target(tensor, array, target_memory(tensor, array), None) for tensor, array in pairs]
+    regions = sorted(target.memory.region[:2] for target in targets)
+    are_apart = all(start + size <= following for (start, size), (following, _) in pairwise(regions))
+    if are_apart and not any(target.memory.write_back for target in targets):
+        return targets
+    return [_with_footprint(target) for target in targets]
+
+
+def _with_footprint(target: _Target) -> _Target:
+    tensor, array, memory, _ = target
+    footprint = sharing.footprint(array)
     if footprint is not None and footprint.repeats_values:
         raise bad_argument(
             tensor.file, tensor.name, "its target is expanded, and has no room for all its values"

@@ -118,10 +118,12 @@ def _check_dense(tensor: torch.Tensor) -> None:
         raise Unsuitable(f"a {type(tensor).__name__} does not hold its own values; pass a plain tensor")
     if tensor.dtype not in NAMES:
         raise Unsuitable(f"the format has no {tensor.dtype}")
-    if tensor.numel() > 0:
-        last = sum(
-            (extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
+    if (count := tensor.numel()) > 0:
+        last = count - 1
+        if not tensor.is_contiguous():
+            last = sum(
+                (extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
         if (tensor.storage_offset() + last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
             raise Unsuitable("its storage has been freed")
 

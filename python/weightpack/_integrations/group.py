@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from .._core import (
+    Base,
     Excerpt,
     Loader,
     Source,
@@ -32,7 +33,7 @@ _PROBES, _PROBE_LEN = 64, 4096
 
 
 def load_together(
-    source: Source, device: Any, base: Source | None, threads: int, group: dist.ProcessGroup
+    source: Source, device: Any, base: Base | None, threads: int, group: dist.ProcessGroup
 ) -> dict[str, torch.Tensor]:
     name = name_of(source)
     if not isinstance(group, dist.ProcessGroup):

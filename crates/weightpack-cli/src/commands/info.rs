@@ -100,6 +100,8 @@ fn file_json(file: &FileInfo) -> Value {
         "bytes": file.bytes,
         "stored_bytes": file.stored_bytes,
         "base": file.base,
+        "chain": file.chain.files.iter().map(|link| link.to_string_lossy()).collect::<Value>(),
+        "chain_error": file.chain.error.as_ref().map(ToString::to_string),
         "loss": file.loss.map(loss_json),
         "lossy": lossy_mark(file),
         "codecs": codecs_json(&file.codecs),
@@ -120,11 +122,23 @@ fn folder_summary(files: &[FileInfo], bytes: u64, stored_bytes: u64) -> String {
     )];
     let bases: std::collections::BTreeSet<_> = files.iter().flat_map(|file| &file.base).collect();
     lines.extend(bases.into_iter().map(|base| format!("needs the base model {}", printable(base))));
+    lines.extend(chain_lines(files));
     let lossy = files.iter().filter_map(lossy_mark).count();
     if lossy > 0 {
         lines.push(format!("lossy: {}", count(lossy, "file")));
     }
     lines.join("\n")
+}
+
+/// The files that these need, the nearest first, and why a chain stops short of a whole model.
+fn chain_lines(files: &[FileInfo]) -> Vec<String> {
+    let links = files
+        .iter()
+        .flat_map(|file| &file.chain.files)
+        .map(|link| format!("  needs {}", printable(link.display())));
+    let errors = files.iter().flat_map(|file| &file.chain.error).map(|error| format!("  stops at {error}"));
+    let mut seen = std::collections::HashSet::new();
+    links.chain(errors).filter(|line| seen.insert(line.clone())).collect()
 }
 
 fn sizes(bytes: u64, stored_bytes: u64) -> String {
@@ -142,6 +156,7 @@ fn file_summary(file: &FileInfo) -> String {
     heading.extend(file.format.map(|format| format!(", {format}")));
     let mut lines = vec![heading];
     lines.extend(file.base.iter().map(|base| format!("needs the base model {}", printable(base))));
+    lines.extend(chain_lines(std::slice::from_ref(file)));
     lines.extend(lossy_mark(file).map(|mark| format!("lossy: {}", printable(mark))));
     if file.version.is_some() {
         for used in &file.codecs {

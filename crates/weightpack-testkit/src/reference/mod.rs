@@ -48,7 +48,7 @@ fn checksum(bytes: &[u8]) -> usize {
     XxHash3_64::oneshot(bytes) as usize
 }
 
-/// Decodes a whole archive. `standard` decodes a Zstandard (codec 2) or LZ4 (3) payload to a given length.
+/// Decodes a whole archive. `standard` decodes a Zstandard (codec 2) or LZ4 (3) payload to at most a given length.
 pub fn archive(file: &[u8], standard: impl Fn(usize, &[u8], usize) -> Option<Vec<u8>>) -> Option<Vec<u8>> {
     archive_over(file, standard, |_| None)
 }
@@ -65,7 +65,16 @@ pub fn archive_over<'b>(
     let mut index = Bytes::new(file.get(index_offset..)?);
     require(header.int(8)? == checksum(index.data) && header.int(8)? == checksum(&file[..56]))?;
 
-    let (mut entries, mut links, mut loss) = (None, None, None);
+    let unpacked;
+    if index.data.starts_with(b"PACK") {
+        index.take(4)?;
+        let len = index.int(8)?;
+        unpacked = standard(2, index.take(len)?, (64 * len).min(1 << 30))?;
+        require(index.is_done())?;
+        index = Bytes::new(&unpacked);
+    }
+
+    let (mut entries, mut links, mut loss, mut paths) = (None, None, None, None);
     while !index.is_done() {
         let (tag, len) = (index.take(4)?, index.int(8)?);
         let body = index.take(len)?;
@@ -73,10 +82,17 @@ pub fn archive_over<'b>(
             b"CHNK" => require(entries.replace(Bytes::new(body)).is_none())?,
             b"BASE" => require(links.replace(read_links(Bytes::new(body))?).is_none())?,
             b"LOSS" => require(len == 40 && loss.replace(body).is_none())?,
+            b"path" => require(paths.replace(Bytes::new(body)).is_none())?,
             _ => require(tag[0].is_ascii_lowercase())?,
         }
     }
 
+    if let (Some(mut paths), Some(_)) = (paths, &links) {
+        while !paths.is_done() {
+            let len = paths.int(4)?;
+            require(len > 0 && !str::from_utf8(paths.take(len)?).ok()?.starts_with('/'))?;
+        }
+    }
     let (mut entries, mut links) = (entries?, links.unwrap_or_default());
     let mut codings: Vec<(usize, &[u8])> = Vec::new();
     let mut payloads = Bytes { data: &file[..index_offset], at: 64 };
@@ -95,7 +111,7 @@ pub fn archive_over<'b>(
             None => None,
             Some((name, offset, stated)) => {
                 let bytes = base(name)?.get(offset..)?.get(..len)?;
-                require(codec == 5 && digest(bytes) == stated).map(|()| Some(bytes))?
+                require((codec == 5 || codec == 6) && digest(bytes) == stated).map(|()| Some(bytes))?
             }
         };
         let chunk = match codec {
@@ -103,6 +119,7 @@ pub fn archive_over<'b>(
             1 => chunk(payload, len)?,
             2 | 3 => standard(codec, payload, len)?,
             5 => filtered(payload, len, linked)?,
+            6 => sparse(payload, linked?)?,
             _ => return None,
         };
         require(chunk.len() == len)?;
@@ -123,6 +140,7 @@ pub fn reseal(mut file: Vec<u8>) -> Vec<u8> {
         Bytes { data, at }.int(len)
     }
     fn mend_chunks(file: &mut [u8], index: usize) -> Option<()> {
+        require(file.get(index..)?.starts_with(b"CHNK"))?;
         let mut offset = 64;
         for entry in (index + 12..(index + 12).saturating_add(int(file, index + 4, 8)?)).step_by(17) {
             let end = offset + int(file, entry + 5, 4)?.next_multiple_of(32);

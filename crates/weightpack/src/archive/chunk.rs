@@ -2,6 +2,7 @@
 
 use twox_hash::XxHash3_64;
 use weightpack_rans::filter::Filtered;
+use weightpack_rans::sparse::Changes;
 use weightpack_rans::{Chunk, Isa};
 
 use crate::{Error, Result};
@@ -19,11 +20,12 @@ pub(crate) enum ChunkCodec {
     Zstd = 2,
     Lz4 = 3,
     Filtered = 5,
+    Sparse = 6,
 }
 
 impl ChunkCodec {
     pub(crate) fn from_number(number: u8) -> Option<Self> {
-        [Self::Stored, Self::Rans, Self::Zstd, Self::Lz4, Self::Filtered]
+        [Self::Stored, Self::Rans, Self::Zstd, Self::Lz4, Self::Filtered, Self::Sparse]
             .into_iter()
             .find(|&codec| codec as u8 == number)
     }
@@ -35,6 +37,7 @@ impl ChunkCodec {
             Self::Zstd => "zstd",
             Self::Lz4 => "lz4",
             Self::Filtered => "filtered",
+            Self::Sparse => "sparse",
         }
     }
 
@@ -58,10 +61,37 @@ impl ChunkCodec {
                 Filtered::parse(payload, out.len())?.decode(isa, base, out)?;
                 out.len()
             }
+            Self::Sparse => {
+                // The index has been checked to have a link for each such chunk.
+                out.copy_from_slice(base);
+                Changes::parse(payload, out.len())?.apply(isa, out);
+                out.len()
+            }
             Self::Zstd => weightpack_zstd::decompress_into(payload, out).map_err(Error::corrupt)?,
             Self::Lz4 => lz4_flex::block::decompress_into(payload, out).map_err(Error::corrupt)?,
         };
         if len == out.len() { Ok(()) } else { Err(Error::corrupt("a chunk decodes to too few bytes")) }
+    }
+
+    /// Turns the bytes of a linked chunk's base into the chunk's own.
+    pub(crate) fn decode_in_place(self, isa: Isa, payload: &[u8], bytes: &mut [u8]) -> Result<()> {
+        if self == Self::Sparse {
+            Changes::parse(payload, bytes.len())?.apply(isa, bytes);
+            return Ok(());
+        }
+        let base = bytes.to_vec();
+        self.decode_over(isa, payload, &base, bytes)
+    }
+
+    /// Fails if a payload's layout is invalid or too new. Its streams are not decoded.
+    pub(crate) fn check_layout(self, payload: &[u8], len: usize, is_linked: bool) -> Result<()> {
+        match self {
+            Self::Stored | Self::Zstd | Self::Lz4 => {}
+            Self::Rans => _ = Chunk::parse(payload, len)?,
+            Self::Filtered => Filtered::parse(payload, len)?.expect_base(is_linked)?,
+            Self::Sparse => _ = Changes::parse(payload, len)?,
+        }
+        Ok(())
     }
 }
 

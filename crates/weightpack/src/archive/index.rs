@@ -5,7 +5,7 @@ use std::ops::Range;
 use twox_hash::XxHash3_128;
 
 use super::fields::Fields;
-use super::sections::{BASE_TAG, LOSS_TAG};
+use super::sections::{BASE_TAG, LOSS_TAG, PATHS_TAG};
 use super::{ChunkCodec, Entry, Links, Loss, checksum};
 use crate::error::bytes_are;
 use crate::{Error, ErrorKind, Result};
@@ -13,6 +13,9 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) const MAGIC: [u8; 4] = *b"\x89WPK";
 pub(crate) const VERSION: u32 = 1;
 pub(super) const CHUNKS_TAG: [u8; 4] = *b"CHNK";
+pub(super) const PACKED_TAG: [u8; 4] = *b"PACK";
+/// A packed index decodes to at most this many times its length, so that a small file needs little memory.
+pub(super) const MAX_PACKED_RATIO: usize = 64;
 pub(super) const DUPLICATE: u8 = 4;
 pub(crate) const ENTRY_LEN: usize = 17;
 pub(crate) const MAX_CHUNK_LEN: u32 = 1 << 20;
@@ -99,13 +102,21 @@ impl Index {
         if checksum(&sections) != index_checksum {
             return Err(Error::corrupt("its index fails its checksum"));
         }
-        let [chunks, base, loss] = known_sections(Fields(&sections))?;
+        let sections = unpacked(sections)?;
+        let [chunks, base, paths, loss] = known_sections(Fields(&sections))?;
         let (entries, payloads_end) =
             read_entries(chunks.ok_or_else(|| Error::corrupt("its index has no list of chunks"))?)?;
         if payloads_end != index_offset || entries.last().map_or(0, Entry::end) != source_len {
             return Err(Error::corrupt("its chunks do not add up"));
         }
-        let base = base.map(|fields| Links::read(fields, &entries)).transpose()?;
+        let base = base.map(|fields| Links::read(fields, paths, &entries)).transpose()?;
+        let is_sparse = |entry: &Entry| entry.codec == ChunkCodec::Sparse;
+        let linked = base.iter().flat_map(|base| &base.links).map(|link| &entries[link.chunk as usize]);
+        if linked.filter(|entry| is_sparse(entry)).count()
+            != entries.iter().filter(|entry| is_sparse(entry)).count()
+        {
+            return Err(Error::corrupt("a sparse chunk has no link to a base"));
+        }
         Ok(Self { source_len, source_hash, entries, base, loss: loss.map(Loss::read).transpose()? })
     }
 
@@ -128,15 +139,30 @@ fn within(len: u64, limit: u64, what: &str, limit_in_words: &str) -> Result<()> 
     Err(Error::new(ErrorKind::OverLimit, cause))
 }
 
-fn known_sections(mut sections: Fields<'_>) -> Result<[Option<Fields<'_>>; 3]> {
-    let mut found = [None, None, None];
+/// The sections that an index holds compressed, if it does, and otherwise the index itself.
+fn unpacked(index: Vec<u8>) -> Result<Vec<u8>> {
+    let mut fields = Fields(&index);
+    if fields.array().ok() != Some(PACKED_TAG) {
+        return Ok(index);
+    }
+    if fields.u64()? != fields.0.len() as u64 {
+        return Err(Error::corrupt("its packed index does not stand alone"));
+    }
+    let limit = (MAX_PACKED_RATIO * fields.0.len()).min(MAX_INDEX_LEN as usize);
+    weightpack_zstd::decompress(fields.0, limit)
+        .map_err(|error| Error::corrupt(format_args!("its packed index is invalid: {error}")))
+}
+
+fn known_sections(mut sections: Fields<'_>) -> Result<[Option<Fields<'_>>; 4]> {
+    let mut found = [None, None, None, None];
     while !sections.is_empty() {
         let tag = sections.array()?;
         let len = sections.u64()?;
         let body = Fields(sections.bytes(len as usize)?);
-        match [CHUNKS_TAG, BASE_TAG, LOSS_TAG].iter().position(|&known| known == tag) {
+        match [CHUNKS_TAG, BASE_TAG, PATHS_TAG, LOSS_TAG].iter().position(|&known| known == tag) {
             Some(place) if found[place].is_none() => found[place] = Some(body),
             Some(_) => return Err(Error::corrupt("its index repeats a section")),
+            None if tag == PACKED_TAG => return Err(Error::corrupt("its packed index does not stand alone")),
             None if tag[0].is_ascii_lowercase() => {}
             None => return Err(Error::too_new(format_args!("section {}", tag.escape_ascii()))),
         }

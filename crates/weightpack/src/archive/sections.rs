@@ -1,19 +1,24 @@
 //! The sections of the index that only some archives have: the links to a base, and the mark of a lossy one.
 
 use std::ops::Range;
+use std::path::Component::{Prefix, RootDir};
+use std::path::Path;
 
 use super::fields::Fields;
 use super::{ChunkCodec, Entry};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const BASE_TAG: [u8; 4] = *b"BASE";
+pub(super) const PATHS_TAG: [u8; 4] = *b"path";
 pub(super) const LOSS_TAG: [u8; 4] = *b"LOSS";
 
 /// What an archive needs of its base.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Links {
-    /// What the base was called. It is only shown.
+    /// What the base was called.
     pub(crate) name: String,
+    /// Where its files were, from the archive's folder, if both were local.
+    pub(crate) paths: Vec<String>,
     pub(crate) tensors: Vec<String>,
     /// In the order of their chunks.
     pub(crate) links: Vec<Link>,
@@ -54,10 +59,7 @@ impl Links {
 
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         let mut out = (self.tensors.len() as u32).to_le_bytes().to_vec();
-        for text in std::iter::once(&self.name).chain(&self.tensors) {
-            out.extend((text.len() as u32).to_le_bytes());
-            out.extend(text.as_bytes());
-        }
+        out.extend(texts(std::iter::once(&self.name).chain(&self.tensors)));
         for link in &self.links {
             out.extend([link.chunk, link.tensor].map(u32::to_le_bytes).as_flattened());
             out.extend([link.offset, link.digest].map(u64::to_le_bytes).as_flattened());
@@ -65,7 +67,11 @@ impl Links {
         out
     }
 
-    pub(super) fn read(mut fields: Fields<'_>, entries: &[Entry]) -> Result<Self> {
+    pub(super) fn paths_to_bytes(&self) -> Vec<u8> {
+        texts(self.paths.iter())
+    }
+
+    pub(super) fn read(mut fields: Fields<'_>, paths: Option<Fields<'_>>, entries: &[Entry]) -> Result<Self> {
         let count = fields.u32()?;
         let name = fields.text()?;
         let tensors = (0..count).map(|_| fields.text()).collect::<Result<_>>()?;
@@ -77,14 +83,38 @@ impl Links {
             let digest = fields.u64()?;
             let is_in_order = tensor < count && links.last().is_none_or(|last| last.chunk < chunk);
             match entries.get(chunk as usize) {
-                Some(entry) if is_in_order && entry.codec == ChunkCodec::Filtered => {
+                Some(entry)
+                    if is_in_order && matches!(entry.codec, ChunkCodec::Filtered | ChunkCodec::Sparse) =>
+                {
                     links.push(Link { chunk, range: entry.start..entry.end(), tensor, offset, digest });
                 }
                 _ => return Err(Error::corrupt("a link to its base is invalid")),
             }
         }
-        Ok(Self { name, tensors, links })
+        Ok(Self { name, paths: read_paths(paths.unwrap_or(Fields(&[])))?, tensors, links })
     }
+}
+
+fn texts<'a>(texts: impl Iterator<Item = &'a String>) -> Vec<u8> {
+    let mut out = Vec::new();
+    for text in texts {
+        out.extend((text.len() as u32).to_le_bytes());
+        out.extend(text.as_bytes());
+    }
+    out
+}
+
+fn read_paths(mut fields: Fields<'_>) -> Result<Vec<String>> {
+    let mut paths = Vec::new();
+    while !fields.is_empty() {
+        let path = fields.text()?;
+        let is_relative = Path::new(&path).components().all(|part| !matches!(part, Prefix(_) | RootDir));
+        if path.is_empty() || !is_relative {
+            return Err(Error::corrupt("the path of its base is not a relative one"));
+        }
+        paths.push(path);
+    }
+    Ok(paths)
 }
 
 /// How far a lossy archive is from its source.

@@ -2,10 +2,13 @@
 
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 
-use super::index::{CHUNKS_TAG, DUPLICATE};
-use super::sections::{BASE_TAG, LOSS_TAG};
+use super::index::{CHUNKS_TAG, DUPLICATE, MAX_PACKED_RATIO, PACKED_TAG};
+use super::sections::{BASE_TAG, LOSS_TAG, PATHS_TAG};
 use super::{ChunkCodec, Index, Links, Loss, MAGIC, VERSION, checksum, source_hash};
 use crate::Result;
+
+/// The Zstandard level of a packed index.
+const INDEX_LEVEL: i32 = 3;
 
 /// A chunk to be written.
 pub(crate) struct NewChunk<'a> {
@@ -28,6 +31,8 @@ pub(crate) struct Writer<W: Write> {
     source_len: u64,
     entries: Vec<u8>,
     chunk_hashes: Vec<u64>,
+    /// An update can be smaller than a plain index, and older readers cannot open it in any case.
+    packs_index: bool,
 }
 
 impl<W: Write + Seek> Writer<W> {
@@ -43,6 +48,7 @@ impl<W: Write + Seek> Writer<W> {
             source_len: 0,
             entries: Vec::new(),
             chunk_hashes: Vec::new(),
+            packs_index: false,
         })
     }
 
@@ -53,6 +59,7 @@ impl<W: Write + Seek> Writer<W> {
 
     pub(crate) fn add(&mut self, chunk: NewChunk<'_>) -> io::Result<()> {
         self.add_entry(chunk.codec as u8, chunk.len, chunk.hash, chunk.payload_len, chunk.padded_checksum);
+        self.packs_index |= chunk.codec == ChunkCodec::Sparse;
         self.file_len += chunk.padded.len() as u64;
         self.sink.write_all(chunk.padded)
     }
@@ -77,14 +84,24 @@ impl<W: Write + Seek> Writer<W> {
         if !base.links.is_empty() {
             sections.push((BASE_TAG, base.to_bytes()));
         }
+        if !base.paths.is_empty() {
+            sections.push((PATHS_TAG, base.paths_to_bytes()));
+        }
         if let Some(loss) = loss {
             sections.push((LOSS_TAG, loss.to_bytes()));
         }
         let mut index = Vec::new();
         for (tag, body) in sections {
-            index.extend([&tag[..], &(body.len() as u64).to_le_bytes(), &body].concat());
+            index.extend(section(tag, &body));
         }
         Index::check_len(index.len() as u64)?;
+        if self.packs_index {
+            let frame = weightpack_zstd::compress(&index, INDEX_LEVEL);
+            let packed = section(PACKED_TAG, &frame);
+            if packed.len() < index.len() && index.len() <= MAX_PACKED_RATIO * frame.len() {
+                index = packed;
+            }
+        }
         let file_len = self.file_len + index.len() as u64;
         let mut header = [MAGIC, VERSION.to_le_bytes()].concat();
         header.extend([file_len, self.file_len, self.source_len].into_iter().flat_map(u64::to_le_bytes));
@@ -98,4 +115,8 @@ impl<W: Write + Seek> Writer<W> {
         self.sink.flush()?;
         Ok(file_len)
     }
+}
+
+fn section(tag: [u8; 4], body: &[u8]) -> Vec<u8> {
+    [&tag[..], &(body.len() as u64).to_le_bytes(), body].concat()
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::base::base_refs;
+use crate::archive::ChunkCodec;
 use crate::formats::Storage;
 use crate::formats::store::Store;
 
@@ -11,7 +12,7 @@ use crate::formats::store::Store;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CodecUse {
-    /// `rans`, `filtered`, `difference`, `zstd`, `lz4`, `stored` or `duplicate`; or `plain` outside an archive.
+    /// `rans`, `filtered`, `difference`, `sparse`, `zstd`, `lz4`, `stored` or `duplicate`; or `plain` outside an archive.
     pub codec: &'static str,
     /// The bytes that it stands for.
     pub bytes: u64,
@@ -49,7 +50,9 @@ fn content_uses(store: &Store<'_>, range: &Range<u64>) -> Vec<CodecUse> {
     for entry in index.covering(range) {
         let codec = match entry.codec {
             _ if entry.is_duplicate => "duplicate",
-            _ if base_refs(store, entry.start..entry.end()).next().is_some() => "difference",
+            ChunkCodec::Filtered if base_refs(store, entry.start..entry.end()).next().is_some() => {
+                "difference"
+            }
             codec => codec.name(),
         };
         let bytes = entry.end().min(range.end) - entry.start.max(range.start);

@@ -130,6 +130,7 @@ impl Excerpt {
             let file = CopiedFile { part: part.clone(), copy: copy.clone() };
             let mut store = Store::plain(&part.store.name, file)?;
             store.index.clone_from(&part.store.index);
+            store.place.clone_from(&part.store.place);
             stores.insert(Arc::as_ptr(&part.store), Arc::new(store));
         }
         let mut tensors = self.tensors.clone();
@@ -141,7 +142,7 @@ impl Excerpt {
 }
 
 /// A file whose runs are read from a copy of an excerpt. The loaders also read the short gaps between runs, and those
-/// come from the file itself.
+/// come from the file itself. No tensor needs them, so a failure there does not stop a load.
 struct CopiedFile {
     part: FilePart,
     copy: Arc<dyn Source>,
@@ -165,7 +166,7 @@ impl Source for CopiedFile {
             let (piece, rest) = buffer.split_at_mut((end - offset).min(buffer.len() as u64) as usize);
             match holder {
                 Some(run) => self.copy.read_at(run.position + (offset - run.in_file.start), piece)?,
-                None => store.read_at(offset, piece).map_err(io::Error::other)?,
+                None => store.read_at(offset, piece).unwrap_or_else(|_| piece.fill(0)),
             }
             offset += piece.len() as u64;
             buffer = rest;

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use base::Chain;
 pub use codec_use::CodecUse;
 pub(crate) use codec_use::codec_uses;
 pub use excerpt::Excerpt;
@@ -33,8 +34,13 @@ pub struct Checkpoint {
     /// Positions in `tensors`, sorted by name.
     by_name: Vec<usize>,
     metadata: Option<BTreeMap<String, String>>,
-    /// For when it serves as a base.
+    /// The rest is for when it serves as a base.
     search: Arc<base::Search>,
+    endings: Arc<base::Endings>,
+    /// Where it was opened from, if that may be a folder with more files than the model's.
+    folder: Option<Arc<base::BaseFolder>>,
+    /// Its own base, if one was given.
+    pub(crate) base: Option<Arc<Checkpoint>>,
 }
 
 fn first_of_each_file(tensors: &[Tensor]) -> impl Iterator<Item = &Tensor> {
@@ -48,7 +54,8 @@ impl Checkpoint {
     ///
     /// With the `remote` feature, the path may be an `https://`, `s3://` or `hf://` address.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        shards::open(&Location::new(path.as_ref())?)
+        let location = Location::new(path.as_ref())?;
+        Ok(shards::open(&location)?.with_folder(location))
     }
 
     /// Opens one file of any of those formats from any source. Errors use the name.
@@ -88,7 +95,21 @@ impl Checkpoint {
                 )));
             }
         }
-        Ok(Self { name: name.to_owned(), tensors, by_name, metadata, search: Arc::default() })
+        Ok(Self {
+            name: name.to_owned(),
+            tensors,
+            by_name,
+            metadata,
+            search: Arc::default(),
+            endings: Arc::default(),
+            folder: None,
+            base: None,
+        })
+    }
+
+    /// Gives a [base](crate::Options::base) that is a difference its own base, for where it cannot find that by itself.
+    pub fn with_base(self, base: impl Into<Arc<Checkpoint>>) -> Self {
+        Self { base: Some(base.into()), ..self }
     }
 
     pub(crate) fn name(&self) -> &Path {
@@ -106,12 +127,14 @@ impl Checkpoint {
 
     /// The tensor of this name.
     pub fn tensor(&self, name: &str) -> Result<&Tensor> {
-        match self.by_name.binary_search_by_key(&name, |&index| self.tensors[index].name()) {
-            Ok(place) => Ok(&self.tensors[self.by_name[place]]),
-            Err(_) => Err(Error::new(ErrorKind::NoSuchTensor, "there is no such tensor")
-                .in_tensor(name)
-                .in_file(&self.name)),
-        }
+        self.find(name).ok_or_else(|| {
+            Error::new(ErrorKind::NoSuchTensor, "there is no such tensor").in_tensor(name).in_file(&self.name)
+        })
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<&Tensor> {
+        let place = self.by_name.binary_search_by_key(&name, |&index| self.tensors[index].name()).ok()?;
+        Some(&self.tensors[self.by_name[place]])
     }
 
     /// The header's `__metadata__`, or that of the first shard. If any shard is [lossy](Checkpoint::lossy), it has the

@@ -17,6 +17,7 @@ use crate::io::location::Location;
 use crate::io::packed_name;
 use crate::io::tree::resolve;
 use crate::load::unpack::Unpacker;
+use crate::options::Destination;
 use crate::pack::{copy_store, pack_store};
 use crate::{Address, EXTENSION, Options, Output, Report, Result, Sink};
 
@@ -161,7 +162,10 @@ impl<'a> Converter<'a> {
             Conversion::Copy => copy_store(&source, output, name, self.options)?,
             Conversion::Pack => {
                 // A folder of HCT has an archive too, if its source has a manifest.
-                let options = Options { hct_retention: None, ..self.options.on_cpu() };
+                let mut options = Options { hct_retention: None, ..self.options.on_cpu() };
+                if !matches!(options.destination, Some(Destination::AsSource)) {
+                    options = options.destination(name);
+                }
                 pack_store(&source, None, output, name, &options)?
             }
             Conversion::Unpack => self

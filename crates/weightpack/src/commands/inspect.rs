@@ -14,7 +14,7 @@ use crate::formats::store::Store;
 use crate::formats::{self, FileListing, Storage, has_weight_extension};
 use crate::io::location::Location;
 use crate::io::tree::{Node, Tree, resolve};
-use crate::{Checkpoint, CodecUse, Error, ErrorKind, Loss, Options, Result};
+use crate::{Chain, Checkpoint, CodecUse, Error, ErrorKind, Loss, Options, Result};
 
 /// What a file holds.
 #[derive(Clone, Debug)]
@@ -32,6 +32,8 @@ pub struct FileInfo {
     pub stored_bytes: u64,
     /// The name of the base model that it needs, if it does.
     pub base: Option<String>,
+    /// The files of that base and of its own, as far as they are found by the paths that were recorded.
+    pub chain: Chain,
     /// What was lost, if it is a lossy archive. [`Checkpoint::lossy`] covers other lossy files too.
     pub loss: Option<Loss>,
     /// Where its bytes go.
@@ -153,6 +155,7 @@ fn describe(
         bytes,
         stored_bytes: store.file_len,
         base: store.index.as_ref().and_then(|index| Some(index.base.as_ref()?.name.clone())),
+        chain: Chain::of(store),
         loss: store.loss(),
         codecs: codec_uses(store, &frames.map_or(Storage::Content, Storage::Frames), &(0..bytes)),
         checkpoint,
@@ -195,6 +198,7 @@ fn inspect_hct(store: Store<'static>, options: &Options) -> FileInfo {
         bytes,
         stored_bytes,
         base: None,
+        chain: Chain::default(),
         loss: None,
         codecs: vec![CodecUse { codec: "hct", bytes, stored_bytes }],
         checkpoint,

@@ -2,6 +2,7 @@
 
 pub mod cache;
 mod convert;
+mod dependents;
 mod diff;
 mod folder;
 pub mod hct;

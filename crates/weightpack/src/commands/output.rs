@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::dependents::{Change, refuse_to_break_chains};
 use crate::checkpoint::base::refuse_to_overwrite_base;
 use crate::formats::store::Store;
 use crate::io::access::Access;
@@ -49,6 +50,10 @@ impl Output {
         let output = Self::create_with(path, access, options)?;
         let written = write(output.file().into())?;
         refuse_to_lose_exact(output.temporary_path(), path, options)?;
+        refuse_to_break_chains(
+            [Change { path: path.to_owned(), new_file: Some(output.temporary_path()) }],
+            options,
+        )?;
         output.commit()?;
         Ok(written)
     }

@@ -1,18 +1,21 @@
 //! An open file, packed or plain, seen as the bytes that it stands for.
 
+use std::any::Any;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use super::Region;
 use super::frames::DecodedCopy;
 use super::kept_values::KeptValues;
-use crate::archive::{Index, MAGIC};
+use crate::archive::{Index, Links, MAGIC};
 use crate::error::InFile;
 use crate::io::fingerprint::Fingerprint;
 use crate::io::location::Location;
+use crate::io::tree::resolve_parent;
 use crate::io::{Opened, last_write};
-use crate::{Address, Error, ErrorKind, Loss, Result, Source};
+use crate::{Address, Error, ErrorKind, InMemory, Loss, Result, Source};
 
 pub(crate) struct Store<'a> {
     pub(crate) name: PathBuf,
@@ -27,6 +30,14 @@ pub(crate) struct Store<'a> {
     pub(crate) described_regions: Vec<Region>,
     pub(crate) kept_values: KeptValues,
     pub(crate) decoded_copy: DecodedCopy,
+    /// Its absolute path with its folder resolved, if it was opened by a local path.
+    pub(crate) place: Option<PathBuf>,
+    /// Where `checkpoint::base` keeps the files that an archive of differences recorded, once it has opened them.
+    pub(crate) recorded_base: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+fn place_of(file: &Location) -> Option<PathBuf> {
+    file.is_local().then(|| resolve_parent(&file.name))
 }
 
 impl<'a> Store<'a> {
@@ -44,6 +55,8 @@ impl<'a> Store<'a> {
             described_regions: Vec::new(),
             kept_values: KeptValues::default(),
             decoded_copy: DecodedCopy::default(),
+            place: None,
+            recorded_base: OnceLock::new(),
         })
     }
 
@@ -63,12 +76,12 @@ impl<'a> Store<'a> {
             Some(archive) => Opened::file(&archive)?,
             None => file.open()?,
         };
-        Ok(Self { fingerprint, ..Self::new(&file.name, source)? })
+        Ok(Self { fingerprint, place: place_of(file), ..Self::new(&file.name, source)? })
     }
 
     pub(crate) fn open_plain(file: &Location) -> Result<Self> {
         let Opened { source, fingerprint } = file.open()?;
-        Ok(Self { fingerprint, ..Self::plain(&file.name, source)? })
+        Ok(Self { fingerprint, place: place_of(file), ..Self::plain(&file.name, source)? })
     }
 
     /// A range of the bytes that the file stands for, as a file of its own.
@@ -109,12 +122,30 @@ impl<'a> Store<'a> {
         self.index.as_ref().map_or(self.file_len, |index| index.source_len)
     }
 
+    /// Its place if it has one, and otherwise its name.
+    pub(crate) fn path(&self) -> &Path {
+        self.place.as_deref().unwrap_or(&self.name)
+    }
+
+    /// What it needs of its base, if it is an archive of differences.
+    pub(crate) fn links(&self) -> Option<&Links> {
+        self.index.as_ref()?.base.as_ref()
+    }
+
+    /// Where these of the file's own bytes are, if they lie in one piece in memory.
+    pub(crate) fn in_memory(&self, range: Range<u64>) -> Option<InMemory<'_>> {
+        self.source.in_memory(range)
+    }
+
     pub(crate) fn loss(&self) -> Option<Loss> {
         self.index.as_ref().and_then(|index| index.loss)
     }
 
     /// Reads the file's own bytes.
     pub(crate) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        if buffer.is_empty() {
+            return Ok(());
+        }
         self.source
             .read_at(offset, buffer)
             .map_err(|error| match error.kind() {

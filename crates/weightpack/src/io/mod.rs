@@ -22,7 +22,7 @@ pub use output::Output;
 #[cfg(feature = "remote")]
 pub(crate) use remote::scanning;
 pub use sink::Sink;
-pub use source::Source;
+pub use source::{InMemory, Source};
 pub(crate) use source::{Opened, last_write, write_at};
 pub(crate) use spool::Spool;
 

@@ -2,9 +2,13 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::time::SystemTime;
 
+use weightpack_cuda::{DeviceBuffer, DeviceSlice};
+
+use super::HostBuffer;
 use super::fingerprint::{Fingerprint, LastWrite};
 use super::local_file::keep_or_close;
 use crate::error::InFile;
@@ -28,6 +32,20 @@ pub trait Source: Send + Sync {
     fn is_remote(&self) -> bool {
         false
     }
+
+    /// Where these bytes are, if they lie in one piece in memory. They are then used there, with no copy.
+    fn in_memory(&self, _range: Range<u64>) -> Option<InMemory<'_>> {
+        None
+    }
+}
+
+/// Bytes of a [`Source`] that are in memory.
+#[derive(Clone, Copy, Debug)]
+pub enum InMemory<'a> {
+    /// The host's.
+    Host(&'a [u8]),
+    /// A GPU's. The work that writes them must have finished.
+    Gpu(DeviceSlice<'a>),
 }
 
 /// The source's size and the time of its last write, if it knows that time.
@@ -109,6 +127,48 @@ impl Source for [u8] {
         buffer.copy_from_slice(bytes.ok_or(io::ErrorKind::UnexpectedEof)?);
         Ok(())
     }
+
+    fn in_memory(&self, range: Range<u64>) -> Option<InMemory<'_>> {
+        self.get(range.start as usize..range.end as usize).map(InMemory::Host)
+    }
+}
+
+impl Source for DeviceSlice<'_> {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.len() as u64)
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        match self.in_memory(offset..offset.saturating_add(buffer.len() as u64)) {
+            Some(InMemory::Gpu(slice)) => {
+                slice.read(buffer).map_err(|error| io::Error::other(Error::from(error)))
+            }
+            _ => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
+
+    fn in_memory(&self, range: Range<u64>) -> Option<InMemory<'_>> {
+        within(*self, range)
+    }
+}
+
+impl Source for DeviceBuffer {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.len() as u64)
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.slice(..).read_at(offset, buffer)
+    }
+
+    fn in_memory(&self, range: Range<u64>) -> Option<InMemory<'_>> {
+        within(self.slice(..), range)
+    }
+}
+
+fn within(whole: DeviceSlice<'_>, range: Range<u64>) -> Option<InMemory<'_>> {
+    let fits = range.start <= range.end && range.end <= whole.len() as u64;
+    fits.then(|| InMemory::Gpu(whole.slice(range.start as usize..range.end as usize)))
 }
 
 macro_rules! forward {
@@ -129,12 +189,17 @@ macro_rules! forward {
             fn is_remote(&self) -> bool {
                 <$inner as Source>::is_remote(self)
             }
+
+            fn in_memory(&self, range: Range<u64>) -> Option<InMemory<'_>> {
+                <$inner as Source>::in_memory(self, range)
+            }
         }
     )*};
 }
 
 forward! {
     [] Vec<u8> => [u8];
+    [] HostBuffer => [u8];
     [S: Source + ?Sized] &S => S;
     [S: Source + ?Sized] Box<S> => S;
     [S: Source + ?Sized] std::sync::Arc<S> => S;

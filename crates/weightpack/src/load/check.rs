@@ -10,7 +10,7 @@ use crate::{HostBuffer, Options, Result, Tensor, workers};
 /// Reads what a load of these tensors would read, checks it, and keeps nothing. A load that fails leaves nothing of use
 /// in its targets, so call this first where those hold weights that must survive a damaged file.
 ///
-/// An archive's chunks are checked by their checksums, and the options' base, if there is one, by its digests. Other
+/// An archive's chunks are checked by their checksums and layout, and the options' base, if there is one, by its digests. Other
 /// compressed tensors are decoded on the CPU. A plain file is only checked for not having changed since it was opened.
 pub fn check_stored<'a>(tensors: impl IntoIterator<Item = &'a Tensor>, options: &Options) -> Result<()> {
     options.refuse_gpu("checking stored tensors")?;
@@ -45,10 +45,13 @@ fn check_chunks(requests: Vec<Request<'_, usize>>, options: &Options) -> Result<
         for batch in batches {
             batch.read_more(grow_to(&mut staging, batch.staged), 0..batch.staged)?;
             for item in &batch.items {
-                item.payload(&staging).map_err(|error| batch.store.name_tensor_at(error, item.position()))?;
-                if let Some(base) = options.base.as_deref()
-                    && let Some(base_ref) = base_refs(batch.store, item.span.range()).next()
-                {
+                let base_ref = base_refs(batch.store, item.span.range()).next();
+                item.payload(&staging)
+                    .and_then(|payload| {
+                        item.span.codec().check_layout(payload, item.span.len(), base_ref.is_some())
+                    })
+                    .map_err(|error| batch.store.name_tensor_at(error, item.position()))?;
+                if let (Some(base), Some(base_ref)) = (options.base.as_deref(), base_ref) {
                     base_ref.read(Some(base), options.isa)?;
                 }
             }

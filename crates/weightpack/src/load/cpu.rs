@@ -73,19 +73,22 @@ fn run(routes: Routes<'_, &mut [u8]>, base: BaseLocation, options: &Options) -> 
 
 /// Fails if the targets hold a wrong base, or if the options' base lacks a tensor that is needed of it.
 fn check_base(requests: &[Request<'_, &mut [u8]>], base: BaseLocation, options: &Options) -> Result<()> {
+    let mut held = Vec::new();
     for Request { store, start, target } in requests {
         let end = start + target.len() as u64;
         for base_ref in base_refs(store, *start..end) {
             let chunk = &base_ref.link.range;
             if base == BaseLocation::InTargets && *start <= chunk.start && chunk.end <= end {
-                let held = &target[(chunk.start - start) as usize..][..base_ref.len()];
-                base_ref.confirm(digest(options.isa, held))?;
+                held.push((base_ref, &target[(chunk.start - start) as usize..][..base_ref.len()]));
             } else {
-                base_ref.locate(options.base.as_deref())?;
+                base_ref.candidates(options.base.as_deref())?;
             }
         }
     }
-    Ok(())
+    let len = held.iter().map(|(_, bytes)| bytes.len() as u64).sum();
+    workers::run(options.parallelism(false, 4 * STAGING, len).threads, held.into_iter(), |mut held| {
+        held.try_for_each(|(base_ref, bytes)| base_ref.confirm(digest(options.isa, bytes)))
+    })
 }
 
 /// Serves requests for stores' content. `on_done` hears of the bytes of each batch.
@@ -165,12 +168,13 @@ fn decode(
     base: BaseLocation,
     options: &Options,
 ) -> Result<()> {
-    let base = match base_refs(store, span.range()).next() {
-        Some(_) if base == BaseLocation::InTargets => out.to_vec(),
-        Some(base_ref) => base_ref.read(options.base.as_deref(), options.isa)?,
-        None => Vec::new(),
+    let Some(base_ref) = base_refs(store, span.range()).next() else {
+        return span.codec().decode(options.isa, payload, out);
     };
-    span.codec().decode_over(options.isa, payload, &base, out)
+    if base == BaseLocation::InOptions {
+        base_ref.read_into(options.base.as_deref(), options.isa, out)?;
+    }
+    span.codec().decode_in_place(options.isa, payload, out)
 }
 
 impl<'o> Worker<'o> {

@@ -1,12 +1,15 @@
 //! Getting a base's bytes into the targets, where the GPU then adds the deltas.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use weightpack_cuda::{DeviceSlice, Event, Stream};
 
 use super::route::{BaseLocation, Request, Target};
 use crate::archive::MAX_CHUNK_LEN;
 use crate::checkpoint::base::{BaseBytes, BaseRef, base_refs};
 use crate::error::InFile;
-use crate::{GpuLoader, Options, Result, Stats};
+use crate::{Checkpoint, GpuLoader, Options, Result, Stats};
 
 /// How many chunks that are wanted in part are decoded at a time.
 const MAX_PARTIAL_CHUNKS: usize = 16;
@@ -82,13 +85,20 @@ fn load_base(
     after: Option<&Event>,
     options: &Options,
 ) -> Result<Stats> {
-    let mut requests = Vec::new();
+    // Bases that are differences may each have been given another base.
+    let mut by_base = BTreeMap::<_, (Option<&Checkpoint>, Vec<_>)>::new();
     for delta in whole {
-        let BaseBytes { store, start } = delta.base_ref.locate(options.base.as_deref())?;
+        let BaseBytes { store, start, base } = delta.base_ref.locate(options.base.as_deref())?;
+        let (_, requests) = by_base.entry(base.map(std::ptr::from_ref)).or_insert((base, Vec::new()));
         requests.push(Request { store, start, target: delta.target });
     }
     options.progress.expect(whole.iter().map(|delta| delta.target.len() as u64).sum());
-    loader.load_content(requests, BaseLocation::InOptions, after, &Options { base: None, ..options.clone() })
+    let mut stats = Stats::default();
+    for (base, requests) in by_base.into_values() {
+        let options = options.with_base(base.cloned().map(Arc::new));
+        stats.add_bytes(&loader.load_content(requests, BaseLocation::InOptions, after, &options)?);
+    }
+    Ok(stats)
 }
 
 /// Decodes whole chunks into spare memory, and copies the wanted part of each.

@@ -205,6 +205,9 @@ impl<'a> Tasks<'a> {
         Ok(Some(match item.span.codec() {
             // These have kernels of their own.
             ChunkCodec::Zstd | ChunkCodec::Lz4 => 0,
+            ChunkCodec::Sparse => {
+                return Err(Error::new(ErrorKind::Gpu, "the GPU cannot decode a sparse chunk"));
+            }
             ChunkCodec::Stored => {
                 for &(offset, target) in &item.pieces {
                     self.inner.add_copy(at + offset, target)?;

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{Seek, Write};
+use std::path::Path;
 
+use super::base_links::BaseLinks;
 use super::worker::{Encoded, Form, MIN_DUPLICATE_LEN, Sha256Digest, Worker};
-use crate::archive::{ENTRY_LEN, Link, Links, NewChunk, Writer};
-use crate::checkpoint::base;
+use crate::archive::{ENTRY_LEN, NewChunk, Writer};
 use crate::formats::store::Store;
-use crate::{Loss, Options, Report, Result};
+use crate::{Checkpoint, Loss, Options, Report, Result};
 
 /// What chunks must have in common for one to be a duplicate of another.
 #[derive(PartialEq, Eq, Hash)]
@@ -34,7 +35,7 @@ pub(super) struct ArchiveBuilder<'a, W: Write> {
     encoded_on_gpu: u64,
     /// The regions with values that could not be rounded.
     pub(super) unrounded: BTreeSet<usize>,
-    links: Links,
+    links: BaseLinks,
     loss: Loss,
     /// The sum of the rounded weights' squared errors.
     errors: f64,
@@ -44,7 +45,6 @@ pub(super) struct ArchiveBuilder<'a, W: Write> {
 
 impl<'a, W: Write + Seek> ArchiveBuilder<'a, W> {
     pub(super) fn new(store: &'a Store<'a>, sink: W, options: &Options) -> Result<Self> {
-        let name = options.base.as_deref().map(base::display_name).unwrap_or_default();
         let bits = options.bits.unwrap_or_default();
         Ok(Self {
             store,
@@ -52,7 +52,7 @@ impl<'a, W: Write + Seek> ArchiveBuilder<'a, W> {
             originals: HashMap::new(),
             encoded_on_gpu: 0,
             unrounded: BTreeSet::new(),
-            links: Links { name, ..Links::default() },
+            links: BaseLinks::default(),
             loss: Loss { bits, bytes: 0, stored_bytes: 0, weights: 0, relative_error: 0.0 },
             errors: 0.0,
             squares: 0.0,
@@ -65,7 +65,7 @@ impl<'a, W: Write + Seek> ArchiveBuilder<'a, W> {
         self.unrounded.extend(worker.unrounded.drain(..));
         for chunk in &worker.chunks {
             self.add_to_sections(chunk);
-            match self.find_original(chunk, &worker.data[chunk.data.clone()])? {
+            match self.find_original(chunk)? {
                 Some(original) => self.writer.add_duplicate(chunk.data.len(), original),
                 None => self.writer.add(NewChunk {
                     len: chunk.data.len(),
@@ -81,21 +81,22 @@ impl<'a, W: Write + Seek> ArchiveBuilder<'a, W> {
     }
 
     /// The number of an earlier chunk whose payload serves for this one.
-    fn find_original(&mut self, chunk: &Encoded<'_>, data: &[u8]) -> Result<Option<usize>> {
+    fn find_original(&mut self, chunk: &Encoded<'_>) -> Result<Option<usize>> {
         if chunk.payload_len < MIN_DUPLICATE_LEN {
             return Ok(None);
         }
         let payload_checksum = if matches!(chunk.form, Form::Exact) { 0 } else { chunk.checksum };
-        let key = DuplicateKey { len: data.len(), hash: chunk.hash, payload_checksum };
+        let key = DuplicateKey { len: chunk.data.len(), hash: chunk.hash, payload_checksum };
         let this = Original { number: self.writer.next_number(), start: chunk.start, digest: chunk.digest };
         let original = *self.originals.entry(key).or_insert(this);
         if original.number == this.number {
             return Ok(None);
         }
         // Two chunks can be made to have the same key, so it is no proof.
+        let read = |start: u64| self.store.read_file(start..start + chunk.data.len() as u64);
         let is_same = match original.digest {
             Some(_) => original.digest == this.digest,
-            None => self.store.read_file(original.start..original.start + data.len() as u64)? == data,
+            None => read(original.start)? == read(chunk.start)?,
         };
         Ok(is_same.then_some(original.number))
     }
@@ -106,17 +107,13 @@ impl<'a, W: Write + Seek> ArchiveBuilder<'a, W> {
         match chunk.form {
             Form::Exact => {}
             Form::Delta { base, offset, digest } => {
-                let Links { tensors, links, .. } = &mut self.links;
-                if tensors.last().is_none_or(|last| last != base.name()) {
-                    tensors.push(base.name().to_owned());
-                }
-                links.push(Link {
-                    chunk: self.writer.next_number() as u32,
-                    range: chunk.start..chunk.start + len,
-                    tensor: tensors.len() as u32 - 1,
+                self.links.add(
+                    self.writer.next_number(),
+                    chunk.start..chunk.start + len,
+                    base,
                     offset,
                     digest,
-                });
+                );
             }
             Form::Lossy { weights, errors, squares, .. } => {
                 self.loss.bytes += len;
@@ -128,15 +125,17 @@ impl<'a, W: Write + Seek> ArchiveBuilder<'a, W> {
         }
     }
 
-    pub(super) fn finish(self) -> Result<Report> {
+    /// `place` is where the archive will lie, if that is on this machine.
+    pub(super) fn finish(self, base: Option<&Checkpoint>, place: Option<&Path>) -> Result<Report> {
+        let links = self.links.finish(base, place)?;
         let relative_error = (self.errors / self.squares.max(f64::MIN_POSITIVE)).sqrt();
         let loss = (self.loss.weights > 0).then_some(Loss { relative_error, ..self.loss });
         Ok(Report {
             files: 1,
             bytes: self.store.len(),
-            stored_bytes: self.writer.finish(&self.links, loss)?,
+            stored_bytes: self.writer.finish(&links, loss)?,
             bytes_encoded_on_gpu: self.encoded_on_gpu,
-            bytes_from_base: self.links.links.iter().map(|link| link.range.end - link.range.start).sum(),
+            bytes_from_base: links.links.iter().map(|link| link.range.end - link.range.start).sum(),
             loss,
             ..Report::default()
         })

@@ -9,6 +9,8 @@ use crate::formats::Region;
 pub(super) const SMALL: u64 = 32 << 10;
 /// One under this size cannot be entropy-coded alone, so it shares even with other widths.
 const TINY: u64 = 4 << 10;
+/// One under this size costs less as it is than its link to a base would.
+pub(super) const MIN_DIFFERENCED: u64 = 64;
 const USUAL_LEN: u64 = 256 << 10;
 
 /// The bytes of one chunk, and what is known of them.
@@ -17,7 +19,7 @@ pub(super) struct ChunkSpan {
     pub(super) range: Range<u64>,
     /// The width of its values.
     pub(super) width: Option<usize>,
-    /// The number of the region that it lies in, unless that is small.
+    /// The number of the region that it lies in, unless that is small and has no base.
     pub(super) region: Option<usize>,
 }
 
@@ -63,7 +65,11 @@ impl ChunkSpan {
 }
 
 /// The chunks of a source of this length. What lies outside the regions is taken as plain bytes.
-pub(super) fn chunk_spans(regions: &[Region], len: u64) -> impl Iterator<Item = ChunkSpan> {
+pub(super) fn chunk_spans(
+    regions: &[Region],
+    len: u64,
+    has_base: impl Fn(usize) -> bool,
+) -> impl Iterator<Item = ChunkSpan> {
     // What comes before the first region is a header, and is read alone.
     let gap = |range| ChunkSpan { range, width: None, region: None };
     let mut runs = vec![gap(0..regions.first().map_or(len, |first| first.range.start))];
@@ -72,12 +78,13 @@ pub(super) fn chunk_spans(regions: &[Region], len: u64) -> impl Iterator<Item = 
         let range = region.range.clone();
         let width = Some(region.dtype.value_width());
         let after = gap(range.end..regions.get(number + 1).map_or(len, |next| next.range.start));
-        [ChunkSpan { region: (range.end - range.start >= SMALL).then_some(number), range, width }, after]
+        let is_apart = range.end - range.start >= SMALL || has_base(number);
+        [ChunkSpan { region: is_apart.then_some(number), range, width }, after]
     });
     for next in pieces.filter(|piece| piece.len() > 0) {
         let last = runs.last_mut().expect("the header is a run");
         let suits = last.width == next.width || last.len().min(next.len()) < TINY;
-        let is_small = next.len() < SMALL;
+        let is_small = next.len() < SMALL && next.region.is_none();
         if last_is_shared && is_small && suits && last.len() + next.len() <= USUAL_LEN {
             last.range.end = next.range.end;
             last.width = last.width.filter(|_| last.width == next.width);
@@ -151,7 +158,7 @@ mod tests {
 
     fn spans_of(tensors: &[(Dtype, u64)]) -> Vec<ChunkSpan> {
         let regions = regions(tensors);
-        chunk_spans(&regions, regions[regions.len() - 1].range.end).collect()
+        chunk_spans(&regions, regions[regions.len() - 1].range.end, |_| false).collect()
     }
 
     fn lens(spans: &[ChunkSpan]) -> Vec<u64> {

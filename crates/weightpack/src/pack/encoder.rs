@@ -168,7 +168,7 @@ impl Smallest<'_> {
     }
 }
 
-fn mismatch(codec: ChunkCodec) -> Error {
+pub(super) fn mismatch(codec: ChunkCodec) -> Error {
     let cause = format!("a {} chunk did not decode to its source: faulty memory, or a bug", codec.name());
     Error::new(ErrorKind::Corrupt, cause)
 }

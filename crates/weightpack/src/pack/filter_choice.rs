@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Mutex;
 
 use weightpack_rans::filter::{Grid, Number, Records};
 
+use super::cut::MIN_DIFFERENCED;
 use super::input::Input;
 use crate::checkpoint::base::{self, Matcher};
 use crate::formats::{Region, Storage};
@@ -83,9 +85,14 @@ fn may_be_rounded(region: &Region) -> bool {
         && name != "output.weight"
 }
 
-/// A choice for each region, by its name, type and shape. `bits` is the options', unless the file must stay exact.
-pub(super) fn choose_filters(regions: &[Region], bits: Option<f64>, options: &Options) -> Vec<FilterChoice> {
-    let matcher = options.base.as_deref().map(Matcher::new);
+/// A choice for each region of a file, by its name, type and shape. `bits` is the options', unless the file must stay exact.
+pub(super) fn choose_filters(
+    file: &Path,
+    regions: &[Region],
+    bits: Option<f64>,
+    options: &Options,
+) -> Result<Vec<FilterChoice>> {
+    let matcher = options.base.as_deref().map(|base| Matcher::new(base, file, regions)).transpose()?;
     let choose = |region: &Region| match &region.record {
         Some(record) if options.codec == Codec::Auto => FilterChoice {
             records: Some(Records { len: record.len, scales: record.scales.clone() }),
@@ -95,11 +102,16 @@ pub(super) fn choose_filters(regions: &[Region], bits: Option<f64>, options: &Op
         None => FilterChoice {
             records: None,
             offsets: options.best && region.dtype.value_width() <= 4,
-            base: matcher.as_ref().and_then(|matcher| matcher.find(region)),
+            base: match &matcher {
+                Some(matcher) if region.range.end - region.range.start >= MIN_DIFFERENCED => {
+                    matcher.find(region).cloned()
+                }
+                _ => None,
+            },
             bits: bits.filter(|_| may_be_rounded(region)),
         },
     };
-    regions.iter().map(choose).collect()
+    Ok(regions.iter().map(choose).collect())
 }
 
 /// Drops the base tensors that are not stored as plain rows, and returns a warning for the first. Any other that cannot

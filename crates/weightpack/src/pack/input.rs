@@ -10,7 +10,7 @@ use super::cut::SMALL;
 use crate::error::InFile;
 use crate::formats::Region;
 use crate::formats::store::Store;
-use crate::{Options, Result};
+use crate::{InMemory, Options, Result};
 
 /// A segment ends with the first tensor that takes it to this length.
 pub(super) const SEGMENT_LEN: u64 = 256 << 20;
@@ -33,6 +33,14 @@ impl Input<'_> {
 
     pub(super) fn is_remote(&self) -> bool {
         matches!(self, Self::Source(store) if store.is_remote())
+    }
+
+    /// Where these bytes of the source are, if they lie in one piece in memory.
+    pub(super) fn in_memory(&self, range: Range<u64>) -> Option<InMemory<'_>> {
+        match self {
+            Self::Source(store) => store.in_memory(range),
+            Self::Copy { .. } => None,
+        }
     }
 
     /// Fills the buffer from this offset of the source.
@@ -93,7 +101,7 @@ mod tests {
         let mut start = 0;
         for Segment { bytes, .. } in found {
             assert_eq!(bytes.start, start);
-            assert!(chunk_spans(&regions, end).any(|span| span.range.end == bytes.end));
+            assert!(chunk_spans(&regions, end, |_| false).any(|span| span.range.end == bytes.end));
             start = bytes.end;
         }
         assert_eq!(start, end);

@@ -1,8 +1,10 @@
 //! Packing: threads read and encode runs of chunks, and take turns to write them in order.
 
+mod base_links;
 mod builder;
 mod copy;
 mod cut;
+mod delta;
 mod encoder;
 mod filter_choice;
 mod gpu;
@@ -12,7 +14,7 @@ mod worker;
 
 use std::fmt::Display;
 use std::io::{Seek, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use builder::ArchiveBuilder;
 pub(crate) use copy::copy_store;
@@ -27,8 +29,9 @@ use crate::archive::Index;
 use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::formats::{self, Layout};
-use crate::options::Parallelism;
-use crate::{Error, ErrorKind, Options, Report, Result, Source, workers};
+use crate::io::tree::resolve_parent;
+use crate::options::{Destination, Parallelism};
+use crate::{Address, Error, ErrorKind, Options, Report, Result, Source, workers};
 
 /// A thread takes chunks until it has this much.
 const RUN_LEN: usize = 1 << 20;
@@ -89,8 +92,15 @@ pub(crate) fn pack_store<'a>(
     }
     // Other containers may have checksums of their own, which rounding would break.
     let bits = options.bits.filter(|_| is_safetensors);
-    let mut choices = filter_choice::choose_filters(&regions, bits, options);
+    let output = local_output(options);
+    let mut choices = filter_choice::choose_filters(
+        store.place.as_deref().or(output.as_deref()).unwrap_or(&store.name),
+        &regions,
+        bits,
+        options,
+    )?;
     warnings.extend(filter_choice::drop_unusable_bases(&mut choices)?);
+    base_links::check_chain(choices.iter().filter_map(|choice| choice.base.as_ref()), output.as_deref())?;
 
     let bytes_to_round = filter_choice::bytes_to_round(&regions, &choices);
     let downloads_first = store.is_remote() && bytes_to_round > 0;
@@ -98,7 +108,8 @@ pub(crate) fn pack_store<'a>(
     let segment_len = if downloads_first { SEGMENT_LEN } else { u64::MAX };
 
     let mut builder = ArchiveBuilder::new(store, sink, options).in_file(sink_name)?;
-    let mut spans = cut::chunk_spans(&regions, store.len()).peekable();
+    let has_base: Vec<_> = choices.iter().map(|choice| choice.base.is_some()).collect();
+    let mut spans = cut::chunk_spans(&regions, store.len(), |region| has_base[region]).peekable();
     for segment in input::segments(&regions, store.len(), segment_len) {
         let input = match downloads_first {
             true => Input::download(store, segment.bytes.clone(), options)?,
@@ -110,8 +121,13 @@ pub(crate) fn pack_store<'a>(
             &mut choices[segment.regions],
             options,
         )?;
-        let job =
-            Job { input: &input, regions: &regions, choices: &choices, takes_digests: store.is_remote() };
+        let job = Job {
+            input: &input,
+            regions: &regions,
+            base: options.base.as_deref(),
+            choices: &choices,
+            takes_digests: store.is_remote(),
+        };
         let parallelism =
             parallelism(&input, gpu.is_some(), segment.bytes.end - segment.bytes.start, options);
         let in_segment = std::iter::from_fn(|| spans.next_if(|span| span.range.end <= segment.bytes.end));
@@ -135,15 +151,25 @@ pub(crate) fn pack_store<'a>(
         );
         warnings.push(warning(store, cause).in_tensor(&regions[first].name).to_string());
     }
-    if let Some(base) = &options.base {
-        // Deltas from a base that was written to meanwhile would fit neither its old content nor its new.
-        base.stores().try_for_each(Store::check_unchanged)?;
-    }
-    let report = builder.finish().in_file(sink_name)?;
+    let place = match options.destination {
+        Some(Destination::AsSource) => store.place.as_deref(),
+        _ => output.as_deref(),
+    };
+    let report = builder.finish(options.base.as_deref(), place).in_file(sink_name)?;
     if let Some(cause) = option_without_effect(options, is_safetensors, &report) {
         warnings.push(warning(store, cause).to_string());
     }
     Ok(Report { warnings, ..report })
+}
+
+/// Where the archive will lie, with its folder resolved, if that is known and on this machine.
+fn local_output(options: &Options) -> Option<PathBuf> {
+    match &options.destination {
+        Some(Destination::Path(path)) if options.base.is_some() && !Address::new(path).is_remote() => {
+            Some(resolve_parent(path))
+        }
+        _ => None,
+    }
 }
 
 fn parallelism(input: &Input<'_>, uses_gpu: bool, len: u64, options: &Options) -> Parallelism {

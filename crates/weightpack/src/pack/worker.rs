@@ -3,19 +3,22 @@
 use std::ops::Range;
 
 use sha2::{Digest, Sha256};
-use weightpack_rans::filter::{FilterEncoder, Number, digest, squared_error};
+use weightpack_rans::filter::{FilterEncoder, Number, squared_error};
 
 use super::cut::{ChunkSpan, covered_by};
+use super::delta::{ChangeEncoder, MIN_FILTERED_LEN, Old, Outcome};
 use super::encoder::ChunkEncoder;
 use super::filter_choice::{FilterChoice, grid};
 use super::gpu::{GpuEncoder, GpuSource};
 use super::input::Input;
 use crate::archive::{ChunkCodec, ENTRY_LEN, PAYLOAD_ALIGNMENT, checksum};
 use crate::formats::Region;
-use crate::{Isa, Options, Result, Tensor};
+use crate::{Checkpoint, InMemory, Isa, Options, Result, Tensor};
 
 /// About what a link to a base adds to the index.
 const LINK_LEN: usize = 64;
+/// The same, in the packed index of an archive with sparse chunks.
+const PACKED_LINK_LEN: usize = 16;
 /// A payload under this size is cheaper to repeat than to fetch from elsewhere in the file.
 pub(super) const MIN_DUPLICATE_LEN: usize = 1024;
 
@@ -31,6 +34,7 @@ pub(super) type Sha256Digest = [u8; 32];
 pub(super) struct Job<'a> {
     pub(super) input: &'a Input<'a>,
     pub(super) regions: &'a [Region],
+    pub(super) base: Option<&'a Checkpoint>,
     /// One for each region.
     pub(super) choices: &'a [FilterChoice],
     /// Whether duplicates are told by a cryptographic digest, which spares reading a remote source's original again.
@@ -60,15 +64,15 @@ pub(super) struct Encoded<'a> {
     pub(super) padded: Range<usize>,
     pub(super) checksum: u64,
     is_confirmed: bool,
+    has_hash: bool,
 }
 
-/// A filtered form of a group of spans.
+/// A filtered or sparse form of a group of spans.
 struct Candidate<'a> {
     /// What it adds to the archive. A lossy one counts as its whole allowance, so that an exact form within that wins.
     size: usize,
     form: Form<'a>,
-    /// The bytes that it is a delta from, if any.
-    base: Vec<u8>,
+    codec: ChunkCodec,
 }
 
 pub(super) struct Worker<'a, 'g> {
@@ -79,6 +83,9 @@ pub(super) struct Worker<'a, 'g> {
     encoder: ChunkEncoder,
     filters: FilterEncoder,
     filtered: Vec<u8>,
+    changes: ChangeEncoder,
+    /// Whether an update that is decisively small is taken without trying anything else.
+    is_hasty: bool,
     pub(super) encoded_on_gpu: u64,
     /// The regions with values that could not be rounded, and take more than their allowance.
     pub(super) unrounded: Vec<usize>,
@@ -99,6 +106,8 @@ impl<'a, 'g> Worker<'a, 'g> {
             encoder: ChunkEncoder::new(options.isa, options.codec),
             filters: FilterEncoder::new(options.isa),
             filtered: Vec::new(),
+            changes: ChangeEncoder::new(options.isa),
+            is_hasty: !options.best,
             encoded_on_gpu: 0,
             unrounded: Vec::new(),
             origin: 0,
@@ -125,7 +134,7 @@ impl<'a, 'g> Worker<'a, 'g> {
             if !chunk.is_confirmed {
                 self.encoder.confirm(chunk.codec, &padded[..chunk.payload_len], &[], data)?;
             }
-            if !matches!(chunk.form, Form::Lossy { .. }) {
+            if !chunk.has_hash {
                 chunk.hash = checksum(data);
             }
             chunk.checksum = checksum(padded);
@@ -137,16 +146,30 @@ impl<'a, 'g> Worker<'a, 'g> {
     }
 
     fn encode_on_cpu(&mut self, groups: &[Vec<ChunkSpan>]) -> Result<()> {
-        self.job.input.read_at(self.origin, &mut self.data)?;
+        // A source in memory is taken a group at a time, since the sparse codec needs no copy of it.
+        let is_in_memory = self.job.input.in_memory(self.origin..self.origin).is_some();
+        if !is_in_memory {
+            self.job.input.read_at(self.origin, &mut self.data)?;
+        }
         for group in groups {
             let start = self.payloads.len();
+            let range = covered_by(group);
+            if let Some(region) = group[0].region
+                && let Some(base) = &self.job.choices[region].base
+            {
+                self.add_difference(group, region, base, is_in_memory)?;
+                continue;
+            }
+            if is_in_memory {
+                self.fetch(&range)?;
+            }
             let parts = self.by_precision(group);
             if parts.len() > 1 {
                 for part in parts.chunks(1) {
-                    self.add_group(part)?;
+                    self.add_group(part, None)?;
                 }
             } else {
-                self.add_group(group)?;
+                self.add_group(group, None)?;
             }
             self.note_if_unrounded(group, self.payloads.len() - start);
         }
@@ -188,6 +211,12 @@ impl<'a, 'g> Worker<'a, 'g> {
         (range.start - self.origin) as usize..(range.end - self.origin) as usize
     }
 
+    /// Copies these bytes of the source to their place in `data`.
+    fn fetch(&mut self, range: &Range<u64>) -> Result<()> {
+        let place = self.place(range);
+        self.job.input.read_at(range.start, &mut self.data[place])
+    }
+
     /// Adds the chunk whose payload has just been appended.
     fn add(&mut self, range: &Range<u64>, codec: ChunkCodec) -> &mut Encoded<'a> {
         let at = self.chunks.last().map_or(0, |last| last.padded.end);
@@ -205,6 +234,7 @@ impl<'a, 'g> Worker<'a, 'g> {
             padded,
             checksum: 0,
             is_confirmed: false,
+            has_hash: false,
         });
         self.chunks.last_mut().expect("one was added")
     }
@@ -245,13 +275,55 @@ impl<'a, 'g> Worker<'a, 'g> {
         }
     }
 
-    /// Adds one filtered chunk for the spans, or a plain one for each, whichever is smaller.
-    fn add_group(&mut self, spans: &[ChunkSpan]) -> Result<()> {
+    /// Adds a group whose region has a base. If `is_in_memory`, its bytes are not yet in `data`.
+    fn add_difference(
+        &mut self,
+        spans: &[ChunkSpan],
+        region: usize,
+        base: &'a Tensor,
+        is_in_memory: bool,
+    ) -> Result<()> {
         let range = covered_by(spans);
-        let candidate = match spans[0].region {
-            Some(region) => self.filter(region, &range)?,
-            None => None,
+        let place = self.place(&range);
+        let region = &self.job.regions[region];
+        let whole_base = self.job.base.expect("a region's base is part of the job's");
+        let old = Old::read(base, range.start - region.range.start, place.len(), whole_base, self.isa)?;
+        let borrowed = match self.job.input.in_memory(range.clone()) {
+            Some(InMemory::Host(bytes)) => Some(bytes),
+            _ => None,
         };
+        if is_in_memory && borrowed.is_none() {
+            self.fetch(&range)?;
+        }
+        let new = borrowed.unwrap_or(&self.data[place.clone()]);
+        let outcome = self.changes.encode(region.dtype, &old, new);
+        if outcome == Outcome::Decisive && self.is_hasty {
+            self.changes.confirm(&old, new, &mut self.encoder)?;
+            let hash = checksum(new);
+            let form = Form::Delta { base, offset: old.offset, digest: old.digest(self.isa) };
+            self.payloads.extend_from_slice(&self.changes.payload);
+            self.add_confirmed(&range, ChunkCodec::Sparse, form, hash);
+            return Ok(());
+        }
+        if let Some(bytes) = borrowed {
+            self.data[place].copy_from_slice(bytes);
+        }
+        self.add_group(spans, Some((&old, outcome)))
+    }
+
+    fn add_confirmed(&mut self, range: &Range<u64>, codec: ChunkCodec, form: Form<'a>, hash: u64) {
+        let chunk = self.add(range, codec);
+        chunk.form = form;
+        chunk.hash = hash;
+        chunk.has_hash = true;
+        chunk.is_confirmed = true;
+    }
+
+    /// Adds one filtered or sparse chunk for the spans, or a plain one for each, whichever is smaller. With a base, the
+    /// sparse codec has had its turn.
+    fn add_group(&mut self, spans: &[ChunkSpan], base: Option<(&Old<'a>, Outcome)>) -> Result<()> {
+        let range = covered_by(spans);
+        let candidate = spans[0].region.and_then(|region| self.filter(region, &range, base));
         let Some(candidate) = candidate else {
             self.add_plain(spans);
             return Ok(());
@@ -271,46 +343,49 @@ impl<'a, 'g> Worker<'a, 'g> {
             self.chunks.truncate(first_chunk);
             self.payloads.truncate(start);
         }
-        self.add_filtered(&range, candidate)
+        self.add_filtered(&range, candidate, base.map_or(&[], |(old, _)| &old.bytes))
     }
 
     /// Adds the payload in `filtered`. An exact one is confirmed, and a lossy one is decoded to measure its error.
-    fn add_filtered(&mut self, range: &Range<u64>, mut candidate: Candidate<'a>) -> Result<()> {
+    fn add_filtered(&mut self, range: &Range<u64>, mut candidate: Candidate<'a>, base: &[u8]) -> Result<()> {
         let data = &self.data[self.place(range)];
-        let mut hash = 0;
-        if let Form::Lossy { number, errors, squares, .. } = &mut candidate.form {
+        let hash = if let Form::Lossy { number, errors, squares, .. } = &mut candidate.form {
             let rounded = self.encoder.decode(ChunkCodec::Filtered, &self.filtered, &[], data.len())?;
             (*errors, *squares) = squared_error(self.isa, *number, data, rounded);
-            hash = checksum(rounded);
+            checksum(rounded)
         } else {
-            self.encoder.confirm(ChunkCodec::Filtered, &self.filtered, &candidate.base, data)?;
-        }
+            let base = if matches!(candidate.form, Form::Delta { .. }) { base } else { &[] };
+            self.encoder.confirm(candidate.codec, &self.filtered, base, data)?;
+            checksum(data)
+        };
         if self.payloads.is_empty() {
             std::mem::swap(&mut self.payloads, &mut self.filtered);
         } else {
             self.payloads.extend_from_slice(&self.filtered);
         }
-        let chunk = self.add(range, ChunkCodec::Filtered);
-        chunk.form = candidate.form;
-        chunk.hash = hash;
-        chunk.is_confirmed = true;
+        self.add_confirmed(range, candidate.codec, candidate.form, hash);
         Ok(())
     }
 
     /// Tries a region's filters on this range of it, and leaves the smallest payload in `filtered`.
-    fn filter(&mut self, region: usize, range: &Range<u64>) -> Result<Option<Candidate<'a>>> {
+    fn filter(
+        &mut self,
+        region: usize,
+        range: &Range<u64>,
+        base: Option<(&Old<'a>, Outcome)>,
+    ) -> Option<Candidate<'a>> {
         let allowance = self.allowance(region, range);
         let choice = &self.job.choices[region];
         let region = &self.job.regions[region];
         let data = &self.data[self.place(range)];
         let grid = grid(region, range);
         let mut best: Option<Candidate<'a>> = None;
-        let mut offer = |payload: Option<&[u8]>, extra: usize, form, base| {
+        let mut offer = |payload: Option<&[u8]>, extra: usize, form, codec| {
             let Some(payload) = payload else { return false };
             let size = payload.len().next_multiple_of(PAYLOAD_ALIGNMENT) + extra;
             if size < best.as_ref().map_or(data.len(), |best| best.size) {
                 payload.clone_into(&mut self.filtered);
-                best = Some(Candidate { size, form, base });
+                best = Some(Candidate { size, form, codec });
             }
             best.is_some()
         };
@@ -319,24 +394,26 @@ impl<'a, 'g> Worker<'a, 'g> {
             // The rate covers the chunk's line in the index, and its padding.
             let len = allowance - ENTRY_LEN - PAYLOAD_ALIGNMENT / 2;
             let form = Form::Lossy { number: grid.number(), weights, errors: 0.0, squares: 0.0 };
-            if offer(self.filters.lossy(data, grid, len), 0, form, Vec::new()) {
-                return Ok(best.map(|best| Candidate { size: best.size.max(allowance), ..best }));
+            if offer(self.filters.lossy(data, grid, len), 0, form, ChunkCodec::Filtered) {
+                return best.map(|best| Candidate { size: best.size.max(allowance), ..best });
             }
         }
         if let Some(records) = &choice.records {
-            offer(self.filters.records(data, records), 0, Form::Exact, Vec::new());
+            offer(self.filters.records(data, records), 0, Form::Exact, ChunkCodec::Filtered);
         }
-        if choice.offsets {
-            offer(Some(self.filters.offsets(data, grid)), 0, Form::Exact, Vec::new());
+        if choice.offsets && data.len() >= MIN_FILTERED_LEN {
+            offer(Some(self.filters.offsets(data, grid)), 0, Form::Exact, ChunkCodec::Filtered);
         }
-        if let Some(base) = &choice.base {
-            let offset = range.start - region.range.start;
-            let start = base.entry.range.start + offset;
-            let bytes = base.store.read(start..start + data.len() as u64)?;
-            let form = Form::Delta { base, offset, digest: digest(self.isa, &bytes) };
-            let payload = self.filters.difference(data, &bytes, grid);
-            offer(Some(payload), LINK_LEN + base.name().len(), form, bytes);
+        if let Some((old, outcome)) = base {
+            let form = Form::Delta { base: old.tensor, offset: old.offset, digest: old.digest(self.isa) };
+            if outcome != Outcome::Dense {
+                offer(Some(&self.changes.payload), PACKED_LINK_LEN, form, ChunkCodec::Sparse);
+            }
+            if data.len() >= MIN_FILTERED_LEN {
+                let payload = self.filters.difference(data, &old.bytes, grid);
+                offer(Some(payload), LINK_LEN + old.tensor.name().len(), form, ChunkCodec::Filtered);
+            }
         }
-        Ok(best)
+        best
     }
 }

@@ -1,6 +1,7 @@
 //! The crate as its users see it.
 
 mod addresses;
+mod chains;
 mod checkpoints;
 mod containers;
 mod damage;
@@ -28,3 +29,4 @@ mod saving;
 mod scale;
 mod stored_bytes;
 mod support;
+mod updates;

@@ -175,10 +175,13 @@ fn a_base_that_cannot_be_read_in_parts_says_why() {
     });
     let archive = open(pack_with(&third, &over(&second)));
     for (base, cause) in [
-        (pack_with(&second, &over(&first)), "itself a difference"),
-        (weightpack_zstd::compress(&second, 1), "cannot be read in parts"),
+        (pack_with(&second, &over(&first)), "no base was given"),
+        (
+            weightpack_zstd::compress(&second, 1),
+            "cannot serve as a base, since its file cannot be read in parts",
+        ),
     ] {
-        let words = ["base/model.safetensors: ", "cannot serve as a base", cause];
+        let words = ["base/model.safetensors: ", cause];
         assert_says(weightpack::pack("m", &third, Cursor::new(Vec::new()), &over(&base)), &words);
         assert_says(load_with(None, archive.tensors(), &over(&base)), &words);
     }

@@ -1,18 +1,30 @@
 //! The base model that an archive's deltas are from.
 
+mod chain;
+mod folder;
 mod matching;
+mod memory;
+mod reading;
 mod search;
 
+use std::collections::HashSet;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::ptr;
 
+pub use chain::Chain;
+pub(crate) use chain::{MAX_LINKS, open_link, places_of, relative_path, spellings};
+pub(super) use folder::BaseFolder;
+pub(super) use matching::Endings;
 pub(crate) use matching::{Matcher, display_name};
+pub(crate) use reading::read_content;
 pub(super) use search::Search;
 use weightpack_rans::filter::digest;
 
 use crate::archive::{Link, Links};
 use crate::formats::Storage;
 use crate::formats::store::Store;
+use crate::io::tree::resolve;
 use crate::{Checkpoint, Error, ErrorKind, Isa, Result, Tensor};
 
 /// A chunk's reference to the bytes of the base that it is a delta from.
@@ -25,9 +37,12 @@ pub(crate) struct BaseRef<'a> {
 }
 
 /// Where the bytes of a [`BaseRef`] are.
+#[derive(Clone, Copy)]
 pub(crate) struct BaseBytes<'a> {
     pub(crate) store: &'a Store<'static>,
     pub(crate) start: u64,
+    /// The base that was given for that store, which may be a difference too.
+    pub(crate) base: Option<&'a Checkpoint>,
 }
 
 /// The references to a base of the chunks that hold any of these bytes of a store's content.
@@ -35,7 +50,7 @@ pub(crate) fn base_refs<'a>(
     store: &'a Store<'a>,
     range: Range<u64>,
 ) -> impl DoubleEndedIterator<Item = BaseRef<'a>> {
-    let links = store.index.as_ref().and_then(|index| index.base.as_ref());
+    let links = store.links();
     links
         .into_iter()
         .flat_map(move |links| links.within(&range).iter().map(move |link| BaseRef { store, links, link }))
@@ -46,7 +61,7 @@ pub(crate) fn base_refs<'a>(
 pub(crate) fn check(store: &Store<'_>, base: Option<&Checkpoint>, isa: Isa) -> Result<()> {
     let all = || base_refs(store, 0..store.len());
     for base_ref in all() {
-        base_ref.locate(base)?;
+        base_ref.candidates(base)?;
     }
     for base_ref in [all().next(), all().next_back()].into_iter().flatten() {
         base_ref.read(base, isa)?;
@@ -65,19 +80,40 @@ pub(crate) fn refuse_to_overwrite_base(output: &Path, base: Option<&Checkpoint>)
             );
         }
     }
-    let Some(base) = base.filter(|_| output.is_file() || output.is_dir()) else {
-        return Ok(());
-    };
-    for file in base.stores().map(|store| &*store.name).chain([base.name()]).filter(|file| file.is_file()) {
-        let (kept, cause) = match output.is_dir() {
-            true => (file.with_file_name("."), "the output is the base's folder"),
-            false => (file.to_owned(), "the output is the base, or part of it"),
-        };
-        if same_file::is_same_file(kept, output).unwrap_or(false) {
-            return Err(Error::new(ErrorKind::BadArgument, cause).in_file(output));
+    BaseFiles::of(base.filter(|_| output.exists())).refuse_to_overwrite(output)
+}
+
+/// A base's local files and their folders, to hold many outputs against.
+#[derive(Default)]
+pub(crate) struct BaseFiles {
+    files: HashSet<PathBuf>,
+    folders: HashSet<PathBuf>,
+}
+
+impl BaseFiles {
+    pub(crate) fn of(base: Option<&Checkpoint>) -> Self {
+        let mut found = Self::default();
+        for base in std::iter::successors(base, |base| base.base.as_deref()) {
+            for path in base.stores().filter_map(|store| store.place.as_deref()).chain([base.opened_by()]) {
+                if path.is_file() {
+                    found.files.insert(resolve(path));
+                    found.folders.insert(resolve(&path.with_file_name(".")));
+                } else if path.is_dir() {
+                    found.folders.insert(resolve(path));
+                }
+            }
         }
+        found
     }
-    Ok(())
+
+    pub(crate) fn refuse_to_overwrite(&self, output: &Path) -> Result<()> {
+        let cause = match resolve(output) {
+            path if self.files.contains(&path) => "the output is the base, or part of it",
+            path if self.folders.contains(&path) => "the output is the base's folder",
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::BadArgument, cause).in_file(output))
+    }
 }
 
 impl<'a> BaseRef<'a> {
@@ -93,50 +129,119 @@ impl<'a> BaseRef<'a> {
         self.links.wrong_base(cause).in_file(&self.store.name)
     }
 
-    /// Finds the bytes in the base. They are not read, unless their tensor's name is unknown there.
-    pub(crate) fn locate(self, base: Option<&Checkpoint>) -> Result<BaseBytes<'_>> {
-        let base = base.ok_or_else(|| self.links.missing().in_file(&self.store.name))?;
-        let end = self.link.offset.saturating_add(self.len() as u64);
-        match base.tensor(self.tensor_name()) {
-            Ok(tensor) if end <= tensor.byte_len() as u64 => {
-                check_usable(tensor)?;
-                Ok(BaseBytes { store: &tensor.store, start: tensor.entry.range.start + self.link.offset })
-            }
-            _ => search::find(base, self)?.ok_or_else(|| {
-                self.wrong_base(format_args!(
-                    "and {} is another: it lacks that model's tensor \"{}\"",
-                    base.name().display(),
-                    self.tensor_name()
-                ))
-            }),
+    /// Finds the bytes in the base that was given or, with none, in the files that the archive recorded. They are not
+    /// read, unless that alone tells which of several tensors is meant.
+    pub(crate) fn locate(self, given: Option<&'a Checkpoint>) -> Result<BaseBytes<'a>> {
+        match self.candidates(given)?[..] {
+            [only] => Ok(only),
+            _ => reading::read_base(self, given, Isa::best(), &mut vec![0; self.len()]),
         }
     }
 
-    /// Fails unless this is the digest of the right bytes.
-    pub(crate) fn confirm(self, digest: u64) -> Result<()> {
-        if digest == self.link.digest {
-            return Ok(());
+    /// The places where the bytes may be, the likeliest first. There is at least one.
+    ///
+    /// A base that is given is never passed over for a whole model that the archive recorded, or a wrong one would seem
+    /// right. But it may be meant for a later link of the chain, so recorded differences are tried too.
+    pub(crate) fn candidates(self, given: Option<&'a Checkpoint>) -> Result<Vec<BaseBytes<'a>>> {
+        let mut found = Vec::<BaseBytes<'a>>::new();
+        let mut unusable = None;
+        let mut searched = Vec::new();
+        let mut add = |part: &'a Checkpoint, base: Option<&'a Checkpoint>| {
+            searched.push(part);
+            let Some(tensor) = part.find(self.tensor_name()) else { return };
+            let is_known = |other: &BaseBytes<'_>| {
+                ptr::eq(other.store, &*tensor.store)
+                    || (other.store.place.is_some() && other.store.place == tensor.store.place)
+            };
+            if !self.fits(tensor) || found.iter().any(is_known) {
+                return;
+            }
+            match check_usable(tensor) {
+                Ok(()) => {
+                    let start = tensor.entry.range.start + self.link.offset;
+                    found.push(BaseBytes { store: &tensor.store, start, base });
+                }
+                Err(error) => unusable = Some(error),
+            }
+        };
+        match given {
+            Some(given) => {
+                for part in given.parts_for_reading(self.store, &self.links.name)? {
+                    add(part, given.base.as_deref());
+                }
+                for part in chain::recorded(self.store).unwrap_or_default() {
+                    if part.stores().any(|store| store.links().is_some()) {
+                        add(part, Some(given));
+                    }
+                }
+            }
+            None => chain::recorded(self.store)?.iter().for_each(|part| add(part, None)),
+        }
+        if !found.is_empty() {
+            return Ok(found);
+        }
+        if let Some(error) = unusable {
+            return Err(error);
+        }
+        for &part in &searched {
+            if let Some(bytes) = search::find(part, self)? {
+                return Ok(vec![bytes]);
+            }
         }
         Err(self.wrong_base(format_args!(
-            "and the one given is another: its tensor \"{}\" differs",
+            "and {} is another: it lacks that model's tensor \"{}\"",
+            given.unwrap_or(searched[0]).name().display(),
             self.tensor_name()
         )))
     }
 
+    /// Fails unless this is the digest of the right bytes.
+    pub(crate) fn confirm(self, digest: u64) -> Result<()> {
+        if digest == self.link.digest { Ok(()) } else { Err(self.differs("the one given")) }
+    }
+
+    /// The error for a base, in these words, whose bytes are not the right ones.
+    fn differs(self, base: impl std::fmt::Display) -> Error {
+        self.wrong_base(format_args!("and {base} is another: its tensor \"{}\" differs", self.tensor_name()))
+    }
+
     /// Reads the bytes from the base, and confirms them.
-    pub(crate) fn read(self, base: Option<&Checkpoint>, isa: Isa) -> Result<Vec<u8>> {
-        let BaseBytes { store, start } = self.locate(base)?;
-        let bytes = store.read(start..start + self.len() as u64)?;
-        self.confirm(digest(isa, &bytes))?;
+    pub(crate) fn read(self, given: Option<&'a Checkpoint>, isa: Isa) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len()];
+        self.read_into(given, isa, &mut bytes)?;
         Ok(bytes)
+    }
+
+    /// Whether one file has the right bytes under the recorded name.
+    pub(crate) fn is_served_by(self, file: &Checkpoint, isa: Isa) -> bool {
+        let Some(tensor) = file.find(self.tensor_name()).filter(|tensor| self.fits(tensor)) else {
+            return false;
+        };
+        let bytes = BaseBytes {
+            store: &tensor.store,
+            start: tensor.entry.range.start + self.link.offset,
+            base: None,
+        };
+        let mut out = vec![0; self.len()];
+        check_usable(tensor).is_ok()
+            && read_content(bytes, isa, &mut out).is_ok()
+            && digest(isa, &out) == self.link.digest
+    }
+
+    fn fits(self, tensor: &Tensor) -> bool {
+        self.link.offset.saturating_add(self.len() as u64) <= tensor.byte_len() as u64
+    }
+
+    /// As [`BaseRef::read`], into a buffer of their length.
+    pub(crate) fn read_into(self, given: Option<&'a Checkpoint>, isa: Isa, out: &mut [u8]) -> Result<()> {
+        reading::read_base(self, given, isa, out).map(drop)
     }
 }
 
 /// Fails unless a tensor can serve as a base, for which any run of its bytes must be readable alone.
 pub(crate) fn check_usable(tensor: &Tensor) -> Result<()> {
     let cause = match tensor.entry.storage {
-        Storage::Content | Storage::Blocks(_) if tensor.base().is_none() => return Ok(()),
-        Storage::Content | Storage::Blocks(_) => "it is itself a difference; decompress its file first",
+        Storage::Content | Storage::Blocks(_) => return Ok(()),
         Storage::Frames(_) | Storage::Hct(_) => "its file cannot be read in parts; decompress that first",
         Storage::View(_) | Storage::Unloadable(_) => {
             "it is not stored as plain rows; save the model as safetensors first"

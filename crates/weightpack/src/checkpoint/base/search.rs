@@ -5,6 +5,8 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use weightpack_rans::filter::digest;
@@ -19,6 +21,8 @@ pub(crate) struct Search {
     candidates: OnceLock<Result<Vec<Candidate>>>,
     /// The candidate that last served each recorded name, which is tried first.
     last_found: Mutex<HashMap<String, usize>>,
+    /// The candidate that was found last of all. The next name is most likely served by one just after it.
+    latest: AtomicUsize,
 }
 
 /// A run of values in one of the base's files.
@@ -37,7 +41,7 @@ fn candidates(base: &Checkpoint) -> Result<Vec<Candidate>> {
     let mut candidates = Vec::new();
     for tensor in crate::checkpoint::first_of_each_file(base.tensors()) {
         let store = &tensor.store;
-        if store.index.as_ref().is_some_and(|index| index.base.is_some()) {
+        if store.links().is_some() {
             continue;
         }
         match formats::regions(store) {
@@ -57,13 +61,15 @@ pub(super) fn find<'b>(base: &'b Checkpoint, wanted: BaseRef<'_>) -> Result<Opti
     let search = &base.search;
     let candidates = search.candidates.get_or_init(|| candidates(base)).as_ref().map_err(Clone::clone)?;
     let likely = lock(&search.last_found).get(wanted.tensor_name()).copied();
-    for number in likely.into_iter().chain(0..candidates.len()) {
+    let latest = search.latest.load(Relaxed);
+    for number in likely.into_iter().chain(latest..candidates.len()).chain(0..latest) {
         let Candidate { store, range } = &candidates[number];
         let start = range.start.saturating_add(wanted.link.offset);
         let end = start.saturating_add(wanted.len() as u64);
         if end <= range.end && digest(Isa::best(), &store.read(start..end)?) == wanted.link.digest {
             lock(&search.last_found).insert(wanted.tensor_name().to_owned(), number);
-            return Ok(Some(BaseBytes { store, start }));
+            search.latest.store(number, Relaxed);
+            return Ok(Some(BaseBytes { store, start, base: None }));
         }
     }
     Ok(None)

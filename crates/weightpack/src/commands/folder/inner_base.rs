@@ -6,15 +6,18 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Plan;
+use super::write::Made;
+use super::{Job, Plan};
 use crate::checkpoint::folder::inner_file;
 use crate::checkpoint::folder::manifest::{Digest, MANIFEST, Manifest};
 use crate::checkpoint::folder::names::is_archive_name;
 use crate::commands::convert::Conversion;
+use crate::commands::dependents::{Change, refuse_to_break_chains};
 use crate::commands::warning;
 use crate::formats::store::Store;
 use crate::io::location::Location;
-use crate::io::tree::{Node, Tree, resolve};
+use crate::io::tree::{Node, Tree, resolve, resolve_parent};
+use crate::options::Destination;
 use crate::{Checkpoint, Error, ErrorKind, Options, Result};
 
 impl Plan {
@@ -30,8 +33,16 @@ impl Plan {
             };
             file.ancestors().any(|path| stays_below(path) && resolve(path).starts_with(&root))
         };
-        let inside: BTreeSet<PathBuf> =
+        let mut inside: BTreeSet<PathBuf> =
             base.stores().filter(|file| is_inside(&file.name)).map(|file| resolve(&file.name)).collect();
+        // All the weights of a subfolder are the base, since they are the counterparts of the others.
+        let folder = resolve(base.opened_by()).strip_prefix(&root).map(Path::to_owned).unwrap_or_default();
+        let is_subfolder = folder.file_name().is_some() && base.opened_by().is_dir();
+        if is_subfolder {
+            let packed = self.jobs.iter().filter(|job| job.conversion == Conversion::Pack);
+            inside
+                .extend(packed.filter(|job| job.relative.starts_with(&folder)).map(|job| job.origin.clone()));
+        }
 
         let mut files = Vec::new();
         let mut unseen = inside.clone();
@@ -44,9 +55,19 @@ impl Plan {
             }
         }
         if files.is_empty() {
+            if resolve(base.opened_by()) == root {
+                self.settings = vec![options.with_base(None)];
+                self.warnings
+                    .push(warning(self.root(), "it is the base itself, so it is packed with no base"));
+            }
             return Ok(());
         }
-        self.settings = vec![options.with_base(Some(join(base.name(), files)?)), options.with_base(None)];
+        let mut base = join(base.name(), files)?;
+        if is_subfolder {
+            base = base.with_folder(self.source.tree().location(&folder));
+        }
+        let over_base = Options { destination: Some(Destination::AsSource), ..options.clone().base(base) };
+        self.settings = vec![over_base, options.with_base(None)];
         for job in &mut self.jobs {
             job.settings = usize::from(inside.contains(&job.origin));
         }
@@ -54,6 +75,21 @@ impl Plan {
             self.warnings.push(warning(self.root(), "it is the base itself, so it is packed with no base"));
         }
         Ok(())
+    }
+
+    /// Fails if this write would take its base from any archive near the output.
+    pub(super) fn check_keeps_chains(
+        &self,
+        made: &[Made],
+        stale: &[PathBuf],
+        output: &Path,
+        options: &Options,
+    ) -> Result<()> {
+        let written = self.jobs.iter().zip(made);
+        let written =
+            written.map(|(job, made)| Change { path: output.join(job.target()), new_file: Some(&made.path) });
+        let removed = stale.iter().map(|relative| Change { path: output.join(relative), new_file: None });
+        refuse_to_break_chains(written.chain(removed), options)
     }
 
     /// Fails if the output has a base inside it that this write changes or ceases to name, and keeps a difference.
@@ -98,6 +134,23 @@ impl Plan {
     }
 }
 
+impl Job {
+    /// What shows that the source's counterparts in the base have not changed, if that is known.
+    pub(super) fn counterpart_stamps(&self, options: &Options) -> Option<String> {
+        let Some(base) = options.base.as_deref() else { return Some(String::new()) };
+        let place =
+            if self.source.is_local() { resolve_parent(&self.source.name) } else { self.source.name.clone() };
+        let mut stamps = String::new();
+        for part in base.parts_for_writing(&place).ok()?.into_iter().filter(|&part| !std::ptr::eq(part, base))
+        {
+            for file in part.stores() {
+                stamps += &format!(" {:?} {}", file.path(), file.fingerprint.stamp()?);
+            }
+        }
+        Some(stamps)
+    }
+}
+
 /// Opens the base from the archives that the manifest of this folder names.
 pub(super) fn open(folder: &Location, archives: &[PathBuf]) -> Result<Arc<Checkpoint>> {
     let mut files = Vec::new();
@@ -105,19 +158,28 @@ pub(super) fn open(folder: &Location, archives: &[PathBuf]) -> Result<Arc<Checkp
         // The source's base may have been packed already, and is then an archive within an archive.
         files.push(inner_file(Store::open(&folder.join(archive))?)?);
     }
-    join(&folder.name, files)
+    let mut shared = archives.first().and_then(|first| first.parent()).unwrap_or(Path::new(""));
+    while !archives.iter().all(|archive| archive.starts_with(shared)) {
+        shared = shared.parent().unwrap_or(Path::new(""));
+    }
+    Ok(join(&folder.name, files)?.with_folder(folder.join(shared)).into())
 }
 
 /// The tensors whose name is in only one of the files. Choosing between two would need the base's shard index.
-fn join(name: &Path, files: Vec<Store<'static>>) -> Result<Arc<Checkpoint>> {
+fn join(name: &Path, files: Vec<Store<'static>>) -> Result<Checkpoint> {
     let mut tensors = Vec::new();
     for file in files {
-        tensors.extend_from_slice(Checkpoint::from_store(file)?.tensors());
+        match Checkpoint::from_store(file) {
+            Ok(file) => tensors.extend_from_slice(file.tensors()),
+            // Not all that is packed has tensors, as a trainer's pickled arguments do not.
+            Err(error) if error.is_about_content() && error.kind() != ErrorKind::Corrupt => {}
+            Err(error) => return Err(error),
+        }
     }
     let mut counts = HashMap::<String, usize>::new();
     for tensor in &tensors {
         *counts.entry(tensor.name().to_owned()).or_default() += 1;
     }
     tensors.retain(|tensor| counts[tensor.name()] == 1);
-    Ok(Checkpoint::new(name, tensors, None)?.into())
+    Checkpoint::new(name, tensors, None)
 }

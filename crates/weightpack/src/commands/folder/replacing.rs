@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::Plan;
 use super::write::Made;
-use crate::checkpoint::base::refuse_to_overwrite_base;
+use crate::checkpoint::base::BaseFiles;
 use crate::checkpoint::folder::manifest::{MANIFEST, Manifest};
 use crate::checkpoint::folder::models::{self, Models};
 use crate::checkpoint::folder::names::{
@@ -71,8 +71,9 @@ impl Plan {
     ) -> Result<()> {
         let origins: HashSet<_> = self.jobs.iter().map(|job| &job.origin).collect();
         let root = resolve(self.root());
+        let base = BaseFiles::of(options.base.as_deref());
         for path in paths.map(|relative| output.join(relative)) {
-            refuse_to_overwrite_base(&path, options.base.as_deref())?;
+            base.refuse_to_overwrite(&path)?;
             let found = resolve(&path);
             if origins.contains(&found) || found.starts_with(&root) {
                 return Err(would_touch_source(&path, "is part of the source"));

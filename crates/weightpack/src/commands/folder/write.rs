@@ -55,6 +55,7 @@ impl Plan {
             let stale = self.stale_files(output, options)?;
             self.check_keeps_exact(&made, &stale, output, options)?;
             self.check_keeps_earlier_base(|job| archive_digest(&made[job].path).ok(), &stale, output)?;
+            self.check_keeps_chains(&made, &stale, output, options)?;
             self.build_tree(&made, &work.tree(), output)?;
             Ok(stale)
         };
@@ -181,7 +182,11 @@ impl Job {
             Conversion::Copy | Conversion::Unpack => String::new(),
             Conversion::Pack => {
                 let Options { codec, best, bits, .. } = converter.options;
-                format!("{codec:?} {best} {bits:?} {}", converter.base_stamp()?)
+                format!(
+                    "{codec:?} {best} {bits:?} {} {}",
+                    converter.base_stamp()?,
+                    self.counterpart_stamps(converter.options)?
+                )
             }
             Conversion::EncodeHct | Conversion::DecodeHct => return None,
         };

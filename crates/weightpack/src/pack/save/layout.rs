@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 use std::io;
+use std::ops::Range;
 
 use weightpack_cuda::Gpu;
 
 use super::{Bytes, TensorData};
 use crate::formats::safetensors::{HeaderEntry, METADATA_NAME, write_header};
-use crate::{Error, Result, Source};
+use crate::{Error, InMemory, Result, Source};
 
 pub(super) struct Layout<'a> {
     header: Vec<u8>,
@@ -65,6 +66,15 @@ impl<'a> Layout<'a> {
 impl Source for Layout<'_> {
     fn size(&self) -> io::Result<u64> {
         Ok(self.header.len() as u64 + self.tensors.last().map_or(0, |(start, bytes)| start + bytes.len()))
+    }
+
+    fn in_memory(&self, range: Range<u64>) -> Option<InMemory<'_>> {
+        let (bytes, start) = self.find(range.start);
+        let end = start + (range.end - range.start) as usize;
+        match bytes {
+            Bytes::Host(bytes) => bytes.get(start..end).map(InMemory::Host),
+            Bytes::Gpu(slice) => (end <= slice.len()).then(|| InMemory::Gpu(slice.slice(start..end))),
+        }
     }
 
     fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
