@@ -240,6 +240,9 @@ def test_offloading(mode, offloading, monkeypatch):
     )
     theirs, ours = pair(mode)
     OFFLOADINGS[offloading](ours, device_of(mode))
+    if offloading == "model":
+        # Its LoRAs are fused on the CPU, which rounds in its own way.
+        OFFLOADINGS[offloading](theirs, device_of(mode))
     for step in (lambda pipe: None), LORA_STEPS["load"], LORA_STEPS["fuse"]:
         step(theirs)
         step(ours)

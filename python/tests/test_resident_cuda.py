@@ -58,9 +58,11 @@ def large():
 @torch.no_grad()
 def test_a_budget_is_kept_and_used(large, budget, compressed):
     model, x, out = large
-    before = free_memory()
+    free, allocated = free_memory(), torch.cuda.memory_allocated()
     ours = compress_model(copy.deepcopy(model), "host", gpu_budget=budget * MIB)
-    assert (budget - 30) * MIB < before - free_memory() <= (budget + 8) * MIB
+    assert free - free_memory() <= (budget + 8) * MIB
+    # The driver does not see what PyTorch serves from the gaps in segments that it holds already.
+    assert torch.cuda.memory_allocated() - allocated > (budget - 40) * MIB
     assert len(compressed_names(ours)) in ([compressed] if compressed else range(1, 24))
     assert_same(ours(x), out)
 

@@ -112,7 +112,7 @@ def test_a_model_moves_between_the_cpu_and_the_gpu(mode, fused):
 @needs_kernels
 def test_the_parts_of_a_pipeline_share_a_budget_and_the_denoiser_has_the_first_call(monkeypatch):
     monkeypatch.setattr("weightpack._resident.planning._PAGE", 512)
-    pipe = SimpleNamespace(components={"vae": Stack(3, 128), "scheduler": None, "unet": Stack(6, 128)})
+    pipe = SimpleNamespace(components={"vae": Stack(6, 128), "scheduler": None, "unet": Stack(6, 128)})
     with pytest.raises(MemoryError, match=r"gpu_budget is 1$") as caught:
         compress_model(pipe, "host", gpu_budget=1)
     needed = int(re.search(r"need (\d+) bytes", str(caught.value))[1])
