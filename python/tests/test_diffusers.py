@@ -147,6 +147,18 @@ def test_a_device_map_has_the_gpu_decode(folders, monkeypatch):
     assert_same(image(ours), image(flux().to("cuda")))
 
 
+@needs_gpu
+def test_a_fused_pipeline_takes_a_lora_and_stays_in_tiles(folders):
+    theirs = flux().to("cuda")
+    ours = from_pretrained(folders[1], dtype=BF16, resident="gpu", fused=True, **ABSENT)
+    for pipe in theirs, ours:
+        LORA_STEPS["load"](pipe)
+        LORA_STEPS["fuse"](pipe)
+    assert homes(ours.transformer) == {"tiles"}
+    assert_same(ours.transformer.state_dict(), theirs.transformer.state_dict())
+    assert (image(ours) - image(theirs)).abs().mean() < 0.02
+
+
 def test_bad_input(folders, tmp_path):
     with pytest.raises(ArgumentError, match="nor a diffusers pipeline"):
         compress_model({}, "cpu")

@@ -213,3 +213,16 @@ def test_tiles_that_were_made_are_taken_back_if_memory_runs_out(fetched):
     x = inputs("gpu", 2, 128)
     assert_same(ours(x), theirs(x))
     assert_same(compress_model(ours)(x), theirs(x))
+
+
+@every_mode
+@torch.no_grad()
+def test_compiled_code_follows_writes_and_casts(mode):
+    theirs, ours = pair(Stack(2), mode)
+    compiled, x = torch.compile(ours, backend="aot_eager", fullgraph=True), inputs(mode, 2, WIDTH)
+    assert_same(compiled(x), theirs(x))
+    for model in theirs, ours:
+        with rewriting(model):
+            model.layers[0].weight.data *= 2
+    assert_same(compiled(x), theirs(x))
+    assert_same(compiled.float()(x.float()), theirs.float()(x.float()))
