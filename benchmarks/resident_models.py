@@ -4,7 +4,7 @@ Each folder, packed or plain, has the config.json and weights of a text model of
 model of timm. Nothing is downloaded. The exit status is 1 if any output differs.
 
 The mode `fused` is for bf16 language models. It gives the KL divergence of their fused predictions from the
-raw model's, beside the raw model's own between batch sizes, and fails if it is more than twice that.
+raw model's, beside the raw model's own between batch sizes, and fails if it is more than that.
 """
 
 import argparse
@@ -107,7 +107,7 @@ def check_fused(folder: Path, raw: Any, tokens: int) -> bool:
         f"the raw model's own between those is {own:.2e}",
         flush=True,
     )
-    return max(alone, batched) <= 2 * own
+    return max(alone, batched) <= own
 
 
 def check(folder: Path, modes: list[str], tokens: int) -> Iterator[bool]:

@@ -109,6 +109,12 @@ impl Problem<'_> {
         self.gpu.multiprocessors as usize
     }
 
+    /// Whether each sum is taken from the first column to the last, with no share for other warps or blocks. That is
+    /// cuBLAS's order for such narrow matrices, so the bits are the raw model's, at any number of tokens.
+    fn sums_in_one_run(&self) -> bool {
+        self.routing == Routing::None && self.shape.columns < 2048
+    }
+
     /// Whether the kernel for few tokens is the faster on Hopper. Its blocks each read the whole input, which costs
     /// more as the tokens grow; but it starts sooner and needs no clusters, which small products gain by.
     pub(super) fn suits_few(&self) -> bool {
@@ -151,6 +157,7 @@ impl Problem<'_> {
         // that start early crowd onto whichever multiprocessors are free first, which hurts if they are few and long.
         let is_long = self.shape.width() >= 192;
         let warps = match (form, blocks_each(form)) {
+            _ if self.sums_in_one_run() => 1,
             (_, 1) => 16,
             (FEW_8 | FEW_16, ..=4) if is_long => 16,
             (_, 2) | (FEW_8, ..=4) => 8,
@@ -182,7 +189,8 @@ impl Problem<'_> {
             };
             panels.map(move |panels| ManyPlan { size, panels, splits: 1 })
         });
-        let max_splits = if self.routing == Routing::None { MAX_SPLITS.min(self.shape.width()) } else { 1 };
+        let may_split = self.routing == Routing::None && !self.sums_in_one_run();
+        let max_splits = if may_split { MAX_SPLITS } else { 1 };
         whole.flat_map(move |plan| {
             let jobs = plan.row_blocks(self.shape) * self.token_blocks(plan.tokens());
             let clusters = &limits[plan.blocks_per_multiprocessor() - 1];

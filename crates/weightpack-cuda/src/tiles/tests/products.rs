@@ -206,6 +206,23 @@ fn any_number_of_tokens_gives_the_same_right_bits_on_hopper() {
 }
 
 #[test]
+fn a_narrow_matrix_gives_a_token_the_same_bits_in_any_batch() {
+    on_hopper(|bench| {
+        let shape = shape(1, scaled(64, 1536), 1536);
+        let packed = bench.pack(usual_weights(shape, 1), shape);
+        let input = noise(260 * shape.columns, 5);
+        let outputs = |tokens: usize| {
+            Case::new(&packed, input[..tokens * shape.columns].to_vec(), false, Routes::None)
+                .run(bench, None, 0)
+        };
+        let of_many = outputs(260);
+        for tokens in [1, 16, 40] {
+            assert!(of_many.starts_with(&outputs(tokens)), "{tokens} tokens");
+        }
+    });
+}
+
+#[test]
 fn special_values_act_as_in_any_product() {
     on_hopper(|bench| {
         let shape = shape(1, 16, 72);
