@@ -249,3 +249,15 @@ def test_a_budget_is_spent_on_speed(kind, budget, homes):
     letters = {"raw": "R", "tiles": "t", "rans": "g", "host rans": "h"}
     assert "".join(letters[home] for home in found) == homes
     assert costs.on_gpu(found) <= budget * page
+
+
+@pytest.mark.parametrize(("experts", "home"), [(100, "raw"), (10, "rans")])
+def test_dense_weights_stay_raw_only_where_experts_dwarf_them(experts, home):
+    page = 2 << 20
+    dense = Cost("dense", raw=3 * page, rans=2 * page)
+    stack = Cost("sparse", raw=12 * page, rans=8 * page, tiles=9 * page)
+    costs = Costs([dense] * 10 + [stack] * experts, rest=0, limit=3 * page)
+    plans = plans_for("gpu", fused=False, has_budget=False)
+    assert costs.best_homes(plans, budget=1 << 40) == [home] * 10 + ["tiles"] * experts
+    compressed = ["rans"] * 10 + ["tiles"] * experts
+    assert costs.best_homes(plans, budget=costs.on_gpu(compressed)) == compressed

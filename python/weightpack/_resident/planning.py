@@ -167,4 +167,13 @@ class Costs(NamedTuple):
             trial = [*homes[:group], faster[group], *homes[group + 1 :]]
             if self.on_gpu(trial) <= budget:
                 homes = trial
-        return homes
+        return self._with_few_dense_weights_raw(homes, budget)
+
+    def _with_few_dense_weights_raw(self, homes: list[Home], budget: int) -> list[Home]:
+        """In a mixture of experts, the other weights' buffers take back most of what compressing them saves,
+        and decoding them slows every step. So they stay raw if that costs under a hundredth of the model."""
+        size = sum(cost.raw for cost in self.groups)
+        if sum(cost.raw for cost in self.groups if cost.kind == "sparse") < 0.9 * size:
+            return homes
+        trial: list[Home] = ["raw" if home == "rans" else home for home in homes]
+        return trial if self.on_gpu(trial) <= min(budget, self.on_gpu(homes) + size // 100) else homes

@@ -52,6 +52,7 @@ class Tiles:
         self._numbers = numbers[: tiling.shape[0]]
         self._number_rows = self._numbers[:, None]
         self._slice_len = slice_len
+        self._can_pick = self._is_stack and self._is_contiguous and not (tiling.is_fused or tensor.on_host)
 
     def _empty(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.bfloat16, device=self._device)
@@ -90,6 +91,19 @@ class Tiles:
             return self._decode_routed(is_wanted.cumsum(0, dtype=torch.int32))[numbers.view(indices.shape)]
         out = self._empty(*indices.shape, *self.tiling.shape[1:])
         self._tensor.gather(span(numbers), span(out), stream)
+        return out
+
+    def pick(self, indices: torch.Tensor) -> torch.Tensor | None:
+        """`look_up` for the experts of a step of generating, in the fewest calls. It is `None` for any other
+        case."""
+        if not (self._can_pick and indices.dtype is torch.int64 and indices.ndim == 1):
+            return None
+        if indices.device != self._device:
+            return None
+        numbers = self._numbers.take(indices)
+        out = numbers.new_empty((numbers.shape[0], self._rows, self._columns), dtype=torch.bfloat16)
+        stream = current_stream(self._device)
+        self._tensor.gather((numbers.data_ptr(), numbers.nbytes), (out.data_ptr(), out.nbytes), stream)
         return out
 
     def multiply(self, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -130,6 +130,11 @@ class CompressedWeight(torch.Tensor):
         """Experts are indexed in every layer of every step, so this goes round PyTorch's dispatch where it
         can."""
         if not is_compiling() and type(index) is torch.Tensor and not internals.is_recording():
+            stored = self.stored
+            if stored is not None and self.is_whole and type(tiles := stored.source) is Tiles:
+                picked = tiles.pick(index) if tiles.tiling.stride == stored.stride else None
+                if picked is not None:
+                    return picked
             view = self._tiled_view(types=())
             if view is not None and (found := index_shortcut(view, self, [index])) is not None:
                 return found
