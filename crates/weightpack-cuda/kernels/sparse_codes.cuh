@@ -9,7 +9,7 @@ constexpr u32 PARAMETER_BITS = 5;
 
 INLINE u32 bit_length(u32 value) { return 32 - __clz(value); }
 INLINE u32 zigzag(int delta) { return u32(delta) << 1 ^ u32(delta >> 31); }
-INLINE u32 unzigzag(u32 code) { return code >> 1 ^ -(code & 1); }
+INLINE u32 unzigzag(u64 code) { return u32(code >> 1 ^ -(code & 1)); }
 
 // It touches only the aligned words that hold the stream's bytes.
 struct BitReader {
@@ -53,10 +53,10 @@ struct BitReader {
         return true;
     }
 
-    INLINE bool exp_golomb(u32 k, u32& value) {
+    INLINE bool exp_golomb(u32 k, u64& value) {
         u32 zeros;
         if (!unary(zeros) || zeros + k > 32) return false;
-        value = u32((u64(1) << (zeros + k)) + bits(zeros + k) - (u64(1) << k));
+        value = (u64(1) << (zeros + k)) + bits(zeros + k) - (u64(1) << k);
         return true;
     }
 };

@@ -42,14 +42,15 @@ struct Changes {
     INLINE void advance() { read_from(rank + 1); }
 
     INLINE void read_from(u32 first_rank) {
-        u32 code;
-        if (!(is_dense ? main.exp_golomb(k, code) : main.rice(k, code))) {
+        u64 code;
+        u32 skipped;
+        if (!(is_dense ? main.exp_golomb(k, code) : main.rice(k, skipped))) {
             rank = NEVER;
         } else if (is_dense) {
             rank = first_rank;
             delta = unzigzag(code);
         } else {
-            rank = first_rank + code;
+            rank = first_rank + skipped;
             const bool is_negative = main.bits(1);
             const u32 size = until_large-- == 0 ? read_large_size() : 1;
             delta = is_negative ? -size : size;
@@ -57,11 +58,11 @@ struct Changes {
     }
 
     INLINE u32 read_large_size() {
-        u32 code;
+        u64 code;
         until_large = NEVER;
         if (!large.exp_golomb(size_k, code)) return 1;
         large.rice(large_k, until_large);
-        return code + 2;
+        return u32(code + 2);
     }
 };
 

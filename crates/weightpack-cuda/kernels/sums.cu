@@ -1,4 +1,4 @@
-// The format's two sums over runs of device memory: a chunk's checksum, and the digest of a stretch of a base.
+// Sums over runs of device memory: a chunk's checksum, the digest of a stretch of a base, and a count of repeats.
 #include "xxh3.cuh"
 
 // Mirrors `Run` in src/sums.rs. A block of threads takes one.
@@ -41,4 +41,26 @@ extern "C" __global__ void __launch_bounds__(xxh3::THREADS) take_digests(Run* ru
     }
     for (u32 by = 1; by < LANES; by *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, by);
     if (lane_id() == 0) atomicAdd(&runs[blockIdx.x].sum, sum);
+}
+
+// Takes one word in every 128 bytes, and counts those that repeat an earlier one. A word is compared with the first that
+// hashes alike, so the count is the same in every run. The runs start at a multiple of 8.
+extern "C" __global__ void __launch_bounds__(xxh3::THREADS) count_repeats(Run* runs) {
+    constexpr u32 STRIDE = 128 / 8, SLOTS = 4096;
+    __shared__ u32 firsts[SLOTS];
+    const u64* words = reinterpret_cast<const u64*>(runs[blockIdx.x].address);
+    const u32 samples = runs[blockIdx.x].len / (8 * STRIDE);
+    const auto first_like = [&](u64 word) { return firsts + (word * 0x9e3779b97f4a7c15 >> 52); };
+    for (u32 slot = threadIdx.x; slot < SLOTS; slot += xxh3::THREADS) firsts[slot] = ~0u;
+    __syncthreads();
+    for (u32 i = threadIdx.x; i < samples; i += xxh3::THREADS) atomicMin(first_like(words[i * STRIDE]), i);
+    __syncthreads();
+    u32 repeats = 0;
+    for (u32 i = threadIdx.x; i < samples; i += xxh3::THREADS) {
+        const u64 word = words[i * STRIDE];
+        const u32 first = *first_like(word);
+        repeats += first < i && words[first * STRIDE] == word;
+    }
+    repeats = running_sum(repeats);
+    if (lane_id() == LANES - 1) atomicAdd(&runs[blockIdx.x].sum, u64(repeats));
 }

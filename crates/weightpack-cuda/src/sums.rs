@@ -1,4 +1,4 @@
-//! The format's two sums over runs of device memory: a chunk's checksum, and the digest of a stretch of a base.
+//! Sums over runs of device memory: a chunk's checksum, the digest of a stretch of a base, and a count of repeats.
 #![allow(unsafe_code)]
 
 use std::sync::{Mutex, PoisonError};
@@ -34,6 +34,11 @@ impl Run {
         self.sum
     }
 
+    /// The share of a sample of the words that repeat an earlier one.
+    pub(crate) fn repeated_share(self) -> f32 {
+        self.sum as f32 / (self.len / 128).max(1) as f32
+    }
+
     /// The checksum that was queued for these bytes, which nothing may be writing to.
     pub(crate) fn checksum(self, bytes: DeviceSlice<'_>) -> Result<u64> {
         if bytes.len() <= MAX_SHORT_LEN { Ok(XxHash3_64::oneshot(&bytes.to_vec()?)) } else { Ok(self.sum) }
@@ -45,6 +50,7 @@ impl Run {
 pub struct Sums {
     checksums: Kernel,
     digests: Kernel,
+    repeats: Kernel,
     /// Kept from one call of [`Sums::digests`] to the next.
     staging: Mutex<Option<Staging>>,
 }
@@ -56,6 +62,7 @@ impl Sums {
         Ok(Self {
             checksums: module.kernel(c"take_checksums")?,
             digests: module.kernel(c"take_digests")?,
+            repeats: module.kernel(c"count_repeats")?,
             staging: Mutex::default(),
         })
     }
@@ -98,6 +105,14 @@ impl Sums {
     pub(crate) unsafe fn queue_checksums(&self, stream: &Stream, table: DeviceSlice<'_>) -> Result<()> {
         // SAFETY: the caller's duty.
         unsafe { self.checksums.launch(stream, grid(table), [table.address()]) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Sums::queue_digests`], and each run is empty or aligned to 8 bytes.
+    pub(crate) unsafe fn queue_repeats(&self, stream: &Stream, table: DeviceSlice<'_>) -> Result<()> {
+        // SAFETY: the caller's duty.
+        unsafe { self.repeats.launch(stream, grid(table), [table.address()]) }
     }
 }
 

@@ -147,6 +147,13 @@ fn any_streams_give_what_they_do_on_the_cpu() {
             );
             payloads.push((case, payload));
         }
+        // A dense class of order 31, whose first code stands for a number of 33 bits.
+        let mut streams = [[&[][..]; 2]; CLASSES];
+        streams[14][0] = &[0xbf, 0xff, 0xff, 0xff, 0xff];
+        let mut payload = Vec::new();
+        write_payload(Layout::F32, &streams, &mut payload);
+        payloads.push((&cases[Layout::F32 as usize], payload));
+
         let mut changed = 0;
         for ((case, payload), found) in payloads.iter().zip(apply_on_gpu(&Gpu::open(0).unwrap(), &payloads)) {
             let mut expected = case.old.clone();

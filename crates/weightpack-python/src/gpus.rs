@@ -1,15 +1,16 @@
-//! The process's GPUs and their loaders. Each is opened when first used, and kept, since making one is slow.
+//! The process's GPUs, with their loaders and savers. Each is opened when first used, and kept, since making one is slow.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use weightpack::cuda::Gpu;
-use weightpack::{GpuLoader, Result};
+use weightpack::{GpuLoader, GpuSaver, Result};
 
 type PerDevice<T> = Mutex<BTreeMap<usize, T>>;
 
 static LOADERS: PerDevice<Arc<GpuLoader>> = Mutex::new(BTreeMap::new());
+static SAVERS: PerDevice<Arc<GpuSaver>> = Mutex::new(BTreeMap::new());
 
 fn kept<T: Clone>(all: &PerDevice<T>, ordinal: usize, make: impl FnOnce() -> Result<T>) -> Result<T> {
     let mut all = all.lock().unwrap_or_else(PoisonError::into_inner);
@@ -28,6 +29,10 @@ pub(crate) fn gpu(ordinal: usize) -> Result<&'static Gpu> {
 
 pub(crate) fn loader(ordinal: usize) -> Result<Arc<GpuLoader>> {
     kept(&LOADERS, ordinal, || Ok(Arc::new(GpuLoader::new(ordinal)?)))
+}
+
+pub(crate) fn saver(ordinal: usize) -> Result<Arc<GpuSaver>> {
+    kept(&SAVERS, ordinal, || Ok(Arc::new(GpuSaver::new(ordinal)?)))
 }
 
 /// Frees the buffers that the loaders keep. A load that is under way frees its loader's when it ends.

@@ -1,7 +1,7 @@
 //! Loading tensors into regions of memory, and saving them from there.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Cursor;
+use std::io::{Cursor, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -157,6 +157,19 @@ fn contents<'a>(name: &'a Path, entries: &'a [Entry], metadata: &Metadata) -> Re
     gather().map_err(|error| error.in_file(name))
 }
 
+/// The first GPU that holds any of the tensors encodes those.
+fn write_packed(
+    contents: &Contents<'_>,
+    entries: &[Entry],
+    sink: impl Write + Seek + Send,
+    options: &Options,
+) -> Result<weightpack::Report> {
+    match entries.iter().find_map(|entry| entry.region.queue()) {
+        Some(queue) => gpus::saver(queue.0)?.write_packed(contents, sink, options),
+        None => contents.write_packed(sink, options),
+    }
+}
+
 #[pyfunction]
 pub(crate) fn save<'py>(
     py: Python<'py>,
@@ -167,7 +180,7 @@ pub(crate) fn save<'py>(
 ) -> PyResult<Bound<'py, PyBytes>> {
     let archive = cancellable(py, options.to_library(), |options| {
         let mut archive = Cursor::new(Vec::new());
-        contents(&name, &entries, &metadata)?.write_packed(&mut archive, options)?;
+        write_packed(&contents(&name, &entries, &metadata)?, &entries, &mut archive, options)?;
         Ok(archive.into_inner())
     })?;
     crate::memory::to_bytes(py, &archive)
@@ -185,7 +198,11 @@ pub(crate) fn save_file(
     cancellable(py, options.to_library().destination(&path), |options| {
         let contents = contents(&path, &entries, &metadata)?;
         let report = Output::write(&path, options, |file| {
-            if plain { contents.write_plain(file, options) } else { contents.write_packed(file, options) }
+            if plain {
+                contents.write_plain(file, options)
+            } else {
+                write_packed(&contents, &entries, file, options)
+            }
         })?;
         Ok(report.into())
     })

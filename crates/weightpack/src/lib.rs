@@ -58,7 +58,7 @@ pub use io::remote::{Listed, Prefix};
 pub use io::{HostBuffer, InMemory, Output, Sink, Source};
 pub use load::{GpuLoader, Stats, apply, check_stored, load, load_into};
 pub use options::{Codec, Device, Options};
-pub use pack::{Contents, TensorData, pack};
+pub use pack::{Contents, GpuSaver, TensorData, pack};
 pub use progress::Progress;
 pub use report::Report;
 pub use weightpack_cuda as cuda;

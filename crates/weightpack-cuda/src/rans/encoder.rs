@@ -118,6 +118,11 @@ impl EncodeSlot {
         self.host_jobs.stream()
     }
 
+    /// The memory that holds the payloads.
+    pub(super) fn output(&self) -> DeviceSlice<'_> {
+        self.out.slice(..)
+    }
+
     /// Queues the encoding of chunks, each with the width of its values.
     ///
     /// # Panics

@@ -5,10 +5,12 @@
 #![allow(unsafe_code)]
 
 mod batch;
+mod confirming;
 mod encoder;
 mod plan;
 
 pub use batch::Batch;
+pub use confirming::{Confirmed, ConfirmingEncoder, ConfirmingSlot};
 pub use encoder::{EncodeSlot, Encoder, Payload, SourceChecksum};
 pub(crate) use plan::{Launch, Plan, Task};
 

@@ -343,3 +343,38 @@ impl Encoder {
         if staging.read::<u8>(mismatch)? == [0] { Ok(()) } else { Err(Error::Unconfirmed) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use weightpack_rans::Isa;
+    use weightpack_rans::sparse::SparseEncoder;
+    use weightpack_testkit::gpu::on_gpu;
+    use weightpack_testkit::samples::{BF16, stepped};
+
+    use super::*;
+
+    #[test]
+    fn a_payload_with_a_change_too_few_too_many_or_wrong_is_not_confirmed() {
+        on_gpu(|| {
+            let gpu = Gpu::open(0).unwrap();
+            let old = BF16.values(3000, 1);
+            let mut new = stepped(&old, 2, 50, 2);
+            new[..4].copy_from_slice(&[old[0] ^ 1, old[1], old[2], old[3]]);
+            let buffers = [&old, &new].map(|bytes| gpu.upload(bytes).unwrap());
+            let versions =
+                Versions { old: buffers[0].slice(..), new: buffers[1].slice(..), layout: Layout::Bf16 };
+            let jobs = [Job { number: 0, versions, streams: Default::default() }];
+            let encoder = Encoder::new(&gpu).unwrap();
+            let Workspace(mut staging) = encoder.workspace().unwrap();
+            for (position, flip) in [(0, 0), (0, 1), (2, 1), (0, 2)] {
+                let mut coded = new.clone();
+                coded[position] ^= flip;
+                let mut payload = Vec::new();
+                SparseEncoder::new(Isa::best()).encode(Layout::Bf16, &old, &coded, &mut payload);
+                let place = 0..payload.len();
+                let result = encoder.confirm(&mut staging, &jobs, &[place], &payload);
+                assert_eq!(result, if flip == 0 { Ok(()) } else { Err(Error::Unconfirmed) });
+            }
+        });
+    }
+}

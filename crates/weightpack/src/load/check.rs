@@ -39,7 +39,7 @@ fn check(routes: Routes<'_, usize>, options: &Options) -> Result<()> {
 
 fn check_chunks(requests: Vec<Request<'_, usize>>, options: &Options) -> Result<()> {
     options.progress.expect(requests.iter().map(|request| request.target as u64).sum());
-    let plan = Plan::new(requests, options, cpu::STAGING, 0);
+    let plan = Plan::new(requests, options, cpu::STAGING);
     workers::run(plan.parallelism.threads, plan, |batches| {
         let mut staging = Vec::new();
         for batch in batches {

@@ -98,7 +98,7 @@ pub(super) fn load_content(
     options: &Options,
     on_done: impl Fn(usize) -> Result<()> + Sync,
 ) -> Result<Stats> {
-    let plan = Plan::new(requests, options, STAGING, 0);
+    let plan = Plan::new(requests, options, STAGING);
     let total = Mutex::new(Stats::default());
     workers::run(plan.parallelism.threads, plan, |batches| {
         let mut worker = Worker::new(base, options);
@@ -130,7 +130,7 @@ pub(crate) fn fold_chunks<T: Default + Send>(
     add: impl Fn(&mut T, DecodedChunk<'_>) -> Result<()> + Sync,
 ) -> Result<Vec<T>> {
     let request = Request { store, start: range.start, target: (range.end - range.start) as usize };
-    let plan = Plan::new(vec![request], options, STAGING, 0);
+    let plan = Plan::new(vec![request], options, STAGING);
     let done = Mutex::new(BTreeMap::new());
     workers::run(plan.parallelism.threads, plan.enumerate(), |batches| {
         let mut worker = Worker::new(BaseLocation::InOptions, options);

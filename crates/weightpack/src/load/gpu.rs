@@ -4,9 +4,9 @@ use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
 
 use weightpack_cuda::filter::Filters;
-use weightpack_cuda::rans::{Decoder, Slot};
+use weightpack_cuda::rans::Decoder;
 use weightpack_cuda::sums::Sums;
-use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream};
+use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream, sparse};
 
 use super::gpu_frames::GpuFrames;
 use super::gpu_worker::{Buffers, MAX_THREADS, SLOT_LEN, Worker};
@@ -29,6 +29,7 @@ pub struct GpuLoader {
     pub(super) decoder: Decoder,
     filters: OnceLock<Filters>,
     sums: OnceLock<Sums>,
+    sparse: OnceLock<sparse::Decoder>,
     pub(super) idle: Mutex<Vec<Buffers>>,
     pub(super) lz: LzChunks,
     hct: Mutex<Option<IdleDecoder>>,
@@ -42,6 +43,7 @@ impl GpuLoader {
             decoder: Decoder::new(&gpu)?,
             filters: OnceLock::new(),
             sums: OnceLock::new(),
+            sparse: OnceLock::new(),
             idle: Mutex::default(),
             lz: LzChunks::new(&gpu),
             hct: Mutex::default(),
@@ -97,6 +99,10 @@ impl GpuLoader {
         loaded(&self.filters, || Filters::new(self.gpu()))
     }
 
+    pub(super) fn sparse(&self) -> Result<&sparse::Decoder> {
+        loaded(&self.sparse, || sparse::Decoder::new(self.gpu()))
+    }
+
     pub(super) fn sums(&self) -> Result<&Sums> {
         loaded(&self.sums, || Sums::new(self.gpu()))
     }
@@ -141,7 +147,7 @@ impl GpuLoader {
         options: &Options,
     ) -> Result<Stats> {
         let total = Mutex::new(gpu_base::prepare(self, &mut requests, base, after, options)?);
-        let plan = Plan::new(requests, options, SLOT_LEN, Slot::RESERVED);
+        let plan = Plan::new(requests, options, SLOT_LEN).for_gpu();
         let Parallelism { mut threads, batch_len } = plan.parallelism;
         if batch_len == SLOT_LEN {
             threads = threads.min(MAX_THREADS);

@@ -9,7 +9,7 @@ use super::route::{BaseLocation, Request, Target};
 use crate::archive::MAX_CHUNK_LEN;
 use crate::checkpoint::base::{BaseBytes, BaseRef, base_refs};
 use crate::error::InFile;
-use crate::{Checkpoint, GpuLoader, Options, Result, Stats};
+use crate::{Checkpoint, GpuLoader, InMemory, Options, Result, Stats};
 
 /// How many chunks that are wanted in part are decoded at a time.
 const MAX_PARTIAL_CHUNKS: usize = 16;
@@ -62,13 +62,13 @@ pub(super) fn prepare(
     for delta in &partial {
         delta.base_ref.locate(options.base.as_deref())?;
     }
-    if base == BaseLocation::InOptions {
-        stats.bytes_in = load_base(loader, &whole, after, options)?.bytes_in;
-    }
 
     let stream = loader.gpu().new_stream()?;
     if let Some(event) = after {
         stream.wait(event)?;
+    }
+    if base == BaseLocation::InOptions {
+        stats.bytes_in = load_base(loader, &whole, &stream, after, options)?.bytes_in;
     }
     let targets: Vec<_> = whole.iter().map(|delta| delta.target).collect();
     for (delta, digest) in whole.iter().zip(loader.sums()?.digests(&targets, &stream)?) {
@@ -78,10 +78,12 @@ pub(super) fn prepare(
     Ok(stats)
 }
 
-/// Fills the targets of whole chunks from the options' base. The caller checks them by their digests.
+/// Fills the targets of whole chunks from the options' base. A base on this GPU is copied on `stream`. The caller checks
+/// them by their digests.
 fn load_base(
     loader: &GpuLoader,
     whole: &[Delta<'_>],
+    stream: &Stream,
     after: Option<&Event>,
     options: &Options,
 ) -> Result<Stats> {
@@ -89,12 +91,19 @@ fn load_base(
     let mut by_base = BTreeMap::<_, (Option<&Checkpoint>, Vec<_>)>::new();
     for delta in whole {
         let BaseBytes { store, start, base } = delta.base_ref.locate(options.base.as_deref())?;
+        if let Some(InMemory::Gpu(bytes)) = store.in_memory(start..start + delta.target.len() as u64)
+            && store.index.is_none()
+            && bytes.gpu().info().ordinal == loader.gpu().info().ordinal
+        {
+            stream.copy(bytes, delta.target).in_file(&store.name)?;
+            continue;
+        }
         let (_, requests) = by_base.entry(base.map(std::ptr::from_ref)).or_insert((base, Vec::new()));
         requests.push(Request { store, start, target: delta.target });
     }
-    options.progress.expect(whole.iter().map(|delta| delta.target.len() as u64).sum());
     let mut stats = Stats::default();
     for (base, requests) in by_base.into_values() {
+        options.progress.expect(requests.iter().map(|request| request.target.len() as u64).sum());
         let options = options.with_base(base.cloned().map(Arc::new));
         stats.add_bytes(&loader.load_content(requests, BaseLocation::InOptions, after, &options)?);
     }

@@ -1,9 +1,10 @@
 //! One thread of a load to the GPU. It reads into one pinned slot while its other slot is copied and decoded.
 
 use weightpack_cuda::rans::{self, Slot};
-use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, filter};
+use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, filter, sparse};
 use weightpack_rans::Chunk;
 use weightpack_rans::filter::Filtered;
+use weightpack_rans::sparse::Changes;
 
 use super::lz::LzChunk;
 use super::plan::{Batch, FILTER_SCRATCH, Item, Span};
@@ -89,10 +90,11 @@ pub(super) struct Worker<'a> {
     in_flight: Vec<InFlight<'a>>,
 }
 
-/// The work of one launch, or of two where chunks are filtered.
+/// The work of one launch, and of one more each for filtered and for sparse chunks.
 struct Tasks<'a> {
     inner: rans::Batch<'a>,
     filters: filter::Batch,
+    sparse: sparse::Batch<'a>,
     scratch_used: usize,
 }
 
@@ -150,8 +152,12 @@ impl<'a> Worker<'a> {
         if scratch.is_none() && items.iter().any(|item| item.span.codec() == ChunkCodec::Filtered) {
             *scratch = Some(gpu.allocate(FILTER_SCRATCH)?);
         }
-        let mut tasks =
-            Tasks { inner: rans::Batch::new(gpu), filters: filter::Batch::default(), scratch_used: 0 };
+        let mut tasks = Tasks {
+            inner: rans::Batch::new(gpu),
+            filters: filter::Batch::default(),
+            sparse: sparse::Batch::new(gpu),
+            scratch_used: 0,
+        };
         let staging = slot.input()?;
         let mut lz_items = Vec::new();
         while let Some((item, rest)) = items.split_first() {
@@ -180,10 +186,7 @@ impl<'a> Worker<'a> {
         let lz_chunks =
             lz_items.into_iter().map(|item| LzChunk { item, payload: item.unchecked_payload(staging) });
         self.loader.lz.decode(store, &lz_chunks.collect::<Vec<_>>(), self.after)?;
-        if tasks.filters.is_empty() {
-            return Ok(slot.submit(&tasks.inner)?);
-        }
-        Ok(self.loader.filters()?.submit(slot, &mut tasks.inner, &tasks.filters, batch.staged)?)
+        tasks.submit(self.loader, slot, batch.staged)
     }
 
     pub(super) fn finish(mut self) -> Result<()> {
@@ -192,6 +195,21 @@ impl<'a> Worker<'a> {
 }
 
 impl<'a> Tasks<'a> {
+    /// Queues the work. The payloads take the first `used` bytes of the slot.
+    fn submit(mut self, loader: &GpuLoader, slot: &mut Slot, mut used: usize) -> Result<()> {
+        let mut changes = None;
+        if !self.sparse.is_empty() {
+            let staged = loader.sparse()?.stage(&self.sparse, slot, &mut self.inner, used)?;
+            used = changes.insert(staged).used();
+        }
+        if self.filters.is_empty() {
+            slot.submit(&self.inner)?;
+        } else {
+            loader.filters()?.submit(slot, &mut self.inner, &self.filters, used)?;
+        }
+        Ok(changes.map_or(Ok(()), |changes| changes.apply(slot))?)
+    }
+
     /// Returns the number of coded chunks that the item has, or `None` if the scratch is full.
     fn add(
         &mut self,
@@ -206,7 +224,13 @@ impl<'a> Tasks<'a> {
             // These have kernels of their own.
             ChunkCodec::Zstd | ChunkCodec::Lz4 => 0,
             ChunkCodec::Sparse => {
-                return Err(Error::new(ErrorKind::Gpu, "the GPU cannot decode a sparse chunk"));
+                let changes = Changes::parse(payload, len)?;
+                // Each target is the whole chunk, and holds its base: `gpu_base` has seen to both.
+                for &(offset, target) in &item.pieces {
+                    assert!(offset == 0 && target.len() == len, "a sparse chunk is applied whole");
+                    self.sparse.add(&changes, at, target)?;
+                }
+                0
             }
             ChunkCodec::Stored => {
                 for &(offset, target) in &item.pieces {

@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use weightpack_cuda::rans::Slot;
+use weightpack_cuda::sparse;
+
 use super::route::{Request, Target};
 use crate::archive::{ChunkCodec, Entry, PAYLOAD_ALIGNMENT};
 use crate::formats::store::Store;
@@ -111,15 +114,31 @@ pub(super) struct Batch<'a, T> {
     pub(super) staged: usize,
     /// The bytes of its targets.
     pub(super) output: usize,
+    /// Of those, the bytes that a GPU changes in place by sparse chunks.
+    sparse_output: usize,
+    /// The room that those chunks' plans need in the staging buffer.
+    sparse_plans: usize,
 }
 
 impl<'a, T> Batch<'a, T> {
     fn new(store: &'a Store<'a>) -> Self {
-        Self { store, items: Vec::new(), reads: Vec::new(), staged: 0, output: 0 }
+        Self {
+            store,
+            items: Vec::new(),
+            reads: Vec::new(),
+            staged: 0,
+            output: 0,
+            sparse_output: 0,
+            sparse_plans: 0,
+        }
     }
 
     /// Makes room for a span, and returns false if the batch is full.
-    fn add(&mut self, span: Span<'a>, capacity: usize) -> bool {
+    fn add(&mut self, span: Span<'a>, capacity: usize, is_for_gpu: bool) -> bool {
+        // One warp takes each sparse chunk, so a launch needs hundreds of them.
+        let is_sparse_on_gpu = is_for_gpu && span.codec() == ChunkCodec::Sparse;
+        let sparse_plans = self.sparse_plans + if is_sparse_on_gpu { sparse::Batch::PLAN_LEN } else { 0 };
+        let capacity = capacity - sparse_plans.next_multiple_of(PAYLOAD_ALIGNMENT);
         let wanted = span.in_file();
         let last_read = self.reads.last().filter(|read| {
             (read.offset..=read.offset + read.staged.len() as u64 + MAX_GAP).contains(&wanted.start)
@@ -129,10 +148,14 @@ impl<'a, T> Batch<'a, T> {
             None => self.staged.next_multiple_of(PAYLOAD_ALIGNMENT),
         };
         let end = start + (wanted.end - wanted.start) as usize;
-        let is_full = end > capacity || self.items.len() == MAX_ITEMS || self.output >= MAX_OUTPUT;
+        let is_full = end > capacity
+            || self.items.len() == MAX_ITEMS
+            || self.output.saturating_sub(self.sparse_output) >= MAX_OUTPUT;
         if is_full || self.crowds_filters(span, capacity - end) {
             return false;
         }
+        self.sparse_plans = sparse_plans;
+        self.sparse_output += if is_sparse_on_gpu { span.len() } else { 0 };
         if last_read.is_none() {
             self.reads.push(Read { offset: wanted.start, staged: start..start });
         }
@@ -149,8 +172,9 @@ impl<'a, T> Batch<'a, T> {
             return false;
         }
         let has_base = self.store.index.as_ref().is_some_and(|index| index.base.is_some());
-        let overflows_scratch =
-            has_base && !self.store.is_remote() && self.output + span.len() > FILTER_SCRATCH;
+        let overflows_scratch = has_base
+            && !self.store.is_remote()
+            && self.output.saturating_sub(self.sparse_output) + span.len() > FILTER_SCRATCH;
         free < FILTER_PLAN || overflows_scratch
     }
 
@@ -182,25 +206,25 @@ pub(super) struct Plan<'a, T> {
     /// What remains, last first.
     requests: Vec<Request<'a, T>>,
     capacity: usize,
+    is_for_gpu: bool,
     pub(super) parallelism: Parallelism,
 }
 
 impl<'a, T: Target> Plan<'a, T> {
     /// `batch_len` is the staging buffer's size for a source that is close by. It must hold the largest chunk.
-    /// `reserved` bytes of the buffer are kept free.
-    pub(super) fn new(
-        mut requests: Vec<Request<'a, T>>,
-        options: &Options,
-        batch_len: usize,
-        reserved: usize,
-    ) -> Self {
+    pub(super) fn new(mut requests: Vec<Request<'a, T>>, options: &Options, batch_len: usize) -> Self {
         requests.retain(|request| request.target.len() > 0);
         requests
             .sort_by(|a, b| (b.store.name.as_os_str(), b.start).cmp(&(a.store.name.as_os_str(), a.start)));
         let output = requests.iter().map(|request| request.target.len() as u64).sum();
         let parallelism =
             options.parallelism(requests.iter().any(|request| request.store.is_remote()), batch_len, output);
-        Self { requests, capacity: parallelism.batch_len - reserved, parallelism }
+        Self { requests, capacity: parallelism.batch_len, is_for_gpu: false, parallelism }
+    }
+
+    /// The same for a GPU, whose staging buffers are slots.
+    pub(super) fn for_gpu(self) -> Self {
+        Self { capacity: self.capacity - Slot::RESERVED, is_for_gpu: true, ..self }
     }
 }
 
@@ -213,7 +237,9 @@ impl<'a, T: Target> Iterator for Plan<'a, T> {
             self.requests.pop_if(|next| std::ptr::eq(next.store, batch.store))
         {
             let is_open = batch.items.last().is_some_and(|last| last.span.range().contains(&start));
-            if !is_open && !batch.add(self.span_at(store, start, target.len()), self.capacity) {
+            if !is_open
+                && !batch.add(self.span_at(store, start, target.len()), self.capacity, self.is_for_gpu)
+            {
                 assert!(!batch.items.is_empty(), "the staging buffer holds any one chunk");
                 self.requests.push(Request { store, start, target });
                 break;
@@ -268,7 +294,7 @@ mod tests {
             target: (range.end - range.start) as usize,
         };
         let batches =
-            Vec::from_iter(Plan::new(ranges.iter().map(request).collect(), &Options::new(), CAPACITY, 0));
+            Vec::from_iter(Plan::new(ranges.iter().map(request).collect(), &Options::new(), CAPACITY));
         let wanted: u64 = ranges.iter().map(|range| range.end - range.start).sum();
         assert_eq!(batches.iter().map(|batch| batch.output as u64).sum::<u64>(), wanted);
         assert!(batches.iter().all(|batch| batch.staged <= CAPACITY));

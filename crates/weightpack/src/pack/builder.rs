@@ -60,15 +60,15 @@ impl<'a, W: Write + Seek> ArchiveBuilder<'a, W> {
     }
 
     /// Writes the run of chunks that a worker has encoded.
-    pub(super) fn append(&mut self, worker: &mut Worker<'_, '_>) -> Result<()> {
+    pub(super) fn append(&mut self, worker: &mut Worker<'_>) -> Result<()> {
         self.encoded_on_gpu += std::mem::take(&mut worker.encoded_on_gpu);
         self.unrounded.extend(worker.unrounded.drain(..));
         for chunk in &worker.chunks {
             self.add_to_sections(chunk);
             match self.find_original(chunk)? {
-                Some(original) => self.writer.add_duplicate(chunk.data.len(), original),
+                Some(original) => self.writer.add_duplicate(chunk.len, original),
                 None => self.writer.add(NewChunk {
-                    len: chunk.data.len(),
+                    len: chunk.len,
                     hash: chunk.hash,
                     codec: chunk.codec,
                     payload_len: chunk.payload_len,
@@ -86,14 +86,14 @@ impl<'a, W: Write + Seek> ArchiveBuilder<'a, W> {
             return Ok(None);
         }
         let payload_checksum = if matches!(chunk.form, Form::Exact) { 0 } else { chunk.checksum };
-        let key = DuplicateKey { len: chunk.data.len(), hash: chunk.hash, payload_checksum };
+        let key = DuplicateKey { len: chunk.len, hash: chunk.hash, payload_checksum };
         let this = Original { number: self.writer.next_number(), start: chunk.start, digest: chunk.digest };
         let original = *self.originals.entry(key).or_insert(this);
         if original.number == this.number {
             return Ok(None);
         }
         // Two chunks can be made to have the same key, so it is no proof.
-        let read = |start: u64| self.store.read_file(start..start + chunk.data.len() as u64);
+        let read = |start: u64| self.store.read_file(start..start + chunk.len as u64);
         let is_same = match original.digest {
             Some(_) => original.digest == this.digest,
             None => read(original.start)? == read(chunk.start)?,
@@ -103,7 +103,7 @@ impl<'a, W: Write + Seek> ArchiveBuilder<'a, W> {
 
     /// Enters the next chunk in the links to the base, or in the loss.
     fn add_to_sections(&mut self, chunk: &Encoded<'_>) {
-        let len = chunk.data.len() as u64;
+        let len = chunk.len as u64;
         match chunk.form {
             Form::Exact => {}
             Form::Delta { base, offset, digest } => {

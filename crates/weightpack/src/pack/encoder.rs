@@ -17,13 +17,6 @@ pub(crate) struct ChunkEncoder {
     decoded: Vec<u8>,
 }
 
-/// What became of a chunk from the GPU.
-pub(crate) struct Accepted {
-    pub(crate) codec: ChunkCodec,
-    /// Whether the payload is the GPU's. Otherwise the CPU encoded the chunk.
-    pub(crate) is_from_gpu: bool,
-}
-
 impl ChunkEncoder {
     pub(super) fn new(isa: Isa, codec: Codec) -> Self {
         Self { isa, codec, may_use_zstd: true, rans: Encoder::new(isa), decoded: Vec::new() }
@@ -95,14 +88,14 @@ impl ChunkEncoder {
     }
 
     /// Appends a confirmed payload for a chunk from the GPU to `out`, and leaves the chunk's bytes in `data`. The CPU
-    /// encodes the chunk if the GPU declined it, or if Zstandard may suit it better.
+    /// encodes the chunk if the GPU declined it.
     pub(crate) fn accept(
         &mut self,
         chunk: FromGpu<'_>,
         width: usize,
         data: &mut [u8],
         out: &mut Vec<u8>,
-    ) -> Result<Accepted> {
+    ) -> Result<ChunkCodec> {
         match chunk {
             FromGpu::Declined(source) => data.copy_from_slice(source),
             FromGpu::Encoded { payload, source_checksum } => {
@@ -111,13 +104,11 @@ impl ChunkEncoder {
                 {
                     return Err(mismatch(ChunkCodec::Rans));
                 }
-                if !(self.may_use_zstd && matches_may_pay(data, payload.len())) {
-                    out.extend_from_slice(payload);
-                    return Ok(Accepted { codec: ChunkCodec::Rans, is_from_gpu: true });
-                }
+                out.extend_from_slice(payload);
+                return Ok(ChunkCodec::Rans);
             }
         }
-        Ok(Accepted { codec: self.encode(data, Some(width), out)?, is_from_gpu: false })
+        self.encode(data, Some(width), out)
     }
 
     /// Appends the smallest payload, unless the data is best stored.
@@ -175,11 +166,16 @@ pub(super) fn mismatch(codec: ChunkCodec) -> Error {
 
 /// Whether a codec that finds repeats is worth trying. `size` is what entropy coding alone achieves.
 fn matches_may_pay(data: &[u8], size: usize) -> bool {
-    size < data.len() / 4 || has_repeats(data)
+    may_have_matches(data.len(), size, repeated_share(data))
 }
 
-/// Whether a sample of the data's words shows repeated rows or long runs.
-fn has_repeats(data: &[u8]) -> bool {
+/// The same, from the share of a sample of the data's words that repeat an earlier one.
+pub(super) fn may_have_matches(len: usize, size: usize, repeated_share: f32) -> bool {
+    size < len / 4 || repeated_share > 1.0 / 16.0
+}
+
+/// Repeated rows and long runs raise it.
+fn repeated_share(data: &[u8]) -> f32 {
     const STRIDE: usize = 128;
     let mut seen = [0u32; 4096];
     let repeats = data.as_chunks::<STRIDE>().0.iter().filter(|run| {
@@ -188,5 +184,5 @@ fn has_repeats(data: &[u8]) -> bool {
         let print = (hash >> 20) as u32;
         std::mem::replace(&mut seen[(hash >> 52) as usize], print) == print
     });
-    repeats.count() * 16 > data.len() / STRIDE
+    repeats.count() as f32 / (data.len() / STRIDE).max(1) as f32
 }

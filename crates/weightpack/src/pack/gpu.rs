@@ -1,18 +1,9 @@
-//! Encoding chunks that are in GPU memory, so that only their payloads cross the bus.
-
-use std::ops::Range;
+//! Encoding resident weights that are in GPU memory, so that only their payloads cross the bus.
 
 use weightpack_cuda::rans::{EncodeSlot, Encoder, SourceChecksum};
 use weightpack_cuda::{DeviceSlice, PinnedBuffer};
 
 use crate::Result;
-
-/// The tensors of a source that are on a GPU.
-pub(crate) struct GpuSource<'a> {
-    pub(super) encoder: Encoder,
-    /// Where these bytes of the source are on that GPU, if they are there in one piece.
-    pub(super) locate: &'a (dyn Fn(&Range<u64>) -> Option<DeviceSlice<'a>> + Sync),
-}
 
 /// What one thread needs to encode batches of chunks on a GPU.
 #[derive(Debug)]

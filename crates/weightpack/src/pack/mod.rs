@@ -8,6 +8,8 @@ mod delta;
 mod encoder;
 mod filter_choice;
 mod gpu;
+mod gpu_saver;
+mod gpu_worker;
 mod input;
 mod save;
 mod worker;
@@ -20,10 +22,11 @@ use builder::ArchiveBuilder;
 pub(crate) use copy::copy_store;
 pub(crate) use encoder::ChunkEncoder;
 pub(crate) use gpu::GpuEncoder;
-use gpu::GpuSource;
+pub use gpu_saver::GpuSaver;
+use gpu_worker::GpuWorker;
 use input::{Input, SEGMENT_LEN};
 pub use save::{Contents, TensorData};
-use worker::{GPU_RUN_LEN, Job, Worker};
+use worker::{Job, Worker};
 
 use crate::archive::Index;
 use crate::error::InFile;
@@ -68,9 +71,9 @@ pub fn pack(
     options.progress.scope(|| pack_store(&store, None, sink, name.as_ref(), options))
 }
 
-pub(crate) fn pack_store<'a>(
+pub(crate) fn pack_store(
     store: &Store<'_>,
-    gpu: Option<&'a GpuSource<'a>>,
+    gpu: Option<&GpuSaver>,
     sink: impl Write + Seek + Send,
     sink_name: &Path,
     options: &Options,
@@ -136,10 +139,15 @@ pub(crate) fn pack_store<'a>(
             parallelism.threads,
             cut::runs(groups, parallelism.batch_len),
             builder,
-            || Worker::new(job, gpu, options),
+            || Worker::new(job, options),
             |worker, groups| {
-                worker.encode(&groups).in_file(&store.name)?;
-                options.progress.advance(worker.data.len())
+                worker.clear();
+                match gpu {
+                    Some(saver) => GpuWorker { saver, job, cpu: worker }.encode(&groups),
+                    None => worker.encode(&groups),
+                }
+                .in_file(&store.name)?;
+                options.progress.advance(worker.chunks.iter().map(|chunk| chunk.len).sum())
             },
             |builder, worker| builder.append(worker).in_file(sink_name),
         )?;
@@ -173,8 +181,12 @@ fn local_output(options: &Options) -> Option<PathBuf> {
 }
 
 fn parallelism(input: &Input<'_>, uses_gpu: bool, len: u64, options: &Options) -> Parallelism {
-    let mut parallelism =
-        options.parallelism(input.is_remote(), if uses_gpu { GPU_RUN_LEN } else { RUN_LEN }, len);
+    let run_len = match (uses_gpu, &options.base) {
+        (false, _) => RUN_LEN,
+        (true, None) => gpu_worker::RUN_LEN,
+        (true, Some(_)) => gpu_worker::RUN_LEN_WITH_BASE,
+    };
+    let mut parallelism = options.parallelism(input.is_remote(), run_len, len);
     if uses_gpu {
         parallelism.threads = parallelism.threads.min(MAX_GPU_THREADS);
     }

@@ -9,7 +9,6 @@ use super::cut::{ChunkSpan, covered_by};
 use super::delta::{ChangeEncoder, MIN_FILTERED_LEN, Old, Outcome};
 use super::encoder::ChunkEncoder;
 use super::filter_choice::{FilterChoice, grid};
-use super::gpu::{GpuEncoder, GpuSource};
 use super::input::Input;
 use crate::archive::{ChunkCodec, ENTRY_LEN, PAYLOAD_ALIGNMENT, checksum};
 use crate::formats::Region;
@@ -21,11 +20,6 @@ const LINK_LEN: usize = 64;
 const PACKED_LINK_LEN: usize = 16;
 /// A payload under this size is cheaper to repeat than to fetch from elsewhere in the file.
 pub(super) const MIN_DUPLICATE_LEN: usize = 1024;
-
-/// What a thread takes at a time from a GPU. A run passes that by less than one chunk, so it fits a slot.
-pub(super) const GPU_RUN_LEN: usize = 3 << 20;
-const GPU_SLOT_LEN: usize = 4 << 20;
-const MAX_GPU_CHUNKS: usize = 1024;
 
 pub(super) type Sha256Digest = [u8; 32];
 
@@ -50,9 +44,9 @@ pub(super) enum Form<'a> {
 }
 
 pub(super) struct Encoded<'a> {
-    /// Its place in the source, and in the worker's `data`.
+    /// Its place in the source.
     pub(super) start: u64,
-    pub(super) data: Range<usize>,
+    pub(super) len: usize,
     /// The checksum of what it decodes to.
     pub(super) hash: u64,
     /// That of its bytes in the source, if the job takes digests and it may be a duplicate.
@@ -75,11 +69,9 @@ struct Candidate<'a> {
     codec: ChunkCodec,
 }
 
-pub(super) struct Worker<'a, 'g> {
+pub(super) struct Worker<'a> {
     job: Job<'a>,
     isa: Isa,
-    gpu_source: Option<&'g GpuSource<'g>>,
-    gpu: Option<GpuEncoder>,
     encoder: ChunkEncoder,
     filters: FilterEncoder,
     filtered: Vec<u8>,
@@ -91,18 +83,16 @@ pub(super) struct Worker<'a, 'g> {
     pub(super) unrounded: Vec<usize>,
     /// Where `data` starts in the source.
     origin: u64,
-    pub(super) data: Vec<u8>,
+    data: Vec<u8>,
     pub(super) payloads: Vec<u8>,
     pub(super) chunks: Vec<Encoded<'a>>,
 }
 
-impl<'a, 'g> Worker<'a, 'g> {
-    pub(super) fn new(job: Job<'a>, gpu_source: Option<&'g GpuSource<'g>>, options: &Options) -> Self {
+impl<'a> Worker<'a> {
+    pub(super) fn new(job: Job<'a>, options: &Options) -> Self {
         Self {
             job,
             isa: options.isa,
-            gpu_source,
-            gpu: None,
             encoder: ChunkEncoder::new(options.isa, options.codec),
             filters: FilterEncoder::new(options.isa),
             filtered: Vec::new(),
@@ -117,19 +107,35 @@ impl<'a, 'g> Worker<'a, 'g> {
         }
     }
 
+    /// Forgets the chunks of the last run.
+    pub(super) fn clear(&mut self) {
+        self.payloads.clear();
+        self.chunks.clear();
+    }
+
+    /// Adds a chunk that a GPU has encoded and confirmed. `hash` is the checksum of what it decodes to.
+    pub(super) fn add_from_gpu(
+        &mut self,
+        range: &Range<u64>,
+        codec: ChunkCodec,
+        form: Form<'a>,
+        hash: u64,
+        payload: &[u8],
+    ) {
+        self.encoded_on_gpu += range.end - range.start;
+        self.payloads.extend_from_slice(payload);
+        self.add_confirmed(range, codec, form, hash);
+    }
+
     /// Each group becomes a chunk for each of its spans, or one filtered chunk if that is smaller.
     pub(super) fn encode(&mut self, groups: &[Vec<ChunkSpan>]) -> Result<()> {
         let spans = groups.concat();
         self.origin = spans[0].range.start;
         self.data.resize((covered_by(&spans).end - self.origin) as usize, 0);
-        self.payloads.clear();
-        self.chunks.clear();
-        match self.gpu_source {
-            Some(source) => self.encode_on_gpu(source, &spans)?,
-            None => self.encode_on_cpu(groups)?,
-        }
-        for chunk in &mut self.chunks {
-            let data = &self.data[chunk.data.clone()];
+        let first = self.chunks.len();
+        self.add_groups(groups)?;
+        for chunk in &mut self.chunks[first..] {
+            let data = &self.data[(chunk.start - self.origin) as usize..][..chunk.len];
             let padded = &self.payloads[chunk.padded.clone()];
             if !chunk.is_confirmed {
                 self.encoder.confirm(chunk.codec, &padded[..chunk.payload_len], &[], data)?;
@@ -137,7 +143,6 @@ impl<'a, 'g> Worker<'a, 'g> {
             if !chunk.has_hash {
                 chunk.hash = checksum(data);
             }
-            chunk.checksum = checksum(padded);
             if self.job.takes_digests && chunk.payload_len >= MIN_DUPLICATE_LEN {
                 chunk.digest = Some(Sha256::digest(data).into());
             }
@@ -145,7 +150,7 @@ impl<'a, 'g> Worker<'a, 'g> {
         Ok(())
     }
 
-    fn encode_on_cpu(&mut self, groups: &[Vec<ChunkSpan>]) -> Result<()> {
+    fn add_groups(&mut self, groups: &[Vec<ChunkSpan>]) -> Result<()> {
         // A source in memory is taken a group at a time, since the sparse codec needs no copy of it.
         let is_in_memory = self.job.input.in_memory(self.origin..self.origin).is_some();
         if !is_in_memory {
@@ -176,36 +181,6 @@ impl<'a, 'g> Worker<'a, 'g> {
         Ok(())
     }
 
-    /// The GPU gets the spans that lie on it and have one width, and the CPU the rest.
-    fn encode_on_gpu(&mut self, source: &GpuSource<'_>, spans: &[ChunkSpan]) -> Result<()> {
-        let mut gpu = match self.gpu.take() {
-            Some(gpu) => gpu,
-            None => GpuEncoder::new(&source.encoder, MAX_GPU_CHUNKS, GPU_SLOT_LEN)?,
-        };
-        for spans in spans.chunks(MAX_GPU_CHUNKS) {
-            let on_gpu: Vec<_> =
-                spans.iter().map(|span| (source.locate)(&span.range).zip(span.width)).collect();
-            let mut results = gpu.encode(&Vec::from_iter(on_gpu.iter().flatten().copied()))?.into_iter();
-            for (span, on_gpu) in spans.iter().zip(on_gpu) {
-                let place = self.place(&span.range);
-                let Some((_, width)) = on_gpu else {
-                    self.job.input.read_at(span.range.start, &mut self.data[place])?;
-                    self.add_plain(std::slice::from_ref(span));
-                    continue;
-                };
-                let result = results.next().expect("there is one for each span on the GPU");
-                let accepted =
-                    self.encoder.accept(result, width, &mut self.data[place], &mut self.payloads)?;
-                if accepted.is_from_gpu {
-                    self.encoded_on_gpu += span.len();
-                }
-                self.add(&span.range, accepted.codec).is_confirmed = true;
-            }
-        }
-        self.gpu = Some(gpu);
-        Ok(())
-    }
-
     /// Where these bytes of the source are in `data`.
     fn place(&self, range: &Range<u64>) -> Range<usize> {
         (range.start - self.origin) as usize..(range.end - self.origin) as usize
@@ -225,14 +200,14 @@ impl<'a, 'g> Worker<'a, 'g> {
         self.payloads.resize(padded.end, 0);
         self.chunks.push(Encoded {
             start: range.start,
-            data: self.place(range),
+            len: (range.end - range.start) as usize,
             hash: 0,
             digest: None,
             codec,
             form: Form::Exact,
             payload_len,
+            checksum: checksum(&self.payloads[padded.clone()]),
             padded,
-            checksum: 0,
             is_confirmed: false,
             has_hash: false,
         });

@@ -110,9 +110,7 @@ impl Worker {
         run.bytes.reserve_exact(source.len());
         for ((chunk, _), result) in chunks.iter().zip(self.gpu.encode(&chunks)?) {
             let decoded = &mut self.decoded[..chunk.len()];
-            packed::append_encoded(&mut run, chunk.len(), |out| {
-                Ok(encoder.accept(result, width, decoded, out)?.codec)
-            })?;
+            packed::append_encoded(&mut run, chunk.len(), |out| encoder.accept(result, width, decoded, out))?;
         }
         Ok(run)
     }

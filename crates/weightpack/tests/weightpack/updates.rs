@@ -5,7 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use weightpack::{Checkpoint, Contents, Dtype, ErrorKind, Excerpt, Isa, Options, Source, Tensor, TensorData};
+use weightpack::cuda::DeviceBuffer;
+use weightpack::{
+    Checkpoint, Contents, Dtype, ErrorKind, Excerpt, GpuLoader, GpuSaver, Isa, Options, Source, Tensor,
+    TensorData,
+};
+use weightpack_testkit::gpu::{on_gpu, scaled};
 use weightpack_testkit::reference;
 use weightpack_testkit::samples::{BF16, KINDS, NOISE, stepped};
 
@@ -198,4 +203,66 @@ fn an_excerpt_of_an_update_outlives_its_source() {
     assert_says(apply(&mut old, &update), &["gone"]);
     apply(&mut old, &Checkpoint::from_tensors("update", excerpt.tensors_in(copy).unwrap()).unwrap()).unwrap();
     assert!(old == new);
+}
+
+#[test]
+fn a_gpu_encodes_an_update_from_a_base_that_it_holds_and_applies_it() {
+    on_gpu(|| {
+        let loader = GpuLoader::new(0).unwrap();
+        let gpu = loader.gpu();
+        let mut old = weights();
+        old[0] = weight("large", Dtype::Bf16, BF16.values(scaled(40_003, 3_000_003), 1));
+        old.push(weight("replaced", Dtype::Bf16, BF16.values(40_000, 2)));
+        old.push(weight("frozen", Dtype::Bf16, BF16.values(3000, 3)));
+        let mut new = step(&old, 50);
+        new[7].bytes = BF16.values(40_000, 4);
+        new[8] = old[8].clone();
+        new.push(weight("added", Dtype::Bf16, BF16.values(40_000, 5)));
+
+        let upload =
+            |weights: &[Weight]| Vec::from_iter(weights.iter().map(|w| gpu.upload(&w.bytes).unwrap()));
+        let tensor = |(w, buffer): (&Weight, _)| {
+            Tensor::from_source("old", &w.name, w.dtype, &w.shape, buffer).unwrap()
+        };
+        let base = Checkpoint::from_tensors("old", old.iter().zip(upload(&old)).map(tensor)).unwrap();
+        let options = Options::new().base(base);
+        let buffers = upload(&new);
+        let tensors = new
+            .iter()
+            .zip(&buffers)
+            .map(|(w, buffer)| TensorData::on_gpu(&w.name, w.dtype, &w.shape, buffer.slice(..)));
+        let contents = Contents::new("new", tensors, None).unwrap();
+        let saver = GpuSaver::new(0).unwrap();
+        let [(first, report), (second, _)] = [(); 2].map(|()| {
+            let mut archive = Cursor::new(Vec::new());
+            let report = saver.write_packed(&contents, &mut archive, &options).unwrap();
+            (archive.into_inner(), report)
+        });
+        assert!(first == second);
+        assert_eq!(report.bytes_encoded_on_gpu, new.iter().map(|w| w.bytes.len() as u64).sum::<u64>());
+
+        let update = open(first);
+        for w in &new {
+            let is_alone = ["replaced", "added"].contains(&&*w.name);
+            assert_eq!(codecs(update.tensor(&w.name).unwrap()) == ["sparse"], !is_alone, "{}", w.name);
+        }
+        let wanted = || new.iter().map(|w| update.tensor(&w.name).unwrap());
+        let holds_new = |buffers: &[DeviceBuffer]| {
+            buffers.iter().zip(&new).all(|(buffer, w)| buffer.to_vec().unwrap() == w.bytes)
+        };
+        assert!(holds_new(&loader.load(wanted(), &options).unwrap().0));
+
+        old.push(Weight { bytes: vec![0; 80_000], ..new[9].clone() });
+        let targets = upload(&old);
+        let apply_there = || {
+            let pairs = wanted().zip(targets.iter().map(|target| target.slice(..)));
+            loader.apply(pairs, &gpu.default_stream(), &Options::new())
+        };
+        assert_eq!(apply_there().unwrap().bytes_decoded_on_cpu, 0);
+        assert!(holds_new(&targets));
+        assert_eq!(apply_there().unwrap_err().kind(), ErrorKind::WrongBase);
+        assert!(holds_new(&targets));
+        apply(&mut old, &update).unwrap();
+        assert!(old == new);
+    });
 }

@@ -4,17 +4,15 @@ mod layout;
 
 use std::collections::BTreeMap;
 use std::io::{Seek, Write};
-use std::ops::Range;
 use std::path::Path;
 
 use layout::Layout;
 use weightpack_cuda::DeviceSlice;
-use weightpack_cuda::rans::Encoder;
 
-use super::{GpuSource, copy_store, pack_store};
+use super::{GpuSaver, copy_store, pack_store};
 use crate::error::InFile;
 use crate::formats::store::Store;
-use crate::{Codec, Dtype, Error, ErrorKind, Options, Report, Result};
+use crate::{Codec, Dtype, Error, ErrorKind, Options, Report, Result, Tensor};
 
 /// A tensor to save. Its bytes are only read.
 #[derive(Clone, Debug)]
@@ -87,29 +85,31 @@ impl<'a> Contents<'a> {
 
     /// Writes an archive. Use an [`Output`](crate::Output) to write a file safely.
     ///
-    /// The first GPU that holds tensors encodes them itself. The CPU takes what remains: small or unaligned
-    /// tensors, 8-byte types, data that needs another codec, and everything in the best mode, with a base or
-    /// with a bit rate. The report gives the shares.
+    /// The first GPU that holds tensors encodes them itself, with a base too if that is on the same GPU. The CPU takes
+    /// what remains: small or unaligned tensors, 8-byte types, data that needs another codec, and everything in the best
+    /// mode, with a bit rate or with a base elsewhere. The report gives the shares. For many saves, keep a [`GpuSaver`].
     pub fn write_packed(&self, sink: impl Write + Seek + Send, options: &Options) -> Result<Report> {
-        let gpu = self.layout.gpu().filter(|_| options.codec == Codec::Auto && !options.has_filters());
-        let locate = |range: &Range<u64>| match self.layout.find(range.start) {
-            (Bytes::Gpu(slice), start)
-                if Some(slice.gpu().info().ordinal) == gpu.map(|gpu| gpu.info().ordinal) =>
-            {
-                let end = start + (range.end - range.start) as usize;
-                (end <= slice.len()).then(|| slice.slice(start..end))
-            }
-            _ => None,
-        };
-        match gpu {
-            Some(gpu) => options.refuse_other_gpu(gpu.info().ordinal),
+        let saver =
+            self.layout.gpu().map(|gpu| GpuSaver::new(gpu.info().ordinal)).transpose().in_file(self.name)?;
+        self.write_packed_with(saver.as_ref(), sink, options)
+    }
+
+    pub(super) fn write_packed_with(
+        &self,
+        saver: Option<&GpuSaver>,
+        sink: impl Write + Seek + Send,
+        options: &Options,
+    ) -> Result<Report> {
+        let saver = saver.filter(|saver| can_encode(saver, options));
+        match saver {
+            Some(saver) => options.refuse_other_gpu(saver.ordinal()),
             None => options.refuse_gpu("packing host tensors, or with any but the default settings,"),
         }
         .in_file(self.name)?;
-        let encoder = gpu.map(Encoder::new).transpose().in_file(self.name)?;
-        let on_gpu = encoder.map(|encoder| GpuSource { encoder, locate: &locate });
         let store = self.store(options)?;
-        options.progress.scope(|| pack_store(&store, on_gpu.as_ref(), sink, self.name, &options.on_cpu()))
+        let report = options.progress.scope(|| pack_store(&store, saver, sink, self.name, &options.on_cpu()));
+        saver.inspect(|saver| saver.trim());
+        report
     }
 
     /// Writes a plain safetensors file. It refuses a codec, the best mode, a base and a bit rate.
@@ -124,4 +124,13 @@ impl<'a> Contents<'a> {
         options.progress.expect(store.len());
         Ok(store)
     }
+}
+
+/// Whether the options leave a GPU anything to do.
+fn can_encode(saver: &GpuSaver, options: &Options) -> bool {
+    let holds = |tensor: &Tensor| saver.own(tensor.store.in_memory(tensor.entry.range.clone())).is_some();
+    options.codec == Codec::Auto
+        && !options.best
+        && options.bits.is_none()
+        && options.base.as_deref().is_none_or(|base| base.tensors().iter().any(holds))
 }
