@@ -76,10 +76,16 @@ def inputs():
     return torch.randn(3, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 
+def output_of(layer, x):
+    """Some of vLLM's layers also return their bias."""
+    output = layer(x)
+    return output[0] if isinstance(output, tuple) else output
+
+
 def check_mlp(model, name, number):
     ours, theirs = model.model.layers[number].mlp, MODELS[name]().float().model.layers[number].mlp
-    gate, up = ours.gate_up_proj(inputs())[0].chunk(2, dim=-1)
-    assert_close(ours.down_proj(torch.nn.functional.silu(gate) * up)[0], theirs(inputs().float()))
+    gate, up = output_of(ours.gate_up_proj, inputs()).chunk(2, dim=-1)
+    assert_close(output_of(ours.down_proj, torch.nn.functional.silu(gate) * up), theirs(inputs().float()))
 
 
 def tensor_parallel(rank):
