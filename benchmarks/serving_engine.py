@@ -71,7 +71,7 @@ def _watching_memory(figures: Figures) -> Iterator[None]:
         done.set()
         watcher.join()
     torch.cuda.empty_cache()
-    figures["weights in GPU memory, GB"] = (_used_on_gpu() - start) / 1e9
+    figures["GPU memory after loading, GB"] = (_used_on_gpu() - start) / 1e9
     figures["peak while loading, GB"] = (max(peak, _used_on_gpu()) - start) / 1e9
 
 
@@ -94,9 +94,10 @@ def start(options: dict[str, Any], figures: Figures, only_loads: bool = False) -
         seconds = time.perf_counter() - began
         figures["loading, GB/s"] = sum(weight.nbytes for weight in model.parameters()) / 1e9 / seconds
 
-    def watched(*arguments: Any, **named: Any) -> None:
+    def watched(worker: Any, **named: Any) -> None:
         with _watching_memory(figures):
-            load_model(*arguments, **named)
+            load_model(worker, **named)
+        figures["weights by vLLM's count, GB"] = worker.model_runner.model_memory_usage / 1e9
 
     def stopping(*arguments: Any, **named: Any) -> NoReturn:
         load_model(*arguments, **named)
@@ -154,17 +155,24 @@ class Bench:
         def reply() -> list[int]:
             return list(self._generate([list(range(100, 110))], 16)[0].outputs[0].token_ids)
 
-        before, times = reply(), []
-        resident = psutil.Process().memory_info().rss
-        for _ in range(3):
+        def wake(*steps: list[str] | None) -> float:
+            """Returns the seconds that the first step takes."""
             self._llm.sleep(level=1)
-            asleep = psutil.Process().memory_info().rss
+            # The driver goes on clearing freed memory for a while, and a new allocation waits for that.
+            time.sleep(1)
+            resident.append(psutil.Process().memory_info().rss)
             began = time.perf_counter()
-            self._llm.wake_up()
+            self._llm.wake_up(steps[0])
             torch.cuda.synchronize()
-            times.append(time.perf_counter() - began)
-        self._figures["host memory while asleep, GB"] = (asleep - resident) / 1e9
-        self._figures["waking, s"] = statistics.median(times)
+            seconds = time.perf_counter() - began
+            for tags in steps[1:]:
+                self._llm.wake_up(tags)
+            return seconds
+
+        before, resident = reply(), [psutil.Process().memory_info().rss]
+        self._figures["waking, s"] = statistics.median(wake(None) for _ in range(3))
+        self._figures["waking the weights alone, s"] = wake(["weights"], ["kv_cache"])
+        self._figures["host memory while asleep, GB"] = (resident[-1] - resident[0]) / 1e9
         if reply() != before:
             raise RuntimeError("the model replies differently after waking")
 

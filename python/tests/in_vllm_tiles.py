@@ -127,7 +127,8 @@ def gathered_weights():
 
     def gather(*arguments):
         kept = [(name, weight) for name, weight in get_all_weights(*arguments) if name != "unused"]
-        assert reads == []
+        # Only the first bytes of the file, which tell its format.
+        assert sum(reads) < 100
         return kept
 
     folder = saved("gathered", llama(), lambda tensors: tensors.update(unused=torch.ones(1 << 20)))

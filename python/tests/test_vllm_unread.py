@@ -110,6 +110,24 @@ def test_other_operations_and_writes_act_as_on_ordinary_tensors(path):
     assert_same(dict(enumerate(found)), dict(enumerate(wanted)))
 
 
+def test_batches_that_are_being_read_are_waited_for(path, device):
+    values = [weights(64, 64, seed=seed) for seed in range(6)]
+    sources = stored(path, **{str(number): tensor for number, tensor in enumerate(values)})
+    targets = [
+        torch.zeros(64, 64, dtype=dtype, device=device) for dtype in [torch.bfloat16, torch.float32] * 3
+    ]
+    with patch("weightpack._integrations.vllm.batching._MAX_WAITING", 1), Batcher():
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+        targets[4].copy_(sources[0])
+        targets[3].copy_(sources[1])
+        targets[2].copy_(sources[1])
+        used = targets[3].clone()
+    assert_same(used, values[1].float())
+    for target, number in zip(targets, [0, 1, 1, 1, 0, 5], strict=True):
+        assert_same(target, values[number].to(target.dtype))
+
+
 def test_copies_are_made_together_and_before_their_targets_are_used(path, device, loads):
     first, second = weights(8, 4), weights(8, 4, seed=1)
     a, b = stored(path, a=first, b=second)

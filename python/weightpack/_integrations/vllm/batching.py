@@ -1,17 +1,18 @@
 """Putting off a model's copies from unread tensors, since one small read cannot keep the pipeline full."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import EllipsisType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from ..._resident.internals import count_dispatch_modes
 from .calls import QUESTIONS, name_of, tensors_among
-from .unread import Copy, UnreadTensor, can_copy, copies_for, copy_all, is_plain, reach
+from .unread import Copy, Copying, UnreadTensor, can_copy, copies_for, is_plain, reach
 
-# The bytes that may wait to be read, and those of them that need memory on the way to their targets.
-_MAX_WAITING, _MAX_STAGED = 2 << 30, 256 << 20
+# The bytes of one batch, and those of them that need memory on the way to their targets.
+_MAX_WAITING, _MAX_STAGED = 2 << 30, 128 << 20
 _VIEWS = {"data", "detach", "narrow", "select", "t", "transpose", "unsqueeze", "view"}
 
 
@@ -22,20 +23,37 @@ def _needs_no_values(name: str, args: Any) -> bool:
     return name in QUESTIONS or name in _VIEWS
 
 
+# The addresses that copies will write, by the address of their storage.
+_Targets = dict[int, list[range]]
+
+
+class _Batch(NamedTuple):
+    copying: Copying
+    reading: Future[None]
+    targets: _Targets
+
+
 class Batcher(TorchFunctionMode):
-    """Inside it, a copy is made before anything else uses its target, and by the end at the latest."""
+    """Inside it, a copy is made before anything else uses its target, and by the end at the latest.
+
+    Another thread reads each full batch, while the model's code goes on to the next.
+    """
 
     def __init__(self) -> None:
         super().__init__()
+        self._reader = ThreadPoolExecutor(1)
+        self._started: list[_Batch] = []
         self._waiting: list[Copy] = []
-        # The addresses that those will write, by the address of their storage.
-        self._targets: dict[int, list[range]] = {}
+        self._targets: _Targets = {}
         self._waiting_len = self._staged_len = 0
 
     def __exit__(self, kind: Any, *details: Any) -> None:
         super().__exit__(kind, *details)  # type: ignore[no-untyped-call]
-        if kind is None:
-            self.flush()
+        try:
+            if kind is None:
+                self.flush()
+        finally:
+            self._reader.shutdown(cancel_futures=True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -46,7 +64,7 @@ class Batcher(TorchFunctionMode):
             return args[0]
         if name == "__set__" and isinstance(args[1], UnreadTensor):
             args = args[0], args[1].read(shares_memory=True)
-        uses_values = self._waiting and not _needs_no_values(name, args)
+        uses_values = (self._waiting or self._started) and not _needs_no_values(name, args)
         if uses_values and any(map(self._may_be_waiting, tensors_among([*args, *kwargs.values()]))):
             self.flush()
         return func(*args, **kwargs)
@@ -56,27 +74,38 @@ class Batcher(TorchFunctionMode):
             tensor_on_host = tensor.origin.on_host
             return tensor_on_host is not None and self._may_be_waiting(tensor_on_host)
         # Another kind of tensor may be a wrapper around any target.
-        return not is_plain(tensor) or tensor.untyped_storage().data_ptr() in self._targets
+        return not is_plain(tensor) or bool(self._to_be_written(tensor.untyped_storage().data_ptr()))
+
+    def _to_be_written(self, storage: int) -> list[range]:
+        all_targets = [self._targets, *(batch.targets for batch in self._started)]
+        return [addresses for targets in all_targets for addresses in targets.get(storage, ())]
 
     def _put_off(self, target: torch.Tensor, source: UnreadTensor) -> None:
         for copy in copies_for(target, source):
             storage, start = copy.target.untyped_storage().data_ptr(), copy.target.data_ptr()
             stop = start + reach(copy.target)
             staged_len = 0 if copy.is_direct else len(copy.span)
-            overlaps = any(
-                start < other.stop and other.start < stop for other in self._targets.get(storage, ())
-            )
-            if overlaps or self._staged_len + staged_len > _MAX_STAGED or self._waiting_len >= _MAX_WAITING:
+            if any(start < other.stop and other.start < stop for other in self._to_be_written(storage)):
                 self.flush()
+            elif self._staged_len + staged_len > _MAX_STAGED or self._waiting_len >= _MAX_WAITING:
+                self._start(most_unfinished=1)
             self._waiting.append(copy)
             self._targets.setdefault(storage, []).append(range(start, stop))
             self._waiting_len += len(copy.span)
             self._staged_len += staged_len
 
     def flush(self) -> None:
-        """Copies that fail go on waiting. So if the model catches the error, the end raises it again."""
+        self._start(most_unfinished=0)
+
+    def _start(self, most_unfinished: int) -> None:
+        """A batch that fails stays unfinished. So if the model catches the error, the end raises it again."""
         with torch._C.DisableTorchFunction():
-            copy_all(self._waiting)
-        self._waiting.clear()
-        self._targets.clear()
-        self._waiting_len = self._staged_len = 0
+            if self._waiting:
+                copying = Copying(self._waiting)
+                self._started.append(_Batch(copying, self._reader.submit(copying.read), self._targets))
+                self._waiting, self._targets = [], {}
+                self._waiting_len = self._staged_len = 0
+            while len(self._started) > most_unfinished:
+                self._started[0].reading.result()
+                self._started[0].copying.finish()
+                del self._started[0]

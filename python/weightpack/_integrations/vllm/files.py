@@ -18,7 +18,6 @@ _is_listing: ContextVar[bool] = ContextVar("weightpack.is_listing", default=Fals
 
 @contextmanager
 def giving_unread_tensors() -> Iterator[None]:
-    _hook_pytorch_files()
     token = _is_listing.set(True)
     try:
         with reading_with(_UnreadFile):
@@ -37,7 +36,9 @@ class _UnreadFile(OpenCheckpoint):
 
 
 @cache
-def _hook_pytorch_files() -> None:
+def hook_pytorch_files() -> None:
+    """After this, `giving_unread_tensors` covers them too."""
+
     def unread_if_listing(real: Any) -> Any:
         def iterate(files: list[str], *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
             if not _is_listing.get():

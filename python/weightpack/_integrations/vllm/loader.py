@@ -12,7 +12,7 @@ from ..._core import release_loaders
 from ..view import showing
 from . import show_originals
 from .batching import Batcher
-from .files import giving_unread_tensors
+from .files import giving_unread_tensors, hook_pytorch_files
 from .refusals import check_settings, refusal
 from .unread import read_those_kept
 
@@ -25,6 +25,7 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def __init__(self, load_config: Any) -> None:
         show_originals()
+        hook_pytorch_files()
         load_config = copy.copy(load_config)
         load_config.load_format = "auto"
         # On a network file system vLLM would otherwise read each file once more, to warm the page cache.
@@ -50,6 +51,7 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         if stage.get():
             stage.set("loading")
+        self._batcher = Batcher()
         methods = (getattr(layer, "quant_method", None) for layer in model.modules())
         # A draft model's layers may have taken their method from the main model's configuration.
         has_ours = any(type(method).__module__.startswith(__package__) for method in methods)

@@ -40,7 +40,8 @@ class _Origin:
 
     def read(self, span: range) -> torch.Tensor:
         memory = torch.empty(len(span), dtype=torch.uint8, device=_CPU)
-        _fill([(self.part(span), memory)])
+        part = self.part(span)
+        Loader(Torch()).fill([(part, target_memory(part, memory))])
         return memory
 
 
@@ -89,7 +90,9 @@ class UnreadTensor(torch.Tensor):
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], cls):
             return return_and_correct_aliasing(func, args, kwargs, args[0]._view(func, args[1:], kwargs))
         if func is aten.copy_.default and can_copy(args[0], args[1]):
-            copy_all(copies_for(args[0], args[1]))
+            copying = Copying(copies_for(args[0], args[1]))
+            copying.read()
+            copying.finish()
             return args[0]
         shared = [*written_arguments(func, args, kwargs), *(args[:1] if func.is_view else ())]
         args, kwargs = tree_map_only(
@@ -172,26 +175,34 @@ def copies_for(target: torch.Tensor, source: UnreadTensor) -> list[Copy]:
     return [Copy(target, source, span, is_alike and len(span) == source.nbytes)]
 
 
-def copy_all(copies: Sequence[Copy]) -> None:
-    """Reads for all of them at once. No two targets may overlap."""
-    pairs = []
-    staged: dict[tuple[_Origin, range], torch.Tensor] = {}
-    for target, source, span, is_direct in copies:
-        if is_direct:
-            pairs.append((source.origin.part(span), target.view(-1).view(torch.uint8)))
-        elif (source.origin, span) not in staged:
-            memory = torch.empty(len(span), dtype=torch.uint8, device=target.device)
-            staged[source.origin, span] = memory
-            pairs.append((source.origin.part(span), memory))
-    _fill(pairs)
-    for target, source, span, is_direct in copies:
-        if not is_direct:
-            target.copy_(source.laid_over(staged[source.origin, span], span.start))
+class Copying:
+    """Makes copies with one read for all. No two targets may overlap."""
 
+    def __init__(self, copies: Sequence[Copy]) -> None:
+        self._copies = list(copies)
+        self._staged: dict[tuple[_Origin, range], torch.Tensor] = {}
+        pairs = []
+        for target, source, span, is_direct in copies:
+            if is_direct:
+                pairs.append((source.origin.part(span), target.view(-1).view(torch.uint8)))
+            elif (source.origin, span) not in self._staged:
+                memory = torch.empty(len(span), dtype=torch.uint8, device=target.device)
+                self._staged[source.origin, span] = memory
+                pairs.append((source.origin.part(span), memory))
+        self._pairs = [(tensor, target_memory(tensor, memory)) for tensor, memory in pairs]
 
-def _fill(pairs: list[tuple[Tensor, torch.Tensor]]) -> None:
-    if pairs:
-        Loader(Torch()).fill([(tensor, target_memory(tensor, memory)) for tensor, memory in pairs])
+    def read(self) -> None:
+        """Any thread may call it."""
+        if self._pairs:
+            Loader(Torch()).fill(self._pairs)
+
+    def finish(self) -> None:
+        """Call it after `read`."""
+        for target, source, span, is_direct in self._copies:
+            if not is_direct:
+                target.copy_(source.laid_over(self._staged[source.origin, span], span.start))
+        # What still refers to a weight keeps it from being tiled.
+        self._copies, self._pairs, self._staged = [], [], {}
 
 
 def read_those_kept(model: Module) -> None:
