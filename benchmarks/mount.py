@@ -28,6 +28,7 @@ def write_model(path: Path, sample: bytes, size: int) -> str:
         span = [start, start + TENSOR_LEN]
         header[f"w{start}"] = {"dtype": "BF16", "shape": [4096, 4096], "data_offsets": span}
     text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
     period = sample[: 2 * ((len(sample) // 2 - 1) | 1)]
     with open(path, "w+b") as file:
         file.write(len(text).to_bytes(8, "little") + text)

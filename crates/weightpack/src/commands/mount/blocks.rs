@@ -5,17 +5,17 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 use std::thread;
 
-use super::file::OpenFile;
-use crate::Result;
+use super::file::{BUFFER_LEN, OpenFile};
 use crate::workers::lock;
+use crate::{HostBuffer, Result};
 
-/// How many blocks are kept, of at most 1 MiB each.
-const CAPACITY: usize = 96;
+/// How many blocks are kept, in buffers of 128 MiB together.
+const CAPACITY: usize = 64;
 /// How many blocks are decoded ahead of a reader, for each thread. Few enough stay in the processor's cache.
 const AHEAD_PER_THREAD: usize = 3;
 
-/// A block, which whoever first needs it decodes, while any others wait. Its buffer may be longer than it is.
-pub(super) type Block = Arc<OnceLock<Result<Vec<u8>>>>;
+/// A block, which whoever first needs it decodes, while any others wait.
+pub(super) type Block = Arc<OnceLock<Result<HostBuffer>>>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Key {
@@ -36,7 +36,7 @@ struct State {
     /// The blocks to decode ahead, in order.
     wanted: VecDeque<(Weak<OpenFile>, Key)>,
     /// The buffers of blocks that have gone. A new one would have to be faulted in.
-    spare: Vec<Vec<u8>>,
+    spare: Vec<HostBuffer>,
     clock: u64,
     is_stopped: bool,
 }
@@ -53,7 +53,7 @@ impl Blocks {
         let blocks = Arc::new(Self {
             state: Mutex::default(),
             has_work: Condvar::new(),
-            max_ahead: threads * AHEAD_PER_THREAD,
+            max_ahead: (threads * AHEAD_PER_THREAD).min(CAPACITY / 2),
         });
         for _ in 0..threads {
             let own = blocks.clone();
@@ -117,9 +117,10 @@ impl Blocks {
         }
     }
 
-    fn decode(&self, file: &OpenFile, number: usize) -> Result<Vec<u8>> {
+    fn decode(&self, file: &OpenFile, number: usize) -> Result<HostBuffer> {
         thread_local!(static STAGING: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
-        let mut buffer = lock(&self.state).spare.pop().unwrap_or_default();
+        let spare = lock(&self.state).spare.pop();
+        let mut buffer = spare.map_or_else(|| HostBuffer::new(BUFFER_LEN), Ok)?;
         STAGING.with_borrow_mut(|staging| file.decode(number, &mut buffer, staging))?;
         Ok(buffer)
     }

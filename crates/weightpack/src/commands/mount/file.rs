@@ -14,6 +14,9 @@ use crate::{Error, Options, Result};
 
 /// A block is as many whole chunks as fit in this, or one. A plain file's blocks have this length.
 const BLOCK_LEN: u64 = 1 << 20;
+const PAGE_LEN: u64 = 4096;
+/// A block's buffer is one huge page, which the kernel pins faster than many small ones.
+pub(super) const BUFFER_LEN: usize = 2 << 20;
 
 pub(super) struct OpenFile {
     pub(super) inode: u64,
@@ -69,12 +72,18 @@ impl OpenFile {
         start..self.block_ends[block]
     }
 
-    /// Fills the start of `buffer` with a block. `staging` is for the payloads.
-    pub(super) fn decode(&self, block: usize, buffer: &mut Vec<u8>, staging: &mut Vec<u8>) -> Result<()> {
+    /// Where these bytes of a block lie in its buffer. They lie in their pages as they do in the file, since the kernel
+    /// copies a page at a time, and is much faster between equal alignments.
+    pub(super) fn place_in_buffer(&self, block: usize, bytes: Range<u64>) -> Range<usize> {
+        let start = self.range_of(block).start;
+        let origin = start - start % PAGE_LEN;
+        (bytes.start - origin) as usize..(bytes.end - origin) as usize
+    }
+
+    /// Decodes a block into a buffer of [`BUFFER_LEN`]. `staging` is for the payloads.
+    pub(super) fn decode(&self, block: usize, buffer: &mut [u8], staging: &mut Vec<u8>) -> Result<()> {
         let range = self.range_of(block);
-        // A buffer that grew step by step would double its room.
-        buffer.reserve_exact((BLOCK_LEN as usize).saturating_sub(buffer.len()));
-        let bytes = grow_to(buffer, (range.end - range.start) as usize);
+        let bytes = &mut buffer[self.place_in_buffer(block, range.clone())];
         let Some(index) = &self.store.index else {
             self.store.read_at(range.start, bytes)?;
             return self.store.check_unchanged();

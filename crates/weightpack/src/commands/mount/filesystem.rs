@@ -96,10 +96,9 @@ impl Mounted {
         let mut parts = Vec::new();
         while position < end {
             let number = file.block_at(position);
-            let range = file.range_of(number);
-            let within = (position - range.start) as usize..(end.min(range.end) - range.start) as usize;
-            parts.push((self.blocks.read(file, number), within));
-            position = range.end;
+            let part_end = end.min(file.range_of(number).end);
+            parts.push((self.blocks.read(file, number), file.place_in_buffer(number, position..part_end)));
+            position = part_end;
         }
         let mut slices = vec![IoSlice::new(&header[in_header(wanted.start)..in_header(wanted.end)])];
         for (block, within) in &parts {
