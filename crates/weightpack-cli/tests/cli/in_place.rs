@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use weightpack_testkit::samples::{BF16, safetensors};
+use weightpack_testkit::samples::{BF16, safetensors, stepped};
 use weightpack_testkit::skip;
 
 use crate::interrupting::{Fault, Trial, assert_same_state, state};
@@ -81,6 +81,54 @@ fn an_ordinary_packed_folder_is_restored_with_its_base_its_modes_and_its_own_arc
     folder.fails("weightpack decompress work/1 --in-place", 1, &["holds the base"]);
     folder.ok("chmod 644 work/2/*.wpk; weightpack decompress work --in-place");
     assert_same_state(&state(&folder.path("work")), &state(&folder.path("in")), "restored");
+}
+
+/// Writes `work/1` to `work/3`, whose weights are each a step of training from the last.
+pub fn write_steps(folder: &Folder) {
+    let mut values = BF16.values(300_000, 1);
+    for step in 1..=3 {
+        values = stepped(&values, 2, 100, step);
+        folder.write(
+            &format!("work/{step}/m.safetensors"),
+            &safetensors(&[("w", "BF16", &[300_000], &values)]),
+        );
+    }
+}
+
+#[test]
+fn a_chain_outlives_the_conversion_of_each_of_its_links() {
+    let folder = Folder::new();
+    write_steps(&folder);
+    let before = state(&folder.path("work"));
+    folder.ok("weightpack compress work/2 --in-place --base work/1");
+    assert_ne!(
+        folder.json("weightpack compress work/3 --in-place --base work/2 --json")["bytes_from_base"],
+        0
+    );
+    folder.ok("weightpack compress work --in-place; weightpack verify work");
+    folder.ok("weightpack decompress work/2 --in-place; weightpack verify work/3; weightpack decompress work --in-place");
+    assert_same_state(&state(&folder.path("work")), &before, "restored");
+}
+
+#[test]
+fn no_file_goes_that_a_chain_needs() {
+    let folder = Folder::new();
+    write_steps(&folder);
+    folder.ok("cd work; cp 1/m.safetensors copy.safetensors; cp copy.safetensors twin.safetensors
+               weightpack compress copy.safetensors --base twin.safetensors -o twin.safetensors.wpk
+               weightpack compress 2 --in-place --base 1
+               weightpack compress 3/m.safetensors
+               weightpack compress copy.safetensors --base 3/m.safetensors.wpk -o 3/later.safetensors.wpk
+               cp ../m.safetensors 3");
+    let before = state(&folder.path("work"));
+    for (line, words) in [
+        ("work/twin.safetensors", "chain"),
+        ("work/1 --base work/2", "base"),
+        ("work/3/m.safetensors --force", "later.safetensors.wpk is a difference from it"),
+    ] {
+        folder.fails(&format!("weightpack compress {line} --in-place"), 1, &[words]);
+        assert_same_state(&state(&folder.path("work")), &before, line);
+    }
 }
 
 #[test]

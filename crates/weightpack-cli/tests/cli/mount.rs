@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use weightpack_testkit::samples::{BF16, Rng, safetensors};
 use weightpack_testkit::skip_for_hardware;
 
-use crate::in_place::weights;
+use crate::in_place::{weights, write_steps};
 use crate::support::*;
 
 /// The running command. Dropping it kills that.
@@ -66,6 +66,15 @@ fn it_shows_what_restoring_would_write() {
         folder.ok(&format!("kill {}", mounted.0.id()));
         assert!(mounted.0.wait().unwrap().success());
     }
+}
+
+#[test]
+fn a_difference_finds_its_chain() {
+    let folder = Folder::new();
+    write_steps(&folder);
+    folder.ok("weightpack compress work/2 --base work/1; weightpack compress work/3 --base work/2.wpk");
+    let Some(_mounted) = mount(&folder, "work/3.wpk") else { return };
+    folder.ok("diff -r work/3 shown");
 }
 
 #[test]

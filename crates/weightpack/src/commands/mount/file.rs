@@ -100,11 +100,12 @@ impl OpenFile {
 
     fn decode_chunk(&self, entry: &Entry, padded: &[u8], chunk: &mut [u8]) -> Result<()> {
         let Options { base, isa, .. } = &self.options;
-        let base = match base_refs(&self.store, entry.start..entry.end()).next() {
-            Some(base_ref) => base_ref.read(base.as_deref(), *isa)?,
-            None => Vec::new(),
+        let payload = entry.check(padded)?;
+        let Some(base_ref) = base_refs(&self.store, entry.start..entry.end()).next() else {
+            return entry.codec.decode(*isa, payload, chunk);
         };
-        entry.codec.decode_over(*isa, entry.check(padded)?, &base, chunk)
+        base_ref.read_into(base.as_deref(), *isa, chunk)?;
+        entry.codec.decode_in_place(*isa, payload, chunk)
     }
 
     /// Logs why a read failed, the first time. The reader hears only `EIO`, and the kernel tries again page by page.

@@ -6,11 +6,13 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Direction, Swap};
+use super::{Direction, FileId, Swap};
+use crate::checkpoint::base::Chain;
 use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::io::access::Access;
 use crate::io::location::Location;
+use crate::io::tree::resolve_parent;
 use crate::io::write_at;
 use crate::load::unpack::Unpacker;
 use crate::pack::pack_store;
@@ -28,7 +30,7 @@ pub(super) fn write(direction: Direction, swap: &Swap, scratch: &Path, options: 
     };
     copy_attributes(old, &file, swap.mode).in_file(name)?;
     file.sync_all().in_file(name)?;
-    if compare(direction, old, scratch, options)?.is_none() {
+    if compare(direction, old, scratch, name, options)?.is_none() {
         let cause = "it changed while being read, or its new form did not read back the same";
         return Err(Error::new(ErrorKind::Io(io::ErrorKind::Other), cause).in_file(old));
     }
@@ -54,27 +56,43 @@ fn copy_attributes(old: &Path, new: &File, mode: Option<u32>) -> io::Result<()> 
 }
 
 /// Decodes the archive, and gives its report if it has exactly the plain file's bytes. Damage to the old form is an
-/// error, and damage to the new one is a difference.
+/// error, and damage to the new one is a mismatch. `name` is what the file `new` is to be called.
 pub(super) fn compare(
     direction: Direction,
     old: &Path,
     new: &Path,
+    name: &Path,
     options: &Options,
 ) -> Result<Option<Report>> {
-    match direction {
-        Direction::Unpack => decode_and_compare(old, new, options),
-        Direction::Pack => match decode_and_compare(new, old, options) {
-            Err(error) if error.is_about_content() || error.kind() == ErrorKind::WrongBase => Ok(None),
-            outcome => outcome,
-        },
+    if direction == Direction::Unpack {
+        return decode_and_compare(&Store::open(&Location::new(old)?)?, new, options);
+    }
+    let compared = Store::open(&Location::new(new)?).and_then(|mut archive| {
+        archive.place = Some(resolve_parent(name));
+        refuse_to_need(&archive, old)?;
+        decode_and_compare(&archive, old, options)
+    });
+    match compared {
+        Err(error) if error.is_about_content() || error.kind() == ErrorKind::WrongBase => Ok(None),
+        compared => compared,
     }
 }
 
-fn decode_and_compare(archive: &Path, plain: &Path, options: &Options) -> Result<Option<Report>> {
-    let archive = Store::open(&Location::new(archive)?)?;
+/// An archive that is a difference from its own source, however far down its chain, decodes only while that is there.
+fn refuse_to_need(archive: &Store<'_>, source: &Path) -> Result<()> {
+    let source_id = FileId::of(source)?;
+    if Chain::of(archive).files.iter().any(|file| FileId::of(file).is_ok_and(|id| id == source_id)) {
+        let cause =
+            "its archive could not be read without it, since it is in the chain of that archive's bases";
+        return Err(Error::new(ErrorKind::BadArgument, cause).in_file(source));
+    }
+    Ok(())
+}
+
+fn decode_and_compare(archive: &Store<'_>, plain: &Path, options: &Options) -> Result<Option<Report>> {
     let plain = Store::open_plain(&Location::new(plain)?)?;
     let differs = AtomicBool::new(false);
-    let report = Unpacker::new(options)?.unpack(&archive, |offset, bytes| {
+    let report = Unpacker::new(options)?.unpack(archive, |offset, bytes| {
         let end = offset + bytes.len() as u64;
         if end > plain.len() || plain.read(offset..end)? != bytes {
             differs.store(true, Relaxed);

@@ -14,6 +14,7 @@ use std::{fs, io, thread};
 
 pub(super) use links::{Link, Links};
 
+use super::dependents::{Change, refuse_to_break_chains};
 use crate::checkpoint::folder::stamp_now;
 use crate::error::InFile;
 use crate::io::location::Location;
@@ -162,7 +163,7 @@ impl Swapper {
         for output in swap.outputs.iter().filter(|output| is_there(output)) {
             if output.is_file() {
                 let output_stamp = stamp(output)?;
-                if let Some(report) = content::compare(self.direction, old, output, options)? {
+                if let Some(report) = content::compare(self.direction, old, output, output, options)? {
                     prepared.report = Report { files_resumed: 1, ..report };
                     prepared.found.push(output.clone());
                     prepared.stamps.push((output.clone(), output_stamp));
@@ -174,12 +175,21 @@ impl Swapper {
             }
         }
         if prepared.found.is_empty() {
-            let written = content::write(self.direction, swap, &scratch, options);
+            let written = content::write(
+                self.direction,
+                swap,
+                &scratch,
+                &options.clone().destination(&swap.outputs[0]),
+            );
             prepared.report = written.inspect_err(|_| drop(fs::remove_file(&scratch)))?;
             prepared.written = Some(scratch);
         } else {
             options.progress.advance(prepared.report.bytes as usize)?;
         }
+        let new_file = prepared.written.as_deref().or(prepared.found.first().map(PathBuf::as_path));
+        let replaced =
+            swap.outputs.iter().filter(|&output| is_there(output) && !prepared.found.contains(output));
+        refuse_to_break_chains(replaced.map(|path| Change { path: path.clone(), new_file }), options)?;
         options.progress.advance(0)?;
         Ok(prepared)
     }
