@@ -188,6 +188,13 @@ def test_a_tar_file_cannot_name_a_path_outside_its_folder(tmp_path, name):
         packed_share(tmp_path, tar({name: SAFETENSORS}))
 
 
+def test_a_link_out_of_a_folder_is_not_followed_to_a_tar_file(tmp_path):
+    write_all(tmp_path, {"backup.tar": tar({"key": b"secret", "m.safetensors": SAFETENSORS}), "model/a": b""})
+    (tmp_path / "model" / "m.bin").symlink_to("../backup.tar")
+    with pytest.raises(ArgumentError, match="outside the folder"):
+        compress(tmp_path / "model", tmp_path / "packed")
+
+
 @pytest.mark.parametrize("location", ["model.onnx.data", "Weights", None])
 def test_onnx_data_is_packed_by_its_types_and_listed_with_its_model(tmp_path, location):
     files = onnx_files(tmp_path / "plain", location)
@@ -199,6 +206,10 @@ def test_onnx_data_is_packed_by_its_types_and_listed_with_its_model(tmp_path, lo
         model, *data = command("info", "--json", tmp_path / source).json["files"]
         assert {t["name"]: t["loads"] for t in model["tensors"]} == dict.fromkeys(ARRAYS, True)
         assert [file["format"] for file in data] == ["ONNX data"] * (len(files) - 1)
+
+    in_place = write_all(tmp_path / "in_place", files)
+    assert not command("compress", "--in-place", "--quiet", in_place).errors
+    assert read_all(in_place) == read_all(tmp_path / "packed")
 
     data = tmp_path / "plain" / (location or "a.weight")
     assert compress(data, tmp_path / "data.wpk").stored_bytes == (

@@ -27,5 +27,6 @@ fn they_pack_restore_list_and_serve_as_a_base() {
     assert_eq!(info["files"].as_array().unwrap().len() as u64, SHARDS);
     let report = folder.json(&format!("{LIMIT}; weightpack compress m --base m.wpk -o d --json"));
     assert_eq!(report["bytes_from_base"], SHARDS * 40_000);
+    folder.ok(&format!("{LIMIT}; weightpack convert m.wpk -o one.wpk; weightpack diff one.wpk m"));
     folder.ok(&format!("{LIMIT}; weightpack decompress d --base m -o back; diff -r m back"));
 }

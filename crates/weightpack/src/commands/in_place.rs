@@ -80,13 +80,18 @@ fn convert_file(source: &Path, direction: Direction, options: &Options) -> Resul
         _ => {}
     }
     folder::refuse_listed_file(source)?;
+    let mut swap = Swap { files: vec![source.to_owned()], outputs: vec![output], ..Swap::default() };
     let len = match direction {
-        Direction::Pack => Store::open_plain(&location)?.len(),
+        Direction::Pack => {
+            let file = Store::open_plain(&location)?;
+            swap.regions = super::onnx_data::regions_from_neighbours(&location, &file)?;
+            file.len()
+        }
         Direction::Unpack => Unpacker::new(options)?.measure(&Store::open(&location)?)?,
     };
-    folder::refuse_to_replace_base(source, options)?;
+    folder::refuse_to_replace_base([source], options)?;
     Swapper::expect(len, &options.progress);
-    swapper.run(&Swap { files: vec![source.to_owned()], outputs: vec![output], ..Swap::default() }, options)
+    swapper.run(&swap, options)
 }
 
 fn finished_earlier(source: &Path, output: &Path, direction: Direction, options: &Options) -> Result<Report> {

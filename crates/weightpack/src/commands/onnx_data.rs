@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use crate::checkpoint::folder::names::original_name;
 use crate::checkpoint::folder::split;
 use crate::formats::store::Store;
 use crate::formats::{self, Format, Region, has_extension, has_weight_extension, sniff};
@@ -32,6 +33,14 @@ pub(super) fn data_files(model: &Store<'_>) -> Result<DataFiles> {
     Ok(files)
 }
 
+/// Adds the files that a model refers to, by paths that start where the model's does.
+pub(super) fn add_data_files(all: &mut DataFiles, path: &Path, model: &Store<'_>) -> Result<()> {
+    for (file, regions) in data_files(model)? {
+        all.entry(split(path).0.join(file)).or_default().extend(regions);
+    }
+    Ok(())
+}
+
 /// The values of a file that is packed alone, if it is of no known format and a local model beside it refers to it.
 pub(super) fn regions_from_neighbours(source: &Location, file: &Store<'_>) -> Result<Vec<Region>> {
     let (folder, name) = split(&source.name);
@@ -40,7 +49,10 @@ pub(super) fn regions_from_neighbours(source: &Location, file: &Store<'_>) -> Re
         return Ok(regions);
     }
     // The neighbours only make the archive smaller, so one that cannot be read is passed over.
-    for neighbour in list_local(folder).unwrap_or_default().keys().filter(|name| has_extension(name, "onnx"))
+    for neighbour in list_local(folder)
+        .unwrap_or_default()
+        .keys()
+        .filter(|name| has_extension(original_name(name), "onnx"))
     {
         let files = Store::open(&source.parent().join(neighbour)).and_then(|model| data_files(&model));
         regions.extend(files.unwrap_or_default().remove(Path::new(name)).unwrap_or_default());

@@ -28,6 +28,7 @@ pub(crate) use naming::{FileKind, has_extension, has_weight_extension, name_of, 
 pub(crate) use sniff::{Format, sniff};
 pub(crate) use storage::{FileListing, LOSSY_KEY, Metadata, Storage, TensorEntry};
 use store::Store;
+pub(crate) use tar::FORMAT as TAR;
 pub(crate) use view::{Backing, External, View};
 use weightpack_dct::hct::ReadOptions;
 
@@ -147,7 +148,7 @@ fn sound_regions(described: &[Region], len: u64) -> Vec<Region> {
 
 /// The values that an ONNX model has in other files, with the name of each file. Any other file has none.
 pub(crate) fn external_regions(store: &Store<'_>) -> Result<Vec<(String, Region)>> {
-    if !onnx::recognise(&store.read_start(sniff::MAGIC_LEN)?) {
+    if !onnx::recognise(&sniff::read_magic(store.len(), |len| store.read_start(len))?) {
         return Ok(Vec::new());
     }
     Ok(crate::io::scanning(|| onnx::list(store)).in_file(&store.name)?.into_external_regions())

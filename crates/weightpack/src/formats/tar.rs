@@ -19,7 +19,7 @@ use crate::error::bytes_are;
 use crate::io::{is_contained, without_dots};
 use crate::{Error, ErrorKind, Progress, Result};
 
-const FORMAT: &str = "tar";
+pub(crate) const FORMAT: &str = "tar";
 pub(super) const MAGIC_AT: Range<usize> = 257..262;
 const BLOCK_LEN: u64 = 512;
 /// For one member's header, with its long name and its extended attributes.

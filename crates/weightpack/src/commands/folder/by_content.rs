@@ -1,10 +1,7 @@
 //! Finding the files of a folder whose names do not say what is to be done with them.
 
-use std::collections::HashMap;
-
 use super::{Plan, is_accepted};
 use crate::archive::MAGIC;
-use crate::checkpoint::folder::split;
 use crate::commands::convert::Conversion;
 use crate::commands::{onnx_data, warning};
 use crate::formats::has_weight_extension;
@@ -14,12 +11,10 @@ use crate::{Options, Result};
 impl Plan {
     /// Packs the files that ONNX models keep their weights in, each by the types that the models give.
     pub(super) fn find_onnx_data(&mut self) -> Result<()> {
-        let mut regions = HashMap::<_, Vec<_>>::new();
+        let mut regions = onnx_data::DataFiles::new();
         for job in &self.jobs {
             if job.conversion == Conversion::Pack && onnx_data::may_be_model(&job.relative) {
-                for (file, found) in onnx_data::data_files(&Store::open_plain(&job.source)?)? {
-                    regions.entry(split(&job.relative).0.join(file)).or_default().extend(found);
-                }
+                onnx_data::add_data_files(&mut regions, &job.relative, &Store::open_plain(&job.source)?)?;
             }
         }
         for job in &mut self.jobs {

@@ -24,8 +24,10 @@ pub(super) fn check_may_follow(job: &Job, root: &Path, options: &Options) -> Res
     }
     // The link's own name proves nothing, since whoever made the link chose it.
     let has_weights_names = is_weights_name(origin) && is_weights_name(&source.name);
-    let holds_weights =
-        || Store::open(source).is_ok_and(|file| file.index.is_some() || formats::list(&file).is_ok());
+    // A tar file may hold anything beside its weights, as a backup does.
+    let is_checkpoint =
+        |file: &Store<'_>| formats::list(file).is_ok_and(|listing| listing.format != Some(formats::TAR));
+    let holds_weights = || Store::open(source).is_ok_and(|file| file.index.is_some() || is_checkpoint(&file));
     if has_weights_names || holds_weights() {
         return Ok(());
     }

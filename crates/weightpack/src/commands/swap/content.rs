@@ -24,7 +24,11 @@ pub(super) fn write(direction: Direction, swap: &Swap, scratch: &Path, options: 
     let file = File::create_new(scratch).in_file(name)?;
     let source = Location::new(old)?;
     let report = match direction {
-        Direction::Pack => pack_store(&Store::open_plain(&source)?, None, &file, name, options)?,
+        Direction::Pack => {
+            let mut plain = Store::open_plain(&source)?;
+            plain.described_regions = swap.regions.clone();
+            pack_store(&plain, None, &file, name, options)?
+        }
         Direction::Unpack => Unpacker::new(options)?
             .unpack(&Store::open(&source)?, |offset, bytes| write_at(&file, offset, bytes).in_file(name))?,
     };

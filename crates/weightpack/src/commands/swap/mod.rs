@@ -17,6 +17,7 @@ pub(super) use links::{Link, Links};
 use super::dependents::{Change, refuse_to_break_chains};
 use crate::checkpoint::folder::stamp_now;
 use crate::error::InFile;
+use crate::formats::Region;
 use crate::io::location::Location;
 use crate::io::output::{folder_of, sync_folder};
 use crate::io::packed_name;
@@ -73,6 +74,8 @@ pub(super) struct Swap {
     pub(super) old_links: Vec<PathBuf>,
     /// The mode that a manifest gives the file.
     pub(super) mode: Option<u32>,
+    /// The values that an ONNX model says the file holds.
+    pub(super) regions: Vec<Region>,
 }
 
 /// A new form that has been compared with the old.

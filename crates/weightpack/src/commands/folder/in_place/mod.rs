@@ -6,7 +6,7 @@
 mod listing;
 mod manifests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use listing::{Level, Listing};
@@ -14,8 +14,9 @@ pub(in crate::commands) use manifests::refuse_listed_file;
 
 use super::inner_base;
 use crate::checkpoint::folder::manifest::Entry;
-use crate::checkpoint::folder::names::is_archive_name;
+use crate::checkpoint::folder::names::{has_extension, is_archive_name, original_name};
 use crate::commands::convert::is_weights;
+use crate::commands::onnx_data::{DataFiles, add_data_files};
 use crate::commands::swap::{Direction, FileId, Swap, Swapper};
 use crate::commands::warning;
 use crate::formats::store::Store;
@@ -60,8 +61,8 @@ fn pack(
         let cause = "it holds no weight file of its own";
         return Err(Error::new(ErrorKind::BadArgument, cause).in_file(&listing.root));
     }
+    refuse_to_replace_base(swaps.iter().map(|swap| &*swap.files[0]), options)?;
     for swap in swaps {
-        refuse_to_replace_base(&swap.files[0], options)?;
         Swapper::expect(Store::open_plain(&Location::new(&swap.files[0])?)?.len(), &options.progress);
     }
     for swap in swaps {
@@ -86,9 +87,7 @@ fn unpack(
         Swapper::expect(Unpacker::new(&options)?.measure(&archive)?, &options.progress);
         jobs.push((is_difference, swap, options));
     }
-    for (_, swap, _) in &jobs {
-        refuse_to_replace_base(&swap.files[0], options)?;
-    }
+    refuse_to_replace_base(swaps.iter().map(|swap| &*swap.files[0]), options)?;
     // A base is needed for as long as a difference from it is left.
     jobs.sort_by_key(|(is_difference, ..)| !is_difference);
     manifests::set_aside(listing)?;
@@ -129,23 +128,44 @@ impl InnerBases<'_> {
 }
 
 /// Fails for a file of the base that the caller gave, which a later run could then not find.
-pub(in crate::commands) fn refuse_to_replace_base(file: &Path, options: &Options) -> Result<()> {
-    let id = FileId::of(file)?;
-    let mut base_files = options.base.iter().flat_map(|base| base.stores());
-    if base_files.any(|base| FileId::of(&base.name).is_ok_and(|base| base == id)) {
-        let cause = "it is part of the base, which must lie outside what is converted in place";
-        return Err(Error::new(ErrorKind::BadArgument, cause).in_file(file));
+pub(in crate::commands) fn refuse_to_replace_base<'a>(
+    files: impl IntoIterator<Item = &'a Path>,
+    options: &Options,
+) -> Result<()> {
+    let base_files = options.base.iter().flat_map(|base| base.stores());
+    let base_ids: BTreeSet<_> = base_files.filter_map(|base| FileId::of(&base.name).ok()).collect();
+    for file in files {
+        if base_ids.contains(&FileId::of(file)?) {
+            let cause = "it is part of the base, which must lie outside what is converted in place";
+            return Err(Error::new(ErrorKind::BadArgument, cause).in_file(file));
+        }
     }
     Ok(())
+}
+
+/// The files that the folder's ONNX models keep their weights in. An earlier run may have packed a model already.
+fn find_onnx_data(listing: &Listing) -> Result<DataFiles> {
+    let mut found = DataFiles::new();
+    for file in listing.levels.values().flat_map(|level| &level.files) {
+        if has_extension(original_name(file.as_os_str()), "onnx")
+            && let Ok(model) = Store::open(&Location::new(file)?)
+        {
+            add_data_files(&mut found, file, &model)?;
+        }
+    }
+    Ok(found)
 }
 
 /// One swap for each file that changes its form, with all its names.
 fn find_swaps(listing: &Listing, direction: Direction, warnings: &mut Vec<String>) -> Result<Vec<Swap>> {
     let mut swaps = Vec::<Swap>::new();
     let mut positions = BTreeMap::new();
+    let mut onnx_data =
+        if direction == Direction::Pack { find_onnx_data(listing)? } else { DataFiles::new() };
     for level in listing.levels.values() {
         for file in &level.files {
-            if !is_to_convert(level, file, direction)? {
+            let regions = onnx_data.remove(file).filter(|_| !is_archive_name(file));
+            if regions.is_none() && !is_to_convert(level, file, direction)? {
                 continue;
             }
             let position = *positions.entry(FileId::of(file)?).or_insert(swaps.len());
@@ -153,6 +173,7 @@ fn find_swaps(listing: &Listing, direction: Direction, warnings: &mut Vec<String
                 swaps.push(Swap::default());
             }
             let swap = &mut swaps[position];
+            swap.regions.extend(regions.unwrap_or_default());
             swap.files.push(file.clone());
             swap.outputs.push(direction.renamed(file));
             swap.add_links(listing.links.leading_to(file), direction);
