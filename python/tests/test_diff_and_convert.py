@@ -1,6 +1,7 @@
 """`weightpack diff` and `weightpack convert`, held to PyTorch and the safetensors library."""
 
 import math
+import os
 
 import numpy as np
 import pytest
@@ -78,7 +79,12 @@ def test_diff_goes_by_bits():
 def test_diff_says_the_same_only_if_it_knows():
     save_file(dense(MODEL), "base.safetensors")
     save_file(dense(MODEL), "update.wpk", base="base.safetensors")
-    assert command("diff", "update.wpk", "base.safetensors").output == "6 tensors equal, 0 different\n"
+    save_file(dense(MODEL) | {"layers.0.w": -MODEL["layers.0.w"]}, "other.safetensors")
+    assert (
+        "5 tensors equal, 1 different" in command("diff", "update.wpk", "other.safetensors", status=1).output
+    )
+    os.rename("base.safetensors", "moved.safetensors")
+    assert command("diff", "update.wpk", "moved.safetensors").output == "6 tensors equal, 0 different\n"
     torch.save({"w": torch.ones(2, dtype=torch.complex128)}, "odd.pt")
     assert "w: not compared" in command("diff", "odd.pt", "odd.pt", status=2).output
     assert "absent: No such file" in command("diff", "odd.pt", "absent", status=2).errors

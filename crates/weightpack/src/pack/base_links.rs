@@ -34,7 +34,8 @@ impl BaseLinks {
     /// `place` is where the archive will lie, if that is on this machine.
     pub(super) fn finish(mut self, base: Option<&Checkpoint>, place: Option<&Path>) -> Result<Links> {
         let (Some(base), Some(first)) = (base, self.files.first()) else { return Ok(self.links) };
-        let is_of_model = base.stores().any(|store| ptr::eq(store, &**first));
+        let is_of_model =
+            base.find(&self.links.tensors[0]).is_some_and(|tensor| Arc::ptr_eq(&tensor.store, first));
         self.links.name = base::display_name(if is_of_model { base.name() } else { &first.name });
         for file in &self.files {
             // Deltas from a base that was written to meanwhile would fit neither its old content nor its new.

@@ -1,7 +1,7 @@
 //! A folder as a base. Besides its model, it offers each file its *counterpart*: the file whose path within the base ends
 //! as that file's path does, packed or plain, and the model of the subfolder that has it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -24,6 +24,8 @@ pub(crate) struct BaseFolder {
     /// There is none if the location proves to be no folder.
     tree: OnceLock<Result<Option<Tree>>>,
     top: Entry,
+    /// The files of the model that it was opened with.
+    model_files: OnceLock<HashSet<PathBuf>>,
 }
 
 /// A file or subfolder of the base.
@@ -100,7 +102,12 @@ impl Entry {
 
 impl BaseFolder {
     pub(crate) fn new(location: Location) -> Arc<Self> {
-        Arc::new(Self { location, tree: OnceLock::new(), top: Entry::default() })
+        Arc::new(Self {
+            location,
+            tree: OnceLock::new(),
+            top: Entry::default(),
+            model_files: OnceLock::new(),
+        })
     }
 
     fn tree(&self) -> Result<Option<&Tree>> {
@@ -129,7 +136,9 @@ impl BaseFolder {
                 spellings(Path::new(original_name(name))).find_map(|name| children.get(name.as_os_str()));
             if let Some(file) = file.filter(|file| !file.is_folder) {
                 let name = tree.location(&file.relative).name;
-                if model.stores().all(|store| store.name != name) {
+                let model_files =
+                    self.model_files.get_or_init(|| model.stores().map(|store| store.name.clone()).collect());
+                if !model_files.contains(&name) {
                     parts.extend(file.open(tree)?);
                 }
             }

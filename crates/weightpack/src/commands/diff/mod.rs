@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use self::sums::{Block, Sums};
 use super::{pieces, pipes};
+use crate::checkpoint::base::Chain;
 use crate::{Checkpoint, Dtype, Error, ErrorKind, Options, Result, Tensor, workers};
 
 /// A thread compares this many values at a time.
@@ -73,7 +74,7 @@ pub struct ValueChange {
 }
 
 /// Compares the tensors of two checkpoints, each of which may be anything that [`Checkpoint::open`] reads. Metadata is
-/// not compared. If the options have no base, each serves as the other's.
+/// not compared. If one is a difference whose base is neither given nor found, the other serves as that.
 pub fn diff(a: impl AsRef<Path>, b: impl AsRef<Path>, options: &Options) -> Result<Diff> {
     options.progress.scope(|| {
         if pipes::is_stream(a.as_ref(), options) && pipes::is_stream(b.as_ref(), options) {
@@ -86,17 +87,22 @@ pub fn diff(a: impl AsRef<Path>, b: impl AsRef<Path>, options: &Options) -> Resu
         let only_in_b = b.tensors().iter().filter(|tensor| a.tensor(tensor.name()).is_err());
         tensors.extend(only_in_b.map(|tensor| pair(None, Some(tensor))));
 
-        let with_base = |other: &Arc<Checkpoint>| {
-            let base = options.base.clone().unwrap_or_else(|| other.clone());
-            options.clone().base(base).progress(&options.progress.uncounted())
-        };
-        measure(&mut tensors, &with_base(&b), &with_base(&a), options)?;
+        measure(&mut tensors, &for_loading(&a, &b, options), &for_loading(&b, &a, options), options)?;
         let count = tensors.len();
         tensors.retain(|tensor| {
             tensor.kind != DiffKind::Values || tensor.change.is_some_and(|change| change.changed > 0)
         });
         Ok(Diff { equal: count - tensors.len(), tensors })
     })
+}
+
+/// The options for loading one side. The loads are steps of a longer job, which keeps the count.
+fn for_loading(side: &Checkpoint, other: &Arc<Checkpoint>, options: &Options) -> Options {
+    let loading = options.clone().progress(&options.progress.uncounted());
+    if options.base.is_none() && side.stores().any(|file| Chain::of(file).error.is_some()) {
+        return loading.base(other.clone());
+    }
+    loading
 }
 
 /// What the headers tell of a tensor. If only its values could differ, they are yet to be compared.
