@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import tarfile
 import warnings
 
@@ -207,7 +208,7 @@ def test_onnx_data_is_packed_by_its_types_and_listed_with_its_model(tmp_path, lo
         assert {t["name"]: t["loads"] for t in model["tensors"]} == dict.fromkeys(ARRAYS, True)
         assert [file["format"] for file in data] == ["ONNX data"] * (len(files) - 1)
 
-    in_place = write_all(tmp_path / "in_place", files)
+    in_place = shutil.copytree(tmp_path / "plain", tmp_path / "in_place")
     assert not command("compress", "--in-place", "--quiet", in_place).errors
     assert read_all(in_place) == read_all(tmp_path / "packed")
 
