@@ -88,6 +88,21 @@ def test_transformers_keeps_the_best_and_a_loadable_model(tmp_path):
     assert_same(loaded.state_dict(), plain.model.state_dict())
 
 
+def test_transformers_with_a_base(tmp_path):
+    llama(0).save_pretrained(tmp_path / "start")
+    settings = {"learning_rate": 1e-6, "save_steps": 1, "max_steps": 4}
+    first = trainer_for(llama(0), tmp_path / "first", **settings)
+    pack_checkpoints(first, base=tmp_path / "start")
+    first.train()
+    assert weightpack.verify(next(tmp_path.glob("first/checkpoint-1/*.wpk"))).bytes_from_base > 0
+    # The second is a difference from a checkpoint, which is one from the model.
+    for run, earlier in ("second", "first/checkpoint-1"), ("third", "second/checkpoint-2"):
+        resumed = trainer_for(llama(1), tmp_path / run, **settings)
+        pack_checkpoints(resumed, base=tmp_path / earlier, background=True)
+        resumed.train(resume_from_checkpoint=str(tmp_path / earlier))
+        assert resumed.losses == first.losses[int(earlier[-1]) :]
+
+
 def test_transformers_never_resumes_with_a_new_optimizer(tmp_path):
     first = trainer_for(llama(0), tmp_path, max_steps=2)
     pack_checkpoints(first)

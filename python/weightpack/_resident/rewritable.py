@@ -49,6 +49,17 @@ class RewritableTiles(Tiles):
 
     def rewrite(self, values: torch.Tensor, name: str) -> None:
         """Replaces the values, and waits. It reads none of its old memory, which may have been discarded."""
+        self._take(self._tiled(values, name))
+        torch.arange(len(self._numbers), out=self._numbers)
+
+    def image_of(self, values: torch.Tensor, name: str) -> torch.Tensor:
+        """What `rewrite` would leave at the start of its memory. Putting that there does the same."""
+        tensor = self._tiled(values, name)
+        image = allocate(self._device, divide_up(tensor.tiled_len or 0, _ALIGNMENT) * _ALIGNMENT)
+        self._placer.join_tiles([tensor], False, lambda size: image[:size])
+        return image
+
+    def _tiled(self, values: torch.Tensor, name: str) -> ResidentTensor:
         if values.dtype is not torch.bfloat16 or values.shape != self.tiling.shape:
             raise bad_argument(None, name, f"its new values must be bf16, of shape {self.tiling.shape}")
         values = values.contiguous()
@@ -56,8 +67,7 @@ class RewritableTiles(Tiles):
         if tensor is None or (tensor.tiled_len or 0) > self.room:
             cause = "its new values have too many outliers for its tiles' memory; start again with them"
             raise bad_argument(None, name, cause)
-        self._take(tensor)
-        torch.arange(len(self._numbers), out=self._numbers)
+        return tensor
 
     def fuses(self, input: torch.Tensor, tokens: int) -> bool:
         """Whether a product with this many tokens would come straight from the tiles."""

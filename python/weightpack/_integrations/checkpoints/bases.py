@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from ..._core import Checkpoint, Path, WrongBaseError, bad_argument, is_url, open_checkpoint
+from ..._core import Checkpoint, Options, Path, bad_argument, is_url, open_base, open_checkpoint
 from .shares import Kind, Shares
 
 Base: TypeAlias = Path | Sequence[Path] | None
@@ -63,11 +63,9 @@ class Bases:
             holder = next(
                 (place for place in self.checkpoints if is_named_well and place.exists(below)), None
             )
-            if holder is None and chain:
-                return chain
             if holder is None or holder.address(below) in chain:
-                cause = f"it is a difference from {below}, which {self.checkpoints[0].name} does not have"
-                raise WrongBaseError._about(folder.describe(share), None, cause)
+                # The load looks for the rest by their relative paths, and names a link that it lacks.
+                return chain
             folder, share = holder, below
             chain.append(folder.address(share))
         return chain + self.models
@@ -80,7 +78,8 @@ def open_chain(chain: list[str]) -> Any:
     """The first, as a base that has the rest as its own."""
     base: Any = None
     for address in reversed(chain):
-        base = open_checkpoint(address, base)
+        link: Any = open_base(address)
+        base = link if base is None else link.with_options(Options(base=base))
     return base
 
 

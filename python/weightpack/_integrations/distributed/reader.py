@@ -3,6 +3,8 @@
 import io
 import os
 from functools import cache, partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -71,8 +73,10 @@ class Reader(folder.InFolder, StorageReader):
                 items[stored.rows(item.storage_offsets[0], item.storage_offsets[0] + item.lengths[0])] = item
             else:
                 items[stored] = item
-        for batch in batches(items):
-            self._read_batch({rows: items[rows] for rows in batch}, planner, loader)
+        # Each archive may have a base of its own, and one load takes one base.
+        for _, in_archive in groupby(sorted(items, key=attrgetter("file")), key=attrgetter("file")):
+            for batch in batches(in_archive):
+                self._read_batch({rows: items[rows] for rows in batch}, planner, loader)
         done: Future[None] = Future()
         done.set_result(None)
         return done

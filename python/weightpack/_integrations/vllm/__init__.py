@@ -17,6 +17,7 @@ _IN_USE = "WEIGHTPACK_SERVES_VLLM"
 @cache
 def register() -> None:
     """vLLM calls this in each of its processes, sometimes more than once."""
+    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.model_executor.model_loader import register_model_loader
 
@@ -25,6 +26,9 @@ def register() -> None:
 
     register_model_loader("weightpack")(WeightpackModelLoader)
     register_quantization_config("weightpack")(WeightpackConfig)
+    WeightTransferEngineFactory.register_engine(
+        "weightpack", f"{__name__}.transfer", "WeightpackTransferEngine"
+    )
     entries = ("EngineArgs.create_engine_config", "EngineArgs.create_model_config")
     hooks.install({"vllm.engine.arg_utils": dict.fromkeys(entries, _if_asked_for)})
     if os.environ.get(_IN_USE):

@@ -1,0 +1,40 @@
+"""One batch of one version, compressed in memory."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from ..._resident.held import HeldOnGpu
+from ...torch import apply_file, load, save
+from .layout import Values
+
+# Applying a few updates takes far less time than compressing again. They may come to this much of the batch.
+_MAX_SHARE = 0.015
+_MAX_UPDATES = 8
+
+
+@dataclass(frozen=True)
+class Kept:
+    """An earlier version, as an archive or on a GPU, and the updates since."""
+
+    start: bytes | HeldOnGpu
+    updates: tuple[bytes, ...] = ()
+
+    def decode(self, device: torch.device) -> Values:
+        values = load(self.start, device) if isinstance(self.start, bytes) else self.start.decode(device)
+        for update in self.updates:
+            apply_file(values, update)
+        return values
+
+    def followed_by(self, updates: list[bytes], values: Values) -> Self | None:
+        """`values` are the result of the updates. It is `None` if compressing those is the better way."""
+        all_updates = (*self.updates, *updates)
+        raw_len = sum(tensor.nbytes for tensor in values.values())
+        if len(all_updates) > _MAX_UPDATES or sum(map(len, all_updates)) > _MAX_SHARE * raw_len:
+            return None
+        return type(self)(self.start, all_updates)
+
+
+def on_host(values: Values) -> Kept:
+    return Kept(save(values))
