@@ -28,6 +28,10 @@ impl Prefix {
         crate::memory::to_bytes(py, &cancellable(py, Options::new(), |_| self.0.read(name))?)
     }
 
+    fn download(&self, py: Python<'_>, names: Vec<String>, folder: PathBuf) -> PyResult<()> {
+        cancellable(py, Options::new(), |_| self.0.download(&names, &folder))
+    }
+
     fn exists(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
         cancellable(py, Options::new(), |_| self.0.exists(name))
     }

@@ -11,7 +11,6 @@ import os
 import posixpath
 import shutil
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,15 +97,12 @@ def mirror_of(address: str) -> str:
         return str(mirror)
 
     partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=root))
-
-    def fill(name: str) -> None:
-        path = partial / (name if name in copied else _stand_in(name))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(prefix.read(name) if name in copied else b"")
-
-    threads = ThreadPoolExecutor(16)
     try:
-        list(threads.map(fill, versions))
+        prefix.download([*copied], partial)
+        for name in versions.keys() - copied.keys():
+            stand_in = partial / _stand_in(name)
+            stand_in.parent.mkdir(parents=True, exist_ok=True)
+            stand_in.touch()
         _check_same(address, versions, {name: version for name, _, version in prefix.tree()})
         partial.rename(mirror)
     except OSError:
@@ -114,7 +110,6 @@ def mirror_of(address: str) -> str:
         if not mirror.is_dir():
             raise
     finally:
-        threads.shutdown(wait=False, cancel_futures=True)
         shutil.rmtree(partial, ignore_errors=True)
     return str(mirror)
 

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::Duration;
 use std::{env, io};
 
 use super::{Job, Plan, digest};
@@ -20,13 +21,16 @@ use crate::error::InFile;
 use crate::io::Sink;
 use crate::io::location::Location;
 use crate::io::output::exists_already;
+use crate::io::remote::grace::{TIDYING, with_grace};
 use crate::io::remote::{MAX_REQUESTS, Staged, Upload, send_file};
 use crate::io::tree::{REPLACING, Tree, WORK_FILE_PREFIX, WORK_FILE_SUFFIX};
 use crate::workers::{self, lock};
-use crate::{Error, ErrorKind, Options, Progress, Report, Result};
+use crate::{Error, ErrorKind, Options, Report, Result};
 
-/// Small files wait in memory for the end, up to this much in all.
-const MAX_HELD: u64 = 32 << 20;
+/// Small files wait in memory for the end, up to this much in all. It is sent while the folder cannot be read.
+const MAX_HELD: u64 = 4 << 20;
+/// How long Ctrl-C waits for a folder whose files have begun to appear, since to stop leaves neither model.
+const FINISHING: Duration = Duration::from_secs(10);
 
 struct Pending {
     relative: PathBuf,
@@ -130,7 +134,7 @@ impl Plan {
         Ok(Earlier { files, stale })
     }
 
-    /// Makes all the files appear. It takes a request or two for each, and Ctrl-C waits for it.
+    /// Makes all the files appear. It takes a request or two for each.
     fn commit(&self, output: &Location, mut staging: Staging, earlier: Earlier) -> Result<()> {
         let is_list = |relative: &Path| has_extension(relative, "json") || relative.ends_with(MANIFEST);
         let (lists, others): (Vec<_>, Vec<_>) =
@@ -140,7 +144,7 @@ impl Plan {
             file.object()?.delete().in_file(&file.name)
         };
         let complete = |file: Pending| file.staged.commit(true).in_file(output.name.join(file.relative));
-        Progress::default().scope(|| {
+        with_grace(FINISHING, Duration::MAX, || {
             let marks = Marks::set(self.folders.keys().map(|folder| output.join(folder)).collect())?;
             let replace = || {
                 // Other programs know nothing of the marks. With no configuration and no shard index, they find a model
@@ -226,7 +230,7 @@ fn random_text() -> String {
 fn check_may_delete(output: &Location) -> Result<()> {
     let probe = output.join(format!("{WORK_FILE_PREFIX}{}{WORK_FILE_SUFFIX}", random_text())).object()?;
     probe.put(Default::default(), true).in_file(&output.name)?;
-    let deleted = Progress::default().scope(|| probe.delete());
+    let deleted = with_grace(TIDYING, Duration::MAX, || probe.delete());
     deleted
         .map_err(|error| error.and("writing a folder needs the right to delete in it"))
         .in_file(&output.name)

@@ -4,6 +4,7 @@ mod bucket;
 mod client;
 mod download;
 mod file;
+pub(crate) mod grace;
 mod http;
 mod hub;
 mod output;

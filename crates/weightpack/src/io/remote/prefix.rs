@@ -1,12 +1,15 @@
 //! Small objects under a store's prefix, for the Python package's checkpoints and updates.
 
+use std::fs;
 use std::path::Path;
 use std::time::SystemTime;
 
+use super::MAX_REQUESTS;
 use crate::error::InFile;
 use crate::io::location::Location;
+use crate::io::output::folder_of;
 use crate::io::tree::is_work_name;
-use crate::{Address, Result};
+use crate::{Address, Result, workers};
 
 /// Names are relative to the prefix.
 pub struct Prefix(Location);
@@ -40,6 +43,17 @@ impl Prefix {
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         let file = self.0.join(name);
         file.object()?.read().in_file(&file.name)
+    }
+
+    /// Copies objects to the same paths in a local folder, several at a time.
+    pub fn download(&self, names: &[String], folder: &Path) -> Result<()> {
+        workers::run(names.len().min(MAX_REQUESTS), names.iter(), |names| {
+            for name in names {
+                let (bytes, path) = (self.read(name)?, folder.join(name));
+                fs::create_dir_all(folder_of(&path)).and_then(|()| fs::write(&path, bytes)).in_file(&path)?;
+            }
+            Ok(())
+        })
     }
 
     /// Whether there is such an object.

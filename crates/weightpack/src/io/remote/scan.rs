@@ -138,3 +138,65 @@ impl Scan {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Range;
+    use std::sync::Arc;
+
+    use futures_util::stream;
+    use weightpack_testkit::samples::Rng;
+
+    use super::*;
+    use crate::Source;
+    use crate::io::remote::client::Client;
+    use crate::io::remote::reply::{Endpoint, Reply, Version};
+    use crate::io::remote::retry::Timeouts;
+
+    const VERSION: Version = Version { size: Some(1 << 20), entity_tag: None, modified: None };
+
+    /// It sends pieces of odd lengths, and ends long ranges early.
+    struct InMemory(Bytes, Arc<Client>);
+
+    impl Endpoint for InMemory {
+        fn client(&self) -> &Client {
+            &self.1
+        }
+
+        fn get(&self, range: Option<Range<u64>>) -> Attempt<Reply> {
+            let Range { start, end } = range.unwrap();
+            let end = end.min(start + 200_001);
+            let bytes = &self.0[start as usize..end as usize];
+            let pieces: Vec<_> = bytes.chunks(7001).map(|piece| Ok(self.0.slice_ref(piece))).collect();
+            let body = Body::new(stream::iter(pieces), Some(end - start));
+            Ok(Reply { range: Some(start..end), version: VERSION, date: None, body })
+        }
+    }
+
+    #[test]
+    fn any_walk_over_two_files_reads_their_own_bytes() {
+        let (client, mut rng) = (Client::new(Timeouts::default()).unwrap(), Rng(1));
+        let files = [(); 2].map(|()| {
+            let bytes = Bytes::from_iter((0..1 << 20).map(|_| rng.below(256) as u8));
+            (
+                Ranges::new(Arc::new(InMemory(bytes.clone(), client.clone())), VERSION, 1 << 20, Vec::new()),
+                bytes,
+            )
+        });
+        scanning(|| {
+            let (mut file, mut position) = (0, 0);
+            for _ in 0..5000 {
+                file ^= usize::from(rng.below(40) == 0);
+                position = if rng.below(30) == 0 {
+                    rng.below(1 << 20)
+                } else {
+                    (position + rng.below(40_000)) % (1 << 20)
+                };
+                let (ranges, bytes) = &files[file];
+                let mut found = vec![0; rng.below(10_000).min(bytes.len() - position)];
+                ranges.read_at(position as u64, &mut found).unwrap();
+                assert!(found == bytes[position..][..found.len()], "at {position}");
+            }
+        });
+    }
+}

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::thread;
-use std::time::Duration;
 
 use bytes::Bytes;
 use object_store::multipart::PartId;
@@ -13,14 +12,13 @@ use object_store::multipart::PartId;
 use super::{Connection, Object};
 use crate::io::output::exists_already;
 use crate::io::remote::client::POLL;
+use crate::io::remote::grace::{TIDYING, with_grace};
 use crate::workers::lock;
 use crate::{Progress, Result};
 
 /// The parts that are being sent to a bucket hold this much, unless they are only two.
 const MAX_BYTES_IN_FLIGHT: usize = 192 << 20;
 const MAX_PARTS_IN_FLIGHT: usize = 24;
-/// How long Ctrl-C waits for the parts to be removed.
-const ABORT_ON_CANCEL: Duration = Duration::from_millis(700);
 
 /// Holds writers back while the link is the slower.
 #[derive(Default)]
@@ -156,20 +154,9 @@ impl Multipart {
 
     fn abort(&self) -> Result<()> {
         let Object { bucket, key } = &self.object;
-        let limit = match Progress::check_current() {
-            Ok(()) => bucket.client.timeouts.first_contact,
-            Err(_) => ABORT_ON_CANCEL,
-        };
-        let deadline = Progress::default();
-        let (running, finished) = mpsc::channel::<()>();
-        let timer = deadline.clone();
-        thread::Builder::new().spawn(move || {
-            let _ = finished.recv_timeout(limit);
-            timer.cancel();
-        })?;
         let request = async |to: &Connection| to.service.abort_multipart(key, &self.id).await;
-        let result = deadline.scope(|| bucket.client.retry(|| bucket.attempt(request)));
-        drop(running);
+        let limit = bucket.client.timeouts.first_contact;
+        let result = with_grace(TIDYING, limit, || bucket.client.retry(|| bucket.attempt(request)));
         match result {
             Err(error) if error.http_status() != Some(404) => Err(error),
             _ => Ok(()),

@@ -69,15 +69,17 @@ impl Repository {
     pub(in crate::io::remote) fn from_page(url: &Url) -> Option<(Self, String)> {
         let has_credentials =
             !url.username().is_empty() || url.query_pairs().any(|(name, _)| name != "download");
-        if has_credentials || settings::endpoint().ok()?.origin() != url.origin() {
+        let is_the_hub = matches!(url.host_str(), Some("huggingface.co" | "hf.co"));
+        if has_credentials || !(is_the_hub || settings::endpoint().ok()?.origin() == url.origin()) {
             return None;
         }
         let (mut repository, rest) = Self::split_from(url.path().trim_matches('/'))?;
         if rest.is_empty() {
             // On a mirror, two names may as well be a folder and a file.
-            return (url.host_str() == Some("huggingface.co")).then(|| (repository, String::new()));
+            return is_the_hub.then(|| (repository, String::new()));
         }
-        let rest = ["/tree/", "/blob/", "/resolve/"].into_iter().find_map(|page| rest.strip_prefix(page))?;
+        let pages = ["/tree/", "/blob/", "/resolve/", "/raw/", "/blame/"];
+        let rest = pages.into_iter().find_map(|page| rest.strip_prefix(page))?;
         if repository.is_bucket() {
             return Some((repository, decode(rest)));
         }
@@ -118,4 +120,22 @@ pub(super) fn below<'a>(endpoint: &Url, parts: impl IntoIterator<Item = &'a str>
     let mut url = endpoint.clone();
     url.path_segments_mut().expect("a web address has a path").pop_if_empty().extend(parts);
     url
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hubs_own_pages_are_known_by_either_of_its_names() {
+        let parse = |url: &str| {
+            let (Repository { kind, owner, name, revision }, path) =
+                Repository::from_page(&url.parse().ok()?)?;
+            Some(format!("{kind} {owner}/{name} {revision} {path}"))
+        };
+        assert_eq!(parse("https://hf.co/o/n").unwrap(), "models o/n main ");
+        assert_eq!(parse("https://huggingface.co/datasets/o/n/raw/v1/a%20b").unwrap(), "datasets o/n v1 a b");
+        assert_eq!(parse("https://hf.co/o/n/discussions/1"), None);
+        assert_eq!(parse("https://hf.co.example/o/n/blob/main/f"), None);
+    }
 }
