@@ -100,6 +100,12 @@ sso_region = us-east-1
 """)
 
 
+def set_variables(monkeypatch, variables):
+    for setting in variables.split():
+        name, value = setting.split("=")
+        monkeypatch.setenv(f"AWS_{name}", value)
+
+
 def signer():
     return Place("s3://bucket").read("key").decode()
 
@@ -127,18 +133,23 @@ def signer():
     ],
 )
 def test_each_link_of_the_chain(variables, expected, cloud, monkeypatch, tmp_path):
-    for setting in variables.format(url=cloud.url, home=tmp_path).split():
-        name, value = setting.split("=")
-        monkeypatch.setenv(f"AWS_{name}", value)
+    set_variables(monkeypatch, variables.format(url=cloud.url, home=tmp_path))
     assert signer() == expected
     assert any("/latest/" in request.path for request in cloud.requests) == ("MACHINE" in expected)
 
 
 @pytest.mark.parametrize(
-    ("profile", "cause"), [("mistyped", "no such profile"), ("broken", "process"), ("logged-out", "login")]
+    ("variables", "cause"),
+    [
+        ("PROFILE=mistyped", "no such profile"),
+        ("PROFILE=broken", "process"),
+        ("PROFILE=logged-out", "login"),
+        ("ACCESS_KEY_ID=half", "only one of"),
+        ("ROLE_ARN=arn:aws:iam::123456789012:role/pod WEB_IDENTITY_TOKEN_FILE=absent", "token"),
+    ],
 )
-def test_a_profile_that_fails_does_not_become_the_machines_role(profile, cause, cloud, monkeypatch):
-    monkeypatch.setenv("AWS_PROFILE", profile)
+def test_credentials_that_fail_do_not_become_the_machines_role(variables, cause, cloud, monkeypatch):
+    set_variables(monkeypatch, variables)
     with pytest.raises((OSError, weightpack.ArgumentError), match=cause):
         signer()
     assert cloud.requests == []

@@ -173,6 +173,26 @@ def test_an_object_may_end_anywhere_in_a_part(size, bucket, minio, tmp_path):
     assert minio.request("GET", f"{bucket}/f") == data
 
 
+def test_each_command_writes_to_a_store_what_it_writes_to_the_disk(bucket, tmp_path):
+    (tmp_path / "m").mkdir()
+    save_file({"w": weights(256, 256)}, tmp_path / "m/model.safetensors")
+    script = """
+        w() { "$PYTHON" -m weightpack "$@" -q; }
+        for to in out "$BUCKET"; do
+            w compress - -o $to/piped.wpk <m/model.safetensors
+            w decompress - -o $to/piped.safetensors <out/piped.wpk
+            w convert m -o $to/converted.safetensors
+            w compress m --codec hct -o $to/hct
+        done
+    """
+    (tmp_path / "out").mkdir()
+    environment = os.environ | {"PYTHON": sys.executable, "BUCKET": bucket}
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, check=True)
+    written = contents(tmp_path / "out")
+    assert len(written) == 5
+    assert {name: Place(bucket).read(name) for name in written} == written
+
+
 def test_folder_markers_are_not_files(bucket, minio, tmp_path):
     make_model(tmp_path / "m")
     weightpack.decompress(tmp_path / "m", f"{bucket}/m")

@@ -69,6 +69,10 @@ impl Credentials {
         let mut found =
             Self { context: context(client, Some(region)), configured, current: Default::default() };
         let variables = variables();
+        if variables.contains_key("AWS_ACCESS_KEY_ID") != variables.contains_key("AWS_SECRET_ACCESS_KEY") {
+            let cause = "only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set";
+            return Err(Error::new(ErrorKind::BadArgument, cause));
+        }
         // A forked child may have inherited the lock, so it is never waited for.
         if let Ok(last) = LAST.try_lock()
             && let Some(last) = &*last
@@ -100,10 +104,17 @@ impl Credentials {
     async fn fetch(&self) -> Attempt<Option<Credential>> {
         let context = &self.context;
         let mut found = self.configured.provide_credential(context).await;
-        // That refuses a role with no source profile, though a web identity may stand in for one.
-        let profile = SharedConfig::new().load(context).await;
-        let has_identity = profile.is_ok_and(|profile| profile.get("web_identity_token_file").is_some());
-        if matches!(found, Ok(None)) || (found.is_err() && has_identity) {
+        // That refuses a profile's role with no source profile, though a web identity may stand in for one.
+        if found.is_err()
+            && let Ok(profile) = SharedConfig::new().load(context).await
+            && let (Some(role), Some(token)) =
+                (profile.get("role_arn"), profile.get("web_identity_token_file"))
+        {
+            let identity =
+                AssumeRoleWithWebIdentityCredentialProvider::with_config(role.into(), token.into());
+            found = identity.provide_credential(context).await;
+        }
+        if matches!(found, Ok(None)) {
             found = AssumeRoleWithWebIdentityCredentialProvider::default().provide_credential(context).await;
         }
         if matches!(found, Ok(None)) {
