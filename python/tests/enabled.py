@@ -22,7 +22,7 @@ import torch
 import transformers
 from transformers import AutoModel, AutoModelForCausalLM
 
-from support import assert_same, damage, needs_gpu, weights
+from support import assert_same, command, damage, needs_gpu, weights
 from weightpack import ArgumentError, FormatError, compress
 from weightpack._core import Loader
 
@@ -37,8 +37,8 @@ def raw(tmp_path):
     return tmp_path / "raw"
 
 
-@pytest.fixture(params=["folder", "hub"])
-def pack(request, hub):
+@pytest.fixture(params=["folder", "hub", "cache"])
+def pack(request, hub, tmp_path):
     """Packs a folder, and gives the name to load it by."""
 
     def pack(folder):
@@ -46,7 +46,16 @@ def pack(request, hub):
         hub.publish(f"owner/{folder.name}", output)
         return str(output) if request.param == "folder" else f"owner/{folder.name}"
 
-    return pack
+    def pack_in_cache(folder):
+        hub.publish(name := f"owner/{folder.name}", folder)
+        huggingface_hub.snapshot_download(name)
+        printed, _ = command("cache", "compress", "--cache-dir", tmp_path / "cache")
+        assert "->" in printed
+        hub.requests.clear()
+        return name
+
+    yield pack_in_cache if request.param == "cache" else pack
+    assert request.param != "cache" or hub.downloads() == []
 
 
 def packed(folder):

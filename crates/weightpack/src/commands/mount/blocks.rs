@@ -11,8 +11,9 @@ use crate::{HostBuffer, Result};
 
 /// How many blocks are kept, in buffers of 128 MiB together.
 const CAPACITY: usize = 64;
-/// How many blocks are decoded ahead of a reader, for each thread. Few enough stay in the processor's cache.
-const AHEAD_PER_THREAD: usize = 3;
+/// How many blocks are decoded ahead of a reader, for each thread. They last the reader for a few milliseconds, in which
+/// a thread may be waiting for a core, and are few enough to stay in the processor's cache.
+const AHEAD_PER_THREAD: usize = 8;
 
 /// A block, which whoever first needs it decodes, while any others wait.
 pub(super) type Block = Arc<OnceLock<Result<HostBuffer>>>;
