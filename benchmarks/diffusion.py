@@ -21,6 +21,8 @@ PARTS = ("resident", "streamed", "offloaded", "changes")
 TEXT_TOKENS = 512
 # What a streamed model's weights and buffers may take. That leaves 2 GB of 8 to activations and CUDA itself.
 BUDGET = 6 * 10**9
+# A budget on the GPU, as a share of the raw weights. It lets about a fifth of them stay raw.
+RESIDENT_SHARE = 0.78
 OFFLOADINGS: dict[str, dict[str, Any]] = {
     "blocks": {"offload_type": "block_level", "num_blocks_per_group": 1},
     "leaves": {"offload_type": "leaf_level"},
@@ -118,13 +120,16 @@ def compressed(flux: Flux, model: Any, mode: Any, **options: Any) -> Any:
 
 def resident(flux: Flux) -> None:
     raw = flux.model()
-    before = in_use()
-    ours = compressed(flux, flux.model(), "gpu")
-    share = (in_use() - before) / flux.size
-    raw_seconds, seconds = flux.seconds(raw, ours)
-    print(f"{'raw':44}{raw_seconds * 1e3:7.1f} ms a step")
-    speed = f"{raw_seconds / seconds:.3f} times raw, in {share:.1%} of the memory"
-    print(f"{'resident on the GPU':44}{seconds * 1e3:7.1f} ms a step: {speed}", flush=True)
+    for label, budget in ("resident", None), ("resident, with a budget", int(RESIDENT_SHARE * flux.size)):
+        before = in_use()
+        ours = compressed(flux, flux.model(), "gpu", gpu_budget=budget)
+        share = (in_use() - before) / flux.size
+        raw_seconds, seconds = flux.seconds(raw, ours)
+        speed = (
+            f"{raw_seconds / seconds:.3f} times raw ({raw_seconds * 1e3:.1f}), in {share:.1%} of the memory"
+        )
+        print(f"{label:44}{seconds * 1e3:7.1f} ms a step: {speed}", flush=True)
+        del ours
 
 
 def streamed(flux: Flux) -> dict[str, float]:

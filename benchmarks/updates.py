@@ -47,7 +47,9 @@ def measure(setup: Setup, share: float) -> None:
         if not all(torch.equal(target[name].view(torch.int16), new[name].view(torch.int16)) for name in new):
             raise RuntimeError("the update did not give the new weights")
 
-    print(f"{2 * changes / size:.2%} changed: {len(update):,} bytes, {8 * len(update) / changes:.2f} bits each")
+    print(
+        f"{2 * changes / size:.2%} changed: {len(update):,} bytes, {8 * len(update) / changes:.2f} bits each"
+    )
     for name, seconds in times.items():
         print(f"  {name:<20}{rates(size, seconds[1:])} GB/s", flush=True)
 
