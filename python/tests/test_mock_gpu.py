@@ -59,6 +59,11 @@ def test_tiled_weights(unified, tests):
     assert "skipped" not in run_python(PYTEST, HERE / tests, **unified)
 
 
+def test_updating_compressed_weights(unified):
+    chosen = "fused or (outputs and gpu-model)"
+    assert "skipped" not in run_python(PYTEST, HERE / "test_resident_updates.py", "-k", chosen, **unified)
+
+
 def test_moving_weights(unified):
     chosen = "straight or taken_back or again or budget or (writes and host) or (loads and True)"
     assert "skipped" not in run_python(PYTEST, HERE / "test_resident_moves.py", "-k", chosen, **unified)

@@ -9,7 +9,7 @@ from torch import nn
 from resident_support import MODES, WIDTH, compressed_names, pair
 from support import assert_same
 from weightpack import ArgumentError
-from weightpack.torch import apply_file, load_into, load_model, save_file
+from weightpack.torch import load_into, load_model, save_file
 
 pytestmark = pytest.mark.parametrize("mode", MODES)
 
@@ -24,7 +24,6 @@ LOADS = {
     "load_into": lambda model, path: load_into(model.state_dict(), path),
     "views": lambda model, path: load_into({k: v.detach()[:] for k, v in model.state_dict().items()}, path),
     "parameters": lambda model, path: load_into(dict(model.named_parameters()), path),
-    "apply_file": lambda model, path: apply_file(model.state_dict(), path.with_name("update.wpk")),
     "load_model": load_model,
     "load_state_dict": lambda model, _: model.load_state_dict(net(2).state_dict()),
     "a child's": lambda model, _: model[1].load_state_dict(net(2)[1].state_dict()),
@@ -36,9 +35,6 @@ LOADS = {
 def test_new_weights_are_refused_before_any_is_written(mode, load, path):
     theirs, ours = pair(net(1), mode)
     save_file(net(2).state_dict(), path)
-    save_file(theirs.state_dict(), path.with_name("base.wpk"))
-    tuned = {name: value * (1 + 2**-20) for name, value in theirs.state_dict().items()}
-    save_file(tuned, path.with_name("update.wpk"), base=path.with_name("base.wpk"))
     with pytest.raises(ArgumentError, match=r"compressed weight|CompressedWeight"):
         LOADS[load](ours, path)
     assert_same(ours.state_dict(), theirs.state_dict())

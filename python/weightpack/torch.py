@@ -77,14 +77,26 @@ def load_into(
         file.load_into(_untied(tensors, file))
 
 
-def apply_file(tensors: Mapping[str, torch.Tensor], filename: Source, *, threads: int = 0) -> None:
-    """Turns a base model's tensors into a fine-tune's, in place, reading only the differences.
+def apply_file(
+    tensors: Mapping[str, torch.Tensor] | torch.nn.Module, filename: Source, *, threads: int = 0
+) -> None:
+    """Turns a base's tensors into those of an update or a fine-tune, in place, reading only the differences.
 
-    It is `load_into` for tensors that hold the base. They go by the fine-tune's names. A wrong base
-    is refused before anything is written.
+    It is `load_into` for tensors, or a module, that hold the base. They go by the new version's names, and
+    may be compressed. Damage, a wrong base or a failure to read leaves them all as they were.
     """
+    from ._resident import applying
+
+    model = None
+    if isinstance(tensors, torch.nn.Module):
+        model, tensors = tensors, tensors.state_dict(keep_vars=True)
+    compressed = {name: tensor for name, tensor in tensors.items() if applying.is_compressed(tensor)}
     with safe_open(filename, "pt", threads=threads) as file:
-        file.apply(_untied(tensors, file))
+        plain = _untied({name: tensors[name] for name in tensors if name not in compressed}, file)
+        if compressed:
+            applying.apply(file, compressed, plain, model)
+        else:
+            file.apply(plain)
 
 
 def _untied(tensors: Mapping[str, torch.Tensor], file: safe_open) -> dict[str, torch.Tensor]:

@@ -55,7 +55,7 @@ def settings_on(device: torch.device, stored: Stored) -> Settings:
     return asked._replace(mode="gpu" if asked.mode == "cpu" else asked.mode, device=device)
 
 
-def _succeed(old: Stored, new: CompressedWeight, settings: Settings, weights: list[torch.Tensor]) -> None:
+def succeed(old: Stored, new: CompressedWeight, settings: Settings, weights: list[torch.Tensor]) -> None:
     stored_of(new).settings, stored_of(new).asked = settings, old.asked
     for weight in weights:
         assert isinstance(weight, CompressedWeight)
@@ -81,7 +81,7 @@ def lift(weights: Iterable[torch.Tensor], settings_for: Callable[[Stored], Setti
         # Bytes that were staged while the model loaded are on the right GPU already.
         is_in_reach = settings.mode != "cpu" and (old.device.type == "cpu" or old.device == settings.device)
         packed = old.source if isinstance(old.source, Packed) and is_in_reach else packer.fetch(old)
-        _succeed(old, CompressedWeight.of(Stored(packed, old.like(), settings.device)), settings, twins)
+        succeed(old, CompressedWeight.of(Stored(packed, old.like(), settings.device)), settings, twins)
 
     others = []
     for twins in sharing.values():
@@ -118,7 +118,7 @@ def _recompress(holders: Holders, change: Convert, packer: Packer) -> None:
         return
     old = stored_of(weight)
     new = CompressedWeight.of(Stored(packer.encode(values), values, values.device))
-    _succeed(old, new, settings_on(values.device, old), [weight])
+    succeed(old, new, settings_on(values.device, old), [weight])
 
 
 def convert(model: Module, change: Convert, recurse: bool) -> None:

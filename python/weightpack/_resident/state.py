@@ -18,6 +18,8 @@ from .weight import CompressedWeight
 # The last state dict's key for each weight, and what it got, by which tied weights stay tied.
 _LAST_SAVED: "weakref.WeakKeyDictionary[Stored, tuple[str, weakref.ref[torch.Tensor]]]"
 _LAST_SAVED = weakref.WeakKeyDictionary()
+# The models that have been compressed, by which an update finds those that its tensors belong to.
+RESIDENT_MODELS: "weakref.WeakSet[Module]" = weakref.WeakSet()
 _decodes: ContextVar[bool] = ContextVar("weightpack.decodes", default=True)
 
 
@@ -33,6 +35,7 @@ def without_copies() -> Iterator[None]:
 
 
 def add_hooks(model: Module) -> None:
+    RESIDENT_MODELS.add(model)
     for module in model.modules():
         if any(isinstance(weight, CompressedWeight) for weight in module.parameters(recurse=False)):
             add_state_dict_hook(module, _decode_state)
@@ -58,7 +61,7 @@ def _decode_state(module: Module, state: dict[str, Any], prefix: str, _metadata:
             state[key] = twin.detach()
         else:
             state[key] = weight.decoded().cpu()
-            mark_as_copy(state[key])
+            mark_as_copy(state[key], weight)
             if weight.is_whole:
                 _LAST_SAVED[weight.stored] = key, weakref.ref(state[key])
 

@@ -84,6 +84,7 @@ pub async fn save<T: Send + 'static>(
     let path = path.into();
     FileKind::ARCHIVE.check_name(&path)?;
     run(options, move |options| {
+        let options = &options.clone().destination(&path);
         Output::write(path, options, |file| describe(&owner)?.write_packed(file, options))
     })
     .await

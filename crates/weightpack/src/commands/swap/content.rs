@@ -27,7 +27,7 @@ pub(super) fn write(direction: Direction, swap: &Swap, scratch: &Path, options: 
         Direction::Pack => {
             let mut plain = Store::open_plain(&source)?;
             plain.described_regions = swap.regions.clone();
-            pack_store(&plain, None, &file, name, options)?
+            pack_store(&plain, None, &file, name, &options.clone().destination(name))?
         }
         Direction::Unpack => Unpacker::new(options)?
             .unpack(&Store::open(&source)?, |offset, bytes| write_at(&file, offset, bytes).in_file(name))?,
