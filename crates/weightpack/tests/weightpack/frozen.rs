@@ -102,7 +102,7 @@ fn version_1_is_what_the_document_says_and_has_every_codec() {
     }
     assert_eq!(
         Vec::from_iter(codecs),
-        ["difference", "duplicate", "filtered", "lz4", "rans", "stored", "zstd"]
+        ["difference", "duplicate", "filtered", "lz4", "rans", "sparse", "stored", "zstd"]
     );
 }
 
