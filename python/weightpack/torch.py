@@ -1,5 +1,6 @@
 """Stands in for `safetensors.torch`."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
@@ -12,6 +13,7 @@ from ._core.open import safe_open
 from ._core.reports import Report
 from ._core.sources import Base, Data, Path, Source, name_of
 from ._frameworks.aliases import aliases
+from ._frameworks.copies import is_copy
 from ._integrations.checkpoints.state import load_state, save_state
 from ._integrations.checkpoints.trainers import pack_checkpoints
 
@@ -85,18 +87,27 @@ def apply_file(
     It is `load_into` for tensors, or a module, that hold the base. They go by the new version's names, and
     may be compressed. Damage, a wrong base or a failure to read leaves them all as they were.
     """
-    from ._resident import applying
-
     model = None
     if isinstance(tensors, torch.nn.Module):
         model, tensors = tensors, tensors.state_dict(keep_vars=True)
-    compressed = {name: tensor for name, tensor in tensors.items() if applying.is_compressed(tensor)}
+    compressed = {name: tensor for name, tensor in tensors.items() if _is_compressed(tensor)}
     with safe_open(filename, "pt", threads=threads) as file:
         plain = _untied({name: tensors[name] for name in tensors if name not in compressed}, file)
         if compressed:
+            from ._resident import applying
+
             applying.apply(file, compressed, plain, model)
         else:
             file.apply(plain)
+
+
+def _is_compressed(tensor: object) -> bool:
+    """Whether it is a compressed weight, or the copy of one in a `state_dict`."""
+    if type(tensor) is torch.Tensor:
+        return tensor.layout is torch.strided and is_copy(tensor)
+    # No weight is compressed before that module is imported, which takes long.
+    module = sys.modules.get("weightpack._resident.weight")
+    return module is not None and isinstance(tensor, module.CompressedWeight)
 
 
 def _untied(tensors: Mapping[str, torch.Tensor], file: safe_open) -> dict[str, torch.Tensor]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from .._frameworks import memory_of
+from .._frameworks import memory_of, usual_memories
 from .._frameworks.base import Memory, Region, Unsuitable
 from .errors import bad_argument
 
@@ -15,11 +15,14 @@ def memories_of(file: str, arrays: Arrays) -> dict[str, Memory]:
     if not isinstance(arrays, Mapping):
         raise bad_argument(file, None, f"a dictionary of tensors is needed, not a {type(arrays).__name__}")
     memories = {}
-    for name, array in arrays.items():
+    items = dict(arrays)
+    for (name, array), usual in zip(
+        items.items(), usual_memories(items.values(), writable=False), strict=True
+    ):
         if not isinstance(name, str):
             raise bad_argument(file, None, f"the name {name!r} is not a string")
         try:
-            memories[name] = memory_of(array, writable=False)
+            memories[name] = usual or memory_of(array, writable=False)
         except Unsuitable as cause:
             raise bad_argument(file, name, cause) from None
     return memories

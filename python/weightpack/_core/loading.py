@@ -103,10 +103,10 @@ class Loader:
             warn(tensors[0].file, None, cause)
 
 
-def target_memory(tensor: Tensor, array: Any) -> Memory:
-    """The bytes of an array that the tensor fits."""
+def target_memory(tensor: Tensor, array: Any, known: Memory | None = None) -> Memory:
+    """The bytes of an array that the tensor fits. They may be `known` already."""
     try:
-        memory = memory_of(array, writable=True)
+        memory = known or memory_of(array, writable=True)
     except Unsuitable as cause:
         raise bad_argument(tensor.file, tensor.name, f"its target is of no use: {cause}") from None
     wanted, found = (tensor.dtype, tensor.shape), (memory.dtype, list(memory.shape))

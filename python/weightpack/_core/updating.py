@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._frameworks import sharing
+from .._frameworks import sharing, usual_memories
 from .._frameworks.base import Memory
 from .._frameworks.sharing import Footprint
 from .._native import Tensor
@@ -114,7 +114,11 @@ def refuse_to_overwrite_base(pairs: list[tuple[Tensor, Any]], base: Sequence[Any
 
 def _targets(pairs: list[tuple[Tensor, Any]]) -> list[_Target]:
     """Most targets plainly need no footprint, which takes longer to find than an update does to apply."""
-    targets = [_Target(tensor, array, target_memory(tensor, array), None) for tensor, array in pairs]
+    usual = usual_memories([array for _, array in pairs], writable=True)
+    targets = [
+        _Target(tensor, array, target_memory(tensor, array, known), None)
+        for (tensor, array), known in zip(pairs, usual, strict=True)
+    ]
     regions = sorted(target.memory.region[:2] for target in targets)
     are_apart = all(start + size <= following for (start, size), (following, _) in pairwise(regions))
     if are_apart and not any(target.memory.write_back for target in targets):

@@ -1,6 +1,7 @@
 """The array libraries. Each is imported when first used."""
 
 import sys
+from collections.abc import Collection
 from typing import Any
 
 from .base import Framework, Memory, Unsuitable
@@ -40,6 +41,15 @@ def framework_of(array: Any) -> tuple[Framework, Any]:
             framework = framework_named(module)
             return framework, framework.device(array.device)
     raise Unsuitable(f"a {type(array).__name__} cannot be allocated, so an output must be given")
+
+
+def usual_memories(arrays: Collection[Any], *, writable: bool) -> list[Memory | None]:
+    """The bytes of many arrays at once. `memory_of` must be asked about each for which there are none."""
+    if not any(_is_instance(array, "torch", "Tensor") for array in arrays):
+        return [None] * len(arrays)
+    from . import torch
+
+    return torch.usual_memories(arrays, writable)
 
 
 def memory_of(array: Any, *, writable: bool) -> Memory:

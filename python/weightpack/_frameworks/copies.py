@@ -17,7 +17,7 @@ def mark_as_copy(tensor: torch.Tensor, original: torch.Tensor) -> None:
 
 def is_copy(tensor: torch.Tensor) -> bool:
     """Whether a dense tensor is such a copy, or a view of one."""
-    return tensor.untyped_storage() in _ORIGINALS
+    return len(_ORIGINALS) > 0 and tensor.untyped_storage() in _ORIGINALS
 
 
 def original_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -1,7 +1,7 @@
 """PyTorch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ DTYPES: dict[str, torch.dtype] = {
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
 # A tensor of at least the first size takes its place in a segment of at most the second.
 _LARGE, _SEGMENT = 1 << 20, 1 << 30
@@ -126,6 +127,31 @@ def _check_dense(tensor: torch.Tensor) -> None:
             )
         if (tensor.storage_offset() + last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
             raise Unsuitable("its storage has been freed")
+
+
+def usual_memories(arrays: Iterable[Any], writable: bool) -> list[Memory | None]:
+    """As `memory_of`, for those that are plain, contiguous tensors on the CPU or a GPU. It takes a fraction
+    of the time, which counts where an update takes milliseconds."""
+    queues: dict[torch.device, Queue | None] = {_CPU: None}
+    memories: list[Memory | None] = []
+    for tensor in arrays:
+        memories.append(None)
+        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested:
+            continue
+        dtype, device = NAMES.get(tensor.dtype), tensor.device
+        if device not in queues and _is_cuda(device):
+            queues[device] = _queue(device)
+        if dtype is None or dtype == "F4" or device not in queues:
+            continue
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            continue
+        storage, address, size = tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
+        if address + size > storage.data_ptr() + storage.nbytes() or (writable and is_copy(tensor)):
+            continue
+        if writable and not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+        memories[-1] = Memory(dtype, tensor.shape, (address, size, queues[device]), storage, None, True)
+    return memories
 
 
 def memory_of(tensor: torch.Tensor, writable: bool) -> Memory:

@@ -14,7 +14,7 @@ from .._core.loading import BATCH
 from .._core.open import safe_open
 from .._core.signals import signals_deferred
 from .._frameworks import sharing
-from .._frameworks.copies import is_copy, original_of
+from .._frameworks.copies import original_of
 from .._native import Packed
 from .moving import lift, movable_weights, settings_on, stored_of, succeed
 from .packing import Packer
@@ -22,13 +22,6 @@ from .placing import place_again
 from .state import RESIDENT_MODELS
 from .stored import Stored
 from .weight import CompressedWeight
-
-
-def is_compressed(tensor: object) -> bool:
-    """Whether it is a compressed weight, or the copy of one in a `state_dict`."""
-    if isinstance(tensor, CompressedWeight):
-        return True
-    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and is_copy(tensor)
 
 
 class _Weight:
