@@ -10,6 +10,18 @@ constexpr u32 FEW_MAX_WARPS = 16;
 // The vectors of one token that one tile meets.
 constexpr u32 INPUT_VECTORS = TILE_COLUMNS / 8;
 
+// Starts this block's share of the next product's weights on their way to the L2 cache.
+INLINE void prefetch_upcoming(const Product& product) {
+    const u32 from_last = gridDim.x - 1 - blockIdx.x;
+    if (from_last >= product.fetching_blocks) return;
+    constexpr u32 LINE = 128;
+    const u32 step = product.fetching_blocks * blockDim.x * LINE;
+#pragma unroll 1
+    for (u32 at = (from_last * blockDim.x + threadIdx.x) * LINE; at < product.upcoming_len; at += step) {
+        prefetch(product.upcoming + at);
+    }
+}
+
 template <u32 STRIPS, u32 GROUPS, u32 STAGES>
 INLINE void multiply_few(const Tiles& tiles, const Product& product) {
     constexpr u32 TOKENS = 8 * GROUPS, ROWS = STRIPS * TILE_ROWS;
@@ -151,6 +163,7 @@ INLINE void multiply_few(const Tiles& tiles, const Product& product) {
         }
         outputs.store(place, total.x, total.y);
     }
+    prefetch_upcoming(product);
 }
 
 #define FEW_KERNEL(NAME, STRIPS, GROUPS, STAGES)                                                            \

@@ -14,6 +14,9 @@ struct Product {
     // matrix of each token.
     const int* ends;
     const u64* picks;
+    // The weights that the next product is likely to start with, and how many of the last blocks fetch them.
+    const u8* upcoming;
+    u32 upcoming_len, fetching_blocks;
     u32 tokens, input_stride;
     // For several matrices, `token_blocks` is an upper bound.
     u32 row_blocks, token_blocks;

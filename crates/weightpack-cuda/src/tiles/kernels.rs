@@ -2,8 +2,9 @@
 //! when they are first used.
 
 use std::ffi::CString;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use super::order::Order;
 use super::plan::{ClusterLimits, FEW_FORMS, MANY_TOKENS, ManyPlan};
 use crate::module::{Grid, Kernel, Module};
 use crate::{Gpu, Result};
@@ -42,6 +43,7 @@ pub(super) struct Kernels {
     pub(super) unpack: Kernel,
     pub(super) gather: Kernel,
     pub(super) align: Kernel,
+    pub(super) order: Mutex<Order>,
     few: OnceLock<Vec<Kernel>>,
     many: [OnceLock<Kernel>; MANY_TOKENS.len()],
     cluster_limits: OnceLock<ClusterLimits>,
@@ -66,6 +68,7 @@ impl TileKernels {
             unpack: unpacking.kernel(c"tile_unpack")?,
             gather: unpacking.kernel(c"tile_gather")?,
             align: aligning.kernel(c"tile_align")?,
+            order: Mutex::default(),
             few: OnceLock::new(),
             many: Default::default(),
             cluster_limits: OnceLock::new(),

@@ -50,7 +50,7 @@ pub struct Tiles<'a> {
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub(super) struct TileParameter {
-    codes: u64,
+    pub(super) codes: u64,
     bases: u64,
     starts: u64,
     outliers: u64,

@@ -24,6 +24,7 @@
 mod kernels;
 mod layout;
 mod multiply;
+mod order;
 mod pack;
 mod plan;
 #[cfg(test)]

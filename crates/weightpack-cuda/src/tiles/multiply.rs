@@ -1,6 +1,8 @@
 //! Products that decode tiles on the way to the tensor cores.
 #![allow(unsafe_code)]
 
+use std::sync::PoisonError;
+
 use bytemuck::bytes_of;
 
 use super::kernels::{TileKernels, count};
@@ -41,6 +43,9 @@ struct ProductParameter {
     out: u64,
     ends: u64,
     picks: u64,
+    upcoming: u64,
+    upcoming_len: u32,
+    fetching_blocks: u32,
     tokens: u32,
     input_stride: u32,
     row_blocks: u32,
@@ -164,7 +169,14 @@ impl TileKernels {
             product.input = scratch.address();
         }
         let problem = Problem { gpu: gpu.info(), shape, tokens, routing };
-        Ok(Prepared { problem, tiles: tiles.parameter(gpu)?, product })
+        let tiles = tiles.parameter(gpu)?;
+        // Which experts will be read is not known ahead.
+        let sure_len = if routing == Routing::None { shape.codes_len() } else { 0 };
+        let upcoming =
+            self.0.order.lock().unwrap_or_else(PoisonError::into_inner).visit(tiles.codes, sure_len);
+        product.upcoming = upcoming.address;
+        product.upcoming_len = upcoming.len;
+        Ok(Prepared { problem, tiles, product })
     }
 
     fn run_best(&self, prepared: &Prepared<'_>, stream: &Stream) -> Result<()> {
@@ -194,6 +206,7 @@ impl TileKernels {
         let product = ProductParameter {
             row_blocks: count(row_blocks),
             token_blocks: count(token_blocks),
+            fetching_blocks: count(row_blocks * token_blocks).min(2 * problem.gpu.multiprocessors),
             ..prepared.product
         };
         let grid = Grid {

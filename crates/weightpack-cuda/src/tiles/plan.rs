@@ -110,9 +110,11 @@ impl Problem<'_> {
     }
 
     /// Whether each sum is taken from the first column to the last, with no share for other warps or blocks. That is
-    /// cuBLAS's order for such narrow matrices, so the bits are the raw model's, at any number of tokens.
+    /// cuBLAS's order for under 2,048 columns, so the bits are the raw model's at any number of tokens. One warp is slow
+    /// over a long run, so it is kept to short ones, and to matrices so small that the launch takes most of the time.
     fn sums_in_one_run(&self) -> bool {
-        self.routing == Routing::None && self.shape.columns < 2048
+        let Shape { rows, columns, .. } = self.shape;
+        self.routing == Routing::None && (columns <= 768 || (columns < 2048 && rows * columns <= 1 << 20))
     }
 
     /// Whether the kernel for few tokens is the faster on Hopper. Its blocks each read the whole input, which costs

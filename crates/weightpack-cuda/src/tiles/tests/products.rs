@@ -208,7 +208,7 @@ fn any_number_of_tokens_gives_the_same_right_bits_on_hopper() {
 #[test]
 fn a_narrow_matrix_gives_a_token_the_same_bits_in_any_batch() {
     on_hopper(|bench| {
-        let shape = shape(1, scaled(64, 1536), 1536);
+        let shape = shape(1, scaled(64, 576), 1536);
         let packed = bench.pack(usual_weights(shape, 1), shape);
         let input = noise(260 * shape.columns, 5);
         let outputs = |tokens: usize| {
