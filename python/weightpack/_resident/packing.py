@@ -71,6 +71,8 @@ def replace(holders: Holders, values: torch.Tensor) -> None:
             setattr(module, name, new)
         else:
             parameters_of(module)[name] = new
+        if type(module) is Linear and name == "weight" and not isinstance(new, CompressedWeight):
+            module.__class__ = torch.nn.Linear
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:
