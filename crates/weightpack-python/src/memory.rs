@@ -221,7 +221,22 @@ pub(crate) fn to_bytes<'py>(py: Python<'py>, data: &[u8]) -> PyResult<Bound<'py,
         let object = Bound::from_owned_ptr_or_err(py, object)?;
         let start = ffi::PyBytes_AsString(object.as_ptr()).cast::<MaybeUninit<u8>>();
         let room = std::slice::from_raw_parts_mut(start, data.len());
+        advise_huge_pages(room);
         py.detach(|| std::ptr::copy_nonoverlapping(data.as_ptr(), room.as_mut_ptr().cast(), data.len()));
         Ok(object.cast_into_unchecked())
+    }
+}
+
+/// Asks for huge pages within memory that is about to be filled, which spares most of its page faults.
+fn advise_huge_pages(memory: &mut [MaybeUninit<u8>]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = memory.as_ptr().align_offset(HUGE_PAGE).min(memory.len());
+    let len = (memory.len() - skipped) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        // SAFETY: the range is ours, and this advice changes none of its bytes. The system may decline.
+        #[cfg(target_os = "linux")]
+        unsafe {
+            libc::madvise(memory[skipped..].as_mut_ptr().cast(), len, libc::MADV_HUGEPAGE);
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Cursor, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -18,6 +18,8 @@ use crate::memory::{OwnedRegion, Region, Targets};
 
 /// A load this small is over before Ctrl-C could matter, and is not worth a thread to watch for it.
 const MAX_BRIEF_LEN: usize = 64 << 20;
+/// The longest archive whose buffer `save` keeps.
+const MAX_SPARE_LEN: usize = 64 << 20;
 
 /// The bytes read, the bytes produced, and those meant for a GPU that the CPU decoded.
 type Counts = (u64, u64, u64);
@@ -178,12 +180,21 @@ pub(crate) fn save<'py>(
     metadata: Metadata,
     options: &crate::options::Options,
 ) -> PyResult<Bound<'py, PyBytes>> {
-    let archive = cancellable(py, options.to_library(), |options| {
-        let mut archive = Cursor::new(Vec::new());
+    // Touching new memory takes longer than encoding an update does, so a small buffer serves the next call too.
+    static SPARE: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+    let spare = || SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+    let buffer = std::mem::take(&mut *spare());
+    let mut archive = cancellable(py, options.to_library(), |options| {
+        let mut archive = Cursor::new(buffer);
         write_packed(&contents(&name, &entries, &metadata)?, &entries, &mut archive, options)?;
         Ok(archive.into_inner())
     })?;
-    crate::memory::to_bytes(py, &archive)
+    let bytes = crate::memory::to_bytes(py, &archive);
+    if archive.len() <= MAX_SPARE_LEN {
+        archive.clear();
+        *spare() = archive;
+    }
+    bytes
 }
 
 #[pyfunction]

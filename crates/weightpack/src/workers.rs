@@ -60,6 +60,18 @@ pub(crate) fn run<I: Iterator + Send>(
     Ok(())
 }
 
+/// Runs `first` on a thread of its own while this one runs `second`, or after it if the system has no more threads.
+pub(crate) fn side_by_side<A: Send, B>(first: impl Fn() -> A + Sync, second: impl FnOnce() -> B) -> (A, B) {
+    thread::scope(|scope| {
+        let spawned = thread::Builder::new().name("weightpack".into()).spawn_scoped(scope, &first);
+        let second = second();
+        match spawned {
+            Ok(thread) => (thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), second),
+            Err(_) => (first(), second),
+        }
+    })
+}
+
 /// Like [`run`], for jobs whose results must be used in order. Each thread keeps a `Work`: `prepare` does a job
 /// in it, and then `finish` gets its turn with the `Shared`, which is returned.
 pub(crate) fn run_in_order<Job, Work, Shared: Send>(

@@ -42,9 +42,10 @@ class Update:
             self._loader.fill([(target.tensor, target.memory) for target in separate], self._hold_base)
 
     def _check_source(self, targets: list[_Target]) -> None:
-        _native.check([target.tensor for target in targets])
-        # A load confirms the base in its targets before it writes, but for one device at a time. A base in a
-        # file is confirmed only as it is read.
+        if not self._hold_base:
+            _native.check([target.tensor for target in targets])
+        # Applying checks the update and the base in its targets before it writes, but for one device at a
+        # time. A base in a file is confirmed only as it is read.
         devices = {target.memory.region[2] for target in targets}
         if len(devices) > 1 if self._hold_base else any(target.tensor.base for target in targets):
             arrays = {target.tensor: target.array for target in targets if sharing.footprint(target.array)}

@@ -24,7 +24,7 @@ pub struct ConfirmingEncoder {
     sums: Sums,
 }
 
-/// The memory and the streams for one batch at a time: 15 MiB on the GPU, and under 5 MiB pinned.
+/// The memory and the streams for one batch at a time: 25 MiB on the GPU, and under 8 MiB pinned.
 #[derive(Debug)]
 pub struct ConfirmingSlot {
     slot: EncodeSlot,
@@ -55,7 +55,7 @@ impl ConfirmingSlot {
     /// The most chunks in a batch.
     pub const MAX_CHUNKS: usize = 128;
     /// The most bytes in a batch.
-    pub const MAX_LEN: usize = 4 << 20;
+    pub const MAX_LEN: usize = 7 << 20;
 
     /// The last batch's payloads.
     pub fn payloads(&mut self) -> Result<&[u8]> {

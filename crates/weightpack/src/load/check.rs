@@ -18,6 +18,11 @@ pub fn check_stored<'a>(tensors: impl IntoIterator<Item = &'a Tensor>, options: 
     options.progress.scope(|| check(routes, options))
 }
 
+/// The same for an update, whose base is in its targets.
+pub(super) fn check_update(tensors: &[&Tensor], options: &Options) -> Result<()> {
+    check_stored(tensors.iter().copied(), &options.with_base(None).on_cpu())
+}
+
 fn check(routes: Routes<'_, usize>, options: &Options) -> Result<()> {
     let Routes { mut content, frames, views, hct, totals } = routes;
     content.retain(|request| request.store.index.is_some());

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use weightpack_rans::filter::digest;
 
+use super::check::check_update;
 use super::plan::{Batch, Item, Plan, Span};
 use super::route::{BaseLocation, Request, Routes};
 use super::{frames, hct, views};
@@ -46,12 +47,14 @@ pub fn load_into<'a>(
     options.progress.scope(|| run(Routes::new(pairs)?, BaseLocation::InOptions, options))
 }
 
-/// As [`load_into`], where each slice already holds the tensor's [base](Tensor::base), if it has one. A wrong base is
-/// refused before anything is written.
+/// As [`load_into`], where each slice already holds the tensor's [base](Tensor::base), if it has one. A wrong base or
+/// a damaged file is refused before anything is written, so the differences are read twice.
 pub fn apply<'a>(
     pairs: impl IntoIterator<Item = (&'a Tensor, &'a mut [u8])>,
     options: &Options,
 ) -> Result<Stats> {
+    let pairs = Vec::from_iter(pairs);
+    check_update(&Vec::from_iter(pairs.iter().map(|&(tensor, _)| tensor)), options)?;
     options.progress.scope(|| run(Routes::new(pairs)?, BaseLocation::InTargets, options))
 }
 

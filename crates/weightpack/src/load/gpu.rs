@@ -8,6 +8,7 @@ use weightpack_cuda::rans::Decoder;
 use weightpack_cuda::sums::Sums;
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream, sparse};
 
+use super::check::check_update;
 use super::gpu_frames::GpuFrames;
 use super::gpu_worker::{Buffers, MAX_THREADS, SLOT_LEN, Worker};
 use super::hct::{self, IdleDecoder};
@@ -84,14 +85,25 @@ impl GpuLoader {
     }
 
     /// As [`GpuLoader::load_into`], where each target already holds the tensor's [base](Tensor::base), if it has
-    /// one. Only the differences are read. A wrong base is refused before anything is written.
+    /// one. Only the differences are read: twice, so that a damaged file, like a wrong base, is refused before anything
+    /// is written.
     pub fn apply<'a, 'b>(
         &self,
         pairs: impl IntoIterator<Item = (&'a Tensor, DeviceSlice<'b>)>,
         stream: &Stream,
         options: &Options,
     ) -> Result<Stats> {
-        self.run(Routes::new(pairs)?, BaseLocation::InTargets, Some(&stream.record()?), options)
+        let pairs = Vec::from_iter(pairs);
+        let tensors = Vec::from_iter(pairs.iter().map(|&(tensor, _)| tensor));
+        let routes = Routes::new(pairs)?;
+        let after = stream.record()?;
+        // The CPU checks the update while the GPU takes the digests of the base. Damage is the better explanation.
+        let (is_sound, holds_base) = workers::side_by_side(
+            || check_update(&tensors, options),
+            || gpu_base::confirm_in_targets(self, &routes.content, &after),
+        );
+        is_sound.and(holds_base)?;
+        self.run(routes, BaseLocation::InTargets, Some(&after), options)
     }
 
     /// The filters' kernels, which most loads never need.

@@ -23,8 +23,8 @@ struct Delta<'a> {
 
 /// Makes the requests ready for batches, in which a delta is added to what its target holds.
 ///
-/// Where a request covers a whole delta chunk, its target gets the base's bytes, unless it has them, and they are
-/// checked. A chunk that it covers only in part cannot be decoded in place, so that part is served here, through
+/// Where a request covers a whole delta chunk, its target gets the base's bytes, and they are checked, unless
+/// [`confirm_in_targets`] has found them there. A chunk that it covers only in part cannot be decoded in place, so that part is served here, through
 /// spare memory, and the request is shortened.
 pub(super) fn prepare(
     loader: &GpuLoader,
@@ -56,7 +56,7 @@ pub(super) fn prepare(
         }
     }
     let mut stats = Stats::default();
-    if whole.is_empty() && partial.is_empty() {
+    if partial.is_empty() && (whole.is_empty() || base == BaseLocation::InTargets) {
         return Ok(stats);
     }
     for delta in &partial {
@@ -69,13 +69,38 @@ pub(super) fn prepare(
     }
     if base == BaseLocation::InOptions {
         stats.bytes_in = load_base(loader, &whole, &stream, after, options)?.bytes_in;
-    }
-    let targets: Vec<_> = whole.iter().map(|delta| delta.target).collect();
-    for (delta, digest) in whole.iter().zip(loader.sums()?.digests(&targets, &stream)?) {
-        delta.base_ref.confirm(digest)?;
+        confirm(loader, &whole, &stream)?;
     }
     stats.add_bytes(&load_partial(loader, &partial, &stream, options)?);
     Ok(stats)
+}
+
+/// Fails unless the target of each whole delta chunk holds its base, once `after` has passed.
+pub(super) fn confirm_in_targets(
+    loader: &GpuLoader,
+    requests: &[Request<'_, DeviceSlice<'_>>],
+    after: &Event,
+) -> Result<()> {
+    let mut whole = Vec::new();
+    for &Request { store, start, target } in requests {
+        let end = start + target.len() as u64;
+        for base_ref in base_refs(store, start..end) {
+            let chunk = &base_ref.link.range;
+            if start <= chunk.start && chunk.end <= end {
+                let target = target.slice((chunk.start - start) as usize..(chunk.end - start) as usize);
+                whole.push(Delta { base_ref, offset: 0, target });
+            }
+        }
+    }
+    let stream = loader.gpu().new_stream()?;
+    stream.wait(after)?;
+    confirm(loader, &whole, &stream)
+}
+
+fn confirm(loader: &GpuLoader, whole: &[Delta<'_>], stream: &Stream) -> Result<()> {
+    let targets: Vec<_> = whole.iter().map(|delta| delta.target).collect();
+    let digests = loader.sums()?.digests(&targets, stream)?;
+    whole.iter().zip(digests).try_for_each(|(delta, digest)| delta.base_ref.confirm(digest))
 }
 
 /// Fills the targets of whole chunks from the options' base. A base on this GPU is copied on `stream`. The caller checks

@@ -8,21 +8,25 @@ use weightpack_cuda::{DeviceSlice, Gpu, sparse};
 
 use super::Contents;
 use crate::workers::{loaded, lock};
-use crate::{InMemory, Options, Report, Result};
+use crate::{ErrorKind, InMemory, Options, Report, Result};
 
-const MAX_IDLE_SLOTS: usize = 12;
+const MAX_IDLE_SLOTS: usize = 16;
 const MAX_IDLE_WORKSPACES: usize = 8;
+const MAX_IDLE_BUFFERS: usize = 16;
+const MAX_KEPT_BUFFER_LEN: usize = 8 << 20;
 
 /// Saves tensors from one GPU's memory. It keeps its kernels and buffers, which are slow to make, from one save to the
-/// next: at most 180 MiB on the device and 54 MiB pinned, and 48 MiB more of each once it has had a base there.
+/// next: for each thread that encoded at once, up to 16, that is 25 MiB on the device and 16 MiB on the host. With a base on
+/// the GPU it is up to 48 MiB more on each. A GPU that has no room for them leaves tensors without a base to the CPU.
 /// Threads may share it.
 #[derive(Debug)]
 pub struct GpuSaver {
-    gpu: Gpu,
+    pub(super) gpu: Gpu,
     rans: OnceLock<ConfirmingEncoder>,
     sparse: OnceLock<sparse::Encoder>,
     idle_slots: Mutex<Vec<ConfirmingSlot>>,
     idle_workspaces: Mutex<Vec<sparse::Workspace>>,
+    idle_buffers: Mutex<Vec<Vec<u8>>>,
 }
 
 impl GpuSaver {
@@ -34,6 +38,7 @@ impl GpuSaver {
             sparse: OnceLock::new(),
             idle_slots: Mutex::default(),
             idle_workspaces: Mutex::default(),
+            idle_buffers: Mutex::default(),
         })
     }
 
@@ -59,17 +64,35 @@ impl GpuSaver {
         }
     }
 
-    /// Lends a slot for the tensor codec. One whose work fails is freed, which waits for its kernels.
-    pub(super) fn with_slot<T>(
-        &self,
-        work: impl FnOnce(&ConfirmingEncoder, &mut ConfirmingSlot) -> Result<T>,
-    ) -> Result<T> {
-        let encoder = loaded(&self.rans, || ConfirmingEncoder::new(&self.gpu))?;
-        let idle = lock(&self.idle_slots).pop();
-        let mut slot = idle.map_or_else(|| encoder.slot(), Ok)?;
-        let result = self.gpu.enter(|| work(encoder, &mut slot))??;
+    /// A slot for the tensor codec, unless there is no memory for one. A trainer's allocator may hold all of it.
+    pub(super) fn take_slot(&self) -> Result<Option<(&ConfirmingEncoder, ConfirmingSlot)>> {
+        let take = || -> Result<_> {
+            let encoder = loaded(&self.rans, || ConfirmingEncoder::new(&self.gpu))?;
+            let idle = lock(&self.idle_slots).pop();
+            Ok((encoder, idle.map_or_else(|| encoder.slot(), Ok)?))
+        };
+        match take() {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+            taken => taken.map(Some),
+        }
+    }
+
+    /// Takes back a slot whose work has ended well. Any other is dropped, which waits for its kernels.
+    pub(super) fn return_slot(&self, slot: ConfirmingSlot) {
         lock(&self.idle_slots).push(slot);
-        Ok(result)
+    }
+
+    /// An empty buffer for payloads. Touching new memory would take longer than encoding an update does.
+    pub(super) fn buffer(&self) -> Vec<u8> {
+        lock(&self.idle_buffers).pop().unwrap_or_default()
+    }
+
+    pub(super) fn keep(&self, mut buffer: Vec<u8>) {
+        let mut idle = lock(&self.idle_buffers);
+        if (1..=MAX_KEPT_BUFFER_LEN).contains(&buffer.capacity()) && idle.len() < MAX_IDLE_BUFFERS {
+            buffer.clear();
+            idle.push(buffer);
+        }
     }
 
     /// Appends the sparse payloads of those chunks that gain from one to `out`.

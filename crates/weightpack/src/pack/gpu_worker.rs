@@ -15,8 +15,9 @@ use super::worker::{Form, Job, Worker};
 use crate::archive::ChunkCodec;
 use crate::{Result, Tensor};
 
-/// What a thread takes at a time. A run passes that by less than one chunk, so it fits a slot.
-pub(super) const RUN_LEN: usize = 3 << 20;
+/// What a thread takes at a time. A run passes that by less than one chunk, so it fits a slot. Shorter runs
+/// spend too much of their time in the driver.
+pub(super) const RUN_LEN: usize = 6 << 20;
 /// The same with a base. One warp takes each chunk, so it needs eight such runs at once to fill a GPU.
 pub(super) const RUN_LEN_WITH_BASE: usize = 512 << 20;
 
@@ -37,7 +38,8 @@ struct Update<'a> {
 impl<'a> GpuWorker<'_, 'a> {
     /// A group becomes one sparse chunk if its base is on the GPU and near to it, and else a chunk for each span.
     pub(super) fn encode(&mut self, groups: &[Vec<ChunkSpan>]) -> Result<()> {
-        let mut payloads = Vec::new();
+        self.cpu.payloads = self.saver.buffer();
+        let mut payloads = self.saver.buffer();
         for groups in groups.chunks(sparse::Encoder::MAX_CHUNKS) {
             let updates = Vec::from_iter(groups.iter().map(|group| self.update(group)));
             let versions = Vec::from_iter(updates.iter().flatten().map(|update| update.versions));
@@ -67,6 +69,7 @@ impl<'a> GpuWorker<'_, 'a> {
             }
             self.encode_alone(&alone)?;
         }
+        self.saver.keep(payloads);
         Ok(())
     }
 
@@ -100,39 +103,36 @@ impl<'a> GpuWorker<'_, 'a> {
         Ok(())
     }
 
-    /// The GPU gets the spans that lie on it and have one width. The CPU gets the rest, and those that Zstandard may suit.
+    /// The GPU gets the spans that lie on it and have one width. The CPU gets the rest, those that Zstandard may suit,
+    /// and all of them if the GPU has no room for a slot.
     fn encode_batch(&mut self, spans: &[ChunkSpan]) -> Result<()> {
         let offered =
             Vec::from_iter(spans.iter().map(|span| self.on_gpu(span.range.clone()).zip(span.width)));
         let chunks = Vec::from_iter(offered.iter().flatten().copied());
-        if chunks.is_empty() {
+        let slot = if chunks.is_empty() { None } else { self.saver.take_slot()? };
+        let Some((encoder, mut slot)) = slot else {
             return spans.iter().try_for_each(|span| self.cpu.encode(&[vec![span.clone()]]));
-        }
-        self.saver.with_slot(|encoder, slot| {
-            let mut results = encoder.encode(slot, &chunks)?.into_iter();
-            let payloads = slot.payloads()?;
-            for (span, offered) in spans.iter().zip(offered) {
-                match offered.and_then(|_| results.next().flatten()) {
-                    Some(chunk)
-                        if !may_have_matches(
-                            span.len() as usize,
-                            chunk.payload.len(),
-                            chunk.repeated_share,
-                        ) =>
-                    {
-                        let payload = &payloads[chunk.payload];
-                        self.cpu.add_from_gpu(
-                            &span.range,
-                            ChunkCodec::Rans,
-                            Form::Exact,
-                            chunk.checksum,
-                            payload,
-                        );
-                    }
-                    _ => self.cpu.encode(&[vec![span.clone()]])?,
+        };
+        let mut results = self.saver.gpu.enter(|| encoder.encode(&mut slot, &chunks))??.into_iter();
+        let payloads = slot.payloads()?;
+        for (span, offered) in spans.iter().zip(offered) {
+            match offered.and_then(|_| results.next().flatten()) {
+                Some(chunk)
+                    if !may_have_matches(span.len() as usize, chunk.payload.len(), chunk.repeated_share) =>
+                {
+                    let payload = &payloads[chunk.payload];
+                    self.cpu.add_from_gpu(
+                        &span.range,
+                        ChunkCodec::Rans,
+                        Form::Exact,
+                        chunk.checksum,
+                        payload,
+                    );
                 }
+                _ => self.cpu.encode(&[vec![span.clone()]])?,
             }
-            Ok(())
-        })
+        }
+        self.saver.return_slot(slot);
+        Ok(())
     }
 }

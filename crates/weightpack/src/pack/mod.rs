@@ -149,7 +149,13 @@ pub(crate) fn pack_store(
                 .in_file(&store.name)?;
                 options.progress.advance(worker.chunks.iter().map(|chunk| chunk.len).sum())
             },
-            |builder, worker| builder.append(worker).in_file(sink_name),
+            |builder, worker| {
+                builder.append(worker).in_file(sink_name)?;
+                if let Some(saver) = gpu {
+                    saver.keep(std::mem::take(&mut worker.payloads));
+                }
+                Ok(())
+            },
         )?;
     }
     if let Some(&first) = builder.unrounded.first() {
