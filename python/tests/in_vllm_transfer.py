@@ -1,11 +1,10 @@
-"""Run by `test_vllm_transfer.py`, in vLLM's environment. Records how each case ended.
+"""Run by `test_vllm_transfer.py`, in vLLM's environment. Records how each case ended, or each one named.
 
 vLLM's CPU platform builds the models. After each update their weights must be those that vLLM's own loader
 gives for the same version.
 """
 
 import json
-import os
 import sys
 import time
 import traceback
@@ -47,6 +46,12 @@ def assert_same(found, wanted):
         assert torch.equal(weight.view(torch.uint8), wanted[name].view(torch.uint8)), name
 
 
+def save(model, folder):
+    # Only the first rank would write anything.
+    with patch("torch.distributed.is_initialized", lambda: False):
+        model.save_pretrained(folder)
+
+
 def loaded(folder, quantization=None):
     options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64}
     options |= {"tensor_parallel_size": RANKS, "weight_transfer_config": {"backend": "weightpack"}}
@@ -63,9 +68,9 @@ class Run:
 
     def __init__(self, name, family, **changes):
         self.folder, self.place = FOLDER / f"{name}-{RANK}", FOLDER / f"{name}-place"
-        make(family, 1, num_hidden_layers=1, **changes).save_pretrained(self.folder)
+        save(make(family, 1, num_hidden_layers=1, **changes), self.folder)
         self.start = {name: t.clone() for name, t in load_file(self.folder / "model.safetensors").items()}
-        make(family, 0, num_hidden_layers=1, **changes).save_pretrained(self.folder)
+        save(make(family, 0, num_hidden_layers=1, **changes), self.folder)
         self.model, config = loaded(self.folder, "weightpack" if MODE == "tiles" else None)
         for layer in self.model.modules():
             # Only the CPU platform gives embeddings this, to rearrange a head for its kernels.
@@ -257,7 +262,7 @@ if __name__ == "__main__":
     patch(f"{methods}.UnquantizedFusedMoEMethod.process_weights_after_loading").start()
     failures = {}
     for case in CASES[MODE]:
-        if case.__name__ not in os.environ.get("ONLY", case.__name__):
+        if sys.argv[4:] and case.__name__ not in sys.argv[4:]:
             continue
         try:
             case()
