@@ -74,7 +74,9 @@ def pause(setup: Setup, save: Callable[[State, Path], Any], path: Path) -> str:
         setup.synchronize()
         start = time.perf_counter()
         saving = save(state, path)
-        weight.neg_()[0, 0].item()
+        weight.neg_()
+        if weight.is_cuda:
+            torch.cuda.current_stream(weight.device).synchronize()
         times.append(time.perf_counter() - start)
         saving.result()
         weight.neg_()

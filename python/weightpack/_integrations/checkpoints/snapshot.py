@@ -17,7 +17,7 @@ class Snapshot:
     after `wait`.
 
     A part of the tensors is first cloned on its GPU, which takes almost no time, and crosses the bus after
-    the rest. That part is at most a quarter of them, and of the memory that the driver has free.
+    the rest. That part is at most half of them, and a quarter of the memory that the driver has free.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -47,7 +47,7 @@ class Snapshot:
     def _fetch(self, tensors: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         copies = _pinned_like(tensors)
         stream, side = torch.cuda.current_stream(device), _side_stream(device)
-        room = min(sum(tensor.nbytes for tensor in tensors), torch.cuda.mem_get_info(device)[0]) // 4
+        room = min(sum(tensor.nbytes for tensor in tensors) // 2, torch.cuda.mem_get_info(device)[0] // 4)
         side.wait_stream(stream)
         direct, late = [], []
         for tensor, copy in sorted(zip(tensors, copies, strict=True), key=lambda pair: -pair[0].nbytes):

@@ -1,5 +1,7 @@
 """One batch of one version, compressed in memory."""
 
+import ctypes
+import sys
 from dataclasses import dataclass
 from typing import Self
 
@@ -38,3 +40,9 @@ class Kept:
 
 def on_host(values: Values) -> Kept:
     return Kept(save(values))
+
+
+def return_freed_memory() -> None:
+    """glibc would hold on to the encoder's buffers, which lie between the archives that are kept."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

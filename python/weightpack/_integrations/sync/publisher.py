@@ -15,7 +15,7 @@ from ..._frameworks.torch import NAMES, Torch
 from ..._resident.held import HeldOnGpu
 from ...torch import save
 from ..checkpoints.bases import fixed
-from .kept import Kept, on_host
+from .kept import Kept, on_host, return_freed_memory
 from .layout import Division, Holdings, Layout, Piece, Values, batch_len_for, divide
 from .log import LABEL, Extent, Kind, Log, Record, label
 from .ranks import Ranks
@@ -186,6 +186,7 @@ class Publisher:
                 self._write_batch(plan, number, values, updates, anchors)
             updates.finish()
             anchors.finish()
+        return_freed_memory()
         return _Written(updates.extents, anchors.extents)
 
     def _write_batch(
@@ -198,10 +199,9 @@ class Publisher:
             updates.add(number, update)
             kept = kept.followed_by([update], values)
         if plan.has_anchor:
-            archive = save(values, {LABEL: label(plan.id, "anchor", number)})
-            anchors.add(number, archive)
+            read_archive = anchors.save(number, values, {LABEL: label(plan.id, "anchor", number)})
             if self._keep_on.type == "cpu":
-                kept = Kept(archive)
+                kept = Kept(read_archive())
         if kept is None:
             kept = on_host(values) if self._keep_on.type == "cpu" else Kept(HeldOnGpu(values, self._keep_on))
         self._kept[number] = kept

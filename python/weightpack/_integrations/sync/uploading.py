@@ -1,9 +1,13 @@
 """Writing one rank's archives of a version, while it makes the next ones."""
 
+import posixpath
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import partial
 
+from ...torch import save, save_file
+from .layout import Values
 from .log import Extent, Kind, Log, data_name
 
 WRITES_AT_ONCE = 8
@@ -28,6 +32,19 @@ class Upload:
         self._waiting.append(archive)
         if start + len(archive) >= self._file_len:
             self._flush()
+
+    def save(self, batch: int, values: Values, metadata: dict[str, str]) -> Callable[[], bytes]:
+        """Adds an archive of whole tensors, and returns a way to get its bytes."""
+        if not self._log.is_local:
+            self.add(batch, archive := save(values, metadata))
+            return lambda: archive
+        # Making it straight in a file is several times as fast as making it in new memory.
+        name = self._name(self._files)
+        self._log.make(posixpath.dirname(name))
+        report = save_file(values, self._log.address(name), metadata)
+        self.extents[batch] = Extent(self._rank, self._files, 0, report.stored_bytes)
+        self._files += 1
+        return partial(self._log.read, name)
 
     def _flush(self) -> None:
         if len(self._writes) == WRITES_AT_ONCE:
