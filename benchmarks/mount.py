@@ -64,10 +64,9 @@ def touch_mapped(path: Path) -> None:
         mapped[:: mmap.PAGESIZE]
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def processor_seconds() -> float:
+    """Those of this process, and of its children that have ended."""
+    return sum(os.times()[:4])
 
 
 def main() -> None:
@@ -86,6 +85,7 @@ def main() -> None:
         "mount, mapped": touch_mapped,
     }
     times: dict[str, list[float]] = {name: [] for name in ("verify", *readers)}
+    processor = dict.fromkeys(times, 0.0)
     peaks: list[int] = []
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         model, archive = Path(scratch, "m.safetensors"), Path(scratch, "m.safetensors.wpk")
@@ -95,18 +95,25 @@ def main() -> None:
             if hashlib.file_digest(file, "sha256").hexdigest() != wanted:
                 raise RuntimeError("the mount gave other bytes")
         for _ in range(arguments.repeats):
+            processor["verify"] -= processor_seconds()
             report = subprocess.check_output([program, "verify", "--json", archive])
+            processor["verify"] += processor_seconds()
             times["verify"].append(json.loads(report)["seconds"])
             for name, reader in readers.items():
+                processor[name] -= processor_seconds()
                 with mounted(program, archive, peaks) as path:
-                    times[name].append(seconds(partial(reader, path)))
+                    start = time.perf_counter()
+                    reader(path)
+                    times[name].append(time.perf_counter() - start)
+                processor[name] += processor_seconds()
     print(f"{len(os.sched_getaffinity(0))} cores, Linux {os.uname().release}; medians and ranges in GB/s")
     for name, taken in times.items():
         slowest, median, fastest = (
             size / t / 1e9 for t in (max(taken), statistics.median(taken), min(taken))
         )
         ratio = statistics.median(times["verify"]) / statistics.median(taken)
-        print(f"{name:26} {median:6.2f} ({slowest:.2f} to {fastest:.2f})  {ratio:.2f} times verify")
+        print(f"{name:26} {median:6.2f} ({slowest:.2f} to {fastest:.2f})  {ratio:.2f} times verify;", end=" ")
+        print(f"{processor['verify'] / processor[name]:.2f} by processor time, the reader's included")
     print(f"the mount's peak memory: {max(peaks) / 1024:.0f} MiB")
 
 

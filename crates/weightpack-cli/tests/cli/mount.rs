@@ -127,7 +127,7 @@ fn a_damaged_chunk_is_an_io_error_and_the_rest_still_reads() {
             }
         }
     }
-    assert!((1..=12).contains(&failures), "{failures}");
+    assert!((1..=22).contains(&failures), "{failures}");
     folder.fails("cat shown/a.safetensors >/dev/null", 1, &["Input/output error"]);
     assert!(messages(&folder).contains("a.safetensors.wpk: tensor \"w\": the file is damaged"));
 }

@@ -2,8 +2,8 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
-use std::thread;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::{mem, thread};
 
 use super::file::{BUFFER_LEN, OpenFile};
 use crate::workers::lock;
@@ -13,7 +13,7 @@ use crate::{HostBuffer, Result};
 const CAPACITY: usize = 64;
 /// How many blocks are decoded ahead of a reader, for each thread. They last the reader for a few milliseconds, in which
 /// a thread may be waiting for a core, and are few enough to stay in the processor's cache.
-const AHEAD_PER_THREAD: usize = 8;
+const AHEAD_PER_THREAD: usize = 4;
 
 /// A block, which whoever first needs it decodes, while any others wait.
 pub(super) type Block = Arc<OnceLock<Result<HostBuffer>>>;
@@ -29,6 +29,8 @@ struct Kept {
     last_use: u64,
     /// How many blocks in a row have been read, up to this one. It is 0 until this one is.
     streak: usize,
+    /// Whether a thread has taken it to decode.
+    is_taken: bool,
 }
 
 #[derive(Default)]
@@ -49,14 +51,15 @@ pub(super) struct Blocks {
 }
 
 impl Blocks {
-    /// Starts the threads, which run until [`stop`](Self::stop).
+    /// Starts the threads, which run until [`stop`](Self::stop). The one that serves a read counts among them, since
+    /// with no core of its own it would wait behind those that decode for it.
     pub(super) fn start(threads: usize) -> Result<Arc<Self>> {
         let blocks = Arc::new(Self {
             state: Mutex::default(),
             has_work: Condvar::new(),
             max_ahead: (threads * AHEAD_PER_THREAD).min(CAPACITY / 2),
         });
-        for _ in 0..threads {
+        for _ in 1..threads.max(2) {
             let own = blocks.clone();
             thread::Builder::new()
                 .name("weightpack".into())
@@ -79,6 +82,7 @@ impl Blocks {
         let streak = 1 + earlier(1).and_then(|key| state.kept.get(&key)).map_or(0, |kept| kept.streak);
         let kept = state.keep(key);
         let (block, is_first_read) = (kept.block.clone(), kept.streak == 0);
+        let was_taken = mem::replace(&mut kept.is_taken, true);
         let mut added = 0;
         if is_first_read {
             kept.streak = streak;
@@ -97,6 +101,8 @@ impl Blocks {
         }
         drop(state);
         (0..added).for_each(|_| self.has_work.notify_one());
+        // While another thread finishes this block, there is time to decode a later one.
+        while was_taken && block.get().is_none() && self.decode_wanted(lock(&self.state)) {}
         if block.get_or_init(|| self.decode(file, number)).is_err() {
             // The cause may pass, as a fault of the network does.
             lock(&self.state).forget(key);
@@ -107,15 +113,29 @@ impl Blocks {
     fn decode_ahead(&self) {
         loop {
             let is_idle = |state: &mut State| state.wanted.is_empty() && !state.is_stopped;
-            let mut state =
+            let state =
                 self.has_work.wait_while(lock(&self.state), is_idle).unwrap_or_else(PoisonError::into_inner);
-            let Some((file, key)) = state.wanted.pop_front().filter(|_| !state.is_stopped) else { return };
-            let block = state.kept.get(&key).filter(|kept| kept.streak == 0).map(|kept| kept.block.clone());
-            drop(state);
-            if let (Some(file), Some(block)) = (file.upgrade(), block) {
+            if state.is_stopped {
+                return;
+            }
+            self.decode_wanted(state);
+        }
+    }
+
+    /// Decodes the next block that is wanted ahead, and tells whether there was one.
+    fn decode_wanted(&self, mut state: MutexGuard<'_, State>) -> bool {
+        while let Some((file, key)) = state.wanted.pop_front() {
+            if let Some(file) = file.upgrade()
+                && let Some(kept) = state.kept.get_mut(&key).filter(|kept| !kept.is_taken)
+            {
+                kept.is_taken = true;
+                let block = kept.block.clone();
+                drop(state);
                 block.get_or_init(|| self.decode(&file, key.block));
+                return true;
             }
         }
+        false
     }
 
     fn decode(&self, file: &OpenFile, number: usize) -> Result<HostBuffer> {
@@ -137,8 +157,12 @@ impl State {
             self.forget(oldest);
         }
         self.clock += 1;
-        let kept =
-            self.kept.entry(key).or_insert_with(|| Kept { block: Block::default(), last_use: 0, streak: 0 });
+        let kept = self.kept.entry(key).or_insert_with(|| Kept {
+            block: Block::default(),
+            last_use: 0,
+            streak: 0,
+            is_taken: false,
+        });
         kept.last_use = self.clock;
         kept
     }

@@ -12,11 +12,11 @@ use crate::formats::store::Store;
 use crate::io::grow_to;
 use crate::{Error, Options, Result};
 
-/// A block is as many whole chunks as fit in this, or one. A plain file's blocks have this length.
-const BLOCK_LEN: u64 = 1 << 20;
 const PAGE_LEN: u64 = 4096;
 /// A block's buffer is one huge page, which the kernel pins faster than many small ones.
 pub(super) const BUFFER_LEN: usize = 2 << 20;
+/// A block is as many whole chunks as fit in this. A plain file's blocks have this length.
+const BLOCK_LEN: u64 = BUFFER_LEN as u64 - PAGE_LEN;
 
 pub(super) struct OpenFile {
     pub(super) inode: u64,
