@@ -1,5 +1,6 @@
 //! The sparse codec, with every instruction set, against the reference decoder.
 
+use weightpack_rans::filter::digest;
 use weightpack_rans::sparse::{Changes, Layout, SparseEncoder};
 use weightpack_rans::{Error, Isa};
 use weightpack_testkit::reference;
@@ -124,6 +125,16 @@ fn the_encoder_knows_a_payload_with_other_changes() {
         other[at] ^= 4;
         if apply(Isa::best(), &other, &old) != apply(Isa::best(), &payload, &old) {
             assert!(!encoder.holds_last_changes(&other), "byte {at}");
+        }
+    }
+}
+
+#[test]
+fn a_digest_of_any_length_is_the_references() {
+    let bytes = NOISE.values(70_000, 1);
+    for len in (0..200).chain([70_000]) {
+        for isa in Isa::available() {
+            assert_eq!(digest(isa, &bytes[..len]) as usize, reference::digest(&bytes[..len]), "{len} bytes");
         }
     }
 }

@@ -14,6 +14,16 @@ pub(crate) trait Masks: Copy {
     /// The top bit of each byte.
     fn top_bits(self, bytes: &[u8; 64]) -> u64;
 
+    /// The byte that starts at bit `shift` of each 2-byte value.
+    #[inline(always)]
+    fn bytes_at(self, values: &[[u8; 2]; 64], shift: u32) -> [u8; 64] {
+        let mut bytes = [0; 64];
+        for (byte, &value) in bytes.iter_mut().zip(values) {
+            *byte = (u16::from_le_bytes(value) >> shift) as u8;
+        }
+        bytes
+    }
+
     /// The position of the set bit that has `rank` set bits under it. There must be one.
     fn select(self, mask: u64, rank: u32) -> u32;
 
@@ -92,6 +102,23 @@ impl Masks for super::avx2::Avx2 {
             )
         };
         u64::from(low as u32) | u64::from(high as u32) << 32
+    }
+
+    #[inline(always)]
+    fn bytes_at(self, values: &[[u8; 2]; 64], shift: u32) -> [u8; 64] {
+        let mut bytes = [0; 64];
+        for half in 0..2 {
+            // SAFETY: `self` proves the features, and the loads and the stores cover the arrays.
+            unsafe {
+                let from = values.as_ptr().cast::<__m256i>().add(2 * half);
+                let (count, byte) = (_mm_cvtsi32_si128(shift as i32), _mm256_set1_epi16(255));
+                let first = _mm256_and_si256(_mm256_srl_epi16(_mm256_loadu_si256(from), count), byte);
+                let second = _mm256_and_si256(_mm256_srl_epi16(_mm256_loadu_si256(from.add(1)), count), byte);
+                let in_order = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi16(first, second));
+                _mm256_storeu_si256(bytes.as_mut_ptr().cast::<__m256i>().add(half), in_order);
+            }
+        }
+        bytes
     }
 
     #[inline(always)]

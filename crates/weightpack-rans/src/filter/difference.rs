@@ -10,6 +10,7 @@ use super::grid::{Grid, Number, narrow, ones, signed};
 use super::list::{self, BitWriter, peek};
 use super::scales::sum;
 use crate::chunk::Cursor;
+use crate::coder::prefetch;
 use crate::model::{residual_bias, widen};
 use crate::{Error, Isa};
 
@@ -239,20 +240,40 @@ impl Difference {
 
 /// What identifies the bytes that a difference is from. Unlike a checksum, it is a sum, which a GPU takes in parallel.
 pub fn digest(isa: Isa, bytes: &[u8]) -> u64 {
+    const STEP: u32 = 0x9e37_79b1;
+    /// The bytes that are asked for ahead of those being added up.
+    const AHEAD: usize = 2048;
     #[inline(always)]
-    fn term(index: usize, word: u32) -> u64 {
-        let key = (index as u32).wrapping_add(1).wrapping_mul(0x9e37_79b1);
-        u64::from(word) * u64::from((key ^ key >> 15).wrapping_mul(0x85eb_ca6b) | 1)
+    fn factor(key: u32) -> u32 {
+        (key ^ key >> 15).wrapping_mul(0x85eb_ca6b) | 1
     }
-    let (words, rest) = bytes.as_chunks::<4>();
-    let mut sum = term(words.len(), peek(rest, 0) as u32);
-    isa.vectorise(
+    let (lines, rest) = bytes.as_chunks::<64>();
+    let mut sum = isa.vectorise(
         #[inline(always)]
         || {
-            for (index, &word) in words.iter().enumerate() {
-                sum = sum.wrapping_add(term(index, widen(word)));
+            let mut keys: [u32; 16] = std::array::from_fn(|word| (word as u32 + 1).wrapping_mul(STEP));
+            let mut sums = [0u64; 8];
+            for line in lines {
+                prefetch(line.as_ptr().wrapping_add(AHEAD), 64);
+                let mut factors = [[0; 4]; 16];
+                for (key, slot) in keys.iter_mut().zip(&mut factors) {
+                    *slot = factor(*key).to_le_bytes();
+                    *key = key.wrapping_add(STEP.wrapping_mul(16));
+                }
+                // Two words at a time, as the halves of the wide lanes in which their products come out.
+                let pairs = line.as_chunks().0.iter().zip(factors.as_flattened().as_chunks().0);
+                for (sum, (&words, &factors)) in sums.iter_mut().zip(pairs) {
+                    let (words, factors) = (u64::from_le_bytes(words), u64::from_le_bytes(factors));
+                    let low = u64::from(words as u32) * u64::from(factors as u32);
+                    *sum = sum.wrapping_add(low).wrapping_add((words >> 32) * (factors >> 32));
+                }
             }
-            sum
+            sums.into_iter().fold(0, u64::wrapping_add)
         },
-    )
+    );
+    for (index, word) in (16 * lines.len()..).zip(rest.chunks(4)) {
+        let key = (index as u32).wrapping_add(1).wrapping_mul(STEP);
+        sum = sum.wrapping_add(peek(word, 0) * u64::from(factor(key)));
+    }
+    sum
 }

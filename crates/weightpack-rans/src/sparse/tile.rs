@@ -66,9 +66,15 @@ impl Tile {
             if let Some(value) = upcoming.get(number * WORD) {
                 prefetch(value.as_ptr(), WORD * W);
             }
+            // Each class goes to the top five bits of a byte.
             let mut classes = [0; WORD];
-            for (class, &value) in classes.iter_mut().zip(word) {
-                *class = (layout.class(widen(value)) << 3) as u8;
+            if W == 2 {
+                let halves = word.as_flattened().as_chunks().0.first_chunk().expect("a word has so many");
+                classes = masks.bytes_at(halves, layout.class_shift() - 3);
+            } else {
+                for (class, &value) in classes.iter_mut().zip(word) {
+                    *class = (layout.class(widen(value)) << 3) as u8;
+                }
             }
             for plane in planes.iter_mut().rev() {
                 plane[number % WORDS] = masks.top_bits(&classes);
