@@ -275,6 +275,32 @@ def test_a_new_publisher_takes_over_and_the_old_one_fails(tmp_path):
     assert assert_is_a_version(model) == (2, 7)
 
 
+def test_a_slow_publisher_takes_over_from_a_quick_one(tmp_path, monkeypatch):
+    old, new, refusals = publish(tmp_path, 1), Publisher(tmp_path), []
+    write = new._write
+
+    def overtaken(*arguments):
+        with pytest.raises(WeightpackError, match="taken over") as refusal:
+            old.publish(state(2))
+        refusals.append(refusal)
+        return write(*arguments)
+
+    monkeypatch.setattr(new, "_write", overtaken)
+    assert (new.publish(state(1, seed=7)), len(refusals)) == (2, 1)
+
+
+def test_the_number_of_a_removed_version_is_not_used_again(tmp_path, monkeypatch):
+    slow, others = Publisher(tmp_path), iter([3])
+    write = slow._write
+
+    def overtaken(*arguments):
+        publish(tmp_path, next(others, 0), anchor_every=1, keep_anchors=1)
+        return write(*arguments)
+
+    monkeypatch.setattr(slow, "_write", overtaken)
+    assert slow.publish(state(1, seed=7)) == 4
+
+
 def test_a_place_that_is_emptied_and_used_again(tmp_path):
     publish(tmp_path / "p", 3)
     subscriber, model = following(tmp_path / "p", 3)

@@ -2,6 +2,7 @@
 
     0000000007.version                   JSON, followed by its SHA-256
     data/0000000007-ID-update-RANK-N     archives, end to end
+    takeover-0000000005-PUBLISHER        empty; it stops the publishers that began before that version
 
 A version exists once its record does. That is written last, and only if there is none of its number. Nothing
 is ever rewritten.
@@ -22,6 +23,7 @@ Kind = Literal["anchor", "update"]
 _FORMAT = 1
 _RECORD = re.compile(r"([0-9]{10})\.version")
 _DATA = re.compile(r"([0-9]{10})-[0-9a-f]{32}-(anchor|update)-[0-9]+-[0-9]+")
+_TAKEOVER = re.compile(r"takeover-([0-9]{10})-[0-9a-f]{32}")
 _ID = re.compile(r"[0-9a-f]{32}")
 # In an archive's metadata: its version's id, its kind and its batch. A file in another's place is so noticed.
 LABEL = "weightpack.sync"
@@ -76,6 +78,15 @@ class Log(Folder):
     def versions(self) -> list[int]:
         return sorted(int(found[1]) for name in self.names() if (found := _RECORD.fullmatch(name)))
 
+    def take_over(self, version: int, publisher: str) -> None:
+        """An earlier publisher's updates could otherwise win each race with the new one's anchor."""
+        self.write(f"takeover-{version:010}-{publisher}", b"")
+
+    def last_takeover(self) -> int:
+        return max(
+            (int(found[1]) for name in self.names() if (found := _TAKEOVER.fullmatch(name))), default=0
+        )
+
     def record(self, version: int) -> Record:
         name = record_name(version)
         try:
@@ -105,6 +116,9 @@ class Log(Folder):
 
     def append(self, record: Record) -> bool:
         """It is false if another has taken the version's number."""
+        # The other's record may have been removed since, as old.
+        if any(version >= record.version for version in self.versions()):
+            return False
         name = record_name(record.version)
         data = sealed(json.dumps({"format": _FORMAT, **asdict(record)}, separators=(",", ":")).encode())
         # A request that was sent again may have met its own first try.
@@ -116,6 +130,9 @@ class Log(Folder):
         for version in reversed(self.versions()):
             if version < anchor:
                 self.delete(record_name(version))
+        for name in self.names():
+            if (found := _TAKEOVER.fullmatch(name)) and int(found[1]) < anchor:
+                self.delete(name)
         for name in self.names("data"):
             if (found := _DATA.fullmatch(name)) and int(found[1]) < anchor:
                 self.delete(f"data/{name}")

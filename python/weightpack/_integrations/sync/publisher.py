@@ -87,6 +87,7 @@ class Publisher:
         self._dtype, self._group = dtype, group
         self._anchor_every, self._keep_anchors = anchor_every, keep_anchors
         self._id = uuid.uuid4().hex
+        self._first_version: int | None = None
         self._version: int | None = None
         self._holdings: dict[int, Holdings] = {}
         self._division: Division | None = None
@@ -124,6 +125,7 @@ class Publisher:
             written = ranks.together(partial(self._write, plan, division, shards, ranks.rank))
             if ranks.on_first(partial(self._commit, plan, division.layout, written)):
                 self._version, self._kept_id = plan.version, plan.id
+                self._first_version = self._first_version or plan.version
                 return plan.version
 
     def _offer(self, tensors: Mapping[str, Any], shards: dict[str, list[Shard]], rank: int) -> _Offer:
@@ -157,11 +159,15 @@ class Publisher:
         versions = self._log.versions()
         version = max([*versions, self._version or 0]) + 1
         last = next(self._log.whole_records(versions), None)
+        if self._first_version is None:
+            if versions:
+                self._log.take_over(version, self._id)
+        elif self._log.last_takeover() > self._first_version or (
+            last is not None and last.publisher != self._id and last.version >= self._first_version
+        ):
+            raise WeightpackError._about(self._log.name, None, "another publisher has taken over")
         if last is None:
             return _Plan(version, uuid.uuid4().hex, uuid.uuid4().hex, None, True, [version])
-        if self._version is not None and last.publisher != self._id and last.version >= self._version:
-            cause = f"another publisher has taken over, and has published version {last.version}"
-            raise WeightpackError._about(self._log.name, None, cause)
         parent = kept if (last.id, last.version) == (kept, version - 1) else None
         since_anchor = range(last.anchors[-1], version)
         is_due = len(since_anchor) >= self._anchor_every or not set(since_anchor) <= set(versions)
