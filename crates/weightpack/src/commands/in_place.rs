@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::folder::in_place as folder;
-use super::swap::{Direction, Swap, Swapper};
+use super::swap::{Direction, Swap, Swapper, check_for_packing, refuse_patterns};
 use super::{cache, refuse_folder_options};
 use crate::checkpoint::folder::names::is_archive_name;
 use crate::formats::store::Store;
@@ -28,21 +28,6 @@ pub fn decompress_in_place(source: impl AsRef<Path>, options: &Options) -> Resul
         return Err(Error::new(ErrorKind::BadArgument, "HCT cannot be decoded in place"));
     }
     convert(source.as_ref(), Direction::Unpack, options)
-}
-
-pub(super) fn check_for_packing(options: &Options) -> Result<()> {
-    if options.bits.is_some() || options.hct_retention.is_some() {
-        let cause = "lossy weights cannot be written in place, since the exact ones would be gone";
-        return Err(Error::new(ErrorKind::BadArgument, cause));
-    }
-    options.check_for_packing()
-}
-
-pub(super) fn refuse_patterns(options: &Options) -> Result<()> {
-    if options.include.is_empty() && options.exclude.is_empty() {
-        return Ok(());
-    }
-    Err(Error::new(ErrorKind::BadArgument, "patterns cannot choose what is converted in place"))
 }
 
 fn convert(source: &Path, direction: Direction, options: &Options) -> Result<Report> {

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 pub(super) use layout::refuse_part_of_cache;
 use layout::{Layout, Repository};
 
-use super::swap::Direction;
+use super::swap::{Direction, check_for_packing};
 use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::io::location::Location;
@@ -85,7 +85,7 @@ impl HubCache {
     /// Replaces each safetensors and PyTorch file by its archive, as [`compress_in_place`](crate::compress_in_place)
     /// does. Programs may download into the cache meanwhile.
     pub fn compress(&self, options: &Options) -> Result<Outcome> {
-        super::in_place::check_for_packing(options)?;
+        check_for_packing(options)?;
         if options.base.is_some() {
             return Err(Error::new(ErrorKind::BadArgument, "a cache cannot be packed against a base"));
         }

@@ -285,6 +285,21 @@ impl Swap {
     }
 }
 
+pub(super) fn check_for_packing(options: &Options) -> Result<()> {
+    if options.bits.is_some() || options.hct_retention.is_some() {
+        let cause = "lossy weights cannot be written in place, since the exact ones would be gone";
+        return Err(Error::new(ErrorKind::BadArgument, cause));
+    }
+    options.check_for_packing()
+}
+
+pub(super) fn refuse_patterns(options: &Options) -> Result<()> {
+    if options.include.is_empty() && options.exclude.is_empty() {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::BadArgument, "patterns cannot choose what is converted in place"))
+}
+
 fn stamp(file: &Path) -> Result<Option<String>> {
     stamp_now(&Location::new(file)?)
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::manifests::SET_ASIDE;
 use crate::Result;
 use crate::checkpoint::folder::manifest::{Entry, MANIFEST, Manifest};
 use crate::commands::cache;
@@ -12,6 +11,9 @@ use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::io::location::Location;
 use crate::io::tree::Tree;
+
+/// What a manifest is called while its folder is restored. No reader takes a work file's name for content.
+pub(super) const SET_ASIDE: &str = ".weightpack-manifest.partial";
 
 /// All paths in it are absolute.
 pub(super) struct Listing {

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::listing::{Level, Listing};
+use super::listing::{Level, Listing, SET_ASIDE};
 use crate::checkpoint::folder::manifest::{self, Digest, Entry, FileEntry, Hash, MANIFEST, Manifest, Name};
 use crate::checkpoint::folder::names::is_archive_name;
 use crate::checkpoint::folder::split;
@@ -20,9 +20,6 @@ use crate::io::output::{folder_of, sync_folder};
 use crate::io::packed_name;
 use crate::io::tree::resolve;
 use crate::{Error, ErrorKind, Options, Result};
-
-/// What a manifest is called while its folder is restored. No reader takes a work file's name for content.
-pub(super) const SET_ASIDE: &str = ".weightpack-manifest.partial";
 
 /// Fails for a file that its folder's manifest lists, which would then count as lost.
 pub(in crate::commands) fn refuse_listed_file(file: &Path) -> Result<()> {
