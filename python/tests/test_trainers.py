@@ -42,6 +42,7 @@ def trainer_for(model, folder, **settings):
     arguments = transformers.TrainingArguments(folder, **usual | quiet | settings)
     trainer = Recording(model, arguments, train_dataset=examples, eval_dataset=examples[:2])
     trainer.losses = []
+    trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
     return trainer
 
 
@@ -76,14 +77,14 @@ def test_transformers_keeps_the_best_and_a_loadable_model(tmp_path):
         "load_best_model_at_end": True,
         "save_total_limit": 1,
     }
-    settings |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    settings |= {"metric_for_best_model": "step", "greater_is_better": False}
     plain = trainer_for(llama(0), tmp_path / "plain", **settings)
     plain.train()
     packed = trainer_for(llama(0), tmp_path / "packed", **settings)
     pack_checkpoints(packed, background=True)
     packed.train()
     assert_same(packed.model.state_dict(), plain.model.state_dict())
-    assert os.listdir(tmp_path / "packed") == os.listdir(tmp_path / "plain") != ["checkpoint-6"]
+    assert os.listdir(tmp_path / "packed") == os.listdir(tmp_path / "plain") == ["checkpoint-2"]
     loaded = weightpack.from_pretrained(packed.state.best_model_checkpoint)
     assert_same(loaded.state_dict(), plain.model.state_dict())
 
@@ -94,7 +95,8 @@ def test_transformers_with_a_base(tmp_path):
     first = trainer_for(llama(0), tmp_path / "first", **settings)
     pack_checkpoints(first, base=tmp_path / "start")
     first.train()
-    assert weightpack.verify(next(tmp_path.glob("first/checkpoint-1/*.wpk"))).bytes_from_base > 0
+    report = weightpack.verify(tmp_path / "first/checkpoint-1/model.safetensors.wpk")
+    assert report.stored_bytes < report.bytes / 2
     # The second is a difference from a checkpoint, which is one from the model.
     for run, earlier in ("second", "first/checkpoint-1"), ("third", "second/checkpoint-2"):
         resumed = trainer_for(llama(1), tmp_path / run, **settings)
