@@ -8,6 +8,7 @@ use twox_hash::XxHash3_128;
 
 use super::output::would_touch_source;
 use super::{hct, pipes};
+use crate::checkpoint::base::refuse_to_overwrite_base;
 use crate::checkpoint::folder::names::is_archive_name;
 use crate::error::InFile;
 use crate::formats::store::Store;
@@ -207,6 +208,8 @@ pub(super) fn convert_file(
     {
         return Err(would_touch_source(output, "is the source"));
     }
+    // That the output is the base says more than that its name is another format's.
+    refuse_to_overwrite_base(output, options.base.as_deref())?;
     conversion.check_output_name(Some(&file), output)?;
     Output::write_with(output, Access::of(&source.name), options, |written| {
         converter.convert(conversion, file, written, output)
