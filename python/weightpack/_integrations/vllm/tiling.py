@@ -7,7 +7,6 @@ at once.
 """
 
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,23 +42,6 @@ def _has_other_views(weight: torch.Tensor) -> bool:
 
 def _has_gaps(weight: torch.Tensor) -> bool:
     return weight.dtype is torch.bfloat16 and int(weight.data.view(torch.int16).amax()) == _UNWRITTEN
-
-
-def _empty_outside_pool(like: torch.Tensor) -> torch.Tensor:
-    """In sleep mode this thread allocates from a pool of vLLM's. PyTorch goes on counting what vLLM has freed
-    of that, which would make the KV cache larger than the user allows."""
-    stream = torch.cuda.current_stream(like.device) if like.is_cuda else None
-    shape, dtype, device = like.shape, like.dtype, like.device
-    is_inference = torch.is_inference_mode_enabled()
-
-    def allocate() -> torch.Tensor:
-        if stream is not None:
-            torch.cuda.set_stream(stream)
-        with torch.inference_mode(is_inference):
-            return torch.empty(shape, dtype=dtype, device=device)
-
-    with ThreadPoolExecutor(1) as other_thread:
-        return other_thread.submit(allocate).result()
 
 
 @dataclass(eq=False)
@@ -115,7 +97,7 @@ class Tiler(TorchFunctionMode):
 
     def _make_ordinary(self, weight: _Weight) -> None:
         values = weight.parameter.data if weight.tiled is None else weight.tiled
-        weight.parameter.data = _empty_outside_pool(values).copy_(values)
+        weight.parameter.data = values.clone(memory_format=torch.contiguous_format)
         weight.tiled = None
         self._open.append(weight)
 
@@ -131,9 +113,6 @@ class Tiler(TorchFunctionMode):
             if weight.tiled is not None:
                 make_placeholder(parameter)
                 self._maker.fill_slab()
-            else:
-                # It stays raw, and so belongs in the pool.
-                parameter.data = parameter.data.clone()
 
     def finish(self, may_be_absent: Collection[str]) -> dict[str, torch.Tensor]:
         """Returns the weights that went into tiles. The others are ordinary ones, or absent and zero."""
