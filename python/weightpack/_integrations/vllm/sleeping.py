@@ -24,6 +24,8 @@ def prepare_for_sleep() -> None:
     if allocator is not None and not hasattr(allocator, "_create_cpu_backup"):
         wrappers = {"CuMemAllocator.sleep": _with_exact_backups, "CuMemAllocator.wake_up": _from_backups}
         hooks.install({_ALLOCATOR: dict(wrappers)})
+        if _WORKER in sys.modules:
+            hooks.install({_WORKER: {"Worker.determine_available_memory": _without_freed_blocks}})
 
 
 def _with_memory_of_tiles(real: Any) -> Any:
@@ -34,6 +36,25 @@ def _with_memory_of_tiles(real: Any) -> Any:
         return {name: tiles.memory if (tiles := tiles_in(weight)) else weight for name, weight in found}
 
     return find
+
+
+def _without_freed_blocks(real: Any) -> Any:
+    """vLLM unmaps the blocks of its pool that held raw weights, but PyTorch goes on counting them. vLLM's
+    profile then takes them for spare memory, and would give the KV cache more than the user allows."""
+
+    def determine(worker: Any) -> Any:
+        available = real(worker)
+        allocator = sys.modules[_ALLOCATOR].CuMemAllocator.instance
+        if allocator is None or worker.cache_config.kv_cache_memory_bytes:
+            return available
+        pools = allocator.allocator_and_pools.get("weights", [])
+        # Some versions keep one pool for a tag, and others a list.
+        for pool, _ in [pools] if isinstance(pools, tuple) else pools:
+            freed = (block for block in pool.snapshot() if block["address"] not in allocator.pointer_to_data)
+            available -= sum(block["total_size"] for block in freed)
+        return available
+
+    return determine
 
 
 def _memory_of(handle: Any) -> torch.Tensor:
