@@ -72,7 +72,7 @@ def replace(holders: Holders, values: torch.Tensor) -> None:
         else:
             parameters_of(module)[name] = new
         if type(module) is Linear and name == "weight" and not isinstance(new, CompressedWeight):
-            module.__class__ = torch.nn.Linear
+            module.__class__ = torch.nn.Linear  # type: ignore[assignment]
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:
