@@ -1,6 +1,5 @@
 """The part of `serving.py` that times vLLM's pause for updates that change 1% of the weights."""
 
-import json
 import statistics
 import time
 from collections.abc import Iterable
@@ -28,8 +27,8 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
     return sum(int(part.view(torch.int16).int().square().sum()) for part in parts)
 
 
-def train(llm: Any, model: Path, folder: Path) -> None:
-    """The trainer has the GPU while the engine sleeps. A later engine uses the same versions."""
+def train(llm: Any, model: Path, folder: Path) -> dict[str, float]:
+    """The trainer has the GPU while the engine sleeps."""
     llm.sleep(level=1)
     tensors, publisher = load_file(model, "cuda"), Publisher(folder, keep_on="cuda")
     times = []
@@ -40,10 +39,10 @@ def train(llm: Any, model: Path, folder: Path) -> None:
         publisher.publish(tensors)
         times.append(time.perf_counter() - began)
     results = {"checksum": checksum(tensors.values()), "publishing": statistics.median(times[1:])}
-    (folder / "results.json").write_text(json.dumps(results))
     del tensors, publisher
     torch.cuda.empty_cache()
     llm.wake_up()
+    return results
 
 
 def serve_until_ready(llm: Any, version: int) -> None:
@@ -55,15 +54,14 @@ def serve_until_ready(llm: Any, version: int) -> None:
 
 
 def measure(llm: Any, model: Path, scratch: Path) -> dict[str, float]:
-    if not (scratch / "versions/results.json").exists():
-        train(llm, model, scratch / "versions")
-    results = json.loads((scratch / "versions/results.json").read_text())
     fetches, pauses = [], []
     with TemporaryDirectory(dir=scratch) as place:
-        Path(place, "data").symlink_to(scratch.absolute() / "versions/data")
+        versions = Path(place, "versions").absolute()
+        results = train(llm, model, versions)
+        Path(place, "data").symlink_to(versions / "data")
         llm.init_weight_transfer_engine({"init_info": {"place": place, "poll_seconds": 0.01}})
         # The versions appear one at a time.
-        for version, record in enumerate(sorted(scratch.glob("versions/*.version")), start=1):
+        for version, record in enumerate(sorted(versions.glob("*.version")), start=1):
             Path(place, record.name).hardlink_to(record)
             began = time.perf_counter()
             serve_until_ready(llm, version)

@@ -172,6 +172,29 @@ def weights_that_are_reordered_after_the_load():
         follow("Phi3", is_in_place=False)
 
 
+def spare_memory_in_pytorchs_cache():
+    """The driver has room for new tiles only just after that cache has been emptied."""
+
+    class Crowded:
+        def __init__(self, placer):
+            self.tile_with_room, self.join_tiles = placer.tile, placer.join_tiles
+
+        def tile(self, *arguments):
+            if not emptied.called:
+                raise MemoryError("out of GPU memory")
+            emptied.reset_mock()
+            return self.tile_with_room(*arguments)
+
+    with running("crowded", "Qwen2") as run, patch("torch.cuda.empty_cache") as emptied:
+        for tiles in filter(None, map(tiles_in, run.model.parameters())):
+            tiles._placer = Crowded(tiles._placer)
+        for step in 1, 2:
+            run.publish(run.state(step))
+            run.update()
+        assert run.engine.versions()["in_place"]
+        run.check(2, run.state(2))
+
+
 def bad_versions():
     with running("bad", "Llama") as run:
         with refused(WeightpackError, "nothing has been published"):
@@ -245,7 +268,7 @@ CASES = {
         deep_sleep,
     ],
     "sharded": [experts, merged_matrices, biases_and_tied_weights, one_worker_fails],
-    "tiles": [experts, biases_and_tied_weights],
+    "tiles": [experts, biases_and_tied_weights, spare_memory_in_pytorchs_cache],
 }
 
 if __name__ == "__main__":

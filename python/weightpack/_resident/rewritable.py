@@ -1,5 +1,7 @@
 """Tiled weights that can take new values at the same addresses, which captured CUDA graphs have kept."""
 
+from functools import partial
+
 import torch
 
 from .._core.errors import bad_argument
@@ -55,6 +57,8 @@ class RewritableTiles(Tiles):
     def image_of(self, values: torch.Tensor, name: str) -> torch.Tensor:
         """What `rewrite` would leave at the start of its memory. Putting that there does the same."""
         tensor = self._tiled(values, name)
+        # If the caller has let go of them too, the image takes their memory.
+        del values
         image = allocate(self._device, divide_up(tensor.tiled_len or 0, _ALIGNMENT) * _ALIGNMENT)
         self._placer.join_tiles([tensor], False, lambda size: image[:size])
         return image
@@ -63,7 +67,13 @@ class RewritableTiles(Tiles):
         if values.dtype is not torch.bfloat16 or values.shape != self.tiling.shape:
             raise bad_argument(None, name, f"its new values must be bf16, of shape {self.tiling.shape}")
         values = values.contiguous()
-        tensor = self._placer.tile(span(values), values.shape, current_stream(self._device))
+        tile = partial(self._placer.tile, span(values), values.shape, current_stream(self._device))
+        try:
+            tensor = tile()
+        except MemoryError:
+            # New tiles come from the driver, and in a server PyTorch's cache may hold all that is spare.
+            free_memory(self._device)
+            tensor = tile()
         if tensor is None or (tensor.tiled_len or 0) > self.room:
             cause = "its new values have too many outliers for its tiles' memory; start again with them"
             raise bad_argument(None, name, cause)

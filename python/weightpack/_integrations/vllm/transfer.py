@@ -166,6 +166,8 @@ class WeightpackTransferEngine(WeightTransferEngine):  # type: ignore[misc]
             with set_current_vllm_config(self.vllm_config) if is_reload else ExitStack():
                 follower.apply()
             self._placement = self._confirmed(follower, slots) if slots else placement
+            if is_reload:
+                _free_scratch()
 
     def _make_ready(self, follower: Follower, version: int, slots: dict[str, list[Slot]]) -> str:
         """Returns the version's id. Before a reload it fills in `slots`, if the load can be traced."""
@@ -227,7 +229,7 @@ class WeightpackTransferEngine(WeightTransferEngine):  # type: ignore[misc]
 
 
 def _free_scratch() -> None:
-    """PyTorch would keep the thread's memory from the model, since that is on another stream."""
+    """PyTorch keeps freed memory for the stream that used it, and our thread and the model have one each."""
     torch.cuda.empty_cache()
 
 
