@@ -30,7 +30,7 @@ ABOUT_THE_PROJECT = re.compile(
     r"(\w+=\S* +)*(cargo|git|maturin|pip|pytest|rustup|sudo|uv|python3? -m (pip|venv)|cd weightpack)( |$)"
     r"|(\w+=\S* +)*(python3? |cd |\./)?(benchmarks|crates|fuzz|python|scripts|target)/"
 )
-CANNOT_RUN = {r"\b(https?|s3)://": "it needs a network", r"\bvllm\b": "it starts vLLM"}
+CANNOT_RUN = {r"\b(https?|s3|gs|az)://": "it needs a network", r"\bvllm\b": "it starts vLLM"}
 ONLY_ON_A_GPU = re.compile(r"weightpack\.batch|cupy|fused=|gpu_budget=|\.cuda\b")
 
 

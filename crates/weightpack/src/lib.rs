@@ -37,7 +37,7 @@ mod workers;
 
 pub use address::Address;
 pub use archive::Loss;
-pub use checkpoint::{Chain, Checkpoint, CodecUse, Excerpt, Folder, Tensor};
+pub use checkpoint::{Chain, Checkpoint, CodecUse, Folder, Tensor};
 #[cfg(all(feature = "mount", target_os = "linux"))]
 pub use commands::mount::Mount;
 #[cfg(feature = "async")]
@@ -56,7 +56,7 @@ pub use formats::is_packed_name;
 #[doc(hidden)]
 pub use io::remote::{Listed, Prefix};
 pub use io::{HostBuffer, InMemory, Output, Sink, Source};
-pub use load::{GpuLoader, Stats, apply, check_stored, load, load_into};
+pub use load::{Excerpt, GpuLoader, Stats, apply, check_stored, load, load_into};
 pub use options::{Codec, Device, Options};
 pub use pack::{Contents, GpuSaver, TensorData, pack};
 pub use progress::Progress;

@@ -2,7 +2,6 @@
 
 pub(crate) mod base;
 mod codec_use;
-mod excerpt;
 pub(crate) mod external;
 pub(crate) mod folder;
 pub(crate) mod lossy;
@@ -16,7 +15,6 @@ use std::sync::Arc;
 pub use base::Chain;
 pub use codec_use::CodecUse;
 pub(crate) use codec_use::codec_uses;
-pub use excerpt::Excerpt;
 pub use folder::Folder;
 pub use tensor::Tensor;
 

@@ -3,6 +3,7 @@
 
 mod check;
 mod cpu;
+mod excerpt;
 mod frames;
 mod gpu;
 mod gpu_base;
@@ -19,5 +20,6 @@ mod views;
 pub use check::check_stored;
 pub(crate) use cpu::{DecodedChunk, fold_chunks};
 pub use cpu::{apply, load, load_into};
+pub use excerpt::Excerpt;
 pub use gpu::GpuLoader;
 pub use stats::Stats;

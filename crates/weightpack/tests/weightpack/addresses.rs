@@ -37,9 +37,12 @@ fn no_spelling_shows_a_secret() {
         let address = Address::new(given);
         assert_eq!(address.to_string(), shown);
         let named = Error::new(ErrorKind::Corrupt, "").in_file(given);
-        let as_output = Output::create(given, &Options::new()).unwrap_err();
+        // A store takes outputs, and would be contacted.
+        let as_output =
+            (!given.starts_with("s3:")).then(|| Output::create(given, &Options::new()).unwrap_err());
+        let as_output = as_output.map(|error| format!("{error} {error:?}"));
         let as_name = Checkpoint::from_source(given, one_tensor(4, 1)).unwrap();
-        let text = format!("{address:?} {named} {named:?} {as_output} {as_output:?} {as_name:?}");
+        let text = format!("{address:?} {named} {named:?} {as_output:?} {as_name:?}");
         assert!(!text.contains("CRET"), "{text}");
     }
     for given in

@@ -5,9 +5,8 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Tensor;
 use crate::formats::store::Store;
-use crate::{Error, ErrorKind, Options, Result, Source, workers};
+use crate::{Error, ErrorKind, Options, Result, Source, Tensor, workers};
 
 const READ_LEN: usize = 2 << 20;
 
