@@ -140,13 +140,16 @@ def full(path):
     array, before = Array(), Path(path).read_bytes()
     os.environ["MOCK_CUDA_MEMORY"] = str(array.nbytes)
     assert free_memory() == 0
-    for call in (lambda: load(path, w=array)), (lambda: save_file({"other": array}, path)):
-        with pytest.raises(MemoryError, match=r"m\.wpk: .*out of GPU memory"):
-            call()
+    with pytest.raises(MemoryError, match=r"m\.wpk: .*out of GPU memory"):
+        load(path, w=array)
     # The resident models' fallback to the CPU relies on this.
     with pytest.raises(MemoryError):
         GpuPacker(0).pack((array.address.value, array.nbytes, (0, array.stream.value)), "F16", WEIGHTS.shape)
     assert (os.listdir(Path(path).parent), Path(path).read_bytes()) == (["m.wpk"], before)
+    # A full GPU must not cost a checkpoint. The CPU encodes it, and the report says so.
+    rescued, held = Path(path).with_name("rescued.wpk"), array.tobytes()
+    assert save_file({"w": array}, rescued).bytes_encoded_on_gpu == 0
+    assert load_file(rescued)["w"].tobytes() == held
     del os.environ["MOCK_CUDA_MEMORY"]
     load(path, w=array)
     assert array.tobytes() == WEIGHTS.tobytes()

@@ -114,16 +114,16 @@ def write_llama(path, width=256):
     writer.close()
 
 
-def test_llama_cpp_gives_the_same_text(raw):
+def test_llama_cpp_computes_the_same(raw):
     if shutil.which("llama-completion") is None:
         unavailable("llama.cpp is not installed")
     write_llama(raw / "m.gguf")
 
     def complete(path, *flags):
-        command = [
-            "llama-completion",
-            "-m",
-            path,
+        """The tokens and the attention cache. What it prints can lose its end when the machine is busy."""
+        state = raw.with_name("state")
+        state.unlink(missing_ok=True)
+        options = [
             "-p",
             "to be",
             "-n",
@@ -132,11 +132,14 @@ def test_llama_cpp_gives_the_same_text(raw):
             "0",
             "-t",
             "1",
-            *flags,
+            "--prompt-cache-all",
+            "--prompt-cache",
         ]
-        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
+        command = ["llama-completion", "-m", path, *options, state, *flags]
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+        return state.read_bytes()
 
     wanted = complete(raw / "m.gguf")
-    assert len(wanted) > len("to be") + 8
+    assert len(set(wanted)) > 200
     with mounted(raw) as shown:
         assert complete(shown / "m.gguf") == complete(shown / "m.gguf", "--no-mmap") == wanted

@@ -332,8 +332,13 @@ def test_ctrl_c_waits_for_the_end_of_an_apply(tmp_path, monkeypatch):
     monkeypatch.setattr(
         patching._Patch, "write", lambda patch: signal.raise_signal(signal.SIGINT) or write(patch)
     )
-    with pytest.raises(KeyboardInterrupt):
-        subscriber.update(model)
+    # A job that a shell starts in the background ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            subscriber.update(model)
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert subscriber.version == assert_is_a_version(model)[0] == 2
 
 
