@@ -8,6 +8,7 @@ from .._frameworks.base import Unsuitable
 from .._native import Checkpoint, Tensor
 from .errors import bad_argument
 from .loading import Loader
+from .loops import LoopReader
 from .reports import Stats
 from .sources import Base, Data, Source, name_of, open_checkpoint
 from .updating import Update, held_in_memory, refuse_to_overwrite_base
@@ -51,6 +52,7 @@ class safe_open:
 
     _is_in_memory = False
     _base_arrays: Sequence[Any] = ()
+    _loop: LoopReader | None = None
 
     def __init__(
         self,
@@ -79,6 +81,7 @@ class safe_open:
         self._checkpoint: Checkpoint | None = open_it()
         if not callable(device):
             self._device = self._loader.device(device, self._name)
+            self._loop = LoopReader(self._checkpoint, self._loader, self._device)
 
     def __enter__(self) -> Self:
         return self
@@ -89,6 +92,7 @@ class safe_open:
     def close(self) -> None:
         """Lets go of the file. Loaded tensors own their memory, and slices keep the file open themselves."""
         self._checkpoint = None
+        self._loop = None
         self._base_arrays = ()
 
     @property
@@ -109,8 +113,10 @@ class safe_open:
         return self._open().metadata()
 
     def get_tensor(self, name: str) -> Any:
-        """Loads one tensor."""
+        """Loads one tensor. A loop in the order of `keys` or `offset_keys` reads up to 256 MiB ahead."""
         tensor = self._open().tensor(name)
+        if loop := self._loop:
+            return loop.take(tensor)
         return self._loader.load([tensor], self._device_of(tensor))[0]
 
     def get_tensors(self, names: Iterable[str] | None = None) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What loading and saving need of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 # A CUDA device's number, and a handle of one of its streams.
@@ -73,6 +73,10 @@ class Framework(ABC):
     @abstractmethod
     def allocate(self, layouts: Sequence[Layout], device: Any) -> tuple[list[Any], list[Region]]:
         """New arrays to decode into. They are on the host unless the device is a CUDA GPU."""
+
+    def state(self, device: Any) -> Hashable:
+        """What a new array on the device takes from this thread's settings, such as its stream."""
+        return None
 
     def deliver(self, array: Any, device: Any) -> Any:
         """Moves a filled array to its device, if it is not there yet."""

@@ -1,6 +1,6 @@
 """CuPy."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import cupy
@@ -46,6 +46,10 @@ class Cupy(Framework):
         with cupy.cuda.Device(device):
             arrays = [cupy.empty(shape, dtype) for dtype, shape in layouts]
         return arrays, [_region(array) for array in arrays]
+
+    def state(self, device: int) -> Hashable:
+        with cupy.cuda.Device(device):
+            return int(cupy.cuda.get_current_stream().ptr)
 
     def select(self, array: Any, index: tuple[Any, ...]) -> Any:
         with array.device:

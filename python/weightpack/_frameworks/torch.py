@@ -1,7 +1,7 @@
 """PyTorch."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -90,6 +90,9 @@ class Torch(Framework):
             _reserve([math.prod(shape) * dtype.itemsize for dtype, shape in layouts], device)
         tensors = [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in layouts]
         return tensors, [(tensor.data_ptr(), tensor.nbytes, queue) for tensor in tensors]
+
+    def state(self, device: torch.device) -> Hashable:
+        return _queue(device), torch.is_inference_mode_enabled()
 
     def deliver(self, array: torch.Tensor, device: torch.device) -> torch.Tensor:
         return array if array.device == device else array.to(device)
