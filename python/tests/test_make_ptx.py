@@ -24,7 +24,7 @@ def stale(root, *arguments):
     command = [sys.executable, root / "scripts/make_ptx.py", "--check", *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     assert "Traceback" not in done.stderr
-    names = set(re.findall(r"\w+\.ptx", done.stderr))
+    names = set(re.findall(r"\w+\.(?:ptx|fatbin)", done.stderr))
     assert done.returncode == bool(names)
     return names
 
@@ -40,7 +40,8 @@ def test_the_answer_does_not_depend_on_the_folder(copy):
         ("rans_stream.cuh", {"rans_decode.ptx"}),
         # The decode kernel includes this one only through another.
         ("rans_common.cuh", {"rans_decode.ptx", "rans_encode.ptx"}),
-        ("ptx/lz4_decode.ptx", {"lz4_decode.ptx"}),
+        ("ptx/lz4_decode.ptx", {"lz4_decode.ptx", "lz4_decode.fatbin"}),
+        ("ptx/sums.fatbin", {"sums.fatbin"}),
     ],
 )
 def test_an_edit_outdates_just_what_it_touches(copy, file, expected):
@@ -57,5 +58,6 @@ def test_a_new_kernel_and_a_lost_file_are_named(copy):
 
 def test_other_flags_or_another_compiler_outdate_everything(copy):
     assert stale(copy, "-DTRIAL") == ALL
-    (copy / "scripts/requirements.txt").write_text("nvidia-cuda-nvrtc-cu12==12.9\n")
-    assert stale(copy) == ALL
+    pins = copy / "scripts/requirements-kernels.txt"
+    pins.write_text(pins.read_text().replace("==12.", "==13."))
+    assert stale(copy) == ALL | {made.name for made in (ROOT / KERNELS).glob("ptx/*.fatbin")}

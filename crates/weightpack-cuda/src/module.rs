@@ -1,4 +1,4 @@
-//! Loading PTX and launching its kernels.
+//! Loading modules and launching their kernels.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_void};
@@ -12,6 +12,24 @@ pub(crate) struct Module {
     gpu: Gpu,
     handle: Handle,
 }
+
+/// A module that ships as machine code for the usual GPUs, and as PTX for the others.
+#[derive(Clone, Copy)]
+pub(crate) struct Assembled {
+    pub(crate) fatbin: &'static [u8],
+    pub(crate) ptx: &'static str,
+}
+
+/// The [`Assembled`] module of this name, which must be among those that `scripts/make_ptx.py` assembles.
+macro_rules! assembled {
+    ($name:literal) => {
+        $crate::module::Assembled {
+            fatbin: include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/ptx/", $name, ".fatbin")),
+            ptx: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/ptx/", $name, ".ptx")),
+        }
+    };
+}
+pub(crate) use assembled;
 
 /// A kernel, which keeps its module loaded.
 #[derive(Clone, Debug)]
@@ -66,9 +84,23 @@ impl Module {
         unsafe { Self::load_image(gpu, CString::new(ptx).expect("PTX is text").as_bytes_with_nul()) }
     }
 
+    /// The driver compiles the PTX only if it can use none of the machine code.
+    pub(crate) fn load_assembled(gpu: &Gpu, module: Assembled) -> Result<Arc<Self>> {
+        Self::load_machine_code(gpu, module).or_else(|_| Self::load(gpu, module.ptx))
+    }
+
+    fn load_machine_code(gpu: &Gpu, module: Assembled) -> Result<Arc<Self>> {
+        // The driver reads a fatbin's headers as 64-bit words.
+        let mut words = vec![0u64; module.fatbin.len().div_ceil(8)];
+        let aligned = &mut bytemuck::cast_slice_mut(&mut words)[..module.fatbin.len()];
+        aligned.copy_from_slice(module.fatbin);
+        // SAFETY: the image is a whole fatbin.
+        unsafe { Self::load_image(gpu, aligned) }
+    }
+
     /// # Safety
     ///
-    /// The driver takes no length, so the image must be a whole cubin, or PTX that ends in a zero byte.
+    /// The driver takes no length, so the image must be a whole cubin or fatbin, or PTX that ends in a zero byte.
     pub(crate) unsafe fn load_image(gpu: &Gpu, image: &[u8]) -> Result<Arc<Self>> {
         // SAFETY: the caller's duty.
         let handle =
@@ -179,5 +211,27 @@ impl Kernel {
         self.gpu().with(|driver| unsafe {
             driver.cuLaunchKernel(self.handle, blocks, 1, 1, threads, 1, 1, shared, stream.handle, list, none)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weightpack_testkit::gpu::is_real;
+    use weightpack_testkit::skip_for_hardware;
+
+    use super::*;
+
+    /// Every other test would pass on the PTX alone.
+    #[test]
+    fn the_driver_takes_the_machine_code() {
+        if !is_real() {
+            return skip_for_hardware("only a real GPU runs machine code");
+        }
+        let gpu = Gpu::open(0).unwrap();
+        if !matches!(gpu.info().compute_capability, (7, 5) | (8..=10 | 12, _)) {
+            return skip_for_hardware("no machine code is shipped for this GPU");
+        }
+        let module = Module::load_machine_code(&gpu, assembled!("rans_decode")).unwrap();
+        module.kernel(c"rans_decode").unwrap();
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use bytemuck::{Pod, Zeroable};
 use twox_hash::XxHash3_64;
 
-use crate::module::{Grid, Kernel, Module};
+use crate::module::{Grid, Kernel, Module, assembled};
 use crate::staging::Staging;
 use crate::{DeviceSlice, Gpu, Result, Stream};
 
@@ -58,7 +58,7 @@ pub struct Sums {
 impl Sums {
     /// Loads the kernels.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let module = Module::load(gpu, include_str!("../kernels/ptx/sums.ptx"))?;
+        let module = Module::load_assembled(gpu, assembled!("sums"))?;
         Ok(Self {
             checksums: module.kernel(c"take_checksums")?,
             digests: module.kernel(c"take_digests")?,

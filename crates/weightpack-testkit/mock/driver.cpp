@@ -17,7 +17,7 @@
 
 namespace {
 
-enum Status { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NOT_FOUND = 500, NOT_SUPPORTED = 801 };
+enum Status { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NO_BINARY_FOR_GPU = 209, NOT_FOUND = 500, NOT_SUPPORTED = 801 };
 
 long setting(const char* name, long usual) {
     const char* text = std::getenv(name);
@@ -260,6 +260,8 @@ API(cuEventElapsedTime, (float* milliseconds, Place*, Place*), *milliseconds = 1
 
 API(cuModuleLoadData, (std::string** module, const char* ptx), {
     context();
+    // A fatbin starts with this number, and the mock is none of the GPUs that one has code for.
+    if (std::memcmp(ptx, "\x50\xed\x55\xba", 4) == 0) return NO_BINARY_FOR_GPU;
     const char* target = std::strstr(ptx, ".target sm_");
     require(!target || target[11] - '0' <= major(), "the PTX is for a later GPU");
     *module = new std::string(ptx);

@@ -1,6 +1,6 @@
 //! Sharing a queue of jobs between threads. The threads last for one call, so a forked child has no dead pool.
 
-use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use crate::{Error, Progress, Result};
@@ -8,18 +8,6 @@ use crate::{Error, Progress, Result};
 /// A panic is passed on when its thread is joined, so the poison adds nothing.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// What a cell holds, which the first thread to need it loads. A failure leaves it empty.
-pub(crate) fn loaded<T, E>(cell: &OnceLock<T>, load: impl FnOnce() -> std::result::Result<T, E>) -> Result<&T>
-where
-    Error: From<E>,
-{
-    if let Some(value) = cell.get() {
-        return Ok(value);
-    }
-    let value = load()?;
-    Ok(cell.get_or_init(|| value))
 }
 
 /// Jobs, which stop coming once a worker has failed.

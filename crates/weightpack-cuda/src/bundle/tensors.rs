@@ -1,7 +1,8 @@
 //! Making a bundle, and decoding its tensors.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+
+use once_cell::sync::OnceCell;
 
 use super::layout::{BundleLayout, Member, Sections};
 use super::runs::{ChunkRun, Run};
@@ -15,7 +16,7 @@ use crate::{DeviceBuffer, DeviceSlice, Gpu, Home, Result, Stream};
 pub struct Bundler {
     decoder: Decoder,
     /// Loaded for the first bundle that has a lossy chunk.
-    filters: OnceLock<Filters>,
+    filters: OnceCell<Filters>,
 }
 
 /// Tensors that one launch decodes side by side. It does not report damage, so check the payloads first.
@@ -36,7 +37,7 @@ pub struct Bundle {
 impl Bundler {
     /// Loads the decode kernel.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        Ok(Self { decoder: Decoder::new(gpu)?, filters: OnceLock::new() })
+        Ok(Self { decoder: Decoder::new(gpu)?, filters: OnceCell::new() })
     }
 
     /// Copies tensors, each given as its runs, to their home. For [`Home::Gpu`], `allocate` supplies the memory.
@@ -99,11 +100,7 @@ impl Bundler {
     }
 
     fn filters(&self) -> Result<Filters> {
-        if let Some(filters) = self.filters.get() {
-            return Ok(filters.clone());
-        }
-        let loaded = Filters::new(self.decoder.gpu())?;
-        Ok(self.filters.get_or_init(|| loaded).clone())
+        self.filters.get_or_try_init(|| Filters::new(self.decoder.gpu())).cloned()
     }
 }
 

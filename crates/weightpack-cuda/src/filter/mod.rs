@@ -10,7 +10,7 @@ use std::ops::Range;
 
 pub use batch::Batch;
 
-use crate::module::{Grid, Kernel, Module};
+use crate::module::{Grid, Kernel, Module, assembled};
 use crate::{DeviceBuffer, Gpu, Result, Stream, rans};
 
 /// Warps in a block, as in the kernel's source.
@@ -25,7 +25,7 @@ pub struct Filters {
 impl Filters {
     /// Loads the kernel.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let module = Module::load(gpu, include_str!("../../kernels/ptx/filter_undo.ptx"))?;
+        let module = Module::load_assembled(gpu, assembled!("filter_undo"))?;
         Ok(Self { undo: module.kernel(c"filter_undo")? })
     }
 

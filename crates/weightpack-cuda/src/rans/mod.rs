@@ -14,7 +14,7 @@ pub use confirming::{Confirmed, ConfirmingEncoder, ConfirmingSlot};
 pub use encoder::{EncodeSlot, Encoder, Payload, SourceChecksum};
 pub(crate) use plan::{Launch, Plan, Task};
 
-use crate::module::{Grid, Kernel, Module};
+use crate::module::{Grid, Kernel, Module, assembled};
 use crate::{DeviceBuffer, Gpu, PinnedBuffer, Result, Stream};
 
 /// Warps in a block, as in the kernel's source.
@@ -32,7 +32,7 @@ pub struct Decoder {
 impl Decoder {
     /// Loads the kernel.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let module = Module::load(gpu, include_str!("../../kernels/ptx/rans_decode.ptx"))?;
+        let module = Module::load_assembled(gpu, assembled!("rans_decode"))?;
         Ok(Self { kernel: module.kernel(c"rans_decode")?, check: module.kernel(c"rans_check")? })
     }
 

@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 pub use encoder::{Encoded, Encoder, Versions, Workspace};
 use weightpack_rans::sparse::Layout;
 
-use crate::module::{Grid, Kernel, Module};
+use crate::module::{Grid, Kernel, Module, assembled};
 use crate::{Gpu, Result, rans};
 
 /// Warps in a block, as in the kernels' source.
@@ -58,7 +58,7 @@ pub struct Decoder {
 impl Decoder {
     /// Loads the kernels.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let module = Module::load(gpu, include_str!("../../kernels/ptx/sparse_decode.ptx"))?;
+        let module = Module::load_assembled(gpu, assembled!("sparse_decode"))?;
         Ok(Self { apply: module.kernel(c"sparse_apply")?, confirm: module.kernel(c"sparse_confirm")? })
     }
 

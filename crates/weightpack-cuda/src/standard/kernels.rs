@@ -1,9 +1,11 @@
 //! The kernels, each module of which is loaded when first needed.
 
 use std::ffi::CString;
-use std::sync::OnceLock;
+use std::sync::Arc;
 
-use crate::module::{Grid, Kernel, Module};
+use once_cell::sync::OnceCell;
+
+use crate::module::{Grid, Kernel, Module, assembled};
 use crate::{Gpu, Result};
 
 /// Warps in a block, for the kernels that give each piece of work a warp.
@@ -54,18 +56,15 @@ pub(super) struct Encoder {
 #[derive(Debug)]
 pub(super) struct Kernels {
     gpu: Gpu,
-    zstd: OnceLock<Zstd>,
-    lz4: OnceLock<Lz4>,
-    encoder: OnceLock<Encoder>,
-    scale: OnceLock<Kernel>,
+    zstd: OnceCell<Zstd>,
+    lz4: OnceCell<Lz4>,
+    encoder: OnceCell<Encoder>,
+    scale: OnceCell<Kernel>,
 }
 
-/// Fills a cell on first use. A failure leaves it empty for the next try.
-pub(super) fn once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    match cell.get() {
-        Some(value) => Ok(value),
-        None => make().map(|value| cell.get_or_init(|| value)),
-    }
+/// A function that finds a module's kernels by what follows their family's name.
+fn family(prefix: &'static str, module: Arc<Module>) -> impl Fn(&str) -> Result<Kernel> {
+    move |name| module.kernel(&CString::new(format!("{prefix}_{name}")).expect("names are text"))
 }
 
 impl Stages {
@@ -92,37 +91,32 @@ impl Kernels {
         &self.gpu
     }
 
-    /// Loads a module, and returns a function that finds its kernels by what follows the family's name.
-    fn load(&self, family: &'static str, ptx: &str) -> Result<impl Fn(&str) -> Result<Kernel>> {
-        let module = Module::load(&self.gpu, ptx)?;
-        Ok(move |name: &str| {
-            module.kernel(&CString::new(format!("{family}_{name}")).expect("names are text"))
-        })
-    }
-
     pub fn zstd(&self) -> Result<&Zstd> {
-        once(&self.zstd, || {
-            let kernel = self.load("zstd", include_str!("../../kernels/ptx/zstd_decode.ptx"))?;
+        self.zstd.get_or_try_init(|| {
+            let kernel = family("zstd", Module::load_assembled(&self.gpu, assembled!("zstd_decode"))?);
             Ok(Zstd { stages: Stages::find(&kernel)?, literals: kernel("literals")? })
         })
     }
 
     pub fn lz4(&self) -> Result<&Lz4> {
-        once(&self.lz4, || {
-            let kernel = self.load("lz4", include_str!("../../kernels/ptx/lz4_decode.ptx"))?;
+        self.lz4.get_or_try_init(|| {
+            let kernel = family("lz4", Module::load_assembled(&self.gpu, assembled!("lz4_decode"))?);
             let (stored, bare, measure_bare) = (kernel("stored")?, kernel("bare")?, kernel("measure_bare")?);
             Ok(Lz4 { stages: Stages::find(&kernel)?, stored, bare, measure_bare })
         })
     }
 
     pub fn encoder(&self) -> Result<&Encoder> {
-        once(&self.encoder, || {
-            let kernel = self.load("zstd", include_str!("../../kernels/ptx/zstd_encode.ptx"))?;
+        self.encoder.get_or_try_init(|| {
+            let kernel =
+                family("zstd", Module::load(&self.gpu, include_str!("../../kernels/ptx/zstd_encode.ptx"))?);
             Ok(Encoder { find_matches: kernel("match")?, code: kernel("code")?, deliver: kernel("deliver")? })
         })
     }
 
     pub fn scale(&self) -> Result<&Kernel> {
-        once(&self.scale, || self.load("blob", include_str!("../../kernels/ptx/blob_scale.ptx"))?("scale"))
+        self.scale.get_or_try_init(|| {
+            Module::load(&self.gpu, include_str!("../../kernels/ptx/blob_scale.ptx"))?.kernel(c"blob_scale")
+        })
     }
 }

@@ -24,13 +24,15 @@ mod kernels;
 mod scratch;
 mod transfer;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 pub use decode::{Dictionary, StreamDecoder};
 pub use encode::compress_bound;
 pub use error::ItemError;
 pub use item::{Format, Input, Item, Output};
 pub(crate) use transfer::{receive_vec, send};
+
+use once_cell::sync::OnceCell;
 
 use crate::module::Kernel;
 use crate::{DeviceBuffer, DeviceSlice, Gpu, Result, Stream};
@@ -56,7 +58,7 @@ pub struct Codec {
 struct Shared {
     kernels: Kernels,
     pool: Pool,
-    no_dictionary: OnceLock<DeviceBuffer>,
+    no_dictionary: OnceCell<DeviceBuffer>,
 }
 
 impl Codec {
@@ -66,7 +68,7 @@ impl Codec {
     /// Makes a codec that verifies checksums and has no dictionary. Kernels are loaded when first used.
     pub fn new(gpu: &Gpu) -> Self {
         let shared =
-            Shared { kernels: Kernels::new(gpu), pool: Pool::default(), no_dictionary: OnceLock::new() };
+            Shared { kernels: Kernels::new(gpu), pool: Pool::default(), no_dictionary: OnceCell::new() };
         Self { shared: Arc::new(shared), budget: Budget::DEFAULT, verify_checksums: true, dictionary: None }
     }
 
@@ -180,7 +182,7 @@ impl Codec {
         let none = || self.gpu().upload(&Dictionary::raw(&[]).image);
         Ok(match &self.dictionary {
             Some(image) => image.address(),
-            None => kernels::once(&self.shared.no_dictionary, none)?.address(),
+            None => self.shared.no_dictionary.get_or_try_init(none)?.address(),
         })
     }
 }

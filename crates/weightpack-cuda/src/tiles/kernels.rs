@@ -2,7 +2,9 @@
 //! when they are first used.
 
 use std::ffi::CString;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
+
+use once_cell::sync::OnceCell;
 
 use super::order::Order;
 use super::plan::{ClusterLimits, FEW_FORMS, MANY_TOKENS, ManyPlan};
@@ -44,9 +46,9 @@ pub(super) struct Kernels {
     pub(super) gather: Kernel,
     pub(super) align: Kernel,
     pub(super) order: Mutex<Order>,
-    few: OnceLock<Vec<Kernel>>,
-    many: [OnceLock<Kernel>; MANY_TOKENS.len()],
-    cluster_limits: OnceLock<ClusterLimits>,
+    few: OnceCell<Vec<Kernel>>,
+    many: [OnceCell<Kernel>; MANY_TOKENS.len()],
+    cluster_limits: OnceCell<ClusterLimits>,
 }
 
 impl TileKernels {
@@ -69,9 +71,9 @@ impl TileKernels {
             gather: unpacking.kernel(c"tile_gather")?,
             align: aligning.kernel(c"tile_align")?,
             order: Mutex::default(),
-            few: OnceLock::new(),
+            few: OnceCell::new(),
             many: Default::default(),
-            cluster_limits: OnceLock::new(),
+            cluster_limits: OnceCell::new(),
         })))
     }
 
@@ -85,7 +87,7 @@ impl TileKernels {
 impl Kernels {
     /// The product for few tokens, by its place in [`FEW_FORMS`].
     pub(super) fn few(&self, form: usize) -> Result<&Kernel> {
-        let kernels = get_or_load(&self.few, || {
+        let kernels = self.few.get_or_try_init(|| {
             let (prefix, ptx) = if self.is_hopper {
                 ("tile_few_hopper", include_str!("../../kernels/ptx/tile_few_hopper.ptx"))
             } else {
@@ -100,7 +102,7 @@ impl Kernels {
 
     /// The product for many tokens, by its place in [`MANY_TOKENS`].
     pub(super) fn many(&self, size: usize) -> Result<&Kernel> {
-        get_or_load(&self.many[size], || {
+        self.many[size].get_or_try_init(|| {
             let module = Module::load(&self.gpu, MANY_PTX[size])?;
             self.product(&module, format!("tile_many_{}", MANY_TOKENS[size]))
         })
@@ -108,7 +110,7 @@ impl Kernels {
 
     /// Clusters cannot span the GPU's groups of multiprocessors, whose sizes differ from one chip to the next.
     pub(super) fn cluster_limits(&self) -> Result<&ClusterLimits> {
-        get_or_load(&self.cluster_limits, || {
+        self.cluster_limits.get_or_try_init(|| {
             let kernel = self.many(0)?;
             let mut limits = ClusterLimits::default();
             for (less_one, clusters) in limits.iter_mut().enumerate() {
@@ -127,14 +129,6 @@ impl Kernels {
         kernel.allow_shared(self.gpu.info().shared_memory)?;
         Ok(kernel)
     }
-}
-
-fn get_or_load<T>(cell: &OnceLock<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
-    if let Some(loaded) = cell.get() {
-        return Ok(loaded);
-    }
-    let loaded = load()?;
-    Ok(cell.get_or_init(|| loaded))
 }
 
 /// A count of blocks or tokens. No GPU has the memory for a job that overflows it.

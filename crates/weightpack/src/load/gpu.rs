@@ -1,8 +1,9 @@
 //! Loading into GPU memory.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 use std::time::Instant;
 
+use once_cell::sync::OnceCell;
 use weightpack_cuda::filter::Filters;
 use weightpack_cuda::rans::Decoder;
 use weightpack_cuda::sums::Sums;
@@ -18,7 +19,7 @@ use super::route::{BaseLocation, Request, Routes};
 use super::{frames, gpu_base, views};
 use crate::error::InFile;
 use crate::options::Parallelism;
-use crate::workers::{self, loaded, lock};
+use crate::workers::{self, lock};
 use crate::{Error, Options, Result, Stats, Tensor};
 
 /// Loads tensors into one GPU's memory. It keeps its pinned buffers, which are slow to make, from one load
@@ -28,9 +29,9 @@ use crate::{Error, Options, Result, Stats, Tensor};
 #[derive(Debug)]
 pub struct GpuLoader {
     pub(super) decoder: Decoder,
-    filters: OnceLock<Filters>,
-    sums: OnceLock<Sums>,
-    sparse: OnceLock<sparse::Decoder>,
+    filters: OnceCell<Filters>,
+    sums: OnceCell<Sums>,
+    sparse: OnceCell<sparse::Decoder>,
     pub(super) idle: Mutex<Vec<Buffers>>,
     pub(super) lz: LzChunks,
     hct: Mutex<Option<IdleDecoder>>,
@@ -42,9 +43,9 @@ impl GpuLoader {
         let gpu = Gpu::open(ordinal)?;
         Ok(Self {
             decoder: Decoder::new(&gpu)?,
-            filters: OnceLock::new(),
-            sums: OnceLock::new(),
-            sparse: OnceLock::new(),
+            filters: OnceCell::new(),
+            sums: OnceCell::new(),
+            sparse: OnceCell::new(),
             idle: Mutex::default(),
             lz: LzChunks::new(&gpu),
             hct: Mutex::default(),
@@ -108,15 +109,15 @@ impl GpuLoader {
 
     /// The filters' kernels, which most loads never need.
     pub(crate) fn filters(&self) -> Result<&Filters> {
-        loaded(&self.filters, || Filters::new(self.gpu()))
+        Ok(self.filters.get_or_try_init(|| Filters::new(self.gpu()))?)
     }
 
     pub(super) fn sparse(&self) -> Result<&sparse::Decoder> {
-        loaded(&self.sparse, || sparse::Decoder::new(self.gpu()))
+        Ok(self.sparse.get_or_try_init(|| sparse::Decoder::new(self.gpu()))?)
     }
 
     pub(super) fn sums(&self) -> Result<&Sums> {
-        loaded(&self.sums, || Sums::new(self.gpu()))
+        Ok(self.sums.get_or_try_init(|| Sums::new(self.gpu()))?)
     }
 
     /// A decoder for files of frames. What was kept for chunks is freed to make room.

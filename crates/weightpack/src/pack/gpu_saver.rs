@@ -1,13 +1,14 @@
 //! The kernels and buffers with which one GPU encodes files.
 
 use std::io::{Seek, Write};
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 
+use once_cell::sync::OnceCell;
 use weightpack_cuda::rans::{ConfirmingEncoder, ConfirmingSlot};
 use weightpack_cuda::{DeviceSlice, Gpu, sparse};
 
 use super::Contents;
-use crate::workers::{loaded, lock};
+use crate::workers::lock;
 use crate::{ErrorKind, InMemory, Options, Report, Result};
 
 const MAX_IDLE_SLOTS: usize = 16;
@@ -22,8 +23,8 @@ const MAX_KEPT_BUFFER_LEN: usize = 8 << 20;
 #[derive(Debug)]
 pub struct GpuSaver {
     pub(super) gpu: Gpu,
-    rans: OnceLock<ConfirmingEncoder>,
-    sparse: OnceLock<sparse::Encoder>,
+    rans: OnceCell<ConfirmingEncoder>,
+    sparse: OnceCell<sparse::Encoder>,
     idle_slots: Mutex<Vec<ConfirmingSlot>>,
     idle_workspaces: Mutex<Vec<sparse::Workspace>>,
     idle_buffers: Mutex<Vec<Vec<u8>>>,
@@ -34,8 +35,8 @@ impl GpuSaver {
     pub fn new(ordinal: usize) -> Result<Self> {
         Ok(Self {
             gpu: Gpu::open(ordinal)?,
-            rans: OnceLock::new(),
-            sparse: OnceLock::new(),
+            rans: OnceCell::new(),
+            sparse: OnceCell::new(),
             idle_slots: Mutex::default(),
             idle_workspaces: Mutex::default(),
             idle_buffers: Mutex::default(),
@@ -67,7 +68,7 @@ impl GpuSaver {
     /// A slot for the tensor codec, unless there is no memory for one. A trainer's allocator may hold all of it.
     pub(super) fn take_slot(&self) -> Result<Option<(&ConfirmingEncoder, ConfirmingSlot)>> {
         let take = || -> Result<_> {
-            let encoder = loaded(&self.rans, || ConfirmingEncoder::new(&self.gpu))?;
+            let encoder = self.rans.get_or_try_init(|| ConfirmingEncoder::new(&self.gpu))?;
             let idle = lock(&self.idle_slots).pop();
             Ok((encoder, idle.map_or_else(|| encoder.slot(), Ok)?))
         };
@@ -104,7 +105,7 @@ impl GpuSaver {
         if chunks.is_empty() {
             return Ok(Vec::new());
         }
-        let encoder = loaded(&self.sparse, || sparse::Encoder::new(&self.gpu))?;
+        let encoder = self.sparse.get_or_try_init(|| sparse::Encoder::new(&self.gpu))?;
         let idle = lock(&self.idle_workspaces).pop();
         let mut workspace = idle.map_or_else(|| encoder.workspace(), Ok)?;
         let encoded = self.gpu.enter(|| encoder.encode(&mut workspace, chunks, out))??;

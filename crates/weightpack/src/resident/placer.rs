@@ -1,7 +1,8 @@
 //! Putting compressed tensors where a GPU can read them, in either layout.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
+use once_cell::sync::OnceCell;
 use weightpack_cuda::bundle::{self, Bundle, Bundler};
 use weightpack_cuda::tiles::{self, Shape, TileKernels};
 use weightpack_cuda::{self as cuda, DeviceBuffer, DeviceSlice, Gpu, Home, Stream};
@@ -23,7 +24,7 @@ pub struct Placer {
     gpu: Gpu,
     bundler: Bundler,
     /// Loaded for the first tensor that is tiled.
-    tile_kernels: OnceLock<TileKernels>,
+    tile_kernels: OnceCell<TileKernels>,
 }
 
 /// Tensors in [rANS](super::Layout::Rans) that share their memory, and that one launch can decode together.
@@ -36,7 +37,7 @@ pub struct ResidentGroup {
 impl Placer {
     /// Loads the decode kernel.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        Ok(Self { gpu: gpu.clone(), bundler: Bundler::new(gpu)?, tile_kernels: OnceLock::new() })
+        Ok(Self { gpu: gpu.clone(), bundler: Bundler::new(gpu)?, tile_kernels: OnceCell::new() })
     }
 
     /// The bytes that [`place`](Self::place) would take for these tensors.
@@ -126,11 +127,7 @@ impl Placer {
     }
 
     fn tile_kernels(&self) -> Result<TileKernels> {
-        if let Some(kernels) = self.tile_kernels.get() {
-            return Ok(kernels.clone());
-        }
-        let loaded = TileKernels::new(&self.gpu)?;
-        Ok(self.tile_kernels.get_or_init(|| loaded).clone())
+        Ok(self.tile_kernels.get_or_try_init(|| TileKernels::new(&self.gpu))?.clone())
     }
 }
 
