@@ -7,6 +7,8 @@ use pyo3::prelude::*;
 use weightpack::cuda::Gpu;
 use weightpack::{GpuLoader, GpuSaver, Result};
 
+use crate::errors::OrRaise;
+
 type PerDevice<T> = Mutex<BTreeMap<usize, T>>;
 
 static LOADERS: PerDevice<Arc<GpuLoader>> = Mutex::new(BTreeMap::new());
@@ -33,6 +35,12 @@ pub(crate) fn loader(ordinal: usize) -> Result<Arc<GpuLoader>> {
 
 pub(crate) fn saver(ordinal: usize) -> Result<Arc<GpuSaver>> {
     kept(&SAVERS, ordinal, || Ok(Arc::new(GpuSaver::new(ordinal)?)))
+}
+
+/// Makes a GPU's loader and its buffers, so that a load that comes later need not.
+#[pyfunction]
+pub(crate) fn prepare_loader(py: Python<'_>, ordinal: usize) -> PyResult<()> {
+    py.detach(|| loader(ordinal)?.prepare()).or_raise(py)
 }
 
 /// Frees the buffers that the loaders keep. A load that is under way frees its loader's when it ends.

@@ -40,7 +40,7 @@ mod _native {
     #[pymodule_export]
     use crate::folder::Folder;
     #[pymodule_export]
-    use crate::gpus::release_loaders;
+    use crate::gpus::{prepare_loader, release_loaders};
     #[pymodule_export]
     use crate::memory_file::memory_file;
     #[pymodule_export]

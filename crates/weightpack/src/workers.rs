@@ -1,7 +1,7 @@
 //! Sharing a queue of jobs between threads. The threads last for one call, so a forked child has no dead pool.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread;
+use std::thread::{self, Scope};
 
 use crate::{Error, Progress, Result};
 
@@ -37,15 +37,22 @@ pub(crate) fn run<I: Iterator + Send>(
             }
         }
     };
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            // If the system has no more threads, those that started do the work.
-            let _ = thread::Builder::new().name("weightpack".into()).spawn_scoped(scope, work);
-        }
-        work();
-    });
+    thread::scope(|scope| spread(scope, threads, &work));
     queue.0.into_inner().unwrap_or_else(PoisonError::into_inner)?;
     Ok(())
+}
+
+/// Runs `work` on this thread and on new ones, `threads` in all. Each new thread starts half of those that remain,
+/// since starting them all from one takes longer than a short load.
+fn spread<'scope>(scope: &'scope Scope<'scope, '_>, mut threads: usize, work: &'scope (impl Fn() + Sync)) {
+    while threads > 1 {
+        let half = threads / 2;
+        // If the system has no more threads, those that started do the work.
+        let builder = thread::Builder::new().name("weightpack".into());
+        let _ = builder.spawn_scoped(scope, move || spread(scope, half, work));
+        threads -= half;
+    }
+    work();
 }
 
 /// Runs `first` on a thread of its own while this one runs `second`, or after it if the system has no more threads.
@@ -133,6 +140,19 @@ mod tests {
             Ok(())
         };
         run_in_order(4, 0..200, Vec::new(), || 0, prepare, finish)
+    }
+
+    #[test]
+    fn as_many_threads_run_as_were_asked_for() {
+        for threads in 0..12 {
+            let seen = Mutex::new(std::collections::HashSet::new());
+            run(threads, 0..0, |_| {
+                lock(&seen).insert(thread::current().id());
+                Ok(())
+            })
+            .unwrap();
+            assert_eq!(lock(&seen).len(), threads.max(1));
+        }
     }
 
     #[test]

@@ -42,7 +42,10 @@ def _reserve(sizes: list[int], device: torch.device) -> None:
     large = [size for size in sizes if _LARGE <= size <= _SEGMENT // 2]
     if len(large) < 4:
         return
-    if torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) >= sum(large):
+    # `memory_reserved` and its like first flatten all these figures, which takes as long as a small load.
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    reserved, allocated = (stats[kind]["all"]["current"] for kind in ("reserved_bytes", "allocated_bytes"))
+    if reserved - allocated >= sum(large):
         return
     segments = [0]
     for size in large:

@@ -1,6 +1,7 @@
 //! Loading into GPU memory.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use once_cell::sync::OnceCell;
@@ -11,16 +12,18 @@ use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream, sparse};
 
 use super::check::check_update;
 use super::gpu_frames::GpuFrames;
-use super::gpu_worker::{Buffers, MAX_THREADS, SLOT_LEN, Worker};
+use super::gpu_worker::{Buffers, Worker};
 use super::hct::{self, IdleDecoder};
 use super::lz::LzChunks;
-use super::plan::Plan;
+use super::plan::{Plan, SLOT_LEN};
 use super::route::{BaseLocation, Request, Routes};
 use super::{frames, gpu_base, views};
 use crate::error::InFile;
-use crate::options::Parallelism;
 use crate::workers::{self, lock};
 use crate::{Error, Options, Result, Stats, Tensor};
+
+/// The slots that a load from a source close by uses, and that a loader keeps.
+const SLOTS: usize = 16;
 
 /// Loads tensors into one GPU's memory. It keeps its pinned buffers, which are slow to make, from one load
 /// to the next: at most 64 MiB on the host and as much on the device, with up to 64 MiB more there once it has met
@@ -50,6 +53,24 @@ impl GpuLoader {
             lz: LzChunks::new(&gpu),
             hct: Mutex::default(),
         })
+    }
+
+    /// Makes the pinned buffers now, which the first large load would otherwise wait for.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
+    pub fn prepare(&self) -> Result<()> {
+        let missing = SLOTS - lock(&self.idle).len();
+        for _ in 0..missing {
+            self.keep(Buffers::new(&self.decoder)?);
+        }
+        Ok(())
+    }
+
+    /// Keeps buffers for the next load, or frees them if there are enough.
+    pub(super) fn keep(&self, buffers: Buffers) {
+        let mut idle = lock(&self.idle);
+        if idle.len() < SLOTS {
+            idle.push(buffers);
+        }
     }
 
     /// The GPU, from which buffers and streams can be made or borrowed.
@@ -160,14 +181,15 @@ impl GpuLoader {
         options: &Options,
     ) -> Result<Stats> {
         let total = Mutex::new(gpu_base::prepare(self, &mut requests, base, after, options)?);
-        let plan = Plan::new(requests, options, SLOT_LEN).for_gpu();
-        let Parallelism { mut threads, batch_len } = plan.parallelism;
-        if batch_len == SLOT_LEN {
-            threads = threads.min(MAX_THREADS);
-        }
+        let plan = Plan::for_gpu(requests, options, SLOTS);
+        let threads = plan.parallelism.threads;
+        // Each thread has a slot. The first to start share out the rest, one each, if the load can fill them.
+        let slots = SLOTS.min(plan.left / SLOT_LEN);
+        let (spare_slots, started) = (slots.saturating_sub(threads), AtomicUsize::new(0));
         workers::run(threads, plan, |batches| {
             self.gpu().enter(|| {
-                let mut worker = Worker::new(self, after, batch_len);
+                let has_spare = started.fetch_add(1, Ordering::Relaxed) < spare_slots;
+                let mut worker = Worker::new(self, after, 1 + usize::from(has_spare));
                 for batch in batches {
                     worker.send(&batch).in_file(&batch.store.name)?;
                     lock(&total).add_bytes(&batch.stats());

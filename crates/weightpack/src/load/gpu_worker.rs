@@ -1,4 +1,5 @@
-//! One thread of a load to the GPU. It reads into one pinned slot while its other slot is copied and decoded.
+//! One thread of a load to the GPU. It reads into a pinned slot, which is then copied and decoded. With two slots,
+//! it fills one while the GPU has the other.
 
 use weightpack_cuda::rans::{self, Slot};
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, filter, sparse};
@@ -7,7 +8,7 @@ use weightpack_rans::filter::Filtered;
 use weightpack_rans::sparse::Changes;
 
 use super::lz::LzChunk;
-use super::plan::{Batch, FILTER_SCRATCH, Item, Span};
+use super::plan::{Batch, FILTER_SCRATCH, Item, SLOT_LEN, Span};
 use crate::archive::{ChunkCodec, Entry};
 use crate::checkpoint::base::base_refs;
 use crate::error::InFile;
@@ -15,10 +16,6 @@ use crate::formats::store::Store;
 use crate::workers::lock;
 use crate::{Error, ErrorKind, GpuLoader, Result};
 
-/// One huge page. Smaller slots spend too much of their time in the driver.
-pub(super) const SLOT_LEN: usize = 2 << 20;
-/// More readers than this only contend for the bus.
-pub(super) const MAX_THREADS: usize = 16;
 /// The readers' cores limit a load, so the GPU takes the checksum of a payload of at least this length.
 const MIN_LEN_CHECKED_ON_GPU: usize = 16 << 10;
 
@@ -33,6 +30,12 @@ pub(super) struct Buffers {
     slot: Slot,
     /// Where filtered chunks are decoded, once one has needed it.
     scratch: Option<DeviceBuffer>,
+}
+
+impl Buffers {
+    pub(super) fn new(decoder: &rans::Decoder) -> Result<Self> {
+        Ok(Self { slot: decoder.slot(SLOT_LEN)?, scratch: None })
+    }
 }
 
 /// A chunk whose checksum the GPU takes.
@@ -83,10 +86,8 @@ impl InFlight<'_> {
 pub(super) struct Worker<'a> {
     loader: &'a GpuLoader,
     after: Option<&'a Event>,
-    /// A remote source has larger slots than usual. The network is so much slower than the GPU that a thread then
-    /// needs only one, and none is kept for the next load.
-    slot_len: usize,
-    /// At most two, the older first.
+    most_slots: usize,
+    /// The older first.
     in_flight: Vec<InFlight<'a>>,
 }
 
@@ -99,23 +100,19 @@ struct Tasks<'a> {
 }
 
 impl<'a> Worker<'a> {
-    pub(super) fn new(loader: &'a GpuLoader, after: Option<&'a Event>, slot_len: usize) -> Self {
-        Self { loader, after, slot_len, in_flight: Vec::new() }
+    pub(super) fn new(loader: &'a GpuLoader, after: Option<&'a Event>, most_slots: usize) -> Self {
+        Self { loader, after, most_slots, in_flight: Vec::new() }
     }
 
     /// Makes the last of `in_flight` a slot that is free to fill: a new one, or the oldest once the GPU is done with it.
     fn acquire_slot(&mut self, store: &'a Store<'a>) -> Result<()> {
-        let is_usual = self.slot_len == SLOT_LEN;
-        if self.in_flight.len() == if is_usual { 2 } else { 1 } {
+        if self.in_flight.len() == self.most_slots {
             self.in_flight[0].wait_and_check()?;
             self.in_flight[0].store = store;
             self.in_flight.rotate_left(1);
         } else {
-            let idle = lock(&self.loader.idle).pop_if(|_| is_usual);
-            let buffers = match idle {
-                Some(buffers) => buffers,
-                None => Buffers { slot: self.loader.decoder.slot(self.slot_len)?, scratch: None },
-            };
+            let idle = lock(&self.loader.idle).pop();
+            let buffers = idle.map_or_else(|| Buffers::new(&self.loader.decoder), Ok)?;
             if let Some(event) = self.after {
                 buffers.slot.stream().wait(event)?;
             }
@@ -265,10 +262,8 @@ impl Drop for Worker<'_> {
     /// Even after an error, nothing may write to the targets once the load has returned.
     fn drop(&mut self) {
         for InFlight { mut buffers, .. } in self.in_flight.drain(..) {
-            let is_sound = buffers.slot.finish().is_ok();
-            let mut idle = lock(&self.loader.idle);
-            if is_sound && self.slot_len == SLOT_LEN && idle.len() < 2 * MAX_THREADS {
-                idle.push(buffers);
+            if buffers.slot.finish().is_ok() {
+                self.loader.keep(buffers);
             }
         }
     }

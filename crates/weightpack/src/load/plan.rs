@@ -19,8 +19,13 @@ const CACHED_READ: usize = 512 << 10;
 const MAX_ITEMS: usize = 1024;
 const MAX_OUTPUT: usize = 8 << 20;
 
+/// A GPU's staging buffer. Smaller ones spend more of their time in the driver, and larger ones gain nothing.
+pub(super) const SLOT_LEN: usize = 4 << 20;
+/// A GPU's smallest batches, at the start and the end of a load.
+const MIN_GPU_OUTPUT: usize = 1 << 20;
+
 /// What the GPU has for decoding a batch's deltas in.
-pub(super) const FILTER_SCRATCH: usize = 2 << 20;
+pub(super) const FILTER_SCRATCH: usize = 4 << 20;
 /// What a batch with filtered chunks leaves free for their side data.
 const FILTER_PLAN: usize = 64 << 10;
 
@@ -114,6 +119,8 @@ pub(super) struct Batch<'a, T> {
     pub(super) staged: usize,
     /// The bytes of its targets.
     pub(super) output: usize,
+    /// The batch is full once it has this many of those.
+    most_output: usize,
     /// Of those, the bytes that a GPU changes in place by sparse chunks.
     sparse_output: usize,
     /// The room that those chunks' plans need in the staging buffer.
@@ -121,13 +128,14 @@ pub(super) struct Batch<'a, T> {
 }
 
 impl<'a, T> Batch<'a, T> {
-    fn new(store: &'a Store<'a>) -> Self {
+    fn new(store: &'a Store<'a>, most_output: usize) -> Self {
         Self {
             store,
             items: Vec::new(),
             reads: Vec::new(),
             staged: 0,
             output: 0,
+            most_output,
             sparse_output: 0,
             sparse_plans: 0,
         }
@@ -150,7 +158,7 @@ impl<'a, T> Batch<'a, T> {
         let end = start + (wanted.end - wanted.start) as usize;
         let is_full = end > capacity
             || self.items.len() == MAX_ITEMS
-            || self.output.saturating_sub(self.sparse_output) >= MAX_OUTPUT;
+            || self.output.saturating_sub(self.sparse_output) >= self.most_output;
         if is_full || self.crowds_filters(span, capacity - end) {
             return false;
         }
@@ -201,12 +209,19 @@ impl<'a, T> Batch<'a, T> {
     }
 }
 
+fn is_remote<T>(requests: &[Request<'_, T>]) -> bool {
+    requests.iter().any(|request| request.store.is_remote())
+}
+
 /// Makes batches as they are asked for, so that a plan takes no memory.
 pub(super) struct Plan<'a, T> {
     /// What remains, last first.
     requests: Vec<Request<'a, T>>,
     capacity: usize,
     is_for_gpu: bool,
+    /// The bytes of targets that batches have had, and that remain.
+    done: usize,
+    pub(super) left: usize,
     pub(super) parallelism: Parallelism,
 }
 
@@ -216,15 +231,27 @@ impl<'a, T: Target> Plan<'a, T> {
         requests.retain(|request| request.target.len() > 0);
         requests
             .sort_by(|a, b| (b.store.name.as_os_str(), b.start).cmp(&(a.store.name.as_os_str(), a.start)));
-        let output = requests.iter().map(|request| request.target.len() as u64).sum();
-        let parallelism =
-            options.parallelism(requests.iter().any(|request| request.store.is_remote()), batch_len, output);
-        Self { requests, capacity: parallelism.batch_len, is_for_gpu: false, parallelism }
+        let left = requests.iter().map(|request| request.target.len()).sum();
+        let parallelism = options.parallelism(is_remote(&requests), batch_len, left as u64);
+        Self { requests, capacity: parallelism.batch_len, is_for_gpu: false, done: 0, left, parallelism }
     }
 
-    /// The same for a GPU, whose staging buffers are slots.
-    pub(super) fn for_gpu(self) -> Self {
-        Self { capacity: self.capacity - Slot::RESERVED, is_for_gpu: true, ..self }
+    /// The same for a GPU, whose staging buffers are slots. Only a remote source gets more threads than `slots`.
+    pub(super) fn for_gpu(requests: Vec<Request<'a, T>>, options: &Options, slots: usize) -> Self {
+        let mut plan = Self::new(requests, options, 2 * MIN_GPU_OUTPUT);
+        if !is_remote(&plan.requests) {
+            plan.parallelism.threads = plan.parallelism.threads.min(slots);
+        }
+        Self { capacity: SLOT_LEN - Slot::RESERVED, is_for_gpu: true, ..plan }
+    }
+
+    /// The bus is idle until the first batch has been read, and the cores are while the last one is. So a GPU's
+    /// batches start small and end small, unless each is a request to a server.
+    fn most_output(&self, store: &Store<'_>) -> usize {
+        if !self.is_for_gpu || store.is_remote() {
+            return MAX_OUTPUT;
+        }
+        (self.done.min(self.left) / self.parallelism.threads).clamp(MIN_GPU_OUTPUT, MAX_OUTPUT)
     }
 }
 
@@ -232,7 +259,8 @@ impl<'a, T: Target> Iterator for Plan<'a, T> {
     type Item = Batch<'a, T>;
 
     fn next(&mut self) -> Option<Batch<'a, T>> {
-        let mut batch = Batch::new(self.requests.last()?.store);
+        let store = self.requests.last()?.store;
+        let mut batch = Batch::new(store, self.most_output(store));
         while let Some(Request { store, start, target }) =
             self.requests.pop_if(|next| std::ptr::eq(next.store, batch.store))
         {
@@ -254,6 +282,8 @@ impl<'a, T: Target> Iterator for Plan<'a, T> {
                 self.requests.push(Request { store, start: start + len as u64, target });
             }
         }
+        self.done += batch.output;
+        self.left -= batch.output;
         Some(batch)
     }
 }
@@ -265,7 +295,7 @@ impl<'a, T: Target> Plan<'a, T> {
         if let Some(index) = &store.index {
             return Span::Chunk(&index.entries[index.find(start)]);
         }
-        let limit = start + self.capacity as u64;
+        let limit = start + self.capacity.min(self.most_output(store)) as u64;
         let mut end = start + wanted as u64;
         for next in self.requests.iter().rev() {
             if !std::ptr::addr_eq(next.store, store) || end >= limit || next.start > end + MAX_GAP {
@@ -306,6 +336,19 @@ mod tests {
     fn requests_are_sorted_and_share_a_read_across_a_short_gap_only() {
         let far = 300 + MAX_GAP + 1;
         assert_eq!(reads_for(&[far..far + 10, 200..300, 0..100, 50..60, 7..7]), [[0..300, far..far + 10]]);
+    }
+
+    #[test]
+    fn a_gpu_has_small_batches_at_both_ends_and_full_ones_between() {
+        const LEN: usize = 64 << 20;
+        let store = Store::plain(Path::new("plain"), vec![0; LEN]).unwrap();
+        let requests = vec![Request { store: &store, start: 0, target: LEN }];
+        let plan = Plan::for_gpu(requests, &Options::new().threads(9), 4);
+        assert_eq!(plan.parallelism.threads, 4);
+        let lens = Vec::from_iter(plan.map(|batch| batch.output));
+        assert_eq!(lens.iter().sum::<usize>(), LEN);
+        assert!([&lens[..4], &lens[lens.len() - 3..]].concat().iter().all(|&len| len <= MIN_GPU_OUTPUT));
+        assert_eq!(lens[lens.len() / 2], SLOT_LEN - Slot::RESERVED);
     }
 
     #[test]
