@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from resident_support import (
     GPU_MODES,
-    IS_MOCK,
     SMALL,
     WIDTH,
     Experts,
@@ -30,7 +29,7 @@ from resident_support import (
     routing,
     tokens,
 )
-from support import assert_same
+from support import HERE, assert_same, run_python
 from weightpack import WeightpackWarning, compress, compress_model, from_pretrained
 from weightpack._resident import planning
 from weightpack._resident.memory import allocate
@@ -163,17 +162,34 @@ def test_an_embedding_decodes_only_its_rows(mode, context):
             lambda m: m.weight.index_select(0, ids[1]),
         ):
             assert_same(use(ours), use(theirs))
-    assert used == {"gather"}
+    assert used == {"look_up"}
 
 
-@pytest.mark.skipif(not IS_MOCK, reason="on a GPU, PyTorch's own check ends the process's use of CUDA")
-def test_a_bad_index_raises():
-    ours = pair(nn.Embedding(300, 128, dtype=torch.bfloat16), "gpu")[1]
-    for index in 300, -1:
-        with pytest.raises(IndexError):
-            ours(torch.tensor([3, index]))
-    with pytest.raises(IndexError):
-        ours.weight[torch.tensor([-301])]
+BAD_INDICES = """
+    import os, sys
+    sys.path.insert(0, sys.argv[1])
+    # It must not start CUDA before the forks.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    import torch
+    from resident_support import Mixed, device_of, pair
+
+    uses = [(lambda m, i: m.embed(i), 299), (lambda m, i: m.embed(i), 300), (lambda m, i: m.embed(i), -1)]
+    uses += [(lambda m, i: m.experts.stack[i], 8), (lambda m, i: m.experts.stack[i], -9)]
+    os.dup2(1, 2)
+    for use, index in uses:
+        if not os.fork():
+            with torch.no_grad():
+                use(pair(Mixed(), "gpu")[1], torch.tensor([3, index], device=device_of("gpu"))).cpu()
+            os._exit(0)
+        print("ENDED", os.wait()[1] == 0, flush=True)
+"""
+
+
+def test_a_bad_index_fails_an_assertion_on_the_gpu():
+    """As PyTorch's own check does, that ends a process's use of CUDA."""
+    good, *bad, _ = re.findall(r"(?s).*?(?:ENDED \w+|\Z)", run_python(BAD_INDICES, HERE))[:6]
+    assert good.endswith("ENDED True")
+    assert ["is out of range" in text and text.endswith("False") for text in bad] == [True] * 4
 
 
 ROUTINGS = [[0, 2, 0, 0, 1, 0, 0, 0], [3, 0, 1, 5, 2, 0, 1, 1], [0, 0, 0, 0, 0, 0, 0, 1], [1] * 8]
@@ -191,8 +207,8 @@ def test_only_routed_experts_are_decoded_and_the_results_are_exact(mode, is_tran
             assert_same(ours.batched(x, ids - 8), theirs.batched(x, ids - 8))
             assert_same(ours.stack[ids[0]].T.clone(), theirs.stack[ids[0]].T.clone())
         assert_same(ours.stack[2:5, 3].clone(), theirs.stack[2:5, 3].clone())
-    assert "gather" in used
-    assert used <= {"gather", "decode_routed"}
+    assert "look_up" in used
+    assert used <= {"look_up", "gather", "decode_routed"}
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -201,7 +217,7 @@ def test_products_with_experts_are_fused(is_transposed, context):
     theirs, ours = pair(Experts(is_transposed), "gpu", fused=True)
     for decodes_first, kernels in (
         (False, {"multiply_grouped", "multiply_picked"}),
-        (True, {"decode_routed", "gather"}),
+        (True, {"decode_routed", "look_up"}),
     ):
         with context(), watching(ours, decodes_first) as used:
             for x, ends, ids in map(routing, ROUTINGS[:2]):
@@ -210,6 +226,38 @@ def test_products_with_experts_are_fused(is_transposed, context):
         assert used == kernels
     assert_same(ours.state_dict(), theirs.state_dict())
     assert_same(ours.stack[3].clone(), theirs.stack[3].clone())
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@every_grad_mode
+def test_a_product_with_one_expert_is_fused(is_transposed, context):
+    def product(model, number, x, bias):
+        matrix = model.stack[torch.tensor(number, device=DEVICE)]
+        return functional.linear(x, matrix.T if is_transposed else matrix, bias)
+
+    theirs, ours = pair(Experts(is_transposed), "gpu", fused=True)
+    cases = [(0, inputs("gpu", 19, 64), None), (5, inputs("gpu", 2, 64), inputs("gpu", 128))]
+    cases += [(-1, inputs("gpu", 1, 3, 64), None), (2, inputs("gpu", 0, 64), None)]
+    for decodes_first, kernel in (False, "multiply_grouped"), (True, "look_up"):
+        with context(), watching(ours, decodes_first) as used:
+            for case in cases:
+                assert_close(product(ours, *case), product(theirs, *case))
+        assert used == {kernel}
+    # This has an expert's shape, and parts of two.
+    x, rows = inputs("gpu", 2, ours.stack.shape[2]), ours.stack.shape[1]
+    with context():
+        assert_same(*(x @ model.stack.flatten(0, 1)[16 : 16 + rows].T for model in (ours, theirs)))
+
+
+@torch.no_grad()
+def test_the_eager_experts_of_transformers_are_fused():
+    model = moe()
+    model.set_experts_implementation("eager")
+    theirs, ours = pair(model.model.layers[0].mlp, "gpu", fused=True)
+    x = inputs("gpu", 1, 5, 128)
+    with watching(ours) as used:
+        assert_close(ours(x), theirs(x), share=0.03)
+    assert used == {"multiply_grouped"}
 
 
 @torch.no_grad()
@@ -284,7 +332,7 @@ def test_a_packed_model_loads_into_tiles_and_never_decodes_a_matrix(make, kernel
     assert list(tiles_in(ours)) == [name for name, w in theirs.named_parameters() if w.nbytes >= 32 << 10]
     with watching(ours) as used:
         assert_close(ours(tokens("gpu")).logits, theirs(tokens("gpu")).logits, share=0.03)
-    assert used == {"gather", "multiply"} | kernels
+    assert used == {"look_up", "multiply"} | kernels
     assert_same(ours.state_dict(), theirs.state_dict())
 
 
@@ -298,7 +346,7 @@ def test_each_way_that_transformers_runs_experts_is_exact(mode, implementation):
     with watching(ours) as used:
         assert_same(generate(ours, tokens(mode)[:1]), generate(theirs, tokens(mode)[:1]))
     assert len(tiles_in(ours)) == 3
-    assert used <= {"gather", "decode_routed"}
+    assert used <= {"look_up", "gather", "decode_routed"}
 
 
 def test_lora_trains_on_fused_layers():

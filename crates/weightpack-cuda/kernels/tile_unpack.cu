@@ -8,20 +8,31 @@ constexpr u32 WARPS = 4;
 constexpr u32 ROW_VECTORS = TILE_COLUMNS / 8 + 1;
 constexpr u32 NAN_PAIR = 0x7fc07fc0u;
 
+// It mirrors `Bounds` in Rust.
+enum Bounds : u32 { LENIENT, CHECKED, CHECKED_FROM_EITHER_END };
+
+// The place of an index among `count` items. It is out of range only if the bounds are lenient.
+__device__ u64 place_of(u64 index, u64 count, u32 bounds) {
+    if (bounds == CHECKED_FROM_EITHER_END && index >= count) index += count;
+    if (bounds != LENIENT) assert(index < count && "an index into a compressed weight is out of range");
+    return index;
+}
+
 }  // namespace
 
 // A warp unpacks a segment. `out` has the rows from `first_row`, which starts a strip, to `end_row`, of each matrix.
 // With `ends`, the running totals of each matrix's tokens, a matrix that has none is skipped. With `picks`, `out` has
-// those `count` matrices instead, and one that does not exist is skipped.
+// those `count` matrices instead, and one that does not exist is skipped if the bounds allow it.
 extern "C" __global__ void __launch_bounds__(WARPS* LANES)
-    tile_unpack(Tiles tiles, u16* out, u32 first_row, u32 end_row, const int* ends, const u64* picks, u64 count) {
+    tile_unpack(Tiles tiles, u16* out, u32 first_row, u32 end_row, const int* ends, const u64* picks, u64 count,
+                u32 bounds) {
     __shared__ uint4 buffers[WARPS][TILE_ROWS][ROW_VECTORS];
     const u32 lane = lane_id(), rows = end_row - first_row, strips = (rows + TILE_ROWS - 1) / TILE_ROWS;
     const u32 first = warp_number() % tiles.segments * SEGMENT_TILES, end = min(first + SEGMENT_TILES, tiles.width);
     const u64 item = warp_number() / tiles.segments / strips;
     const u32 top = warp_number() / tiles.segments % strips * TILE_ROWS;
     if (item >= count) return;
-    const u64 matrix = picks ? picks[item] : item;
+    const u64 matrix = picks ? place_of(picks[item], tiles.matrices, bounds) : item;
     if (matrix >= tiles.matrices) return;
     if (ends && ends[matrix] <= (matrix ? ends[matrix - 1] : 0)) return;
 
@@ -69,13 +80,13 @@ extern "C" __global__ void __launch_bounds__(WARPS* LANES)
 }
 
 // A warp decodes a segment of one row, with four lanes for each tile. Rows count through all the matrices, and an
-// index that is out of range gives NaNs.
+// index that is out of range gives NaNs if the bounds allow it.
 extern "C" __global__ void __launch_bounds__(WARPS* LANES)
-    tile_gather(Tiles tiles, const u64* indices, u64 count, u16* out) {
+    tile_gather(Tiles tiles, const u64* indices, u64 count, u16* out, u32 bounds) {
     const u64 item = warp_number() / tiles.segments;
     const u32 segment = warp_number() % tiles.segments, index = segment * SEGMENT_TILES + lane_id() / 4;
     if (item >= count || index >= tiles.width) return;
-    const u64 wanted = indices[item];
+    const u64 wanted = place_of(indices[item], u64(tiles.matrices) * tiles.rows, bounds);
     const bool exists = wanted < u64(tiles.matrices) * tiles.rows;
     const u32 row = wanted % tiles.rows, lane = row % TILE_ROWS / 2 * 4 + lane_id() % 4;
     Fragment fragment = {};

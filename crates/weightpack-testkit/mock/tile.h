@@ -5,6 +5,8 @@
 // only when they are waited for.
 #pragma once
 
+#include <cassert>
+
 #include "simt.h"
 
 namespace simt {

@@ -5,7 +5,7 @@ call that it does not know, which is then made on the decoded weight, and fails 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -16,13 +16,26 @@ from .tiles import Tiles, Tiling
 _INDEX_DTYPES = (torch.int64, torch.int32)
 
 
-class TiledView(NamedTuple):
+class Expert(NamedTuple):
+    """One matrix of a stack. It serves only the `PRODUCTS`."""
+
+    stack: Tiles
+    number: int
+
+    def multiply(self, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return self.stack.multiply_one(self.number, input, bias)
+
+
+_Source = TypeVar("_Source", covariant=True)
+
+
+class TiledView(NamedTuple, Generic[_Source]):
     """An operator's one compressed argument, which starts where its tiles do."""
 
     weight: torch.Tensor
     handle: torch.Tensor
     tiling: Tiling
-    tiles: Tiles | TracedTiles
+    tiles: _Source
 
     def is_upright(self, tensor: torch.Tensor) -> bool:
         """Whether an argument is exactly what the tiles hold."""
@@ -38,6 +51,10 @@ class TiledView(NamedTuple):
 
     def fuses(self, input: torch.Tensor, bias: torch.Tensor | None = None) -> bool:
         return fuses(self.tiling, self.weight.device, input, bias)
+
+
+WholeView = TiledView[Tiles | TracedTiles]
+MatrixView = TiledView[Tiles | TracedTiles | Expert]
 
 
 def _swapped(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -64,7 +81,7 @@ def fuses(tiling: Tiling, device: torch.device, input: torch.Tensor, bias: torch
     )
 
 
-def _mm(view: TiledView, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
+def _mm(view: MatrixView, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
     if view.is_transposed(right) and left.ndim == 2 and view.fuses(left):
         return view.tiles.multiply(left, None)
     if view.is_upright(left) and right.ndim == 2 and view.fuses(right.t()):
@@ -73,7 +90,7 @@ def _mm(view: TiledView, left: torch.Tensor, right: torch.Tensor) -> torch.Tenso
 
 
 def _addmm(
-    view: TiledView,
+    view: MatrixView,
     bias: torch.Tensor,
     left: torch.Tensor,
     right: torch.Tensor,
@@ -85,13 +102,13 @@ def _addmm(
     return None
 
 
-def _mv(view: TiledView, matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor | None:
+def _mv(view: MatrixView, matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor | None:
     if view.is_upright(matrix) and vector.ndim == 1 and view.fuses(vector):
         return view.tiles.multiply(vector, None)
     return None
 
 
-def _bmm(view: TiledView, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
+def _bmm(view: MatrixView, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
     """`matmul` repeats the weight for each item of a batch if it cannot flatten the input without a copy."""
     shape, stride, _ = view.tiling
     if right is not view.weight or left.ndim != 3 or not view.fuses(left):
@@ -102,7 +119,7 @@ def _bmm(view: TiledView, left: torch.Tensor, right: torch.Tensor) -> torch.Tens
 
 
 def _grouped_mm(
-    view: TiledView,
+    view: WholeView,
     input: torch.Tensor,
     stack: torch.Tensor,
     offs: torch.Tensor | None = None,
@@ -122,7 +139,7 @@ def _grouped_mm(
 
 
 def _embedding(
-    view: TiledView, weight: torch.Tensor, indices: torch.Tensor, *_for_gradients: Any
+    view: WholeView, weight: torch.Tensor, indices: torch.Tensor, *_for_gradients: Any
 ) -> torch.Tensor | None:
     if view.is_upright(weight) and weight.ndim == 2 and indices.dtype in _INDEX_DTYPES:
         return view.tiles.look_up(indices, counts_back=False)
@@ -130,7 +147,7 @@ def _embedding(
 
 
 def _index_select(
-    view: TiledView, weight: torch.Tensor, dim: int, indices: torch.Tensor
+    view: WholeView, weight: torch.Tensor, dim: int, indices: torch.Tensor
 ) -> torch.Tensor | None:
     if view.is_upright(weight) and dim == 0 and indices.ndim == 1 and indices.dtype in _INDEX_DTYPES:
         return view.tiles.look_up(indices, counts_back=False)
@@ -138,7 +155,7 @@ def _index_select(
 
 
 def index_shortcut(
-    view: TiledView, weight: torch.Tensor, indices: list[torch.Tensor | None]
+    view: WholeView, weight: torch.Tensor, indices: list[torch.Tensor | None]
 ) -> torch.Tensor | None:
     first = indices[0] if len(indices) == 1 else None
     if first is None or first.dtype not in _INDEX_DTYPES or first.ndim == 0 or not first.is_contiguous():
@@ -153,11 +170,10 @@ def index_shortcut(
     return found.mT if is_transposed else found
 
 
-SHORTCUTS: dict[str, Callable[..., torch.Tensor | None]] = {
-    "aten::mm": _mm,
-    "aten::addmm": _addmm,
-    "aten::mv": _mv,
-    "aten::bmm": _bmm,
+_Shortcut = Callable[..., torch.Tensor | None]
+# Those with one matrix.
+PRODUCTS: dict[str, _Shortcut] = {"aten::mm": _mm, "aten::addmm": _addmm, "aten::mv": _mv, "aten::bmm": _bmm}
+SHORTCUTS: dict[str, _Shortcut] = PRODUCTS | {
     "aten::_grouped_mm": _grouped_mm,
     "aten::embedding": _embedding,
     "aten::index_select": _index_select,

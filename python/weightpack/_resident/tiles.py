@@ -7,7 +7,7 @@ it all.
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from .._native import ResidentTensor
 from .internals import current_stream, grouped_mm
@@ -47,12 +47,11 @@ class Tiles:
         self._tensor = tensor
         self._device = numbers.device
         self._rows, self._columns = tiling.shape[-2:]
-        self._is_stack = len(tiling.shape) == 3
+        self._item_shape = tiling.shape[1:]
+        self._is_stack_on_host = len(tiling.shape) == 3 and tensor.on_host
         self._is_contiguous = tiling.stride[-2:] == (self._columns, 1)
         self._numbers = numbers[: tiling.shape[0]]
-        self._number_rows = self._numbers[:, None]
         self._slice_len = slice_len
-        self._can_pick = self._is_stack and self._is_contiguous and not (tiling.is_fused or tensor.on_host)
 
     def _empty(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.bfloat16, device=self._device)
@@ -82,28 +81,22 @@ class Tiles:
 
     def look_up(self, indices: torch.Tensor, counts_back: bool) -> torch.Tensor:
         """The rows of a matrix, or the matrices of a stack. With `counts_back`, an index may be negative."""
-        numbers = self.checked(indices) if counts_back else torch.embedding(self._number_rows, indices)
-        numbers = numbers.contiguous()
-        stream = current_stream(self._device)
-        if self._is_stack and self._tensor.on_host and numbers.numel() > len(self._numbers):
-            # Some are wanted several times, and each should cross the bus once.
-            is_wanted = torch.zeros_like(self._numbers).index_fill_(0, numbers.view(-1), 1)
-            return self._decode_routed(is_wanted.cumsum(0, dtype=torch.int32))[numbers.view(indices.shape)]
-        out = self._empty(*indices.shape, *self.tiling.shape[1:])
-        self._tensor.gather(span(numbers), span(out), stream)
-        return out
-
-    def pick(self, indices: torch.Tensor) -> torch.Tensor | None:
-        """`look_up` for the experts of a step of generating, in the fewest calls. It is `None` for any other
-        case."""
-        if not (self._can_pick and indices.dtype is torch.int64 and indices.ndim == 1):
-            return None
         if indices.device != self._device:
-            return None
-        numbers = self._numbers.take(indices)
-        out = numbers.new_empty((numbers.shape[0], self._rows, self._columns), dtype=torch.bfloat16)
-        stream = current_stream(self._device)
-        self._tensor.gather((numbers.data_ptr(), numbers.nbytes), (out.data_ptr(), out.nbytes), stream)
+            indices = (
+                self.checked(indices)
+                if counts_back
+                else torch.embedding(self._numbers[:, None], indices)[..., 0]
+            )
+        if indices.dtype is not torch.int64:
+            indices = indices.long()
+        if self._is_stack_on_host and indices.numel() > len(self._numbers):
+            # Some are wanted several times, and each should cross the bus once.
+            is_wanted = torch.zeros_like(self._numbers).index_fill_(0, self.checked(indices).reshape(-1), 1)
+            stack = self._decode_routed(is_wanted.cumsum(0, dtype=torch.int32))
+            return stack[indices] if counts_back else stack.index_select(0, indices)
+        indices = indices.contiguous()
+        out = indices.new_empty((*indices.shape, *self._item_shape), dtype=torch.bfloat16)
+        self._tensor.look_up(span(indices), counts_back, span(out), current_stream(self._device))
         return out
 
     def multiply(self, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -170,6 +163,17 @@ class Tiles:
         if self._fuse(input.contiguous(), out, picks=picks.contiguous()):
             return out
         return torch.bmm(self.look_up(picks, counts_back=False), input.unsqueeze(-1)).squeeze(-1)
+
+    def multiply_one(self, number: int, input: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """As `multiply`, with one matrix of a stack."""
+        input = input.contiguous()
+        out = input.new_empty((*input.shape[:-1], self._rows))
+        ends = self._numbers.new_zeros(len(self._numbers), dtype=torch.int32)
+        ends[number:].fill_(input.numel() // self._columns)
+        biases = None if bias is None else bias.expand(len(ends), -1).contiguous()
+        if self._fuse(input, out, biases, ends=ends):
+            return out
+        return linear(input, self.look_up(self._numbers[number], counts_back=False), bias)
 
     def multiply_grouped(self, input: torch.Tensor, ends: torch.Tensor, transposes: bool) -> torch.Tensor:
         """PyTorch's `grouped_mm` with the stack or, if `transposes`, with the transposes of its matrices."""

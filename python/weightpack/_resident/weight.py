@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from . import internals, operators
 from .internals import ClosedStorage, count_dispatch_modes, map_arguments, traits_of
 from .refusals import refuse, refuse_memory
-from .shortcuts import SHORTCUTS, TiledView, index_shortcut
+from .shortcuts import PRODUCTS, SHORTCUTS, Expert, MatrixView, TiledView, WholeView, index_shortcut
 from .stored import Stored
 from .tiles import Tiles, Tiling, divide_up
 
@@ -130,11 +130,6 @@ class CompressedWeight(torch.Tensor):
         """Experts are indexed in every layer of every step, so this goes round PyTorch's dispatch where it
         can."""
         if not is_compiling() and type(index) is torch.Tensor and not internals.is_recording():
-            stored = self.stored
-            if stored is not None and self.is_whole and type(tiles := stored.source) is Tiles:
-                picked = tiles.pick(index) if tiles.tiling.stride == stored.stride else None
-                if picked is not None:
-                    return picked
             view = self._tiled_view(types=())
             if view is not None and (found := index_shortcut(view, self, [index])) is not None:
                 return found
@@ -213,7 +208,7 @@ class CompressedWeight(torch.Tensor):
         with torch.inference_mode(self.is_inference()):
             return CompressedWeight(self.handle, self._window, shape, stride)
 
-    def _tiled_view(self, types: Any) -> TiledView | None:
+    def _tiled_view(self, types: Any) -> WholeView | None:
         window = self._window
         if window.tiling is None or window.offset or window.dtype is not torch.bfloat16:
             return None
@@ -227,13 +222,34 @@ class CompressedWeight(torch.Tensor):
         assert isinstance(self.stored.source, Tiles)
         return TiledView(self, self.handle, window.tiling, self.stored.source)
 
+    def _expert_view(self, types: Any) -> MatrixView | None:
+        """The view of a matrix that starts where one of a fused stack's does, as `stack[number]` gives."""
+        _, dtype, offset, tiling = self._window
+        if tiling is None or not tiling.is_fused or len(tiling.shape) != 3 or dtype is not torch.bfloat16:
+            return None
+        number, rest = divmod(offset, tiling.stride[0])
+        if (
+            rest
+            or number >= tiling.shape[0]
+            or self.stored is None
+            or len(types) > 1
+            or count_dispatch_modes()
+        ):
+            return None
+        assert isinstance(self.stored.source, Tiles)
+        matrix = Tiling(tiling.shape[1:], tiling.stride[1:], is_fused=True)
+        return TiledView(self, self.handle, matrix, Expert(self.stored.source, number))
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         name, is_composite, written = traits_of(func)
         if (shortcut := SHORTCUTS.get(name)) is not None:
             weights = [arg for arg in args if type(arg) is CompressedWeight]
-            view = weights[0]._tiled_view(types) if len(weights) == 1 else None
+            view = None
+            if len(weights) == 1:
+                view = weights[0]._expert_view(types) if name in PRODUCTS else None
+                view = view or weights[0]._tiled_view(types)
             if view is not None and (result := shortcut(view, *args, **kwargs)) is not None:
                 return result
         elif _swaps_last_axes(name, args):

@@ -34,3 +34,4 @@ mod unpack;
 pub use kernels::TileKernels;
 pub use layout::{Layout, Shape, Tiles};
 pub use multiply::Product;
+pub use unpack::Bounds;

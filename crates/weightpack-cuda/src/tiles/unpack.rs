@@ -10,11 +10,23 @@ use super::layout::{TILE_ROWS, Tiles, expect_memory};
 use crate::module::Launch;
 use crate::{DeviceSlice, Result, Stream};
 
+/// What a lookup does with an index that is out of range. Only the GPU sees the indices, so no call can return an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Bounds {
+    /// It gives a row of NaNs, or leaves a matrix's place unwritten.
+    Lenient,
+    /// An assertion fails on the GPU, and with it all later work in the process, as in PyTorch.
+    Checked,
+    /// The same, but a negative index counts from the end.
+    CheckedFromEitherEnd,
+}
+
 /// Which matrices of a stack are unpacked.
 enum Matrices<'a> {
     All,
     Routed { ends: DeviceSlice<'a> },
-    Picked { indices: DeviceSlice<'a> },
+    Picked { indices: DeviceSlice<'a>, bounds: Bounds },
 }
 
 impl TileKernels {
@@ -48,23 +60,25 @@ impl TileKernels {
         self.unpack_part(tiles, Matrices::Routed { ends }, 0..tiles.layout.shape.rows, out, stream)
     }
 
-    /// Queues the unpacking of a matrix for each `i64` index. One that is out of range leaves its place unwritten.
+    /// Queues the unpacking of a matrix for each `i64` index.
     pub fn gather_matrices(
         &self,
         tiles: Tiles<'_>,
         indices: DeviceSlice<'_>,
+        bounds: Bounds,
         out: DeviceSlice<'_>,
         stream: &Stream,
     ) -> Result<()> {
-        self.unpack_part(tiles, Matrices::Picked { indices }, 0..tiles.layout.shape.rows, out, stream)
+        self.unpack_part(tiles, Matrices::Picked { indices, bounds }, 0..tiles.layout.shape.rows, out, stream)
     }
 
     /// Queues the unpacking of a row for each `i64` index, as for an embedding. Rows are numbered through all the
-    /// matrices, and an index that is out of range gives a row of NaNs.
+    /// matrices.
     pub fn gather(
         &self,
         tiles: Tiles<'_>,
         indices: DeviceSlice<'_>,
+        bounds: Bounds,
         out: DeviceSlice<'_>,
         stream: &Stream,
     ) -> Result<()> {
@@ -74,7 +88,9 @@ impl TileKernels {
         let launch = Launch::of(grid_of_warps(count * shape.segments()));
         let tiles = tiles.parameter(&self.0.gpu)?;
         let [indices, count, out] = [indices.address(), count as u64, out.address()];
-        let arguments = [bytes_of(&tiles), bytes_of(&indices), bytes_of(&count), bytes_of(&out)];
+        let bounds = bounds as u32;
+        let arguments =
+            [bytes_of(&tiles), bytes_of(&indices), bytes_of(&count), bytes_of(&out), bytes_of(&bounds)];
         // SAFETY: the lengths have been checked, and the kernel checks each index.
         unsafe { self.0.gather.launch_bytes(stream, launch, arguments) }
     }
@@ -88,14 +104,19 @@ impl TileKernels {
         stream: &Stream,
     ) -> Result<()> {
         let shape = tiles.layout.shape;
-        let (count, ends, picks) = match matrices {
-            Matrices::All => (shape.matrices, 0, 0),
-            Matrices::Routed { ends } => {
-                expect_memory(&self.0.gpu, "the list of ends", ends, 4 * shape.matrices, 4)?;
-                (shape.matrices, ends.address(), 0)
+        let (mut count, mut ends, mut picks, mut bounds) = (shape.matrices, 0, 0, Bounds::Lenient as u32);
+        match matrices {
+            Matrices::All => {}
+            Matrices::Routed { ends: list } => {
+                expect_memory(&self.0.gpu, "the list of ends", list, 4 * shape.matrices, 4)?;
+                ends = list.address();
             }
-            Matrices::Picked { indices } => (self.count_indices(indices)?, 0, indices.address()),
-        };
+            Matrices::Picked { indices, bounds: wanted } => {
+                count = self.count_indices(indices)?;
+                picks = indices.address();
+                bounds = wanted as u32;
+            }
+        }
         expect_memory(&self.0.gpu, "the output", out, 2 * count * rows.len() * shape.columns, 2)?;
         let launch = Launch::of(grid_of_warps(count * rows.len().div_ceil(TILE_ROWS) * shape.segments()));
         let tiles = tiles.parameter(&self.0.gpu)?;
@@ -109,6 +130,7 @@ impl TileKernels {
             bytes_of(&ends),
             bytes_of(&picks),
             bytes_of(&count),
+            bytes_of(&bounds),
         ];
         // SAFETY: the lengths and the rows have been checked, and the kernel checks each index.
         unsafe { self.0.unpack.launch_bytes(stream, launch, arguments) }

@@ -97,7 +97,7 @@ impl Placer {
     ) -> PyResult<Option<ResidentTensor>> {
         let gpu = self.gpu;
         let tiled = py.detach(|| self.inner.tile(raw.on(gpu)?, &shape, &memory::stream(gpu, stream)));
-        Ok(tiled.or_raise(py)?.map(|inner| ResidentTensor { inner, gpu }))
+        Ok(tiled.or_raise(py)?.map(|inner| ResidentTensor::new(inner, gpu)))
     }
 
     fn join_tiles(
@@ -110,7 +110,7 @@ impl Placer {
         let tensors: Vec<_> = tensors.iter().map(|tensor| &tensor.get().inner).collect();
         let join = |allocate: Allocate<'_>| self.inner.join_tiles(&tensors, home(on_host), allocate);
         let joined = allocating(py, self.gpu, &allocate, join)?;
-        Ok(joined.into_iter().map(|inner| ResidentTensor { inner, gpu: self.gpu }).collect())
+        Ok(joined.into_iter().map(|inner| ResidentTensor::new(inner, self.gpu)).collect())
     }
 }
 
@@ -124,7 +124,7 @@ pub(crate) struct ResidentGroup {
 impl ResidentGroup {
     fn tensors(&self) -> Vec<ResidentTensor> {
         let tensors = self.inner.tensors().iter();
-        tensors.map(|tensor| ResidentTensor { inner: tensor.clone(), gpu: self.gpu }).collect()
+        tensors.map(|tensor| ResidentTensor::new(tensor.clone(), self.gpu)).collect()
     }
 
     fn offsets(&self) -> Vec<usize> {

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use weightpack::Result;
 use weightpack::cuda::{Gpu, Stream};
-use weightpack::resident::{self, Home, Product};
+use weightpack::resident::{self, Bounds, Home, Product};
 
 use super::packed::Packed;
 use crate::errors::OrRaise;
@@ -12,7 +12,10 @@ use crate::memory::{self, Span};
 #[pyclass(frozen, module = "weightpack._native")]
 pub(crate) struct ResidentTensor {
     pub(super) inner: resident::ResidentTensor,
-    pub(super) gpu: &'static Gpu,
+    gpu: &'static Gpu,
+    /// Letting go of a stream records an event on it, which costs half as much as a launch. This one is never destroyed,
+    /// and so can be held from call to call.
+    default_stream: Stream,
 }
 
 /// A product's memory, as Python passes it: the input, the bias, the output and the scratch.
@@ -28,9 +31,20 @@ impl Operands {
 }
 
 impl ResidentTensor {
+    pub(super) fn new(inner: resident::ResidentTensor, gpu: &'static Gpu) -> Self {
+        Self { inner, gpu, default_stream: gpu.default_stream() }
+    }
+
     /// Keeps the GPU's context current for all the driver calls of `work`.
     fn queue(&self, py: Python<'_>, stream: usize, work: impl FnOnce(&Stream) -> Result<()>) -> PyResult<()> {
-        match self.gpu.enter(|| work(&memory::stream(self.gpu, stream))) {
+        let queued = self.gpu.enter(|| {
+            if stream == self.default_stream.handle() {
+                work(&self.default_stream)
+            } else {
+                work(&memory::stream(self.gpu, stream))
+            }
+        });
+        match queued {
             Ok(queued) => queued.or_raise(py),
             Err(error) => Err(error.into()).or_raise(py),
         }
@@ -74,8 +88,26 @@ impl ResidentTensor {
         })
     }
 
+    /// It passes over an index that is out of range.
     fn gather(&self, py: Python<'_>, indices: Span, to: Span, stream: usize) -> PyResult<()> {
-        self.queue(py, stream, |stream| self.inner.gather(indices.on(self.gpu)?, to.on(self.gpu)?, stream))
+        let gpu = self.gpu;
+        self.queue(py, stream, |stream| {
+            self.inner.gather(indices.on(gpu)?, Bounds::Lenient, to.on(gpu)?, stream)
+        })
+    }
+
+    /// As `gather`, but the GPU checks each index.
+    fn look_up(
+        &self,
+        py: Python<'_>,
+        indices: Span,
+        counts_back: bool,
+        to: Span,
+        stream: usize,
+    ) -> PyResult<()> {
+        let gpu = self.gpu;
+        let bounds = if counts_back { Bounds::CheckedFromEitherEnd } else { Bounds::Checked };
+        self.queue(py, stream, |stream| self.inner.gather(indices.on(gpu)?, bounds, to.on(gpu)?, stream))
     }
 
     /// The scratch memory that a fused product needs, or `None` if decoding first is the better way.

@@ -37,4 +37,4 @@ pub use placer::{Allocate, Placer, Prefetcher, ResidentGroup};
 pub use store::ResidentStore;
 pub use tensor::{Layout, ResidentTensor};
 pub use weightpack_cuda::Home;
-pub use weightpack_cuda::tiles::Product;
+pub use weightpack_cuda::tiles::{Bounds, Product};

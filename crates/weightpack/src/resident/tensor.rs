@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use weightpack_cuda::bundle::Bundle;
-use weightpack_cuda::tiles::{self, Product, TileKernels, Tiles};
+use weightpack_cuda::tiles::{self, Bounds, Product, TileKernels, Tiles};
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Home, Stream};
 
 use super::packed::{Packed, check_target};
@@ -147,17 +147,22 @@ impl ResidentTensor {
         Ok(tiled.kernels.unpack_routed(tiled.tiles(), ends, to, stream)?)
     }
 
-    /// Decodes the items along the first axis that `i64` indices name: rows of a matrix, or matrices of a stack. An
-    /// index out of range gives a row of NaN, or leaves a matrix's place unwritten.
-    pub fn gather(&self, indices: DeviceSlice<'_>, to: DeviceSlice<'_>, stream: &Stream) -> Result<()> {
+    /// Decodes the items along the first axis that `i64` indices name: rows of a matrix, or matrices of a stack.
+    pub fn gather(
+        &self,
+        indices: DeviceSlice<'_>,
+        bounds: Bounds,
+        to: DeviceSlice<'_>,
+        stream: &Stream,
+    ) -> Result<()> {
         let tiled = self.tiled()?;
         let count = indices.len() / 8;
         check_values("the list of indices", indices, count, 8)?;
         check_values("its target", to, count * self.shape[1..].iter().product::<u64>() as usize, 2)?;
         if self.shape.len() == 2 {
-            Ok(tiled.kernels.gather(tiled.tiles(), indices, to, stream)?)
+            Ok(tiled.kernels.gather(tiled.tiles(), indices, bounds, to, stream)?)
         } else {
-            Ok(tiled.kernels.gather_matrices(tiled.tiles(), indices, to, stream)?)
+            Ok(tiled.kernels.gather_matrices(tiled.tiles(), indices, bounds, to, stream)?)
         }
     }
 

@@ -1,5 +1,6 @@
 //! Packing, and each way of unpacking.
 
+use crate::tiles::Bounds;
 use weightpack_testkit::reference;
 use weightpack_testkit::samples::Rng;
 
@@ -102,13 +103,27 @@ fn only_the_rows_and_matrices_asked_for_are_unpacked() {
 
         let out = bench.output(5 * rows * columns, 0);
         kernels
-            .gather_matrices(tiles, bench.upload(&[2i64, -1, 0, 3, 2]).slice(..), out.slice(), stream)
+            .gather_matrices(
+                tiles,
+                bench.upload(&[2i64, -1, 0, 3, 2]).slice(..),
+                Bounds::Lenient,
+                out.slice(),
+                stream,
+            )
             .unwrap();
         assert!(bench.read(&out) == [matrices[2], unwritten, matrices[0], unwritten, matrices[2]].concat());
 
+        let (indices, out) = (bench.upload(&[-1i64, 1, -3]), bench.output(3 * rows * columns, 0));
+        kernels
+            .gather_matrices(tiles, indices.slice(..), Bounds::CheckedFromEitherEnd, out.slice(), stream)
+            .unwrap();
+        assert!(bench.read(&out) == [matrices[2], matrices[1], matrices[0]].concat());
+
         let indices = Vec::from_iter([-1, 111, 1 << 32, 5].into_iter().chain(0..111i64));
         let out = bench.output(indices.len() * columns, 1);
-        kernels.gather(tiles, bench.upload(&indices).slice(..), out.slice(), stream).unwrap();
+        kernels
+            .gather(tiles, bench.upload(&indices).slice(..), Bounds::Lenient, out.slice(), stream)
+            .unwrap();
         let nans = vec![0x7fc0; columns];
         for (index, found) in indices.into_iter().zip(bench.read(&out).chunks(columns)) {
             assert!(
