@@ -112,7 +112,9 @@ def parser() -> argparse.ArgumentParser:
         "--packed-only", action="store_true", help="raw too loads the packed model, to save room"
     )
     options.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
-    options.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS[:3])
+    options.add_argument(
+        "--parts", nargs="*", choices=PARTS, default=PARTS[:3], help="none stops after the load"
+    )
     options.add_argument("--steps", type=int, default=64, help="the decoding steps to time")
     options.add_argument(
         "--requests", type=int, nargs="+", default=[1, 8, 32, 128, 512], help="how many at once"

@@ -99,8 +99,8 @@ def start(options: dict[str, Any], figures: Figures, only_loads: bool = False) -
             load_model(worker, **named)
         figures["weights by vLLM's count, GB"] = worker.model_runner.model_memory_usage / 1e9
 
-    def stopping(*arguments: Any, **named: Any) -> NoReturn:
-        load_model(*arguments, **named)
+    def stopping(worker: Any, **named: Any) -> NoReturn:
+        (watched if "quantization" in options else load_model)(worker, **named)
         raise _Loaded
 
     with (
@@ -133,6 +133,7 @@ class Bench:
     def cache(self) -> None:
         cache = self._llm.llm_engine.vllm_config.cache_config
         self._figures["KV cache, tokens"] = cache.num_gpu_blocks * cache.block_size
+        self._figures["GPU memory with the cache, GB"] = _used_on_gpu() / 1e9
 
     def decoding(self, steps: int) -> None:
         for batch in BATCHES:
@@ -191,7 +192,8 @@ class Bench:
 
 
 def measure(engine: str, model: Path, arguments: argparse.Namespace, figures: Figures) -> None:
-    llm = start(options_for(engine, model, arguments), figures, only_loads=engine == "loader")
+    only_loads = engine == "loader" or not arguments.parts
+    llm = start(options_for(engine, model, arguments), figures, only_loads)
     if llm is None:
         return
     bench = Bench(llm, figures)

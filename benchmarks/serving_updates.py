@@ -14,7 +14,7 @@ from sync import take_step
 from weightpack.sync import Publisher
 from weightpack.torch import load_file
 
-VERSIONS = 4
+VERSIONS = 6
 
 
 def engine_options(scratch: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ vLLM's CPU platform builds and loads the models, and their layers then run the r
 
 import itertools
 import json
+import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -157,6 +158,43 @@ def missing_weights():
         refused(cause, saved(name, llama(), lambda tensors, key=key: tensors.pop(key)))
 
 
+def missing_on_reload():
+    for name, cause in (
+        ("self_attn.k_proj", "qkv_proj.weight.*lacks a part"),
+        ("mlp.down_proj", "down_proj.*lacks this weight"),
+        ("input_layernorm", "input_layernorm.*lacks this weight"),
+    ):
+        key = f"model.layers.0.{name}.weight"
+        folder = saved(name, llama(), lambda tensors, key=key: tensors.pop(key))
+        with served(saved("llama", llama())) as (model, config):  # noqa: SIM117
+            with TestCase().assertRaisesRegex(Exception, cause):  # noqa: PT027
+                reload(model, config, folder)
+
+
+def few_reads():
+    """Experts are read together, and a Zstandard file is decoded a few times at most, even in a reload."""
+    first, second = (
+        make("Qwen3Moe", seed, num_hidden_layers=1, num_experts=16, moe_intermediate_size=64, vocab_size=256)
+        for seed in (0, 1)
+    )
+    plain = saved("reloaded", second) / "model.safetensors"
+    size = plain.stat().st_size
+    subprocess.run([sys.executable, "-m", "weightpack", "zstd", "-q", "--rm", plain], check=True)
+    with (
+        # A checkpoint has each expert's matrices in turn.
+        patch("weightpack._integrations.vllm.tiling._MAX_OPEN", 1 << 20),
+        counting_reads() as reads,
+        served(saved("many", first)) as (model, config),
+    ):
+        assert len(reads) < 16
+        reads.clear()
+        reload(model, config, plain.parent)
+        assert len(reads) < 16
+        assert sum(reads) < 3 * size
+        layer = model.model.layers[0].mlp.experts.routed_experts
+        assert_tiled(layer.w13_weight, second.model.layers[0].mlp.experts.gate_up_proj)
+
+
 def other_dtypes():
     refused("float16 is not supported", saved("half", llama().half()))
     refused("float16 in the checkpoint", FOLDER / "half", "--dtype", "bfloat16")
@@ -183,7 +221,7 @@ if __name__ == "__main__":
     failures = {}
     # The first model decides whether vLLM makes the process group that experts need.
     cases = [no_gpu, pretend_to_have_a_gpu, experts, dense, architectures, gathered_weights]
-    for case in [*cases, missing_weights, other_dtypes, other_settings]:
+    for case in [*cases, few_reads, missing_weights, missing_on_reload, other_dtypes, other_settings]:
         try:
             case()
             failures[case.__name__] = None

@@ -8,6 +8,7 @@ import copy
 import os
 import sys
 from pathlib import Path
+from unittest import TestCase
 
 import torch
 from vllm import LLM, SamplingParams
@@ -91,6 +92,10 @@ def serve_sleep_and_reload(family, folder):
     engine.wake_up()
     engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder / "packed")})
     check("discarded and reloaded", engine, model)
+    del other.model.norm.weight
+    other.save_pretrained(folder / "lacking")
+    with TestCase().assertRaisesRegex(Exception, "norm.weight.*lacks this weight"):  # noqa: PT027
+        engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder / "lacking")})
 
 
 def serve_with_adapter(family, folder, targets):
@@ -120,7 +125,9 @@ CASES = {
     "experts_bias": lambda folder: serve_once("GptOss", folder),
     "latent": lambda folder: serve_once("DeepseekV3", folder),
     "dense_lora": lambda folder: serve_with_adapter("Llama", folder, ["q_proj", "v_proj", "down_proj"]),
-    "experts_lora": lambda folder: serve_with_adapter("Qwen3Moe", folder, ["q_proj", "o_proj"]),
+    "experts_lora": lambda folder: serve_with_adapter(
+        "Qwen3Moe", folder, ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    ),
     "speculative": speculative,
 }
 

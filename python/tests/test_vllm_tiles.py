@@ -17,8 +17,8 @@ pytestmark = [
     pytest.mark.skipif(not PYTHON, reason="it needs vLLM; set WEIGHTPACK_TEST_VLLM=1"),
     pytest.mark.timeout(1800),
 ]
-LOADS = ["dense", "experts", "architectures", "gathered_weights"]
-REFUSALS = ["no_gpu", "missing_weights", "other_dtypes", "other_settings"]
+LOADS = ["dense", "experts", "architectures", "gathered_weights", "few_reads"]
+REFUSALS = ["no_gpu", "missing_weights", "missing_on_reload", "other_dtypes", "other_settings"]
 RANKS = ["tensor_parallel", "pipeline_parallel", "expert_parallel", "experts_in_slices"]
 SETTINGS = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 

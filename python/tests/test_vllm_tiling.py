@@ -9,10 +9,14 @@ from torch.nn import functional
 
 from resident_support import device_of, inputs, needs_kernels
 from weightpack import ArgumentError
+from weightpack._core import open_checkpoint
+from weightpack._integrations.vllm.batching import Batcher
 from weightpack._integrations.vllm.operators import handle_for
 from weightpack._integrations.vllm.tiling import Tiler, is_placeholder, make_placeholder
-from weightpack._native import Placer
+from weightpack._integrations.vllm.unread import unread
+from weightpack._native import Placer, load
 from weightpack._resident.rewritable import tiles_in
+from weightpack.torch import save_file
 
 pytestmark = needs_kernels
 SHAPE = (256, 256)
@@ -69,6 +73,20 @@ def test_a_weight_is_tiled_once_it_is_whole_and_can_still_be_read_and_written():
     expected = {"a": first, "b": 2 * second, "c": torch.cat([first[:128], 2 * second[128:]])}
     found = tiler.finish(())
     assert all(tiles_in(found[name]) and torch.equal(found[name], expected[name]) for name in "abc")
+
+
+def test_copies_into_an_open_weight_are_read_together(tmp_path):
+    save_file({str(n): rows for n, rows in enumerate(values(0).chunk(8))}, tmp_path / "m.wpk")
+    checkpoint, made = open_checkpoint(tmp_path / "m.wpk"), placeholders("a")
+    with (
+        patch("weightpack._native.load", wraps=load) as loads,
+        Batcher(),
+        Tiler(made, allows_casts=False) as tiler,
+    ):
+        for n in range(8):
+            made["a"].data[32 * n : 32 * n + 32].copy_(unread(checkpoint.tensor(str(n))))
+    assert loads.call_count == 1
+    assert torch.equal(tiler.finish(())["a"], values(0))
 
 
 def test_what_is_missing_or_cast_stops_the_load():

@@ -57,13 +57,23 @@ def make(family, seed=0, **changes):
 
 def save_adapter(model, folder, targets):
     """Also merges it into the model, whose weights become float32."""
-    tensors = {}
+    matrices = {}
     for name, layer in model.float().named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            matrices[name] = layer.weight.data
+        elif name.endswith(".experts"):
+            for number, (merged, down) in enumerate(
+                zip(layer.gate_up_proj.data, layer.down_proj.data, strict=True)
+            ):
+                parts = zip(("gate_proj", "up_proj", "down_proj"), (*merged.chunk(2), down), strict=True)
+                matrices |= {f"{name}.{number}.{part}": matrix for part, matrix in parts}
+    tensors = {}
+    for name, matrix in matrices.items():
         if name.rpartition(".")[2] in targets:
-            down, up = (0.1 * torch.randn(8, layer.in_features)), (0.1 * torch.randn(layer.out_features, 8))
+            down, up = 0.1 * torch.randn(8, matrix.shape[1]), 0.1 * torch.randn(len(matrix), 8)
             tensors[f"base_model.model.{name}.lora_A.weight"] = down = down.bfloat16()
             tensors[f"base_model.model.{name}.lora_B.weight"] = up = up.bfloat16()
-            layer.weight.data += up.float() @ down.float()
+            matrix += up.float() @ down.float()
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": targets}

@@ -20,6 +20,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import mock_torch
 from weightpack import _native
+from weightpack._integrations.vllm.reload_checks import reloading_from_files
 from weightpack._native import Placer
 
 
@@ -81,9 +82,10 @@ def counting_reads():
 
 def reload(model, config, folder):
     config.model_config.model = str(folder)
-    initialize_layerwise_reload(model)
-    model.load_weights(get_model_loader(config.load_config).get_all_weights(config.model_config, model))
-    finalize_layerwise_reload(model, config.model_config)
+    with reloading_from_files(model):
+        initialize_layerwise_reload(model)
+        model.load_weights(get_model_loader(config.load_config).get_all_weights(config.model_config, model))
+        finalize_layerwise_reload(model, config.model_config)
 
 
 def assert_close(found, expected):

@@ -11,8 +11,10 @@ from ..._resident.internals import count_dispatch_modes
 from .calls import QUESTIONS, name_of, tensors_among
 from .unread import Copy, Copying, UnreadTensor, can_copy, copies_for, is_plain, reach
 
-# The bytes of one batch, and those of them that need memory on the way to their targets.
-_MAX_WAITING, _MAX_STAGED = 2 << 30, 128 << 20
+# Each read has a fixed cost, so a batch grows for as long as the one before it is being read.
+_MIN_WAITING = 256 << 20
+# The most bytes in a batch, whose files stay open, and of those that need memory on their way.
+_MAX_WAITING, _MAX_STAGED = 16 << 30, 128 << 20
 _VIEWS = {"data", "detach", "narrow", "select", "t", "transpose", "unsqueeze", "view"}
 
 
@@ -20,7 +22,7 @@ def _needs_no_values(name: str, args: Any) -> bool:
     if name == "__getitem__":
         index = args[1] if type(args[1]) is tuple else (args[1],)
         return all(type(item) in (int, slice, NoneType, EllipsisType) for item in index)
-    return name in QUESTIONS or name in _VIEWS
+    return name in _VIEWS
 
 
 # The addresses that copies will write, by the address of their storage.
@@ -36,7 +38,7 @@ class _Batch(NamedTuple):
 class Batcher(TorchFunctionMode):
     """Inside it, a copy is made before anything else uses its target, and by the end at the latest.
 
-    Another thread reads each full batch, while the model's code goes on to the next.
+    Another thread reads each batch, while the model's code goes on to the next.
     """
 
     def __init__(self) -> None:
@@ -58,6 +60,8 @@ class Batcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = name_of(func)
+        if name in QUESTIONS:
+            return func(*args, **kwargs)
         # A dispatch mode, such as vLLM's that counts what has been loaded, must see each copy.
         if name == "copy_" and len(args) > 1 and can_copy(args[0], args[1]) and not count_dispatch_modes():
             self._put_off(args[0], args[1])
@@ -93,6 +97,8 @@ class Batcher(TorchFunctionMode):
             self._targets.setdefault(storage, []).append(range(start, stop))
             self._waiting_len += len(copy.span)
             self._staged_len += staged_len
+        if self._waiting_len >= _MIN_WAITING and all(batch.reading.done() for batch in self._started):
+            self._start(most_unfinished=1)
 
     def flush(self) -> None:
         self._start(most_unfinished=0)

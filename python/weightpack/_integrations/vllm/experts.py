@@ -39,31 +39,75 @@ class TiledExperts(TritonExperts):  # type: ignore[misc]
         up, down = tiles_in(w1), tiles_in(w2)
         hidden, count = operands["hidden_states"], operands["topk_ids"].numel()
         is_usual = hidden.dtype is torch.bfloat16 and count > 0 and operands["output"].is_contiguous()
-        has_adapters = self._lora_context is not None
-        if up is None or down is None or has_adapters or not is_usual or not up.fuses(hidden, count):
+        if up is None or down is None or not is_usual or not up.fuses(hidden, count):
             picks = _local_picks(operands["topk_ids"], operands["expert_map"])
             w1 = w1 if up is None else up.decode_picked(picks)
             w2 = w2 if down is None else down.decode_picked(picks)
             return super().apply(w1=w1, w2=w2, **operands)
 
-        run = self._unsorted if count <= _MAX_UNSORTED else self._sorted
-        results, picks, places = run(up, down, operands)
-        scales = None if operands["apply_router_weight_on_input"] else operands["topk_weights"].contiguous()
-        sum_picks(operands["output"], results, picks, places, scales, self.w2_bias)
+        if self._lora_context is not None:
+            self._with_adapters(up, down, operands | {"w1": w1, "w2": w2})
+        elif count <= _MAX_UNSORTED:
+            self._add_up(self._unsorted(up, down, operands), operands)
+        else:
+            self._add_up(self._sorted(up, down, operands), operands)
         return None
+
+    def _add_up(self, results: _Results, operands: dict[str, Any]) -> None:
+        scales = None if operands["apply_router_weight_on_input"] else operands["topk_weights"].contiguous()
+        sum_picks(operands["output"], results.rows, results.picks, results.places, scales, self.w2_bias)
 
     def _activate(self, activation: Any, values: torch.Tensor) -> torch.Tensor:
         out = values.new_empty(len(values), self.adjust_N_for_activation(values.shape[1], activation))
         self.activation(activation, out, values)
         return out
 
-    def _unsorted(self, up: RewritableTiles, down: RewritableTiles, operands: dict[str, Any]) -> _Results:
+    def _up_unsorted(self, up: RewritableTiles, operands: dict[str, Any]) -> _Results:
         picks, rows = spread_picks(operands["topk_ids"], operands["expert_map"], operands["hidden_states"])
         inner = up.multiply_picked(rows, picks)
         if self.w1_bias is not None:
             inner += self.w1_bias[picks]
+        return _Results(inner, picks, places=None)
+
+    def _unsorted(self, up: RewritableTiles, down: RewritableTiles, operands: dict[str, Any]) -> _Results:
+        inner, picks, _ = self._up_unsorted(up, operands)
         inner = self._activate(operands["activation"], inner)
         return _Results(down.multiply_picked(inner, picks), picks, places=None)
+
+    def _with_adapters(self, up: RewritableTiles, down: RewritableTiles, operands: dict[str, Any]) -> None:
+        """vLLM's kernels add LoRA to a row for each pick. They use only the shapes of the weights."""
+        context, hidden, topk_ids = self._lora_context, operands["hidden_states"], operands["topk_ids"]
+        tokens, top_k = topk_ids.shape
+        shared = {name: operands[name] for name in ("w1", "w2", "topk_weights")}
+        shared |= {"num_tokens": tokens, "top_k_num": top_k}
+        # The hidden states may have the router's weights in them, which the adapters' input must not.
+        original = None if self.expects_unquantized_inputs else context.original_hidden_states
+        x = original if original is not None and len(original) == tokens else hidden
+
+        inner, picks, _ = self._up_unsorted(up, operands)
+        sorted_tokens, experts, padded_count, adapters = self.apply_w13_lora(
+            context,
+            y=inner.view(tokens, top_k, -1),
+            x=x,
+            topk_ids=topk_ids,
+            expert_map=operands["expert_map"],
+            **shared,
+        )
+        inner = self._activate(operands["activation"], inner)
+        self._add_up(_Results(down.multiply_picked(inner, picks), picks, places=None), operands)
+        # These come with the router's weights applied.
+        changes = hidden.new_zeros(tokens, top_k, operands["output"].shape[1])
+        self.apply_w2_lora(
+            context,
+            y=changes,
+            x=inner,
+            sorted_token_ids_lora=sorted_tokens,
+            expert_ids_lora=experts,
+            num_tokens_post_padded_lora=padded_count,
+            token_lora_mapping=adapters,
+            **shared,
+        )
+        operands["output"] += changes.sum(1)
 
     def _sorted(self, up: RewritableTiles, down: RewritableTiles, operands: dict[str, Any]) -> _Results:
         hidden, picks = operands["hidden_states"], _local_picks(operands["topk_ids"], operands["expert_map"])

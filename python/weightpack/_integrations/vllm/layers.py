@@ -8,7 +8,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_
 
 from ..._resident.rewritable import shape_suits_tiles, tiles_in
 from .operators import handle_for
-from .tiling import make_placeholder
+from .tiling import make_placeholder, refuse_gaps
 
 
 def hold_back(weight: torch.Tensor) -> bool:
@@ -24,6 +24,7 @@ def take_reloaded_weights(layer: Any) -> None:
     for name, (full_name, tiled) in getattr(layer, "tiled_weights", {}).items():
         tiles = tiles_in(tiled)
         if tiles is not None and (reloaded := getattr(layer, name)) is not tiled:
+            refuse_gaps(reloaded, full_name)
             tiles.rewrite(reloaded.data, full_name)
             setattr(layer, name, tiled)
 

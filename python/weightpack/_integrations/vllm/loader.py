@@ -14,6 +14,7 @@ from . import show_originals
 from .batching import Batcher
 from .files import giving_unread_tensors, hook_pytorch_files
 from .refusals import check_settings, refusal
+from .reload_checks import check_reloads, note_first_load
 from .unread import read_those_kept
 
 # What this loader is doing with a model. Only the layers that it builds can go into tiles.
@@ -38,6 +39,7 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
     def load_model(self, vllm_config: Any, model_config: Any, *arguments: Any, **options: Any) -> Any:
         if model_config.quantization == "weightpack":
             check_settings(vllm_config)
+        check_reloads()
         token = stage.set("building")
         try:
             # vLLM logs a failure to read a projector, and goes on without it. This makes it stop the load.
@@ -94,6 +96,7 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
     def track_weights_loading(self, model: torch.nn.Module, loaded: set[str] | None, **options: Any) -> None:
         # A model also lists the weights that it does without. vLLM is about to add all linear layers.
         self._reported_as_loaded = set(loaded or ())
+        note_first_load(model, self._reported_as_loaded)
         # Our layers have the weights that raw ones have, so the rules for those apply.
         super().track_weights_loading(model, loaded, **({} if self._is_tiling else options))
 

@@ -11,7 +11,7 @@ from vllm.triton_utils import tl, triton
 def _spread_picks(  # type: ignore[no-untyped-def]
     picks, rows, experts, expert_map, hidden, width, top_k: tl.constexpr, block: tl.constexpr
 ):
-    number = tl.program_id(0)
+    number = tl.program_id(0).to(tl.int64)
     if tl.program_id(1) == 0:
         pick = tl.load(experts + number).to(tl.int64)
         if expert_map is not None:

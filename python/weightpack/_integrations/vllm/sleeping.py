@@ -3,7 +3,7 @@
 import sys
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +11,17 @@ from ..._resident.rewritable import tiles_in
 from .. import hooks
 
 _WORKER, _ALLOCATOR = "vllm.v1.worker.gpu_worker", "vllm.device_allocator.cumem"
-# The pinned copy of each sleeping allocation, by its address on the GPU.
-_backups: dict[int, list[torch.Tensor]] = {}
+
+
+class _Backup(NamedTuple):
+    """A piece of an allocation. Some of vLLM's own buffers are large and all zeros, and need no copy."""
+
+    memory: torch.Tensor
+    pinned: torch.Tensor | None
+
+
+# The pieces of each sleeping allocation, by its address on the GPU.
+_backups: dict[int, list[_Backup]] = {}
 
 
 @cache
@@ -24,7 +33,11 @@ def prepare_for_sleep() -> None:
     if allocator is not None and not hasattr(allocator, "_create_cpu_backup"):
         wrappers = {"CuMemAllocator.sleep": _with_exact_backups, "CuMemAllocator.wake_up": _from_backups}
         hooks.install({_ALLOCATOR: dict(wrappers)})
-        if _WORKER in sys.modules:
+    # Newer vLLM asks the driver what has been consumed, which is right as it is.
+    if allocator is not None and _WORKER in sys.modules:
+        from vllm.utils.mem_utils import MemoryProfilingResult
+
+        if not hasattr(MemoryProfilingResult, "total_consumed"):
             hooks.install({_WORKER: {"Worker.determine_available_memory": _without_freed_blocks}})
 
 
@@ -68,6 +81,21 @@ def _powers_of_two(size: int) -> list[int]:
     return [1 << bit for bit in reversed(range(size.bit_length())) if size >> bit & 1]
 
 
+def _back_up(memory: torch.Tensor) -> _Backup:
+    if not memory.view(torch.int64).any():
+        return _Backup(memory, None)
+    return _Backup(
+        memory, torch.empty_like(memory, device="cpu", pin_memory=True).copy_(memory, non_blocking=True)
+    )
+
+
+def _restore(backup: _Backup) -> None:
+    if backup.pinned is None:
+        backup.memory.zero_()
+    else:
+        backup.memory.copy_(backup.pinned, non_blocking=True)
+
+
 def _with_exact_backups(real: Any) -> Any:
     def sleep(allocator: Any, offload_tags: Any = None, *arguments: Any, **options: Any) -> Any:
         if isinstance(offload_tags, tuple) and "weights" in offload_tags:
@@ -75,12 +103,11 @@ def _with_exact_backups(real: Any) -> Any:
             for address, allocation in allocator.pointer_to_data.items():
                 if allocation.tag == "weights" and not allocation.is_asleep:
                     memory = _memory_of(allocation.handle)
-                    _backups[address] = [
-                        torch.empty_like(piece, device="cpu", pin_memory=True).copy_(piece, non_blocking=True)
-                        for piece in memory.split(_powers_of_two(len(memory)))
-                    ]
+                    _backups[address] = list(map(_back_up, memory.split(_powers_of_two(len(memory)))))
             torch.cuda.synchronize()
-            size = sum(piece.nbytes for pieces in _backups.values() for piece in pieces)
+            size = sum(
+                len(pinned) for pieces in _backups.values() for _, pinned in pieces if pinned is not None
+            )
             message = (
                 "weightpack: the weights wait in %.2f GiB of host memory. vLLM counts them as discarded."
             )
@@ -101,9 +128,8 @@ def _from_backups(real: Any) -> Any:
                     allocation.is_asleep = False
                     # vLLM would map it again.
                     woken[address] = allocations.pop(address)
-                    pieces = _memory_of(allocation.handle).split([len(piece) for piece in _backups[address]])
-                    for piece, backup in zip(pieces, _backups[address], strict=True):
-                        piece.copy_(backup, non_blocking=True)
+                    for backup in _backups[address]:
+                        _restore(backup)
                 del _backups[address]
             return real(allocator, tags)
         finally:

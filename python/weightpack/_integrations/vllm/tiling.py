@@ -40,8 +40,17 @@ def _has_other_views(weight: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
+def mark_unwritten(weight: torch.Tensor) -> None:
+    weight.data.view(torch.int16).fill_(_UNWRITTEN)
+
+
 def _has_gaps(weight: torch.Tensor) -> bool:
     return weight.dtype is torch.bfloat16 and int(weight.data.view(torch.int16).amax()) == _UNWRITTEN
+
+
+def refuse_gaps(weight: torch.Tensor, name: str) -> None:
+    if _has_gaps(weight):
+        raise bad_argument(None, name, "the checkpoint lacks a part of this weight, or has NaN there")
 
 
 @dataclass(eq=False)
@@ -49,6 +58,8 @@ class _Weight:
     name: str
     parameter: Parameter
     tiled: torch.Tensor | None = None
+    # Asking the parameter would have the batcher finish its copies first.
+    is_placeholder: bool = True
 
 
 class Tiler(TorchFunctionMode):
@@ -73,7 +84,7 @@ class Tiler(TorchFunctionMode):
             tensors = tensors_among([*args, *kwargs.values()])
             used = [self._weights[id(tensor)] for tensor in tensors if id(tensor) in self._weights]
             for weight in used:
-                if is_placeholder(weight.parameter):
+                if weight.is_placeholder:
                     if sum(raw.parameter.nbytes for raw in [*self._open, weight]) > _MAX_OPEN:
                         self._close_all_but(used)
                     self._make_ordinary(weight)
@@ -98,7 +109,7 @@ class Tiler(TorchFunctionMode):
     def _make_ordinary(self, weight: _Weight) -> None:
         values = weight.parameter.data if weight.tiled is None else weight.tiled
         weight.parameter.data = values.clone(memory_format=torch.contiguous_format)
-        weight.tiled = None
+        weight.tiled, weight.is_placeholder = None, False
         self._open.append(weight)
 
     def _close_all_but(self, used: list[_Weight]) -> None:
@@ -112,6 +123,7 @@ class Tiler(TorchFunctionMode):
                 weight.tiled = self._maker.tile(parameter.data)
             if weight.tiled is not None:
                 make_placeholder(parameter)
+                weight.is_placeholder = True
                 self._maker.fill_slab()
 
     def finish(self, may_be_absent: Collection[str]) -> dict[str, torch.Tensor]:
@@ -119,12 +131,10 @@ class Tiler(TorchFunctionMode):
         self._close_all_but([])
         self._maker.fill_slab(min_len=0)
         for weight in self._weights.values():
-            if weight.tiled is None and is_placeholder(weight.parameter):
+            if weight.tiled is None and weight.is_placeholder:
                 if weight.name not in may_be_absent:
                     raise bad_argument(None, weight.name, "the checkpoint lacks this weight")
                 make_placeholder(weight.parameter, bits=0)
-            elif weight in self._open and _has_gaps(weight.parameter):
-                raise bad_argument(
-                    None, weight.name, "the checkpoint lacks a part of this weight, or has NaN there"
-                )
+            elif weight in self._open:
+                refuse_gaps(weight.parameter, weight.name)
         return {weight.name: weight.tiled for weight in self._weights.values() if weight.tiled is not None}

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 from ..._core import Loader, Tensor, target_memory
-from ..._frameworks.torch import DTYPES, Torch
+from ..._frameworks.torch import DTYPES, Torch, usual_memories
 from ..._resident.internals import NO_TORCH_FUNCTION, make_wrapper_subclass, traits_of, written_arguments
 
 aten = torch.ops.aten
@@ -23,7 +23,7 @@ _VIEWS |= {aten.split, aten.split_with_sizes, aten.squeeze, aten.t, aten.transpo
 _VIEWS |= {aten.unsqueeze, aten.view, aten._reshape_alias}
 # An archive is read in chunks of this size, so a shorter gap between wanted values saves nothing.
 _CHUNK_LEN = 1 << 20
-_CPU = torch.device("cpu")
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 class _Origin:
@@ -103,8 +103,10 @@ class UnreadTensor(torch.Tensor):
     def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
         # A view must be an inference tensor just if its base is.
         with torch.inference_mode(self.is_inference()):
-            nothing = torch.empty(self.origin.values.nbytes, dtype=torch.uint8, device="meta")
-            views = func(self.laid_over(nothing), *args, **kwargs)
+            nothing = torch.empty(self.origin.values.nbytes // self.itemsize, dtype=self.dtype, device=_META)
+            views = func(
+                nothing.as_strided(self.shape, self.stride(), self.storage_offset()), *args, **kwargs
+            )
             if isinstance(views, torch.Tensor):
                 return UnreadTensor(self.origin, views)
             return [UnreadTensor(self.origin, view) for view in views]
@@ -131,7 +133,10 @@ def unread(tensor: Tensor) -> torch.Tensor:
     """Values of less than a byte cannot be read in any range, so those are read at once."""
     if tensor.dtype not in DTYPES or tensor.dtype == "F4":
         return Loader(Torch()).load([tensor], _CPU)[0]  # type: ignore[no-any-return]
-    return UnreadTensor(_Origin(tensor), torch.empty(tensor.shape, dtype=DTYPES[tensor.dtype], device="meta"))
+    # The modes of a load need not see this, and would make it several times as slow.
+    with torch._C.DisableTorchFunction():
+        like = torch.empty(tensor.shape, dtype=DTYPES[tensor.dtype], device=_META)
+        return UnreadTensor(_Origin(tensor), like)
 
 
 def reach(tensor: torch.Tensor) -> int:
@@ -189,7 +194,11 @@ class Copying:
                 memory = torch.empty(len(span), dtype=torch.uint8, device=target.device)
                 self._staged[source.origin, span] = memory
                 pairs.append((source.origin.part(span), memory))
-        self._pairs = [(tensor, target_memory(tensor, memory)) for tensor, memory in pairs]
+        known = usual_memories((memory for _, memory in pairs), writable=True)
+        self._pairs = [
+            (tensor, target_memory(tensor, memory, found))
+            for (tensor, memory), found in zip(pairs, known, strict=True)
+        ]
 
     def read(self) -> None:
         """Any thread may call it."""
