@@ -1,11 +1,10 @@
 //! Packing, and each way of unpacking.
 
-use crate::tiles::Bounds;
 use weightpack_testkit::reference;
 use weightpack_testkit::samples::Rng;
 
 use super::{Bench, UNWRITTEN, bits, on_generation, shape, usual_weights, weights_with_outliers};
-use crate::tiles::{Layout, Shape};
+use crate::tiles::{Bounds, Layout, Shape};
 
 /// Checks that the GPU and the reference decoder both give the weights back.
 fn round_trip(bench: &Bench, weights: Vec<u16>, shape: Shape) -> Layout {
