@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::time::SystemTime;
 
-use weightpack_cuda::{DeviceBuffer, DeviceSlice};
+use weightpack_cuda::{DeviceBuffer, DeviceSlice, Gpu};
 
 use super::HostBuffer;
 use super::fingerprint::{Fingerprint, LastWrite};
@@ -46,6 +46,16 @@ pub enum InMemory<'a> {
     Host(&'a [u8]),
     /// A GPU's. The work that writes them must have finished.
     Gpu(DeviceSlice<'a>),
+}
+
+impl<'a> InMemory<'a> {
+    /// The bytes, if they are on this GPU.
+    pub(crate) fn on(self, gpu: &Gpu) -> Option<DeviceSlice<'a>> {
+        match self {
+            Self::Gpu(slice) if slice.gpu().info().ordinal == gpu.info().ordinal => Some(slice),
+            _ => None,
+        }
+    }
 }
 
 /// The source's size and the time of its last write, if it knows that time.

@@ -8,6 +8,7 @@ use std::time::Instant;
 use weightpack_rans::filter::digest;
 
 use super::check::check_update;
+use super::deltas::deltas;
 use super::plan::{Batch, Item, Plan, Span};
 use super::route::{BaseLocation, Request, Routes};
 use super::{frames, hct, views};
@@ -78,13 +79,11 @@ fn run(routes: Routes<'_, &mut [u8]>, base: BaseLocation, options: &Options) -> 
 fn check_base(requests: &[Request<'_, &mut [u8]>], base: BaseLocation, options: &Options) -> Result<()> {
     let mut held = Vec::new();
     for Request { store, start, target } in requests {
-        let end = start + target.len() as u64;
-        for base_ref in base_refs(store, *start..end) {
-            let chunk = &base_ref.link.range;
-            if base == BaseLocation::InTargets && *start <= chunk.start && chunk.end <= end {
-                held.push((base_ref, &target[(chunk.start - start) as usize..][..base_ref.len()]));
+        for delta in deltas(store, *start, target.len()) {
+            if base == BaseLocation::InTargets && delta.is_whole() {
+                held.push((delta.base_ref, &target[delta.place]));
             } else {
-                base_ref.candidates(options.base.as_deref())?;
+                delta.base_ref.candidates(options.base.as_deref())?;
             }
         }
     }

@@ -5,20 +5,28 @@ use std::sync::Arc;
 
 use weightpack_cuda::{DeviceSlice, Event, Stream};
 
-use super::route::{BaseLocation, Request, Target};
+use super::deltas::{Delta, deltas};
+use super::route::{BaseLocation, Request};
 use crate::archive::MAX_CHUNK_LEN;
-use crate::checkpoint::base::{BaseBytes, BaseRef, base_refs};
+use crate::checkpoint::base::{BaseBytes, BaseRef};
 use crate::error::InFile;
-use crate::{Checkpoint, GpuLoader, InMemory, Options, Result, Stats};
+use crate::{Checkpoint, GpuLoader, Options, Result, Stats};
 
 /// How many chunks that are wanted in part are decoded at a time.
 const MAX_PARTIAL_CHUNKS: usize = 16;
 
 /// A delta chunk, and the target of its bytes from `offset` on.
-struct Delta<'a> {
+struct Placed<'a> {
     base_ref: BaseRef<'a>,
     offset: usize,
     target: DeviceSlice<'a>,
+}
+
+impl<'a> Placed<'a> {
+    /// `target` is the whole request's.
+    fn new(delta: Delta<'a>, target: DeviceSlice<'a>) -> Self {
+        Self { base_ref: delta.base_ref, offset: delta.skipped, target: target.slice(delta.place) }
+    }
 }
 
 /// Makes the requests ready for batches, in which a delta is added to what its target holds.
@@ -36,27 +44,24 @@ pub(super) fn prepare(
     let mut whole = Vec::new();
     let mut partial = Vec::new();
     for Request { store, start, target } in requests {
-        let end = *start + target.len() as u64;
-        for base_ref in base_refs(store, *start..end) {
-            let chunk = &base_ref.link.range;
-            let from = chunk.start.saturating_sub(*start) as usize;
-            let to = (chunk.end.min(end) - *start) as usize;
-            if chunk.start < *start {
-                let (head, rest) = target.split(to);
-                partial.push(Delta { base_ref, offset: (*start - chunk.start) as usize, target: head });
-                *start += to as u64;
-                *target = rest;
-            } else if chunk.end > end {
-                let (rest, tail) = target.split(from);
-                partial.push(Delta { base_ref, offset: 0, target: tail });
-                *target = rest;
-            } else {
-                whole.push(Delta { base_ref, offset: 0, target: target.slice(from..to) });
+        let mut left = 0..target.len();
+        for delta in deltas(store, *start, target.len()) {
+            if !delta.is_whole() {
+                if delta.skipped > 0 {
+                    left.start = delta.place.end;
+                } else {
+                    left.end = delta.place.start;
+                }
+                partial.push(Placed::new(delta, *target));
+            } else if base == BaseLocation::InOptions {
+                whole.push(Placed::new(delta, *target));
             }
         }
+        *start += left.start as u64;
+        *target = target.slice(left);
     }
     let mut stats = Stats::default();
-    if partial.is_empty() && (whole.is_empty() || base == BaseLocation::InTargets) {
+    if partial.is_empty() && whole.is_empty() {
         return Ok(stats);
     }
     for delta in &partial {
@@ -83,21 +88,15 @@ pub(super) fn confirm_in_targets(
 ) -> Result<()> {
     let mut whole = Vec::new();
     for &Request { store, start, target } in requests {
-        let end = start + target.len() as u64;
-        for base_ref in base_refs(store, start..end) {
-            let chunk = &base_ref.link.range;
-            if start <= chunk.start && chunk.end <= end {
-                let target = target.slice((chunk.start - start) as usize..(chunk.end - start) as usize);
-                whole.push(Delta { base_ref, offset: 0, target });
-            }
-        }
+        let deltas = deltas(store, start, target.len()).filter(Delta::is_whole);
+        whole.extend(deltas.map(|delta| Placed::new(delta, target)));
     }
     let stream = loader.gpu().new_stream()?;
     stream.wait(after)?;
     confirm(loader, &whole, &stream)
 }
 
-fn confirm(loader: &GpuLoader, whole: &[Delta<'_>], stream: &Stream) -> Result<()> {
+fn confirm(loader: &GpuLoader, whole: &[Placed<'_>], stream: &Stream) -> Result<()> {
     let targets: Vec<_> = whole.iter().map(|delta| delta.target).collect();
     let digests = loader.sums()?.digests(&targets, stream)?;
     whole.iter().zip(digests).try_for_each(|(delta, digest)| delta.base_ref.confirm(digest))
@@ -107,7 +106,7 @@ fn confirm(loader: &GpuLoader, whole: &[Delta<'_>], stream: &Stream) -> Result<(
 /// them by their digests.
 fn load_base(
     loader: &GpuLoader,
-    whole: &[Delta<'_>],
+    whole: &[Placed<'_>],
     stream: &Stream,
     after: Option<&Event>,
     options: &Options,
@@ -116,9 +115,9 @@ fn load_base(
     let mut by_base = BTreeMap::<_, (Option<&Checkpoint>, Vec<_>)>::new();
     for delta in whole {
         let BaseBytes { store, start, base } = delta.base_ref.locate(options.base.as_deref())?;
-        if let Some(InMemory::Gpu(bytes)) = store.in_memory(start..start + delta.target.len() as u64)
-            && store.index.is_none()
-            && bytes.gpu().info().ordinal == loader.gpu().info().ordinal
+        if store.index.is_none()
+            && let Some(bytes) = store.in_memory(start..start + delta.target.len() as u64)
+            && let Some(bytes) = bytes.on(loader.gpu())
         {
             stream.copy(bytes, delta.target).in_file(&store.name)?;
             continue;
@@ -138,7 +137,7 @@ fn load_base(
 /// Decodes whole chunks into spare memory, and copies the wanted part of each.
 fn load_partial(
     loader: &GpuLoader,
-    partial: &[Delta<'_>],
+    partial: &[Placed<'_>],
     stream: &Stream,
     options: &Options,
 ) -> Result<Stats> {
@@ -147,7 +146,7 @@ fn load_partial(
     for deltas in partial.chunks(MAX_PARTIAL_CHUNKS) {
         let slot = |index: usize| spare.slice(index * MAX_CHUNK_LEN as usize..);
         let mut requests = Vec::new();
-        for (index, Delta { base_ref, target, .. }) in deltas.iter().enumerate() {
+        for (index, Placed { base_ref, target, .. }) in deltas.iter().enumerate() {
             let start = base_ref.link.range.start;
             requests.push(Request {
                 store: base_ref.store,
@@ -157,7 +156,7 @@ fn load_partial(
             options.progress.expect((base_ref.len() - target.len()) as u64);
         }
         stats.bytes_in += loader.load_content(requests, BaseLocation::InOptions, None, options)?.bytes_in;
-        for (index, &Delta { base_ref, offset, target }) in deltas.iter().enumerate() {
+        for (index, &Placed { base_ref, offset, target }) in deltas.iter().enumerate() {
             stream
                 .copy(slot(index).slice(offset..offset + target.len()), target)
                 .in_file(&base_ref.store.name)?;

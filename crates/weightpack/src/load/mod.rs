@@ -3,6 +3,7 @@
 
 mod check;
 mod cpu;
+mod deltas;
 mod excerpt;
 mod frames;
 mod gpu;
