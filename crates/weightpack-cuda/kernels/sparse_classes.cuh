@@ -28,6 +28,11 @@ struct Masks {
     alignas(16) u32 changed[LANES];
 };
 
+// The warp's chunk, and its place in the block. After a shuffle the compiler knows that all lanes have the same, and keeps
+// what follows from them in the warp's own registers.
+INLINE u32 chunk_number() { return __shfl_sync(ALL_LANES, u32(warp_number()), 0); }
+INLINE u32 warp_in_block() { return __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0); }
+
 template <u32 WIDTH>
 INLINE u32 read_value(const u8* chunk, u32 position) {
     const u8* at = chunk + position * WIDTH;

@@ -109,10 +109,11 @@ INLINE void confirm(const Task& task, Changes& changes, Masks& masks, u8* mismat
 
 extern "C" __global__ void __launch_bounds__(WARPS* LANES, 8) sparse_apply(const u8* input, const Task* tasks, u32 count) {
     __shared__ Masks masks[WARPS];
-    if (warp_number() >= count) return;
-    const Task& task = tasks[warp_number()];
+    const u32 index = chunk_number();
+    if (index >= count) return;
+    const Task& task = tasks[index];
     Changes changes(input + task.payload, task.bounds + 2 * lane_id());
-    Masks& own = masks[threadIdx.x / LANES];
+    Masks& own = masks[warp_in_block()];
     if (task.values.width == 1) apply<1>(task, changes, own);
     if (task.values.width == 2) apply<2>(task, changes, own);
     if (task.values.width == 4) apply<4>(task, changes, own);
@@ -122,10 +123,11 @@ extern "C" __global__ void __launch_bounds__(WARPS* LANES, 8) sparse_apply(const
 extern "C" __global__ void __launch_bounds__(WARPS* LANES, 8)
     sparse_confirm(const u8* input, const Task* tasks, u32 count, u8* mismatch) {
     __shared__ Masks masks[WARPS];
-    if (warp_number() >= count) return;
-    const Task& task = tasks[warp_number()];
+    const u32 index = chunk_number();
+    if (index >= count) return;
+    const Task& task = tasks[index];
     Changes changes(input + task.payload, task.bounds + 2 * lane_id());
-    Masks& own = masks[threadIdx.x / LANES];
+    Masks& own = masks[warp_in_block()];
     if (task.values.width == 1) confirm<1>(task, changes, own, mismatch);
     if (task.values.width == 2) confirm<2>(task, changes, own, mismatch);
     if (task.values.width == 4) confirm<4>(task, changes, own, mismatch);

@@ -1,7 +1,9 @@
 // Codes the changes from one chunk to another. `sparse_count` gives the host what it needs to choose each class's codes
 // and to make room for its streams, which `sparse_write` then fills.
+#include "digest.cuh"
 #include "sparse_classes.cuh"
 #include "sparse_codes.cuh"
+#include "sparse_lists.cuh"
 
 using namespace sparse;
 
@@ -9,6 +11,7 @@ using namespace sparse;
 struct Pair {
     u64 old_chunk, new_chunk;
     Values values;
+    Lists lists;
 };
 
 struct Statistics {
@@ -29,15 +32,18 @@ struct Lengths {
 
 INLINE u32 size_of(int delta) { return delta < 0 ? -u32(delta) : delta; }
 
-// Calls `change(rank, delta)` for each change in this lane's class, in order, and returns the number of its members.
-template <u32 WIDTH, class Change>
-INLINE u32 find_changes_as(const Pair& pair, Masks& masks, Change change) {
+// Calls `change(skipped members, delta)` for each change in this lane's class, in order, and returns the number of its
+// members. It calls `read(start, end)` for each stretch of the chunks' bytes, while that is in the cache.
+template <u32 WIDTH, class Change, class Read>
+INLINE u32 find_changes_as(const Pair& pair, Masks& masks, Change change, Read read) {
     const Values values = pair.values;
     const u8* old_chunk = reinterpret_cast<const u8*>(pair.old_chunk);
     const u8* new_chunk = reinterpret_cast<const u8*>(pair.new_chunk);
-    u32 earlier_members = 0;
+    u32 earlier_members = 0, next_rank = 0;
     for (u32 first = 0; first * WIDTH < values.len; first += GROUP) {
-        const Members members(masks, LaneMasks<WIDTH, true>(old_chunk, new_chunk, values, first));
+        const LaneMasks<WIDTH, true> lane_masks(old_chunk, new_chunk, values, first);
+        read(first * WIDTH, min((first + GROUP) * WIDTH, values.len));
+        const Members members(masks, lane_masks);
 
         u32 words_with_changes = 0;
 #pragma unroll
@@ -58,40 +64,54 @@ INLINE u32 find_changes_as(const Pair& pair, Masks& masks, Change change) {
             const u32 position = 32 * word + __ffs(bits) - 1;
             const u32 from = level<WIDTH>(read_value<WIDTH>(old_chunk, first + position));
             const u32 to = level<WIDTH>(read_value<WIDTH>(new_chunk, first + position));
-            change(earlier_members + members.rank(position), widen<WIDTH>(to - from));
+            const u32 rank = earlier_members + members.rank(position);
+            change(rank - next_rank, widen<WIDTH>(to - from));
+            next_rank = rank + 1;
         }
         earlier_members += members.count();
     }
     return earlier_members;
 }
 
-template <class Change>
-INLINE u32 find_changes(const Pair& pair, Masks& masks, Change change) {
-    if (pair.values.width == 1) return find_changes_as<1>(pair, masks, change);
-    if (pair.values.width == 2) return find_changes_as<2>(pair, masks, change);
-    return find_changes_as<4>(pair, masks, change);
+template <class Change, class Read>
+INLINE u32 find_changes(const Pair& pair, Masks& masks, Change change, Read read) {
+    if (pair.values.width == 1) return find_changes_as<1>(pair, masks, change, read);
+    if (pair.values.width == 2) return find_changes_as<2>(pair, masks, change, read);
+    return find_changes_as<4>(pair, masks, change, read);
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS* LANES, 8) sparse_count(const Pair* pairs, u32 count, Statistics* out) {
+// It also lists the changes, and takes the old chunk's digest.
+extern "C" __global__ void __launch_bounds__(WARPS* LANES, 8)
+    sparse_count(const Pair* pairs, u32 count, Statistics* out, u64* digests) {
     __shared__ Masks masks[WARPS];
-    const u32 warp = threadIdx.x / LANES, index = warp_number();
+    const u32 warp = warp_in_block(), index = chunk_number();
     if (index >= count) return;
+    const Pair pair = pairs[index];
     Statistics own = {};
-    own.members = find_changes(pairs[index], masks[warp], [&](u32, int delta) {
+    ListWriter list(pair.lists);
+    const auto note = [&](u32 skipped, int delta) {
+        list.add(skipped, delta);
         own.changes++;
         own.zigzag_bits += bit_length(zigzag(delta));
         if (size_of(delta) < 2) return;
         own.large_changes++;
         own.size_bits += bit_length(size_of(delta) - 2);
-    });
+    };
+    u64 digest = 0;
+    const auto add_to_digest = [&](u32 start, u32 end) {
+        digest += digest_share<LANES>(reinterpret_cast<const u8*>(pair.old_chunk), start, end, lane_id());
+    };
+    own.members = find_changes(pair, masks[warp], note, add_to_digest);
+    list.finish();
     out[index * CLASSES + lane_id()] = own;
+    digest = sum_of_shares(digest);
+    if (lane_id() == 0) digests[index] = digest;
 }
 
-// A chunk whose classes have no room is passed over.
 extern "C" __global__ void __launch_bounds__(WARPS* LANES, 8)
     sparse_write(const Pair* pairs, u32 count, const Streams* all_streams, u32* out, Lengths* lengths) {
     __shared__ Masks masks[WARPS];
-    const u32 warp = threadIdx.x / LANES, index = warp_number();
+    const u32 warp = warp_in_block(), index = chunk_number();
     if (index >= count) return;
     const Streams streams = all_streams[index * CLASSES + lane_id()];
     BitWriter main(out + streams.start, streams.main_room);
@@ -99,10 +119,8 @@ extern "C" __global__ void __launch_bounds__(WARPS* LANES, 8)
     if (streams.main_room > 0) main.bits(streams.is_dense | streams.k << 1, 1 + PARAMETER_BITS);
     if (streams.large_room > 0) large.bits(streams.large_k | streams.size_k << PARAMETER_BITS, 2 * PARAMETER_BITS);
 
-    u32 next_rank = 0, small_changes = 0;
-    const auto write = [&](u32 rank, int delta) {
-        const u32 skipped = rank - next_rank;
-        next_rank = rank + 1;
+    u32 small_changes = 0;
+    const auto write = [&](u32 skipped, int delta) {
         if (streams.is_dense) {
             for (u32 i = 0; i < skipped; i++) main.bits(1, streams.k + 1);
             return main.exp_golomb(streams.k, zigzag(delta));
@@ -117,6 +135,10 @@ extern "C" __global__ void __launch_bounds__(WARPS* LANES, 8)
         large.exp_golomb(streams.size_k, size_of(delta) - 2);
         small_changes = 0;
     };
-    if (__any_sync(ALL_LANES, streams.main_room > 0)) find_changes(pairs[index], masks[warp], write);
+    if (pairs[index].lists.are_whole()) {
+        read_list(pairs[index].lists, write);
+    } else {
+        find_changes(pairs[index], masks[warp], write, [](u32, u32) {});
+    }
     lengths[index * CLASSES + lane_id()] = {main.finish(), large.finish()};
 }

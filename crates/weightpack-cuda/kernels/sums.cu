@@ -1,4 +1,5 @@
 // Sums over runs of device memory: a chunk's checksum, the digest of a stretch of a base, and a count of repeats.
+#include "digest.cuh"
 #include "xxh3.cuh"
 
 // Mirrors `Run` in src/sums.rs. A block of threads takes one.
@@ -18,28 +19,9 @@ extern "C" __global__ void __launch_bounds__(xxh3::THREADS) take_checksums(Run* 
     if (threadIdx.x == 0) runs[blockIdx.x].sum = hash;
 }
 
-INLINE u64 digest_term(u32 index, u32 word) {
-    const u32 key = (index + 1) * 0x9e3779b1;
-    return u64(word) * ((key ^ key >> 15) * 0x85ebca6b | 1);
-}
-
 extern "C" __global__ void __launch_bounds__(xxh3::THREADS) take_digests(Run* runs) {
     const u8* bytes = reinterpret_cast<const u8*>(runs[blockIdx.x].address);
-    const u32 len = runs[blockIdx.x].len, vectors = u64(bytes) % 16 == 0 ? len / 16 : 0;
-    u64 sum = 0;
-#pragma unroll 4
-    for (u32 i = threadIdx.x; i < vectors; i += xxh3::THREADS) {
-        const uint4 four = __ldg(reinterpret_cast<const uint4*>(bytes) + i);
-        sum += digest_term(4 * i, four.x) + digest_term(4 * i + 1, four.y);
-        sum += digest_term(4 * i + 2, four.z) + digest_term(4 * i + 3, four.w);
-    }
-    for (u32 index = 4 * vectors + threadIdx.x; 4 * index < len; index += xxh3::THREADS) {
-        u32 word = 0;
-#pragma unroll
-        for (u32 i = 0; i < 4; i++) word |= 4 * index + i < len ? u32(__ldg(bytes + 4 * index + i)) << 8 * i : 0;
-        sum += digest_term(index, word);
-    }
-    for (u32 by = 1; by < LANES; by *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, by);
+    const u64 sum = sum_of_shares(digest_share<xxh3::THREADS>(bytes, 0, runs[blockIdx.x].len, threadIdx.x));
     if (lane_id() == 0) atomicAdd(&runs[blockIdx.x].sum, sum);
 }
 

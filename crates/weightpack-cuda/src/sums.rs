@@ -30,10 +30,6 @@ impl Run {
         Self { address: bytes.address(), len: bytes.len() as u64, sum: 0 }
     }
 
-    pub(crate) fn digest(self) -> u64 {
-        self.sum
-    }
-
     /// The share of a sample of the words that repeat an earlier one.
     pub(crate) fn repeated_share(self) -> f32 {
         self.sum as f32 / (self.len / 128).max(1) as f32
@@ -82,10 +78,11 @@ impl Sums {
         for runs in runs.chunks(MAX_RUNS_AT_ONCE) {
             let table = staging.write(0, &Vec::from_iter(runs.iter().copied().map(Run::of)))?;
             staging.send(table.clone())?;
+            let on_device = staging.on_device(table.clone());
             // SAFETY: the runs are borrowed until the results have been read.
-            unsafe { self.queue_digests(staging.stream(), staging.on_device(table.clone())) }?;
+            unsafe { self.digests.launch(staging.stream(), grid(on_device), [on_device.address()]) }?;
             staging.receive(table.clone())?;
-            digests.extend(staging.read::<Run>(table)?.iter().map(|run| run.digest()));
+            digests.extend(staging.read::<Run>(table)?.iter().map(|run| run.sum));
         }
         *self.staging.lock().unwrap_or_else(PoisonError::into_inner) = Some(staging);
         Ok(digests)
@@ -94,14 +91,6 @@ impl Sums {
     /// # Safety
     ///
     /// The table holds [`Run`]s. It and their bytes must stay until the kernel ends.
-    pub(crate) unsafe fn queue_digests(&self, stream: &Stream, table: DeviceSlice<'_>) -> Result<()> {
-        // SAFETY: the caller's duty.
-        unsafe { self.digests.launch(stream, grid(table), [table.address()]) }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Sums::queue_digests`].
     pub(crate) unsafe fn queue_checksums(&self, stream: &Stream, table: DeviceSlice<'_>) -> Result<()> {
         // SAFETY: the caller's duty.
         unsafe { self.checksums.launch(stream, grid(table), [table.address()]) }
@@ -109,7 +98,7 @@ impl Sums {
 
     /// # Safety
     ///
-    /// As for [`Sums::queue_digests`], and each run is empty or aligned to 8 bytes.
+    /// As for [`Sums::queue_checksums`], and each run is empty or aligned to 8 bytes.
     pub(crate) unsafe fn queue_repeats(&self, stream: &Stream, table: DeviceSlice<'_>) -> Result<()> {
         // SAFETY: the caller's duty.
         unsafe { self.repeats.launch(stream, grid(table), [table.address()]) }

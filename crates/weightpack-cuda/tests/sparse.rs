@@ -82,6 +82,16 @@ fn cases() -> Vec<Case> {
         cases.push(Case { layout, new: old.clone(), old, skew: 0 });
         cases.push(Case { layout, old: NOISE.values(4000, 1), new: NOISE.values(4000, 2), skew: 0 });
     }
+    // A gap too long for one word of a list. Then lists that end at each place of a page, fill their last, and overflow.
+    let zeros = vec![0; 70_000];
+    let mut new = zeros.clone();
+    new[69_000] = 1;
+    cases.push(Case { layout: Layout::E4M3, old: zeros, new, skew: 0 });
+    for changes in 12..32 {
+        let mut new = vec![0; 2048];
+        new[..changes].fill(1);
+        cases.push(Case { layout: Layout::E4M3, old: vec![0; 2048], new, skew: 0 });
+    }
     cases
 }
 
@@ -180,8 +190,9 @@ fn the_gpu_encodes_to_the_same_bytes_and_sums() {
         });
         let encoder = Encoder::new(&gpu).unwrap();
         let mut out = vec![1, 2, 3];
-        let encoded =
-            encoder.encode(&mut encoder.workspace().unwrap(), &Vec::from_iter(versions), &mut out).unwrap();
+        let (encoded, confirmation) =
+            encoder.encode(encoder.workspace().unwrap(), &Vec::from_iter(versions), &mut out).unwrap();
+        confirmation.wait().unwrap();
         let mut kept = 0;
         for (number, (case, encoded)) in cases.iter().zip(encoded).enumerate() {
             assert_eq!(encoded.checksum, XxHash3_64::oneshot(&case.new), "case {number}");

@@ -1,14 +1,16 @@
 //! Coding the changes between two versions of chunks in device memory. Only the payloads cross the bus.
 //!
-//! One kernel counts each class's changes. From those counts the host chooses the codes and bounds each stream's
+//! One kernel counts and lists each class's changes. From those counts the host chooses the codes and bounds each stream's
 //! length, and a second kernel writes the streams. The host joins them into payloads, which go back to be confirmed.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use weightpack_rans::sparse::{self, CLASSES, Changes, Layout, Parameters};
 
 use super::batch::Task;
+use super::lists::{ListMemory, Lists};
 use super::{Decoder, Values, grid};
 use crate::module::{Kernel, Module};
 use crate::staging::{Staging, place};
@@ -20,6 +22,8 @@ const WORKSPACE_LEN: usize = 6 << 20;
 const MAX_HEADER_LEN: usize = 5 + CLASSES * 8;
 /// A stream's mode and parameters, in bits.
 const STREAM_HEADER_BITS: u64 = 10;
+/// Where the staging memory has the flag that the confirming kernel sets.
+const MISMATCH: Range<usize> = 0..1;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -27,6 +31,7 @@ struct Pair {
     old: u64,
     new: u64,
     values: Values,
+    lists: Lists,
 }
 
 #[repr(C)]
@@ -117,7 +122,7 @@ pub struct Versions<'a> {
 /// What the GPU made of a chunk.
 #[derive(Clone, Debug)]
 pub struct Encoded {
-    /// Its confirmed payload's place in the output. It has none if that would be too long.
+    /// Its payload's place in the output. It has none if that would be too long.
     pub payload: Option<Range<usize>>,
     /// The checksum of the new bytes.
     pub checksum: u64,
@@ -125,9 +130,33 @@ pub struct Encoded {
     pub base_digest: u64,
 }
 
-/// The memory and the stream for one call at a time: 6 MiB on the GPU, and as much pinned.
+/// The memory and the stream for one call at a time: 6 MiB on the GPU, and as much pinned. If the GPU has room, it grows
+/// there by about a thirtieth of the longest call's chunks.
 #[derive(Debug)]
-pub struct Workspace(Staging);
+pub struct Workspace {
+    staging: Staging,
+    lists: ListMemory,
+}
+
+/// The GPU's check that each payload, as the host has it, turns its old chunk into the new. The host may go on meanwhile.
+#[derive(Debug)]
+#[must_use = "the payloads are not known to be right until it has been waited for"]
+pub struct Confirmation<'a> {
+    workspace: Workspace,
+    chunks: PhantomData<Versions<'a>>,
+}
+
+impl Confirmation<'_> {
+    /// Fails unless the payloads are right, and gives the workspace back.
+    pub fn wait(mut self) -> Result<Workspace> {
+        expect_confirmed(&mut self.workspace.staging)?;
+        Ok(self.workspace)
+    }
+}
+
+fn expect_confirmed(staging: &mut Staging) -> Result<()> {
+    if staging.read::<u8>(MISMATCH)? == [0] { Ok(()) } else { Err(Error::Unconfirmed) }
+}
 
 /// The kernels, loaded on one GPU.
 #[derive(Debug)]
@@ -143,6 +172,7 @@ struct Job<'a> {
     /// Its place among the call's chunks.
     number: usize,
     versions: Versions<'a>,
+    lists: Lists,
     streams: [Streams; CLASSES],
 }
 
@@ -160,12 +190,13 @@ impl Versions<'_> {
         self.new.len() * 5 / 8
     }
 
-    fn pair(&self) -> Pair {
+    fn pair(&self, lists: Lists) -> Pair {
         assert_eq!(self.old.len(), self.new.len(), "the versions must have one length");
         Pair {
             old: self.old.address(),
             new: self.new.address(),
             values: Values::new(self.layout, self.new.len()),
+            lists,
         }
     }
 }
@@ -187,29 +218,36 @@ impl Encoder {
 
     /// Allocates a workspace. That is slow, so keep it.
     pub fn workspace(&self) -> Result<Workspace> {
-        Ok(Workspace(Staging::new(self.count.gpu(), WORKSPACE_LEN)?))
+        Ok(Workspace {
+            staging: Staging::new(self.count.gpu(), WORKSPACE_LEN)?,
+            lists: ListMemory::default(),
+        })
     }
 
     /// Appends the chunks' payloads to `out`, but for any that would take over five eighths of its chunk. Nothing may be writing
-    /// to the chunks; if something does, the call may fail.
+    /// to the chunks until they are confirmed; if something does, that may fail.
     ///
     /// # Panics
     ///
     /// If there are too many chunks, or one has over 1 MiB, no whole number of values, or versions of two lengths.
-    pub fn encode(
+    pub fn encode<'a>(
         &self,
-        Workspace(staging): &mut Workspace,
-        chunks: &[Versions<'_>],
+        mut workspace: Workspace,
+        chunks: &[Versions<'a>],
         out: &mut Vec<u8>,
-    ) -> Result<Vec<Encoded>> {
+    ) -> Result<(Vec<Encoded>, Confirmation<'a>)> {
         assert!(chunks.len() <= Self::MAX_CHUNKS, "there are too many chunks");
         for chunk in chunks {
             self.count.gpu().expect_same(chunk.old.gpu)?;
             self.count.gpu().expect_same(chunk.new.gpu)?;
         }
-        let (mut encoded, jobs) = self.count(staging, chunks)?;
+        let lists = workspace.lists.divide(self.count.gpu(), chunks.iter().map(|chunk| chunk.new.len()))?;
+        let staging = &mut workspace.staging;
+        let (mut encoded, jobs) = self.count(staging, chunks, &lists)?;
+        staging.write(MISMATCH.start, &[0u8])?;
         let mut rest = &jobs[..];
         while !rest.is_empty() {
+            expect_confirmed(staging)?;
             // Each of the four tables may be padded.
             let mut free = staging.len() - 4 * 32;
             let fitting = rest.iter().take_while(|job| {
@@ -219,14 +257,14 @@ impl Encoder {
             });
             let (jobs, later) = rest.split_at(fitting.count());
             let payloads = self.write(staging, jobs, out)?;
-            self.confirm(staging, jobs, &payloads, out)?;
+            self.queue_confirming(staging, jobs, &payloads, out)?;
             for (job, payload) in jobs.iter().zip(payloads) {
                 encoded[job.number].payload =
                     Some(payload).filter(|range| range.len() <= job.versions.max_payload_len());
             }
             rest = later;
         }
-        Ok(encoded)
+        Ok((encoded, Confirmation { workspace, chunks: PhantomData }))
     }
 
     /// Takes each chunk's sums, and plans those that have changes and may gain. An unchanged one gets its empty payload.
@@ -234,23 +272,25 @@ impl Encoder {
         &self,
         staging: &mut Staging,
         chunks: &[Versions<'a>],
+        lists: &[Lists],
     ) -> Result<(Vec<Encoded>, Vec<Job<'a>>)> {
-        let pairs = staging.write(0, &Vec::from_iter(chunks.iter().map(Versions::pair)))?;
-        let old = staging.write(pairs.end, &Vec::from_iter(chunks.iter().map(|chunk| Run::of(chunk.old))))?;
-        let new = staging.write(old.end, &Vec::from_iter(chunks.iter().map(|chunk| Run::of(chunk.new))))?;
-        let statistics = place::<[Statistics; CLASSES]>(new.end, chunks.len());
+        let pairs = chunks.iter().zip(lists).map(|(chunk, &lists)| chunk.pair(lists));
+        let pairs = staging.write(0, &Vec::from_iter(pairs))?;
+        let new = staging.write(pairs.end, &Vec::from_iter(chunks.iter().map(|chunk| Run::of(chunk.new))))?;
+        let digests = place::<u64>(new.end, chunks.len());
+        let statistics = place::<[Statistics; CLASSES]>(digests.end, chunks.len());
         staging.send(0..new.end)?;
         let address = |range: &Range<usize>| staging.on_device(range.clone()).address();
-        let arguments = [address(&pairs), chunks.len() as u64, address(&statistics)];
-        // SAFETY: the tables have a line for each chunk, and the chunks are borrowed until the results have been read.
+        let arguments = [address(&pairs), chunks.len() as u64, address(&statistics), address(&digests)];
+        // SAFETY: the tables have a line for each chunk, each chunk's lists have pages of their own, and the chunks are
+        // borrowed until the results have been read.
         unsafe {
             self.count.launch(staging.stream(), grid(chunks.len()), arguments)?;
-            self.sums.queue_digests(staging.stream(), staging.on_device(old.clone()))?;
             self.sums.queue_checksums(staging.stream(), staging.on_device(new.clone()))?;
         }
-        staging.receive(old.start..statistics.end)?;
+        staging.receive(new.start..statistics.end)?;
 
-        let old = staging.read::<Run>(old)?.to_vec();
+        let digests = staging.read::<u64>(digests)?.to_vec();
         let new = staging.read::<Run>(new)?.to_vec();
         let mut encoded = Vec::with_capacity(chunks.len());
         let mut jobs = Vec::new();
@@ -260,12 +300,17 @@ impl Encoder {
             // No code is shorter than its number. This also keeps a job's room within a workspace.
             let least_bits: usize = classes.iter().map(|class| class.zigzag_bits as usize).sum();
             if !is_unchanged && least_bits / 8 <= versions.max_payload_len() {
-                jobs.push(Job { number, versions, streams: classes.map(Streams::for_class) });
+                jobs.push(Job {
+                    number,
+                    versions,
+                    lists: lists[number],
+                    streams: classes.map(Streams::for_class),
+                });
             }
             encoded.push(Encoded {
                 payload: is_unchanged.then_some(0..0),
                 checksum: new[number].checksum(versions.new)?,
-                base_digest: old[number].digest(),
+                base_digest: digests[number],
             });
         }
         Ok((encoded, jobs))
@@ -279,7 +324,7 @@ impl Encoder {
             class.start = words as u32;
             words += class.words();
         }
-        let pairs = staging.write(0, &Vec::from_iter(jobs.iter().map(|job| job.versions.pair())))?;
+        let pairs = staging.write(0, &Vec::from_iter(jobs.iter().map(|job| job.versions.pair(job.lists))))?;
         let table = staging.write(pairs.end, &streams)?;
         let lengths = place::<[Lengths; CLASSES]>(table.end, jobs.len());
         let output = place::<u32>(lengths.end, words);
@@ -313,15 +358,15 @@ impl Encoder {
         Ok(payloads)
     }
 
-    /// Fails unless each payload, as the host has it, turns its old chunk into the new.
-    fn confirm(
+    /// Queues the check whose result [`expect_confirmed`] reads.
+    fn queue_confirming(
         &self,
         staging: &mut Staging,
         jobs: &[Job<'_>],
         payloads: &[Range<usize>],
         out: &[u8],
     ) -> Result<()> {
-        let mismatch = staging.write(0, &[0u8])?;
+        let mismatch = staging.write(MISMATCH.start, &[0u8])?;
         let mut end = mismatch.end;
         let mut tasks = Vec::with_capacity(jobs.len());
         for (Job { versions, .. }, payload) in jobs.iter().zip(payloads) {
@@ -337,10 +382,10 @@ impl Encoder {
         staging.send(0..plan.end)?;
         let address = |range: &Range<usize>| staging.on_device(range.clone()).address();
         let arguments = [address(&(0..plan.start)), address(&plan), jobs.len() as u64, address(&mismatch)];
-        // SAFETY: as in `count`, and no byte of a payload can move an access out of its streams or its chunk.
+        // SAFETY: the confirmation borrows the chunks and owns the staging memory, which waits for its stream when it is
+        // dropped. No byte of a payload can move an access out of its streams or its chunk.
         unsafe { self.decoder.confirm.launch(staging.stream(), grid(jobs.len()), arguments) }?;
-        staging.receive(mismatch.clone())?;
-        if staging.read::<u8>(mismatch)? == [0] { Ok(()) } else { Err(Error::Unconfirmed) }
+        staging.receive(mismatch)
     }
 }
 
@@ -363,16 +408,17 @@ mod tests {
             let buffers = [&old, &new].map(|bytes| gpu.upload(bytes).unwrap());
             let versions =
                 Versions { old: buffers[0].slice(..), new: buffers[1].slice(..), layout: Layout::Bf16 };
-            let jobs = [Job { number: 0, versions, streams: Default::default() }];
+            let jobs = [Job { number: 0, versions, lists: Lists::default(), streams: Default::default() }];
             let encoder = Encoder::new(&gpu).unwrap();
-            let Workspace(mut staging) = encoder.workspace().unwrap();
+            let mut staging = encoder.workspace().unwrap().staging;
             for (position, flip) in [(0, 0), (0, 1), (2, 1), (0, 2)] {
                 let mut coded = new.clone();
                 coded[position] ^= flip;
                 let mut payload = Vec::new();
                 SparseEncoder::new(Isa::best()).encode(Layout::Bf16, &old, &coded, &mut payload);
                 let place = 0..payload.len();
-                let result = encoder.confirm(&mut staging, &jobs, &[place], &payload);
+                encoder.queue_confirming(&mut staging, &jobs, &[place], &payload).unwrap();
+                let result = expect_confirmed(&mut staging);
                 assert_eq!(result, if flip == 0 { Ok(()) } else { Err(Error::Unconfirmed) });
             }
         });

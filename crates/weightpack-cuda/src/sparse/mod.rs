@@ -6,10 +6,11 @@
 
 mod batch;
 mod encoder;
+mod lists;
 
 pub use batch::Batch;
 use bytemuck::{Pod, Zeroable};
-pub use encoder::{Encoded, Encoder, Versions, Workspace};
+pub use encoder::{Confirmation, Encoded, Encoder, Versions, Workspace};
 use weightpack_rans::sparse::Layout;
 
 use crate::module::{Grid, Kernel, Module, assembled};

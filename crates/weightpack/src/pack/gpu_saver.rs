@@ -1,15 +1,16 @@
 //! The kernels and buffers with which one GPU encodes files.
 
+use std::collections::VecDeque;
 use std::io::{Seek, Write};
 use std::sync::Mutex;
 
 use once_cell::sync::OnceCell;
 use weightpack_cuda::rans::{ConfirmingEncoder, ConfirmingSlot};
-use weightpack_cuda::{DeviceSlice, Gpu, sparse};
+use weightpack_cuda::{Gpu, sparse};
 
 use super::Contents;
 use crate::workers::lock;
-use crate::{ErrorKind, InMemory, Options, Report, Result};
+use crate::{ErrorKind, Options, Report, Result};
 
 const MAX_IDLE_SLOTS: usize = 16;
 const MAX_IDLE_WORKSPACES: usize = 8;
@@ -18,7 +19,7 @@ const MAX_KEPT_BUFFER_LEN: usize = 8 << 20;
 
 /// Saves tensors from one GPU's memory. It keeps its kernels and buffers, which are slow to make, from one save to the
 /// next: for each thread that encoded at once, up to 16, that is 25 MiB on the device and 16 MiB on the host. With a base on
-/// the GPU it is up to 48 MiB more on each. A GPU that has no room for them leaves tensors without a base to the CPU.
+/// the GPU it is up to 48 MiB more on the host, and about 200 MiB on the device. A GPU that has no room for them leaves tensors without a base to the CPU.
 /// Threads may share it.
 #[derive(Debug)]
 pub struct GpuSaver {
@@ -57,14 +58,6 @@ impl GpuSaver {
         self.gpu.info().ordinal
     }
 
-    /// The bytes, if they are on this GPU.
-    pub(super) fn own<'a>(&self, bytes: Option<InMemory<'a>>) -> Option<DeviceSlice<'a>> {
-        match bytes {
-            Some(InMemory::Gpu(slice)) if slice.gpu().info().ordinal == self.ordinal() => Some(slice),
-            _ => None,
-        }
-    }
-
     /// A slot for the tensor codec, unless there is no memory for one. A trainer's allocator may hold all of it.
     pub(super) fn take_slot(&self) -> Result<Option<(&ConfirmingEncoder, ConfirmingSlot)>> {
         let take = || -> Result<_> {
@@ -96,26 +89,63 @@ impl GpuSaver {
         }
     }
 
-    /// Appends the sparse payloads of those chunks that gain from one to `out`.
-    pub(super) fn encode_changes(
-        &self,
-        chunks: &[sparse::Versions<'_>],
-        out: &mut Vec<u8>,
-    ) -> Result<Vec<sparse::Encoded>> {
-        if chunks.is_empty() {
-            return Ok(Vec::new());
-        }
-        let encoder = self.sparse.get_or_try_init(|| sparse::Encoder::new(&self.gpu))?;
-        let idle = lock(&self.idle_workspaces).pop();
-        let mut workspace = idle.map_or_else(|| encoder.workspace(), Ok)?;
-        let encoded = self.gpu.enter(|| encoder.encode(&mut workspace, chunks, out))??;
-        lock(&self.idle_workspaces).push(workspace);
-        Ok(encoded)
+    /// Frees the buffers that it keeps between saves.
+    pub fn release_buffers(&self) {
+        lock(&self.idle_slots).clear();
+        lock(&self.idle_workspaces).clear();
+        lock(&self.idle_buffers).clear();
     }
 
     /// Frees the idle buffers that it may not keep.
     pub(super) fn trim(&self) {
         lock(&self.idle_slots).truncate(MAX_IDLE_SLOTS);
         lock(&self.idle_workspaces).truncate(MAX_IDLE_WORKSPACES);
+    }
+}
+
+/// One save's sparse encoding. The GPU confirms payloads while the host writes them, so the archive may be finished only
+/// after [`ChangesOnGpu::finish`].
+pub(super) struct ChangesOnGpu<'a> {
+    pub(super) saver: &'a GpuSaver,
+    /// The oldest first. There are no more than threads.
+    unconfirmed: Mutex<VecDeque<sparse::Confirmation<'a>>>,
+}
+
+impl<'a> ChangesOnGpu<'a> {
+    pub(super) fn new(saver: &'a GpuSaver) -> Self {
+        Self { saver, unconfirmed: Mutex::default() }
+    }
+
+    /// Appends the sparse payloads of those chunks that gain from one to `out`.
+    pub(super) fn encode(
+        &self,
+        chunks: &[sparse::Versions<'a>],
+        out: &mut Vec<u8>,
+    ) -> Result<Vec<sparse::Encoded>> {
+        if chunks.is_empty() {
+            return Ok(Vec::new());
+        }
+        let GpuSaver { gpu, sparse, idle_workspaces, .. } = self.saver;
+        let encoder = sparse.get_or_try_init(|| sparse::Encoder::new(gpu))?;
+        let oldest = lock(&self.unconfirmed).pop_front();
+        let workspace = match oldest {
+            Some(confirmation) => confirmation.wait()?,
+            None => {
+                let idle = lock(idle_workspaces).pop();
+                idle.map_or_else(|| encoder.workspace(), Ok)?
+            }
+        };
+        let (encoded, confirmation) = gpu.enter(|| encoder.encode(workspace, chunks, out))??;
+        lock(&self.unconfirmed).push_back(confirmation);
+        Ok(encoded)
+    }
+
+    /// Fails unless all the payloads were right.
+    pub(super) fn finish(&self) -> Result<()> {
+        for confirmation in std::mem::take(&mut *lock(&self.unconfirmed)) {
+            let workspace = confirmation.wait()?;
+            lock(&self.saver.idle_workspaces).push(workspace);
+        }
+        Ok(())
     }
 }

@@ -4,13 +4,13 @@
 use std::ops::Range;
 
 use weightpack_cuda::DeviceSlice;
-use weightpack_cuda::rans::ConfirmingSlot;
+use weightpack_cuda::rans::{Confirmed, ConfirmingSlot};
 use weightpack_cuda::sparse::{self, Versions};
 
-use super::GpuSaver;
 use super::cut::{ChunkSpan, covered_by};
 use super::delta::layout;
 use super::encoder::may_have_matches;
+use super::gpu_saver::ChangesOnGpu;
 use super::worker::{Form, Job, Worker};
 use crate::archive::ChunkCodec;
 use crate::{Result, Tensor};
@@ -22,7 +22,7 @@ pub(super) const RUN_LEN: usize = 6 << 20;
 pub(super) const RUN_LEN_WITH_BASE: usize = 512 << 20;
 
 pub(super) struct GpuWorker<'w, 'a> {
-    pub(super) saver: &'w GpuSaver,
+    pub(super) gpu: &'w ChangesOnGpu<'a>,
     pub(super) job: Job<'a>,
     pub(super) cpu: &'w mut Worker<'a>,
 }
@@ -38,13 +38,14 @@ struct Update<'a> {
 impl<'a> GpuWorker<'_, 'a> {
     /// A group becomes one sparse chunk if its base is on the GPU and near to it, and else a chunk for each span.
     pub(super) fn encode(&mut self, groups: &[Vec<ChunkSpan>]) -> Result<()> {
-        self.cpu.payloads = self.saver.buffer();
-        let mut payloads = self.saver.buffer();
+        let saver = self.gpu.saver;
+        self.cpu.payloads = saver.buffer();
+        let mut payloads = saver.buffer();
         for groups in groups.chunks(sparse::Encoder::MAX_CHUNKS) {
             let updates = Vec::from_iter(groups.iter().map(|group| self.update(group)));
             let versions = Vec::from_iter(updates.iter().flatten().map(|update| update.versions));
             payloads.clear();
-            let mut results = self.saver.encode_changes(&versions, &mut payloads)?.into_iter();
+            let mut results = self.gpu.encode(&versions, &mut payloads)?.into_iter();
 
             let mut alone = Vec::new();
             for (group, update) in groups.iter().zip(updates) {
@@ -69,7 +70,7 @@ impl<'a> GpuWorker<'_, 'a> {
             }
             self.encode_alone(&alone)?;
         }
-        self.saver.keep(payloads);
+        saver.keep(payloads);
         Ok(())
     }
 
@@ -78,7 +79,7 @@ impl<'a> GpuWorker<'_, 'a> {
     }
 
     fn on_gpu(&self, range: Range<u64>) -> Option<DeviceSlice<'a>> {
-        self.saver.own(self.job.input.in_memory(range))
+        self.job.input.in_memory(range)?.on(&self.gpu.saver.gpu)
     }
 
     fn update(&self, group: &[ChunkSpan]) -> Option<Update<'a>> {
@@ -88,7 +89,7 @@ impl<'a> GpuWorker<'_, 'a> {
         let offset = range.start - region.range.start;
         let new = self.on_gpu(range)?;
         let start = base.entry.range.start + offset;
-        let old = self.saver.own(base.store.in_memory(start..start + new.len() as u64))?;
+        let old = base.store.in_memory(start..start + new.len() as u64)?.on(&self.gpu.saver.gpu)?;
         Some(Update { versions: Versions { old, new, layout: layout(region.dtype) }, base, offset })
     }
 
@@ -109,30 +110,52 @@ impl<'a> GpuWorker<'_, 'a> {
         let offered =
             Vec::from_iter(spans.iter().map(|span| self.on_gpu(span.range.clone()).zip(span.width)));
         let chunks = Vec::from_iter(offered.iter().flatten().copied());
-        let slot = if chunks.is_empty() { None } else { self.saver.take_slot()? };
+        let saver = self.gpu.saver;
+        let slot = if chunks.is_empty() { None } else { saver.take_slot()? };
         let Some((encoder, mut slot)) = slot else {
-            return spans.iter().try_for_each(|span| self.cpu.encode(&[vec![span.clone()]]));
+            return self.add_spans(spans, vec![None; spans.len()], &[]);
         };
-        let mut results = self.saver.gpu.enter(|| encoder.encode(&mut slot, &chunks))??.into_iter();
-        let payloads = slot.payloads()?;
+        let mut results = saver.gpu.enter(|| encoder.encode(&mut slot, &chunks))??.into_iter();
+        let mut coded = Vec::with_capacity(spans.len());
         for (span, offered) in spans.iter().zip(offered) {
-            match offered.and_then(|_| results.next().flatten()) {
-                Some(chunk)
-                    if !may_have_matches(span.len() as usize, chunk.payload.len(), chunk.repeated_share) =>
-                {
-                    let payload = &payloads[chunk.payload];
+            let result = offered.and_then(|_| results.next().flatten());
+            coded.push(result.filter(|chunk| {
+                !may_have_matches(span.len() as usize, chunk.payload.len(), chunk.repeated_share)
+            }));
+        }
+        if coded.iter().all(Option::is_some) {
+            self.add_spans(spans, coded, slot.payloads()?)?;
+            saver.return_slot(slot);
+            return Ok(());
+        }
+        // The CPU takes far longer than this copy, and another thread can have the slot meanwhile.
+        let end = coded.iter().flatten().last().map_or(0, |chunk| chunk.payload.end);
+        let payloads = slot.payloads()?[..end].to_vec();
+        saver.return_slot(slot);
+        self.add_spans(spans, coded, &payloads)
+    }
+
+    /// Adds a chunk for each span: the one that the GPU has coded, or else the CPU's.
+    fn add_spans(
+        &mut self,
+        spans: &[ChunkSpan],
+        coded: Vec<Option<Confirmed>>,
+        payloads: &[u8],
+    ) -> Result<()> {
+        for (span, coded) in spans.iter().zip(coded) {
+            match coded {
+                Some(Confirmed { payload, checksum, .. }) => {
                     self.cpu.add_from_gpu(
                         &span.range,
                         ChunkCodec::Rans,
                         Form::Exact,
-                        chunk.checksum,
-                        payload,
+                        checksum,
+                        &payloads[payload],
                     );
                 }
-                _ => self.cpu.encode(&[vec![span.clone()]])?,
+                None => self.cpu.encode(&[vec![span.clone()]])?,
             }
         }
-        self.saver.return_slot(slot);
         Ok(())
     }
 }

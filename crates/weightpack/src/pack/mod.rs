@@ -22,6 +22,7 @@ use builder::ArchiveBuilder;
 pub(crate) use copy::copy_store;
 pub(crate) use encoder::ChunkEncoder;
 pub(crate) use gpu::GpuEncoder;
+use gpu_saver::ChangesOnGpu;
 pub use gpu_saver::GpuSaver;
 use gpu_worker::GpuWorker;
 use input::{Input, SEGMENT_LEN};
@@ -135,6 +136,7 @@ pub(crate) fn pack_store(
             parallelism(&input, gpu.is_some(), segment.bytes.end - segment.bytes.start, options);
         let in_segment = std::iter::from_fn(|| spans.next_if(|span| span.range.end <= segment.bytes.end));
         let groups = cut::groups(in_segment, |region| choices[region].wants_long_chunks());
+        let on_gpu = gpu.map(ChangesOnGpu::new);
         builder = workers::run_in_order(
             parallelism.threads,
             cut::runs(groups, parallelism.batch_len),
@@ -142,8 +144,8 @@ pub(crate) fn pack_store(
             || Worker::new(job, options),
             |worker, groups| {
                 worker.clear();
-                match gpu {
-                    Some(saver) => GpuWorker { saver, job, cpu: worker }.encode(&groups),
+                match &on_gpu {
+                    Some(gpu) => GpuWorker { gpu, job, cpu: worker }.encode(&groups),
                     None => worker.encode(&groups),
                 }
                 .in_file(&store.name)?;
@@ -157,6 +159,9 @@ pub(crate) fn pack_store(
                 Ok(())
             },
         )?;
+        if let Some(on_gpu) = &on_gpu {
+            on_gpu.finish().in_file(&store.name)?;
+        }
     }
     if let Some(&first) = builder.unrounded.first() {
         let cause = format!(

@@ -113,7 +113,7 @@ impl<'a> Worker<'a> {
         self.chunks.clear();
     }
 
-    /// Adds a chunk that a GPU has encoded and confirmed. `hash` is the checksum of what it decodes to.
+    /// Adds a chunk that a GPU has encoded, and confirms. `hash` is the checksum of what it decodes to.
     pub(super) fn add_from_gpu(
         &mut self,
         range: &Range<u64>,

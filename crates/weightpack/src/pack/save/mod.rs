@@ -128,7 +128,9 @@ impl<'a> Contents<'a> {
 
 /// Whether the options leave a GPU anything to do.
 fn can_encode(saver: &GpuSaver, options: &Options) -> bool {
-    let holds = |tensor: &Tensor| saver.own(tensor.store.in_memory(tensor.entry.range.clone())).is_some();
+    let holds = |tensor: &Tensor| {
+        tensor.store.in_memory(tensor.entry.range.clone()).is_some_and(|bytes| bytes.on(&saver.gpu).is_some())
+    };
     options.codec == Codec::Auto
         && !options.best
         && options.bits.is_none()
