@@ -93,9 +93,7 @@ def test_a_forked_child_can_load(path, saved):
 
 @linux_only
 def test_a_thousand_cycles_leak_nothing(tmp_path, device):
-    # Each save asks the archives nearby whether they need the old file, and other tests leave hundreds.
-    (folder := tmp_path / "far" / "from" / "others").mkdir(parents=True)
-    print(run_case("test_process.a_thousand_cycles", folder / "m.wpk", device))
+    print(run_case("test_process.a_thousand_cycles", tmp_path / "m.wpk", device))
 
 
 def a_thousand_cycles(path, device):

@@ -120,6 +120,32 @@ impl Index {
         Ok(Self { source_len, source_hash, entries, base, loss: loss.map(Loss::read).transpose()? })
     }
 
+    /// Whether a file may be an archive that records its base's paths. It reads a few dozen bytes, and checks none.
+    pub(crate) fn may_have_paths(
+        file_len: u64,
+        read: impl Fn(Range<u64>) -> Result<Vec<u8>>,
+    ) -> Result<bool> {
+        const SECTION_HEAD_LEN: u64 = 12;
+        if file_len < Self::HEADER_LEN as u64 {
+            return Ok(false);
+        }
+        // The magic number, the version and the archive's length come first.
+        let mut section = Fields(&read(16..24)?).u64()?;
+        // An archive with no base has no more sections than these, unless a later version wrote it.
+        for _ in [CHUNKS_TAG, LOSS_TAG] {
+            if section > file_len - SECTION_HEAD_LEN {
+                break;
+            }
+            let head = read(section..section + SECTION_HEAD_LEN)?;
+            let mut head = Fields(&head);
+            if ![CHUNKS_TAG, LOSS_TAG].contains(&head.array()?) {
+                return Ok(true);
+            }
+            section = (section + SECTION_HEAD_LEN).saturating_add(head.u64()?);
+        }
+        Ok(section < file_len)
+    }
+
     /// The number of the chunk that holds this byte of the source.
     pub(crate) fn find(&self, position: u64) -> usize {
         self.entries.partition_point(|entry| entry.end() <= position)

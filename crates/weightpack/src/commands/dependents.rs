@@ -6,15 +6,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::nearby::{Difference, differences_near};
 use crate::checkpoint::base::{base_refs, open_link, places_of};
-use crate::checkpoint::folder::names::is_archive_name;
 use crate::formats::store::Store;
+use crate::io::fingerprint::FileStamp;
 use crate::io::location::Location;
 use crate::io::tree::{resolve, resolve_parent};
 use crate::{Checkpoint, Error, ErrorKind, Options, Result};
-
-/// The search looks at no more names than this in each folder, and no more folders in all, which bounds its time.
-const MAX_NAMES: usize = 4096;
 
 /// A name that a write is about to give to a finished file, or to remove.
 pub(super) struct Change<'a> {
@@ -29,16 +27,25 @@ pub(super) fn refuse_to_break_chains<'a>(
 ) -> Result<()> {
     let changes: HashMap<_, _> =
         changes.into_iter().map(|change| (resolve_parent(&change.path), change.new_file)).collect();
-    let folders: BTreeSet<_> =
-        changes.keys().filter(|path| path.is_file()).filter_map(|path| path.parent()).collect();
-    let nearby: BTreeSet<_> = folders.into_iter().flat_map(folders_near).collect();
-    for path in nearby.iter().flat_map(|folder| names_in(folder)) {
-        options.progress.advance(0)?;
-        if !is_archive_name(&path) || changes.contains_key(&path) {
-            continue;
+    let mut folders = BTreeSet::new();
+    let mut lost = BTreeSet::new();
+    for (path, &new_file) in &changes {
+        if let Some(stamp) = stamp_of_file(path)
+            && !new_file.is_some_and(|new| have_same_source(path, new))
+        {
+            folders.extend(path.parent());
+            lost.insert(stamp);
         }
-        let Ok(archive) = Location::new(&path).and_then(|location| Store::open(&location)) else { continue };
-        for recorded in archive.links().iter().flat_map(|links| &links.paths) {
+    }
+    for Difference { path, is_link, recorded } in differences_near(folders, &options.progress)? {
+        options.progress.advance(0)?;
+        // Most lead straight to a file that stays, which is quicker to see than all the places where they might lead.
+        let is_safe = |recorded: &str| {
+            !is_link
+                && stamp_of_file(&path.with_file_name(recorded)).is_some_and(|base| !lost.contains(&base))
+        };
+        for recorded in recorded.iter().filter(|recorded| !changes.contains_key(&path) && !is_safe(recorded))
+        {
             let places = places_of(&path, recorded);
             let Some(old) = places.iter().find(|place| place.is_file()) else { continue };
             if !changes.contains_key(old) && !changes.contains_key(&resolve(old)) {
@@ -51,6 +58,7 @@ pub(super) fn refuse_to_break_chains<'a>(
                 }
             });
             if let Ok(old) = open_link(old, old)
+                && let Ok(archive) = open(&path)
                 && !serves_as_well(new.and_then(Result::ok).as_ref(), &old, &archive, options)?
             {
                 let cause = format_args!(
@@ -63,6 +71,20 @@ pub(super) fn refuse_to_break_chains<'a>(
         }
     }
     Ok(())
+}
+
+fn stamp_of_file(path: &Path) -> Option<FileStamp> {
+    fs::metadata(path).ok().filter(fs::Metadata::is_file).map(|metadata| FileStamp::of(&metadata))
+}
+
+fn open(path: &Path) -> Result<Store<'static>> {
+    Store::open(&Location::new(path)?)
+}
+
+/// Whether both are archives of the same bytes.
+fn have_same_source(old: &Path, new: &Path) -> bool {
+    let source_hash = |path| Some(open(path).ok()?.index.as_ref()?.source_hash);
+    source_hash(old).is_some_and(|hash| source_hash(new) == Some(hash))
 }
 
 /// Whether a new file has all that an archive takes from an old one.
@@ -84,23 +106,4 @@ fn serves_as_well(
         }
     }
     Ok(true)
-}
-
-fn names_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().take(MAX_NAMES).map(|entry| entry.path())
-}
-
-/// A folder, those in it and beside it, the one above, and those of its name in the folders beside that: where the
-/// later checkpoints of a run have their files.
-fn folders_near(folder: &Path) -> Vec<PathBuf> {
-    let mut near = vec![folder.to_owned()];
-    near.extend(folder.parent().map(Path::to_owned));
-    near.extend(names_in(folder));
-    if let (Some(parent), Some(name)) = (folder.parent(), folder.file_name()) {
-        near.extend(names_in(parent));
-        near.extend(parent.parent().into_iter().flat_map(names_in).map(|other| other.join(name)));
-    }
-    near.retain(|path| path.is_dir());
-    near.truncate(MAX_NAMES);
-    near
 }

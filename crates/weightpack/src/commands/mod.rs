@@ -10,6 +10,7 @@ mod in_place;
 mod inspect;
 #[cfg(all(feature = "mount", target_os = "linux"))]
 pub(crate) mod mount;
+mod nearby;
 #[cfg(feature = "async")]
 pub mod nonblocking;
 mod onnx_data;

@@ -19,6 +19,31 @@ pub(crate) struct LastWrite {
     pub(crate) time: SystemTime,
 }
 
+/// What tells a local file from any other, and from itself before a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct FileStamp {
+    /// The device and inode, and the time of the last change to that, which no tool can set.
+    #[cfg(unix)]
+    identity: (u64, u64, i64, i64),
+    #[cfg(not(unix))]
+    identity: Option<SystemTime>,
+    size: u64,
+    modified: Option<SystemTime>,
+}
+
+impl FileStamp {
+    pub(crate) fn of(metadata: &Metadata) -> Self {
+        #[cfg(unix)]
+        let identity = {
+            use std::os::unix::fs::MetadataExt;
+            (metadata.dev(), metadata.ino(), metadata.ctime(), metadata.ctime_nsec())
+        };
+        #[cfg(not(unix))]
+        let identity = metadata.created().ok();
+        Self { identity, size: metadata.len(), modified: metadata.modified().ok() }
+    }
+}
+
 impl Fingerprint {
     pub(crate) fn of_file(metadata: &Metadata) -> Self {
         let Ok(time) = metadata.modified() else { return Self::default() };

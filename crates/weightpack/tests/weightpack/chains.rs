@@ -194,6 +194,34 @@ fn a_link_is_replaced_only_by_a_file_that_serves_as_well() {
     run.pack(9, "later/3.wpk", None).unwrap();
 }
 
+#[test]
+fn a_difference_is_seen_that_another_program_puts_over_a_known_archive() {
+    let (run, elsewhere) = (Run::with_chain(0), Run::with_chain(1));
+    run.pack(5, "run/1.wpk", None).unwrap();
+    // These look at the neighbour, and find that it needs nothing.
+    run.pack(9, "run/0.wpk", None).unwrap();
+    run.pack(0, "run/0.wpk", None).unwrap();
+    fs::copy(elsewhere.path("run/1.wpk"), run.path("run/1.wpk")).unwrap();
+    assert_says(run.pack(9, "run/0.wpk", None), &["0.wpk: ", "1.wpk is a difference from it"]);
+    fs::remove_file(run.path("run/1.wpk")).unwrap();
+    run.pack(9, "run/0.wpk", None).unwrap();
+}
+
+#[cfg(unix)]
+#[test]
+fn a_difference_is_seen_through_links() {
+    let run = Run::with_chain(0);
+    run.pack(1, "far/from/the/rest/1.wpk", Some("run/0.wpk")).unwrap();
+    std::os::unix::fs::symlink(run.path("far/from/the/rest/1.wpk"), run.path("run/latest.wpk")).unwrap();
+    assert_says(run.pack(9, "run/0.wpk", None), &["latest.wpk is a difference from it"]);
+    fs::remove_file(run.path("run/latest.wpk")).unwrap();
+
+    run.pack(1, "run/1.wpk", Some("run/0.wpk")).unwrap();
+    run.rename("run/0.wpk", "run/moved.wpk");
+    std::os::unix::fs::symlink("moved.wpk", run.path("run/0.wpk")).unwrap();
+    assert_says(run.pack(9, "run/moved.wpk", None), &["1.wpk is a difference from it"]);
+}
+
 /// All have tensors of the same names and shapes.
 const FILES: [&str; 4] = [
     "model.safetensors",
