@@ -12,6 +12,7 @@ pub(super) mod originals;
 mod replacing;
 mod restoring;
 mod selection;
+mod training;
 #[cfg(feature = "remote")]
 mod upload;
 mod verify;

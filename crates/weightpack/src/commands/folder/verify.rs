@@ -13,14 +13,17 @@ use crate::{Error, ErrorKind, Options, Report, Result};
 impl Plan {
     pub(in crate::commands) fn verify(mut self, options: &Options) -> Result<Report> {
         let has_any_manifest = self.folders.values().any(|folder| folder.has_manifest);
+        let checkpoints = self.check_training_checkpoints()?;
         // Nothing is known of a copied file that no manifest lists.
         let is_checkable = |job: &Job| job.conversion != Conversion::Copy || job.expected.is_some();
-        if !has_any_manifest && !self.jobs.iter().any(is_checkable) {
+        if !has_any_manifest && checkpoints.is_empty() && !self.jobs.iter().any(is_checkable) {
             return Err(
                 Error::new(ErrorKind::WrongFormat, "it holds no weightpack archive").in_file(self.root())
             );
         }
-        if !self.folders.values().next().is_some_and(|top| top.has_manifest) {
+        let is_indexed = |job: &Job| job.relative.parent().is_some_and(|folder| checkpoints.contains(folder));
+        let has_manifest = self.folders.values().next().is_some_and(|top| top.has_manifest);
+        if !has_manifest && (checkpoints.is_empty() || !self.jobs.iter().all(is_indexed)) {
             let cause =
                 "it has no manifest, so a missing or changed file can go unnoticed unless it is a shard";
             self.warnings.push(warning(self.root(), cause));
