@@ -23,6 +23,11 @@ def host_memory() -> int:
     return int(status["RssAnon"].split()[0]) << 10
 
 
+def gpu_memory_beside_pytorch() -> int:
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
 def measure(setup: Setup, keep_on: str, folder: Path) -> str:
     trained = setup.weights(setup.matrices())
     served = {name: torch.zeros_like(tensor) for name, tensor in trained.items()}
@@ -35,6 +40,7 @@ def measure(setup: Setup, keep_on: str, folder: Path) -> str:
             warm.publish(first)
         del warm
         host_before, gpu_before = host_memory(), torch.cuda.memory_allocated() if is_gpu else 0
+        beside_before = gpu_memory_beside_pytorch() if is_gpu else 0
         if is_gpu:
             torch.cuda.reset_peak_memory_stats()
         publisher = Publisher(place, keep_on=keep_on)
@@ -44,7 +50,10 @@ def measure(setup: Setup, keep_on: str, folder: Path) -> str:
             take_step(trained)
             publishing.append(setup.seconds(lambda: publisher.publish(trained)))
             on_host = max(on_host, host_memory() - host_before)
-        on_gpu = torch.cuda.max_memory_allocated() - gpu_before if is_gpu else 0
+        on_gpu = 0
+        if is_gpu:
+            on_gpu = torch.cuda.max_memory_allocated() - gpu_before
+            on_gpu += max(0, gpu_memory_beside_pytorch() - beside_before)
         subscriber = Subscriber(place)
         joining = setup.seconds(lambda: subscriber.update(served, 1))
         fetching, applying = [], []
@@ -57,7 +66,8 @@ def measure(setup: Setup, keep_on: str, folder: Path) -> str:
     ):
         raise RuntimeError("the subscriber's weights differ from the trainer's")
     return (
-        f"the publisher adds {on_host / size:.1%} on the host and at most {on_gpu / size:.1%} on the GPU\n"
+        f"the publisher adds {on_host / size:.1%} on the host and at most {on_gpu / size:.1%} on the GPU, "
+        f"{(on_host + on_gpu) / size:.1%} in all\n"
         f"  an anchor: publish {anchor * 1e3:.0f} ms, join {joining * 1e3:.0f} ms\n"
         f"  an update of {update_len / 1e6:.1f} MB: publish {statistics.median(publishing) * 1e3:.0f} ms "
         f"(at most {max(publishing) * 1e3:.0f}), fetch {statistics.median(fetching) * 1e3:.0f} ms, "

@@ -43,6 +43,11 @@ pub(crate) fn prepare_loader(py: Python<'_>, ordinal: usize) -> PyResult<()> {
     py.detach(|| loader(ordinal)?.prepare()).or_raise(py)
 }
 
+pub(crate) fn release_buffers_of_savers() {
+    let savers = SAVERS.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    savers.values().for_each(|saver| saver.release_buffers());
+}
+
 /// Frees the buffers that the loaders keep. A load that is under way frees its loader's when it ends.
 #[pyfunction]
 pub(crate) fn release_loaders(py: Python<'_>) {

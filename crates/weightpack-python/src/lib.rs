@@ -52,7 +52,7 @@ mod _native {
     #[pymodule_export]
     use crate::sources::{address_of, is_url, name_without_secrets};
     #[pymodule_export]
-    use crate::transfer::{load, save, save_file};
+    use crate::transfer::{load, release_save_buffers, save, save_file};
 
     #[pymodule_init]
     fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Cursor, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -172,6 +172,19 @@ fn write_packed(
     }
 }
 
+/// Touching new memory takes longer than encoding an update does, so a small buffer serves the next `save` too.
+fn spare() -> MutexGuard<'static, Vec<u8>> {
+    static SPARE: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+    SPARE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Frees the buffers that are kept from one save to the next.
+#[pyfunction]
+pub(crate) fn release_save_buffers(py: Python<'_>) {
+    *spare() = Vec::new();
+    py.detach(gpus::release_buffers_of_savers);
+}
+
 #[pyfunction]
 pub(crate) fn save<'py>(
     py: Python<'py>,
@@ -180,9 +193,6 @@ pub(crate) fn save<'py>(
     metadata: Metadata,
     options: &crate::options::Options,
 ) -> PyResult<Bound<'py, PyBytes>> {
-    // Touching new memory takes longer than encoding an update does, so a small buffer serves the next call too.
-    static SPARE: Mutex<Vec<u8>> = Mutex::new(Vec::new());
-    let spare = || SPARE.lock().unwrap_or_else(PoisonError::into_inner);
     let buffer = std::mem::take(&mut *spare());
     let mut archive = cancellable(py, options.to_library(), |options| {
         let mut archive = Cursor::new(buffer);

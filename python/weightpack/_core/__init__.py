@@ -3,7 +3,17 @@
 The names below are all that an integration may use of the core.
 """
 
-from .._native import Checkpoint, Excerpt, Folder, Options, Packed, Prefix, Tensor, release_loaders
+from .._native import (
+    Checkpoint,
+    Excerpt,
+    Folder,
+    Options,
+    Packed,
+    Prefix,
+    Tensor,
+    release_loaders,
+    release_save_buffers,
+)
 from .errors import (
     FormatError,
     GpuError,
@@ -53,6 +63,7 @@ __all__ = [
     "open_checkpoint",
     "refuse_mistyped_url",
     "release_loaders",
+    "release_save_buffers",
     "signals_deferred",
     "target_memory",
     "warn",

@@ -14,15 +14,18 @@ from .tiles import span
 # A smaller tensor saves less than its tables take.
 _MIN_LEN = 16 << 10
 
+_packer = cache(GpuPacker)
+_placer = cache(Placer)
 
-@cache
-def _tools(ordinal: int) -> tuple[GpuPacker, Placer]:
-    return GpuPacker(ordinal), Placer(ordinal)
+
+def release_packers() -> None:
+    """Frees the encoders' buffers on the GPUs, until the next tensors are compressed."""
+    _packer.cache_clear()
 
 
 class HeldOnGpu:
     def __init__(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        packer, placer = _tools(device.index)
+        packer, placer = _packer(device.index), _placer(device.index)
         self._device = device
         self._raw: dict[str, torch.Tensor] = {}
         self._likes: dict[str, torch.Tensor] = {}

@@ -7,8 +7,9 @@ from typing import Self
 
 import torch
 
-from ..._resident.held import HeldOnGpu
-from ...torch import apply_file, load, save
+from ..._core import release_save_buffers
+from ..._resident.held import HeldOnGpu, release_packers
+from ...torch import apply_file, load_file, save
 from .layout import Values
 
 # Applying a few updates takes far less time than compressing again. They may come to this much of the batch.
@@ -23,10 +24,17 @@ class Kept:
     start: bytes | HeldOnGpu
     updates: tuple[bytes, ...] = ()
 
-    def decode(self, device: torch.device) -> Values:
-        values = load(self.start, device) if isinstance(self.start, bytes) else self.start.decode(device)
+    @property
+    def updates_len(self) -> int:
+        return sum(map(len, self.updates))
+
+    def decode(self, device: torch.device, threads: int = 0) -> Values:
+        if isinstance(self.start, bytes):
+            values = load_file(self.start, device, threads=threads)
+        else:
+            values = self.start.decode(device)
         for update in self.updates:
-            apply_file(values, update)
+            apply_file(values, update, threads=threads)
         return values
 
     def followed_by(self, updates: list[bytes], values: Values) -> Self | None:
@@ -38,11 +46,13 @@ class Kept:
         return type(self)(self.start, all_updates)
 
 
-def on_host(values: Values) -> Kept:
-    return Kept(save(values))
+def on_host(values: Values, threads: int = 0) -> Kept:
+    return Kept(save(values, threads=threads))
 
 
-def return_freed_memory() -> None:
-    """glibc would hold on to the encoder's buffers, which lie between the archives that are kept."""
+def release_buffers() -> None:
+    """Frees the encoder's buffers. glibc would hold on to those, which lie between the archives kept."""
+    release_save_buffers()
+    release_packers()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -15,12 +15,17 @@ from ..._frameworks.torch import NAMES, Torch
 from ..._resident.held import HeldOnGpu
 from ...torch import save
 from ..checkpoints.bases import fixed
-from .kept import Kept, on_host, return_freed_memory
+from .kept import Kept, on_host, release_buffers
 from .layout import Division, Holdings, Layout, Piece, Values, batch_len_for, divide
 from .log import LABEL, Extent, Kind, Log, Record, label
 from .ranks import Ranks
 from .shards import Shard, State, is_divided, shards_of, spec_of, tensors_of
 from .uploading import WRITES_AT_ONCE, Upload
+
+# The updates that are kept in place of compressing a batch again may come to this much of the weights.
+_KEPT_UPDATES_SHARE = 0.0075
+# A thread that feeds a GPU has about 50 MiB of buffers, so there is one for this much of the weights.
+_LEN_FOR_A_GPU_THREAD = 2 << 30
 
 
 class _Offer(NamedTuple):
@@ -189,27 +194,32 @@ class Publisher:
             )
             for number in own:
                 values = _values_of(layout.batches[number], layout, shards)
-                self._write_batch(plan, number, values, updates, anchors)
+                self._write_batch(plan, number, values, share_len, updates, anchors)
             updates.finish()
             anchors.finish()
-        return_freed_memory()
+        release_buffers()
         return _Written(updates.extents, anchors.extents)
 
     def _write_batch(
-        self, plan: _Plan, number: int, values: Values, updates: Upload, anchors: Upload
+        self, plan: _Plan, number: int, values: Values, share_len: int, updates: Upload, anchors: Upload
     ) -> None:
+        device = next(iter(values.values())).device
+        threads = max(1, share_len // _LEN_FOR_A_GPU_THREAD) if device.type == "cuda" else 0
         kept = self._kept.pop(number, None)
         if kept is not None:
-            device = next(iter(values.values())).device
-            update = save(values, {LABEL: label(plan.id, "update", number)}, base=kept.decode(device))
+            metadata = {LABEL: label(plan.id, "update", number)}
+            update = save(values, metadata, base=kept.decode(device, threads), threads=threads)
             updates.add(number, update)
-            kept = kept.followed_by([update], values)
+            kept_len = len(update) + sum(batch.updates_len for batch in (kept, *self._kept.values()))
+            has_room = kept_len <= _KEPT_UPDATES_SHARE * share_len
+            kept = kept.followed_by([update], values) if has_room else None
         if plan.has_anchor:
-            read_archive = anchors.save(number, values, {LABEL: label(plan.id, "anchor", number)})
+            read_archive = anchors.save(number, values, {LABEL: label(plan.id, "anchor", number)}, threads)
             if self._keep_on.type == "cpu":
                 kept = Kept(read_archive())
         if kept is None:
-            kept = on_host(values) if self._keep_on.type == "cpu" else Kept(HeldOnGpu(values, self._keep_on))
+            is_on_host = self._keep_on.type == "cpu"
+            kept = on_host(values, threads) if is_on_host else Kept(HeldOnGpu(values, self._keep_on))
         self._kept[number] = kept
 
     def _commit(self, plan: _Plan, layout: Layout, written: list[_Written]) -> bool:

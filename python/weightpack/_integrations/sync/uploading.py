@@ -33,15 +33,15 @@ class Upload:
         if start + len(archive) >= self._file_len:
             self._flush()
 
-    def save(self, batch: int, values: Values, metadata: dict[str, str]) -> Callable[[], bytes]:
+    def save(self, batch: int, values: Values, metadata: dict[str, str], threads: int) -> Callable[[], bytes]:
         """Adds an archive of whole tensors, and returns a way to get its bytes."""
         if not self._log.is_local:
-            self.add(batch, archive := save(values, metadata))
+            self.add(batch, archive := save(values, metadata, threads=threads))
             return lambda: archive
         # Making it straight in a file is several times as fast as making it in new memory.
         name = self._name(self._files)
         self._log.make(posixpath.dirname(name))
-        report = save_file(values, self._log.address(name), metadata)
+        report = save_file(values, self._log.address(name), metadata, threads=threads)
         self.extents[batch] = Extent(self._rank, self._files, 0, report.stored_bytes)
         self._files += 1
         return partial(self._log.read, name)
