@@ -6,16 +6,17 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+import weightpack
 from support import assert_same
 from sync_support import assert_is_a_version, blank
 from sync_support import state as version_at
 from test_state import assert_alike, size_of, small_shares, step  # noqa: F401
-from weightpack import WeightpackError, WrongBaseError
+from weightpack import ArgumentError, WeightpackError, WrongBaseError
 from weightpack._core import Place
 from weightpack._integrations.checkpoints.state import remove_state
 from weightpack.distributed import Reader, Writer
 from weightpack.sync import Publisher, Subscriber
-from weightpack.torch import load_state, save_file, save_state
+from weightpack.torch import load_file, load_state, save_file, save_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -33,6 +34,37 @@ def test_a_chain_is_small_and_moves_as_a_whole(tmp_path, device):
     assert size_of(run / "3") < size_of(run / "0") / 10
     assert_alike(load_state(run / "3"), step(3, device) | {"new": torch.ones(9)})
     assert_alike(load_state(run / "1"), step(1))
+
+
+def test_a_decompressed_checkpoint_loads_serves_as_a_base_and_is_replaced(tmp_path):
+    save_chain(tmp_path / "packed", 2)
+    weightpack.decompress(tmp_path / "packed", run := tmp_path / "run")
+    assert not list(run.rglob("*.wpk"))
+    assert_alike(load_state(run / "1"), step(1))
+    save_state(step(2), run / "2", base=run / "1")
+    assert size_of(run / "2") < size_of(run / "1") / 10
+    for number in 0, 1:
+        save_state(step(5), run / str(number))
+    assert not list((run / "0").glob("*.safetensors"))
+    assert_alike(load_state(run / "2"), step(2))
+
+
+@pytest.mark.filterwarnings("error::weightpack.WeightpackWarning")
+def test_a_save_leaves_no_manifest_of_the_checkpoint_before(tmp_path):
+    save_state(step(0), tmp_path / "first")
+    weightpack.decompress(tmp_path / "first", tmp_path / "plain")
+    weightpack.compress(tmp_path / "plain", again := tmp_path / "again")
+    assert_alike(load_state(again), step(0))
+    save_state(step(1), again)
+    assert weightpack.verify(again).files == len(list(again.glob("*.wpk")))
+
+
+def test_state_does_not_replace_a_file_that_is_a_base(tmp_path):
+    save_file(version_at(0), base := tmp_path / "0.safetensors.wpk")
+    save_file(version_at(1), tmp_path / "1.safetensors.wpk", base=base)
+    with pytest.raises(ArgumentError, match=r"1\.safetensors\.wpk is a difference from it"):
+        save_state(step(0), base)
+    assert_same(load_file(tmp_path / "1.safetensors.wpk"), version_at(1))
 
 
 def test_a_link_that_has_gone_is_named_and_can_be_given(tmp_path):

@@ -103,6 +103,12 @@ def test_transformers_with_a_base(tmp_path):
         pack_checkpoints(resumed, base=tmp_path / earlier, background=True)
         resumed.train(resume_from_checkpoint=str(tmp_path / earlier))
         assert resumed.losses == first.losses[int(earlier[-1]) :]
+    # Another run in the first one's folder must not take their base from those.
+    other = trainer_for(llama(2), tmp_path / "first", **settings)
+    pack_checkpoints(other)
+    with pytest.raises(weightpack.ArgumentError, match="is a difference from it"):
+        other.train()
+    weightpack.verify(tmp_path / "third/checkpoint-4/model.safetensors.wpk")
 
 
 def test_transformers_never_resumes_with_a_new_optimizer(tmp_path):

@@ -98,6 +98,11 @@ pub(crate) fn verify(
 }
 
 #[pyfunction]
+pub(crate) fn check_removable(py: Python<'_>, files: Vec<PathBuf>) -> PyResult<()> {
+    cancellable(py, weightpack::Options::new(), |options| weightpack::check_removable(files, options))
+}
+
+#[pyfunction]
 pub(crate) fn is_packed_name(py: Python<'_>, path: PathBuf) -> PyResult<bool> {
     weightpack::is_packed_name(path).or_raise(py)
 }

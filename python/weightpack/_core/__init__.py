@@ -11,6 +11,7 @@ from .._native import (
     Packed,
     Prefix,
     Tensor,
+    check_removable,
     release_loaders,
     release_save_buffers,
 )
@@ -57,6 +58,7 @@ __all__ = [
     "WrongBaseError",
     "bad_argument",
     "batches",
+    "check_removable",
     "is_url",
     "name_of",
     "open_base",

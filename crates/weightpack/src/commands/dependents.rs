@@ -20,6 +20,13 @@ pub(super) struct Change<'a> {
     pub(super) new_file: Option<&'a Path>,
 }
 
+/// Fails if another archive is a difference from any of these files, and could not be read without them. It asks the
+/// same archives as a write does before it replaces a file.
+pub fn check_removable(files: impl IntoIterator<Item = impl AsRef<Path>>, options: &Options) -> Result<()> {
+    let changes = files.into_iter().map(|file| Change { path: file.as_ref().to_owned(), new_file: None });
+    refuse_to_break_chains(changes, options)
+}
+
 /// Fails if an archive nearby, which stays, can be decoded now and could not be after the changes.
 pub(super) fn refuse_to_break_chains<'a>(
     changes: impl IntoIterator<Item = Change<'a>>,

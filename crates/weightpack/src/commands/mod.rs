@@ -23,6 +23,7 @@ mod to_safetensors;
 use std::path::Path;
 
 use convert::{Conversion, Converter, convert_file};
+pub use dependents::check_removable;
 pub use diff::{Diff, DiffKind, TensorDiff, ValueChange, diff};
 use folder::Plan;
 pub use in_place::{compress_in_place, decompress_in_place};

@@ -50,28 +50,36 @@ class Bases:
             return {}
         nearest = self.checkpoints[0]
         shares = sorted(nearest.published())
-        return {name: share for share in shares for name in Checkpoint.open(nearest.address(share)).names()}
+        return {
+            name: share for share in shares for name in Checkpoint.open(nearest.address_of(share)).names()
+        }
 
     def chain_below(self, folder: Shares, share: str) -> list[str]:
         """The addresses of the bases that a share needs, nearest first, as far as they were given."""
         chain: list[str] = []
         while self.checkpoints:
-            below = (Checkpoint.open(folder.address(share)).metadata() or {}).get(BASE_SHARE)
+            below = (Checkpoint.open(folder.address_of(share)).metadata() or {}).get(BASE_SHARE)
             if below is None:
                 break
             is_named_well = folder.kind.share.fullmatch(below)
             holder = next(
-                (place for place in self.checkpoints if is_named_well and place.exists(below)), None
+                (
+                    place
+                    for place in self.checkpoints
+                    if is_named_well and place.exists(place.stored_name(below))
+                ),
+                None,
             )
-            if holder is None or holder.address(below) in chain:
+            if holder is None or holder.address_of(below) in chain:
                 # The load looks for the rest by their relative paths, and names a link that it lacks.
                 return chain
             folder, share = holder, below
-            chain.append(folder.address(share))
+            chain.append(folder.address_of(share))
         return chain + self.models
 
     def open(self, folder: Shares, share: str, threads: int = 0) -> Checkpoint:
-        return open_checkpoint(folder.address(share), open_chain(self.chain_below(folder, share)), threads)
+        base = open_chain(self.chain_below(folder, share))
+        return open_checkpoint(folder.address_of(share), base, threads)
 
 
 def open_chain(chain: list[str]) -> Any:

@@ -10,7 +10,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
 from typing import NamedTuple
@@ -62,14 +62,16 @@ def claiming(base: Folder, base_share: str, folder: Folder, share: str) -> Itera
         base.write(name, json.dumps(where).encode())
 
 
-def delete_unclaimed(folder: Folder, shares: set[str], names: list[str]) -> None:
+def delete_unclaimed(
+    folder: Folder, shares: set[str], names: list[str], delete: Callable[[str], None]
+) -> None:
     """`names` lists the folder."""
     claims = [claim for claim in among(names) if claim.share in shares]
     left = set(shares)
     # One of these may hold the last claim on another.
     while unclaimed := left - {c.share for c in claims if c.share in left and _is_live(folder, c)}:
         for share in unclaimed:
-            folder.delete(share)
+            delete(share)
         for claim in claims:
             if claim.share in unclaimed:
                 folder.delete(claim.name)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ..._core import FormatError, Path
 from ..sealed import Folder, sealed
+from ..view.state import MANIFEST
 from . import claims
 from .locking import SaveInProgress
 
@@ -41,6 +42,17 @@ class Shares(Folder):
 
     def new_name(self) -> str:
         return f"{self.kind.prefix}-{uuid.uuid4().hex}.safetensors.wpk"
+
+    def stored_name(self, share: str) -> str:
+        """`decompress` leaves a share as the plain file that it stands for."""
+        return _plain(share) if not self.exists(share) and self.exists(_plain(share)) else share
+
+    def address_of(self, share: str) -> str:
+        return self.address(self.stored_name(share))
+
+    def delete_share(self, share: str) -> None:
+        self.delete(share)
+        self.delete(_plain(share))
 
     def published(self) -> set[str]:
         """The shares of the checkpoint that is here. Nothing is unpickled, since the index may have classes
@@ -73,6 +85,8 @@ class Shares(Folder):
             return None
 
     def _sweep(self, finished: set[str], save: SaveInProgress | None) -> None:
+        # One that `compress` has left describes an earlier checkpoint. The index stands in for it.
+        self.delete(MANIFEST)
         with ExitStack() as stack:
             is_alone = save is not None and stack.enter_context(save.finish())
             current = self._published_if_whole()
@@ -82,7 +96,11 @@ class Shares(Folder):
             if is_alone and current is not None:
                 unused |= set(names)
             ours = {name for name in unused if self.kind.share.fullmatch(name)}
-            claims.delete_unclaimed(self, ours - (current or set()), names)
+            claims.delete_unclaimed(self, ours - (current or set()), names, self.delete_share)
+
+
+def _plain(share: str) -> str:
+    return share.removesuffix(".wpk")
 
 
 def state_index(shares: list[str], outline: bytes) -> bytes:

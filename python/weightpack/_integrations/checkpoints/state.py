@@ -22,6 +22,7 @@ from ..._core import (
     Path,
     TooNewError,
     bad_argument,
+    check_removable,
     is_url,
     name_of,
     refuse_mistyped_url,
@@ -113,6 +114,7 @@ def _folder_for(path: str, bases: Bases) -> Iterator[tuple[Shares, SaveInProgres
     try:
         yield Shares(work, STATE), None
         if target.is_file():
+            check_removable([target])
             target.unlink(missing_ok=True)
         try:
             work.rename(target)

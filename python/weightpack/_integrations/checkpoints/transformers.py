@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ..._core import bad_argument, is_url, warn
+from ..._core import bad_argument, check_removable, is_url, warn
 from ...torch import save_file
 from .. import hooks
 from ..threads import in_parallel
@@ -149,6 +149,9 @@ class _PackedCheckpoints:
         folder = run / f"checkpoint-{trainer.state.global_step}"
         if any(os.path.realpath(base) == os.path.realpath(folder) for base in self._bases):
             raise bad_argument(str(folder), None, "it is the base, which must be kept")
+        # A resumed run may save at a step again. The files are then replaced under another folder's name.
+        with hidden():
+            check_removable([*folder.glob("*.safetensors"), *folder.glob("*.safetensors.wpk")])
         save = _Save(folder, self._bases, self._background, self._threads)
         # Each rank looks for the last checkpoint's folder, to see whether that is the best.
         trainer.accelerator.wait_for_everyone()

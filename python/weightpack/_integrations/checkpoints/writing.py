@@ -85,7 +85,7 @@ def _write(folder: Shares, share: _Share, bases: Bases, threads: int) -> None:
             nearest = bases.checkpoints[0]
             stack.enter_context(claims.claiming(nearest, share.base_share, folder, share.name))
             metadata = {BASE_SHARE: share.base_share}
-            chain = [nearest.address(share.base_share), *bases.chain_below(nearest, share.base_share)]
+            chain = [nearest.address_of(share.base_share), *bases.chain_below(nearest, share.base_share)]
         save_file(
             share.tensors, folder.address(share.name), metadata, base=open_chain(chain), threads=threads
         )

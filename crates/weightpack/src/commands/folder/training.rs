@@ -49,7 +49,8 @@ impl Kind {
 }
 
 impl Plan {
-    /// Fails if a checkpoint's index is damaged, or lists an archive that is not there. Returns the checkpoints' folders.
+    /// Fails if a checkpoint's index is damaged, or lists an archive that is not there. Returns the checkpoints' folders,
+    /// but for those that have been decompressed, since nothing is known of what a plain file should hold.
     pub(super) fn check_training_checkpoints(&self) -> Result<HashSet<PathBuf>> {
         let files: HashSet<&Path> = self.jobs.iter().map(|job| job.relative.as_path()).collect();
         let mut folders = HashSet::new();
@@ -60,13 +61,15 @@ impl Plan {
             let Some(archives) = kind.archives(&index) else {
                 return Err(Error::corrupt("it fails its checksum").in_file(&source.name));
             };
+            let mut is_packed = true;
             for archive in archives.into_iter().map(|name| relative.with_file_name(name)) {
-                if !files.contains(archive.as_path()) {
+                is_packed &= files.contains(archive.as_path());
+                if !files.contains(archive.as_path()) && !files.contains(&*archive.with_extension("")) {
                     let note = format_args!("{} lists it", source.name.display());
                     return Err(missing_shard(&self.root().join(archive)).and(note));
                 }
             }
-            folders.extend(relative.parent().map(Path::to_owned));
+            folders.extend(relative.parent().filter(|_| is_packed).map(Path::to_owned));
         }
         Ok(folders)
     }
