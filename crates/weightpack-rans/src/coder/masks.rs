@@ -6,8 +6,10 @@ use std::arch::x86_64::*;
 
 use super::{Isa, Kind};
 
-/// The masks that [`Masks::count_shared`] takes at a time.
-pub(crate) const ROW: usize = 16;
+/// The bytes that are counted at a time. Four bits hold the count for one lane of a vector.
+pub(crate) const BLOCK: usize = 256;
+/// The values that are counted at a time, which are half of the classes.
+pub(crate) const HALF: usize = 16;
 
 /// The operations on masks that compilers do not find by themselves.
 pub(crate) trait Masks: Copy {
@@ -27,9 +29,28 @@ pub(crate) trait Masks: Copy {
     /// The position of the set bit that has `rank` set bits under it. There must be one.
     fn select(self, mask: u64, rank: u32) -> u32;
 
-    /// Counts the bits that two rows of masks share, from `start` on. It writes the count before each mask, and
-    /// returns that after the last.
-    fn count_shared(self, a: &[u64; ROW], b: &[u64; ROW], start: i16, before: &mut [i16; ROW]) -> i16;
+    /// A bit for each byte that has this value.
+    #[inline(always)]
+    fn equal_to(self, bytes: &[u8; 64], value: u8) -> u64 {
+        let mut flags = [0; 64];
+        for (flag, &byte) in flags.iter_mut().zip(bytes) {
+            *flag = if byte == value { 255 } else { 0 };
+        }
+        self.top_bits(&flags)
+    }
+
+    /// Multiplies each word of a line by its factor, and adds the products to the sums, two to each.
+    #[inline(always)]
+    fn add_products(self, line: &[u8; 64], factors: &[u32; 16], sums: &mut [u64; 8]) {
+        for (index, &word) in line.as_chunks().0.iter().enumerate() {
+            let product = u64::from(u32::from_le_bytes(word)) * u64::from(factors[index]);
+            sums[index / 2] = sums[index / 2].wrapping_add(product);
+        }
+    }
+
+    /// Of the bytes whose top bit is that of `top`, it adds each to the count of its low nibble. It returns whether there
+    /// are others. The counts wrap.
+    fn count_nibbles(self, bytes: &[u8; BLOCK], top: u8, counts: &mut [u32; HALF]) -> bool;
 }
 
 /// Work that is compiled for each instruction set. Its method must be inlined.
@@ -80,12 +101,19 @@ impl Masks for Portable {
     }
 
     #[inline(always)]
-    fn count_shared(self, a: &[u64; ROW], b: &[u64; ROW], mut total: i16, before: &mut [i16; ROW]) -> i16 {
-        for index in 0..ROW {
-            before[index] = total;
-            total += (a[index] & b[index]).count_ones() as i16;
+    fn count_nibbles(self, bytes: &[u8; BLOCK], top: u8, counts: &mut [u32; HALF]) -> bool {
+        let mut counted = 0;
+        for (nibble, count) in (0..).zip(counts) {
+            // These sums fit a byte, and so vectorise well.
+            for part in bytes.as_chunks::<128>().0 {
+                let sum = part
+                    .iter()
+                    .fold(0u8, |sum, &byte| sum.wrapping_add(u8::from(byte & 0x8f == top | nibble)));
+                *count = count.wrapping_add(sum.into());
+                counted += usize::from(sum);
+            }
         }
-        total
+        counted < BLOCK
     }
 }
 
@@ -128,38 +156,84 @@ impl Masks for super::avx2::Avx2 {
     }
 
     #[inline(always)]
-    fn count_shared(self, a: &[u64; ROW], b: &[u64; ROW], start: i16, before: &mut [i16; ROW]) -> i16 {
-        // SAFETY: `self` proves the features, and the loads and the store cover the arrays.
-        unsafe {
-            let nibble = _mm256_set1_epi8(15);
-            let ones =
-                _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4));
-            let mut counts = [_mm256_setzero_si256(); 4];
-            for (index, count) in counts.iter_mut().enumerate() {
-                let shared = _mm256_and_si256(
-                    _mm256_loadu_si256(a.as_ptr().add(4 * index).cast()),
-                    _mm256_loadu_si256(b.as_ptr().add(4 * index).cast()),
+    fn add_products(self, line: &[u8; 64], factors: &[u32; 16], sums: &mut [u64; 8]) {
+        for half in 0..2 {
+            // SAFETY: `self` proves the features, and the loads and the stores cover the arrays.
+            unsafe {
+                let words = _mm256_loadu_si256(line.as_ptr().cast::<__m256i>().add(half));
+                let factors = _mm256_loadu_si256(factors.as_ptr().cast::<__m256i>().add(half));
+                let even = _mm256_mul_epu32(words, factors);
+                let odd = _mm256_mul_epu32(_mm256_srli_epi64::<32>(words), _mm256_srli_epi64::<32>(factors));
+                let sums = sums.as_mut_ptr().cast::<__m256i>().add(half);
+                _mm256_storeu_si256(
+                    sums,
+                    _mm256_add_epi64(_mm256_loadu_si256(sums), _mm256_add_epi64(even, odd)),
                 );
-                let low = _mm256_shuffle_epi8(ones, _mm256_and_si256(shared, nibble));
-                let high =
-                    _mm256_shuffle_epi8(ones, _mm256_and_si256(_mm256_srli_epi16::<4>(shared), nibble));
-                *count = _mm256_sad_epu8(_mm256_add_epi8(low, high), _mm256_setzero_si256());
             }
-            let packed = _mm256_packus_epi32(
-                _mm256_packus_epi32(counts[0], counts[1]),
-                _mm256_packus_epi32(counts[2], counts[3]),
-            );
-            let counts = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-            // Running sums within each half, of which the first half's last is then added to all the second.
-            let mut sums = _mm256_add_epi16(counts, _mm256_slli_si256::<2>(counts));
-            sums = _mm256_add_epi16(sums, _mm256_slli_si256::<4>(sums));
-            sums = _mm256_add_epi16(sums, _mm256_slli_si256::<8>(sums));
-            let lasts = _mm256_shuffle_epi8(sums, _mm256_set1_epi16(0x0f0e));
-            sums = _mm256_add_epi16(sums, _mm256_permute2x128_si256::<0x08>(lasts, lasts));
-            let starts = _mm256_add_epi16(_mm256_sub_epi16(sums, counts), _mm256_set1_epi16(start));
-            _mm256_storeu_si256(before.as_mut_ptr().cast(), starts);
-            start.wrapping_add(_mm256_extract_epi16::<15>(sums) as i16)
         }
+    }
+
+    #[inline(always)]
+    fn count_nibbles(self, bytes: &[u8; BLOCK], top: u8, counts: &mut [u32; HALF]) -> bool {
+        /// Table `n` has a one in its low nibble for value `n`, and one in its high nibble for `n + 8`.
+        static ONES: [[u8; 32]; 8] = {
+            let mut tables = [[0; 32]; 8];
+            let mut index = 0;
+            while index < 32 {
+                tables[index % 8][index] = if index % 16 < 8 { 1 } else { 16 };
+                index += 1;
+            }
+            tables
+        };
+        // SAFETY: `self` proves the features, and the loads and the stores cover the arrays.
+        unsafe {
+            let zero = _mm256_setzero_si256();
+            // A shuffle gives zero for an index whose top bit is set.
+            let mut indices = [zero; BLOCK / 32];
+            let mut any = zero;
+            for (index, bytes) in indices.iter_mut().zip(bytes.as_chunks::<32>().0) {
+                *index =
+                    _mm256_xor_si256(_mm256_loadu_si256(bytes.as_ptr().cast()), _mm256_set1_epi8(top as i8));
+                any = _mm256_or_si256(any, *index);
+            }
+            let (mut lows, mut wholes) = ([zero; 8], [zero; 8]);
+            for (number, table) in ONES.iter().enumerate() {
+                let table = _mm256_loadu_si256(table.as_ptr().cast());
+                let mut sums = zero;
+                for index in indices {
+                    sums = _mm256_add_epi8(sums, _mm256_shuffle_epi8(table, index));
+                }
+                lows[number] = _mm256_sad_epu8(_mm256_and_si256(sums, _mm256_set1_epi8(15)), zero);
+                wholes[number] = _mm256_sad_epu8(sums, zero);
+            }
+            let (lows, wholes) = (totals(lows), totals(wholes));
+            let highs = _mm256_srli_epi32::<4>(_mm256_sub_epi32(wholes, lows));
+            for (eight, more) in counts.as_chunks_mut::<8>().0.iter_mut().zip([lows, highs]) {
+                let eight = eight.as_mut_ptr().cast();
+                _mm256_storeu_si256(eight, _mm256_add_epi32(_mm256_loadu_si256(eight), more));
+            }
+            _mm256_movemask_epi8(any) != 0
+        }
+    }
+}
+
+/// The sum of each vector's four 64-bit numbers, which are under 2^14, in 32 bits.
+///
+/// # Safety
+///
+/// The processor has AVX2.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn totals([a, b, c, d, e, f, g, h]: [__m256i; 8]) -> __m256i {
+    // SAFETY: the caller's duty.
+    unsafe {
+        let first = _mm256_packus_epi32(_mm256_packus_epi32(a, b), _mm256_packus_epi32(c, d));
+        let second = _mm256_packus_epi32(_mm256_packus_epi32(e, f), _mm256_packus_epi32(g, h));
+        let halves = _mm256_add_epi16(
+            _mm256_blend_epi32::<0xf0>(first, second),
+            _mm256_permute2x128_si256::<0x21>(first, second),
+        );
+        _mm256_madd_epi16(halves, _mm256_set1_epi16(1))
     }
 }
 
@@ -177,7 +251,12 @@ impl Masks for super::avx512::Avx512 {
     }
 
     #[inline(always)]
-    fn count_shared(self, a: &[u64; ROW], b: &[u64; ROW], start: i16, before: &mut [i16; ROW]) -> i16 {
-        self.avx2.count_shared(a, b, start, before)
+    fn add_products(self, line: &[u8; 64], factors: &[u32; 16], sums: &mut [u64; 8]) {
+        self.avx2.add_products(line, factors, sums);
+    }
+
+    #[inline(always)]
+    fn count_nibbles(self, bytes: &[u8; BLOCK], top: u8, counts: &mut [u32; HALF]) -> bool {
+        self.avx2.count_nibbles(bytes, top, counts)
     }
 }

@@ -12,7 +12,7 @@ mod portable;
 
 use std::fmt;
 
-pub(crate) use masks::{MaskWork, Masks, ROW};
+pub(crate) use masks::{BLOCK, HALF, MaskWork, Masks};
 
 use crate::Error;
 use crate::chunk::{Block, GROUP, LANES};

@@ -10,7 +10,7 @@ use super::grid::{Grid, Number, narrow, ones, signed};
 use super::list::{self, BitWriter, peek};
 use super::scales::sum;
 use crate::chunk::Cursor;
-use crate::coder::prefetch;
+use crate::coder::{MaskWork, Masks, prefetch};
 use crate::model::{residual_bias, widen};
 use crate::{Error, Isa};
 
@@ -247,30 +247,30 @@ pub fn digest(isa: Isa, bytes: &[u8]) -> u64 {
     fn factor(key: u32) -> u32 {
         (key ^ key >> 15).wrapping_mul(0x85eb_ca6b) | 1
     }
-    let (lines, rest) = bytes.as_chunks::<64>();
-    let mut sum = isa.vectorise(
+    struct Lines<'a> {
+        lines: &'a [[u8; 64]],
+        sum: &'a mut u64,
+    }
+    impl MaskWork for Lines<'_> {
         #[inline(always)]
-        || {
+        fn run(self, masks: impl Masks) {
             let mut keys: [u32; 16] = std::array::from_fn(|word| (word as u32 + 1).wrapping_mul(STEP));
             let mut sums = [0u64; 8];
-            for line in lines {
+            for line in self.lines {
                 prefetch(line.as_ptr().wrapping_add(AHEAD), 64);
-                let mut factors = [[0; 4]; 16];
+                let mut factors = [0; 16];
                 for (key, slot) in keys.iter_mut().zip(&mut factors) {
-                    *slot = factor(*key).to_le_bytes();
+                    *slot = factor(*key);
                     *key = key.wrapping_add(STEP.wrapping_mul(16));
                 }
-                // Two words at a time, as the halves of the wide lanes in which their products come out.
-                let pairs = line.as_chunks().0.iter().zip(factors.as_flattened().as_chunks().0);
-                for (sum, (&words, &factors)) in sums.iter_mut().zip(pairs) {
-                    let (words, factors) = (u64::from_le_bytes(words), u64::from_le_bytes(factors));
-                    let low = u64::from(words as u32) * u64::from(factors as u32);
-                    *sum = sum.wrapping_add(low).wrapping_add((words >> 32) * (factors >> 32));
-                }
+                masks.add_products(line, &factors, &mut sums);
             }
-            sums.into_iter().fold(0, u64::wrapping_add)
-        },
-    );
+            *self.sum = sums.into_iter().fold(0, u64::wrapping_add);
+        }
+    }
+    let (lines, rest) = bytes.as_chunks::<64>();
+    let mut sum = 0;
+    isa.with_masks(Lines { lines, sum: &mut sum });
     for (index, word) in (16 * lines.len()..).zip(rest.chunks(4)) {
         let key = (index as u32).wrapping_add(1).wrapping_mul(STEP);
         sum = sum.wrapping_add(peek(word, 0) * u64::from(factor(key)));

@@ -1,10 +1,10 @@
 //! Applying changes in place.
 
+use super::classes::{Classes, LayoutWork, TILE};
 use super::codes::Reader;
-use super::tile::{LayoutWork, Positions, TILE, Tile};
 use super::{CLASSES, Changes, Layout, Streams, level};
 use crate::Isa;
-use crate::coder::Masks;
+use crate::coder::{BLOCK, Masks};
 use crate::filter::narrow;
 use crate::model::widen;
 
@@ -12,40 +12,39 @@ use crate::model::widen;
 const NEVER: u32 = 1 << 30;
 
 pub(super) fn apply(isa: Isa, changes: &Changes<'_>, bytes: &mut [u8]) {
-    let classes = changes.streams.each_ref().map(|streams| ClassDecoder::new(changes.payload, streams));
-    Apply { classes, bytes }.dispatch(isa, changes.layout);
+    Apply { changes, bytes }.dispatch(isa, changes.layout);
 }
 
 struct Apply<'a> {
-    classes: [ClassDecoder<'a>; CLASSES],
+    changes: &'a Changes<'a>,
     bytes: &'a mut [u8],
 }
 
 impl LayoutWork for Apply<'_> {
     #[inline(always)]
-    fn run<const W: usize>(mut self, masks: impl Masks, layout: Layout) {
-        let mut tile = Tile::new();
-        let mut positions = Positions::new();
-        for values in self.bytes.as_chunks_mut::<W>().0.chunks_mut(TILE) {
-            tile.classify(masks, layout, values, &[]);
-            for &position in positions.of(&tile.rare) {
-                let value = &mut values[usize::from(position)];
-                let class = &mut self.classes[layout.class(widen(*value)) as usize];
-                if class.rank == 0 {
-                    add(value, class.delta);
-                    class.advance();
-                }
-                class.rank -= 1;
+    fn run<const W: usize>(self, masks: impl Masks, layout: Layout) {
+        let Changes { payload, streams, .. } = self.changes;
+        let values = self.bytes.as_chunks_mut::<W>().0;
+        let mut classes = Classes::new(layout, values);
+        let mut decoders: [_; CLASSES] =
+            std::array::from_fn(|key| ClassDecoder::new(payload, &streams[classes.class_of(key)]));
+        for tile in values.chunks_mut(TILE) {
+            classes.start_tile();
+            for block in tile.chunks(BLOCK) {
+                classes.add_block(masks, layout, block);
             }
-            for (number, class) in self.classes.iter_mut().enumerate() {
-                if tile.common >> number & 1 == 1 && !class.has_ended() {
-                    let members = tile.count(masks, number);
-                    while class.rank < members {
-                        add(&mut values[tile.position(masks, number, class.rank)], class.delta);
-                        class.advance();
-                    }
-                    class.rank -= members;
-                }
+            let members = classes.members();
+            let mut keys = 0u32;
+            for key in 0..CLASSES {
+                keys |= u32::from(decoders[key].rank < members[key]) << key;
+            }
+            // One loop for the keys and their changes has fewer branches to mispredict than two.
+            while keys != 0 {
+                let key = keys.trailing_zeros() as usize;
+                let decoder = &mut decoders[key];
+                add(&mut tile[classes.position(masks, key, decoder.rank)], decoder.delta);
+                decoder.advance();
+                keys ^= u32::from(decoder.rank >= members[key]) << key;
             }
         }
     }
@@ -58,7 +57,7 @@ fn add<const W: usize>(value: &mut [u8; W], delta: u32) {
 
 /// A class's next change, and its streams from there on.
 pub(super) struct ClassDecoder<'a> {
-    /// The members that lie between those passed so far and the next change.
+    /// The members before the next change.
     pub(super) rank: u32,
     pub(super) delta: u32,
     is_dense: bool,

@@ -1,17 +1,17 @@
 //! Finding a chunk's changes, and writing them.
 
 use super::apply::ClassDecoder;
+use super::classes::{Classes, LayoutWork, TILE, WORD, ask_ahead};
 use super::codes::{Writer, write_leb128};
-use super::tile::{LayoutWork, Positions, TILE, Tile, WORD, WORDS};
 use super::{CLASSES, Changes, Layout, Parameters, Statistics, Streams, level};
 use crate::Isa;
-use crate::coder::Masks;
+use crate::coder::{BLOCK, Masks};
 use crate::filter::signed;
 use crate::model::widen;
 
 #[derive(Clone, Copy, Debug)]
 struct Change {
-    /// The number of its class's members before it. While its tile is scanned, it is its position in that.
+    /// The number of its class's members before it.
     rank: u32,
     delta: i32,
 }
@@ -130,67 +130,59 @@ struct Scan<'a> {
 impl LayoutWork for Scan<'_> {
     #[inline(always)]
     fn run<const W: usize>(self, masks: impl Masks, layout: Layout) {
-        let mut tile = Tile::new();
-        let old_tiles = self.old.as_chunks::<W>().0.chunks(TILE);
-        let new_tiles = self.new.as_chunks::<W>().0.chunks(TILE);
-        let mut positions = Positions::new();
-        for (old, new) in old_tiles.zip(new_tiles) {
-            tile.classify(masks, layout, old, new);
-            for &position in positions.of(&tile.rare) {
-                let before = widen(old[usize::from(position)]);
-                let after = widen(new[usize::from(position)]);
-                let class = &mut self.classes[layout.class(before) as usize];
-                if after != before {
-                    class.changes.push(Change { rank: class.members, delta: delta::<W>(before, after) });
+        let (old, new) = (self.old.as_chunks::<W>().0, self.new.as_chunks::<W>().0);
+        let mut classes = Classes::new(layout, old);
+        let mut changed = [0; TILE / WORD];
+        for (old, new) in old.chunks(TILE).zip(new.chunks(TILE)) {
+            classes.start_tile();
+            // A bit for each word that has a change.
+            let mut words = 0u128;
+            for (number, (old, new)) in old.chunks(BLOCK).zip(new.chunks(BLOCK)).enumerate() {
+                ask_ahead(new);
+                let mut of_block = 0u8;
+                for (word, mask) in differing(masks, old, new).into_iter().enumerate() {
+                    changed[number * BLOCK / WORD + word] = mask;
+                    of_block |= u8::from(mask != 0) << word;
                 }
-                class.members += 1;
+                words |= u128::from(of_block) << (number * BLOCK / WORD);
+                classes.add_block(masks, layout, old);
             }
-
-            let mut earlier = [0; CLASSES];
-            for (earlier, class) in earlier.iter_mut().zip(self.classes.iter()) {
-                *earlier = class.changes.len();
+            // One loop for the words and their bits has fewer branches to mispredict than two.
+            while words != 0 {
+                let word = words.trailing_zeros() as usize;
+                let position = word * WORD + changed[word].trailing_zeros() as usize;
+                changed[word] &= changed[word] - 1;
+                words &= words - u128::from(changed[word] == 0);
+                self.classes[classes.class_of(classes.key_at(position))].changes.push(Change {
+                    rank: classes.rank(masks, position),
+                    delta: delta::<W>(widen(old[position]), widen(new[position])),
+                });
             }
-            let mut changed = changed(masks, old, new);
-            for (changed, rare) in changed.iter_mut().zip(&tile.rare) {
-                *changed &= !rare;
-            }
-            for &position in positions.of(&changed) {
-                let before = widen(old[usize::from(position)]);
-                let delta = delta::<W>(before, widen(new[usize::from(position)]));
-                self.classes[layout.class(before) as usize]
-                    .changes
-                    .push(Change { rank: position.into(), delta });
-            }
-            for (number, class) in self.classes.iter_mut().enumerate() {
-                if tile.common >> number & 1 == 1 {
-                    let members = tile.count(masks, number);
-                    for change in &mut class.changes[earlier[number]..] {
-                        change.rank = class.members + tile.rank(number, change.rank as usize);
-                    }
-                    class.members += members;
-                }
-            }
+        }
+        for (key, &members) in classes.members().iter().enumerate() {
+            self.classes[classes.class_of(key)].members = members;
         }
     }
 }
 
-/// Masks of the values in which two tiles differ.
+/// Masks of the values in which two blocks differ.
 #[inline(always)]
-fn changed<const W: usize>(masks: impl Masks, old: &[[u8; W]], new: &[[u8; W]]) -> [u64; WORDS] {
-    let (old_words, old_rest) = old.as_chunks::<WORD>();
-    let (new_words, new_rest) = new.as_chunks::<WORD>();
-    let mut changed = [0; WORDS];
-    for (changed, (old, new)) in changed.iter_mut().zip(old_words.iter().zip(new_words)) {
-        let mut same = [0; WORD];
-        for index in 0..WORD {
-            same[index] = if widen(old[index]) == widen(new[index]) { 255 } else { 0 };
+fn differing<const W: usize>(masks: impl Masks, old: &[[u8; W]], new: &[[u8; W]]) -> [u64; BLOCK / WORD] {
+    let mut differing = [0; BLOCK / WORD];
+    let (Some(old), Some(new)) = (old.first_chunk::<BLOCK>(), new.first_chunk::<BLOCK>()) else {
+        for (index, (old, new)) in old.iter().zip(new).enumerate() {
+            differing[index / WORD] |= u64::from(old != new) << (index % WORD);
         }
-        *changed = !masks.top_bits(&same);
+        return differing;
+    };
+    for (word, mask) in differing.iter_mut().enumerate() {
+        let mut same = [0; WORD];
+        for (index, same) in (word * WORD..).zip(&mut same) {
+            *same = if widen(old[index]) == widen(new[index]) { 255 } else { 0 };
+        }
+        *mask = !masks.top_bits(&same);
     }
-    for (index, (old, new)) in old_rest.iter().zip(new_rest).enumerate() {
-        changed[old_words.len()] |= u64::from(old != new) << index;
-    }
-    changed
+    differing
 }
 
 #[inline(always)]

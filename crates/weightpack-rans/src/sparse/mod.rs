@@ -23,10 +23,10 @@
 //! ```
 
 mod apply;
+mod classes;
 mod codes;
 mod encode;
 mod parameters;
-mod tile;
 
 use std::ops::Range;
 
