@@ -133,13 +133,6 @@ pub(crate) fn check(py: Python<'_>, tensors: Vec<Py<Tensor>>) -> PyResult<()> {
     })
 }
 
-/// The local files that an archive, or those of a folder, need: their bases, and so on.
-#[pyfunction]
-pub(crate) fn needed_files(py: Python<'_>, path: PathBuf) -> PyResult<Vec<OsString>> {
-    let files = abandonable(py, || weightpack::inspect(path))?;
-    Ok(files.into_iter().flat_map(|file| file.chain.files).map(PathBuf::into_os_string).collect())
-}
-
 impl Tensor {
     /// Another tensor, which loads as this one does.
     pub(crate) fn with(&self, inner: weightpack::Tensor) -> Self {

@@ -26,7 +26,7 @@ mod _native {
     #[pymodule_export]
     use crate::batch::{BatchCodec, compress_bound};
     #[pymodule_export]
-    use crate::checkpoint::{Checkpoint, Tensor, check, needed_files};
+    use crate::checkpoint::{Checkpoint, Tensor, check};
     #[pymodule_export]
     use crate::command::run_command;
     #[pymodule_export]

@@ -11,9 +11,7 @@ from .._native import (
     Packed,
     Prefix,
     Tensor,
-    check_removable,
     release_loaders,
-    release_save_buffers,
 )
 from .errors import (
     FormatError,
@@ -28,8 +26,9 @@ from .errors import (
 from .loading import Loader, batches, target_memory
 from .open import OpenCheckpoint
 from .original import OriginalFile
-from .place import Entry, Place
+from .place import Entry, Place, sync_folder
 from .read_ahead import ReadAhead
+from .saving import check_removable, release_save_buffers
 from .signals import signals_deferred
 from .sources import Base, Path, Source, is_url, name_of, open_base, open_checkpoint, refuse_mistyped_url
 
@@ -67,6 +66,7 @@ __all__ = [
     "release_loaders",
     "release_save_buffers",
     "signals_deferred",
+    "sync_folder",
     "target_memory",
     "warn",
 ]

@@ -113,7 +113,7 @@ class _LocalFiles:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(partial)
-        _sync_folder(folder)
+        sync_folder(folder)
 
     def read(self, name: str) -> bytes:
         with open(os.path.join(self._root, name), "rb") as file:
@@ -148,7 +148,7 @@ class _LocalFiles:
                     yield entry.name, status.st_size, status.st_mtime
 
 
-def _sync_folder(folder: str) -> None:
+def sync_folder(folder: Path) -> None:
     """Waits for a folder's names to reach the disk. Not every system can."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

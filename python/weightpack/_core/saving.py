@@ -1,7 +1,7 @@
 """Saving arrays of any library."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from .. import _native
@@ -55,3 +55,14 @@ def save_file(
     return report_from(
         _native.save_file(name, entries_of(memories), _checked(name_of(name), metadata), is_plain, options)
     )
+
+
+def check_removable(files: Iterable[Path]) -> None:
+    """Fails if another archive is a difference from any of these local files."""
+    if names := [os.fsdecode(file) for file in files]:
+        _native.check_removable(names)
+
+
+def release_save_buffers() -> None:
+    """Frees the buffers that are kept from one save to the next, on the host and on GPUs."""
+    _native.release_save_buffers()

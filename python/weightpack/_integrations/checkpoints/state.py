@@ -26,6 +26,7 @@ from ..._core import (
     is_url,
     name_of,
     refuse_mistyped_url,
+    sync_folder,
 )
 from ..threads import cores, in_parallel
 from ..view import hidden
@@ -122,7 +123,8 @@ def _folder_for(path: str, bases: Bases) -> Iterator[tuple[Shares, SaveInProgres
             # If another save has just made the folder, it counts as the later of the two.
             if not (target / STATE.index_name).exists():
                 raise
-        _sync(target.parent)
+        # The new name must reach the disk before an older checkpoint is removed.
+        sync_folder(target.parent)
     finally:
         save.close()
         shutil.rmtree(work, ignore_errors=True)
@@ -136,16 +138,6 @@ def _remove_abandoned(parent: LocalPath, prefix: str) -> None:
                 with SaveInProgress(work).finish() as is_abandoned:
                     if is_abandoned:
                         shutil.rmtree(work)
-
-
-def _sync(folder: LocalPath) -> None:
-    """The new name must reach the disk before an older checkpoint is removed. Not every system can."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def load_state(
