@@ -1,4 +1,5 @@
-"""Run by `test_vllm_tiles.py`, in vLLM's environment and on the mock driver. Records how each case ended.
+"""Run by `test_vllm_tiles.py`, in vLLM's environment and on the mock driver. Records how each case ended,
+or each one that is named.
 
 vLLM's CPU platform builds and loads the models, and their layers then run the real tile kernels.
 """
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import TestCase
 from unittest.mock import patch
 
@@ -32,7 +34,7 @@ from vllm.plugins import load_general_plugins
 from vllm_models import OTHER_FAMILIES, make
 from weightpack import compress
 from weightpack._integrations.vllm.loader import WeightpackModelLoader
-from weightpack._resident.rewritable import tiles_in
+from weightpack._resident.rewritable import RewritableTiles, tiles_in
 
 FOLDER = Path(sys.argv[1])
 
@@ -105,6 +107,36 @@ def experts():
             ):
                 out = run_experts(layer, x, picks, scales)
             assert_close(out, (results * (scales * (picks >= 0))[..., None]).sum(1))
+        check_adapters(layer, theirs, x, picks, scales)
+
+
+def check_adapters(layer, theirs, x, picks, scales):
+    """PyTorch stands in for vLLM's kernels, which add to each pick's row."""
+    up_change, down_change = torch.randn(4, 128, 256) / 16, torch.randn(4, 256, 64) / 16
+    weights = (scales * (picks >= 0))[..., None]
+
+    def add_up(self, context, *, y, x, topk_ids, **_):
+        y += torch.einsum("tkoi,ti->tko", up_change[topk_ids], x.float())
+        return None, None, None, None
+
+    def add_down(self, context, *, y, x, **_):
+        inner = x.view(5, 2, -1).float().where(weights > 0, 0)
+        y += torch.einsum("tkoi,tki->tko", down_change[picks], inner) * weights
+
+    gate, up = torch.einsum("tkoi,ti->tko", (theirs.gate_up_proj + up_change)[picks], x.float()).chunk(2, -1)
+    results = torch.einsum(
+        "tkoi,tki->tko", (theirs.down_proj + down_change)[picks], functional.silu(gate) * up
+    )
+    with (
+        patch.multiple(
+            type(layer.quant_method.moe_kernel.fused_experts),
+            _lora_context=SimpleNamespace(original_hidden_states=None),
+            apply_w13_lora=add_up,
+            apply_w2_lora=add_down,
+        ),
+        patch.object(RewritableTiles, "decode_picked", None),
+    ):
+        assert_close(run_experts(layer, x, picks, scales), (results * weights).sum(1))
 
 
 def architectures():
@@ -222,6 +254,8 @@ if __name__ == "__main__":
     # The first model decides whether vLLM makes the process group that experts need.
     cases = [no_gpu, pretend_to_have_a_gpu, experts, dense, architectures, gathered_weights]
     for case in [*cases, few_reads, missing_weights, missing_on_reload, other_dtypes, other_settings]:
+        if sys.argv[2:] and case.__name__ not in [*sys.argv[2:], "pretend_to_have_a_gpu"]:
+            continue
         try:
             case()
             failures[case.__name__] = None

@@ -7,6 +7,7 @@ transformers in float32. They must be about as close as transformers' own in bf1
 import copy
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from unittest import TestCase
 
@@ -96,6 +97,13 @@ def serve_sleep_and_reload(family, folder):
     other.save_pretrained(folder / "lacking")
     with TestCase().assertRaisesRegex(Exception, "norm.weight.*lacks this weight"):  # noqa: PT027
         engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder / "lacking")})
+    engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder / "packed")})
+    check("mended", engine, model)
+    with suppress(Exception):
+        engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder / "lacking")})
+    # An engine in another process only says that it has died.
+    with TestCase().assertRaisesRegex(Exception, "partly old|EngineCore"):  # noqa: PT027
+        engine.generate([{"prompt_token_ids": [1, 2]}], SamplingParams(detokenize=False))
 
 
 def serve_with_adapter(family, folder, targets):

@@ -1,7 +1,10 @@
 """Fused products, embeddings and experts in tiles. `test_mock_gpu.py` also runs these on the mock driver."""
 
 import copy
+import json
 import re
+import subprocess
+import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -29,7 +32,7 @@ from resident_support import (
     routing,
     tokens,
 )
-from support import HERE, assert_same, run_python
+from support import assert_same
 from weightpack import WeightpackWarning, compress, compress_model, from_pretrained
 from weightpack._resident import planning
 from weightpack._resident.memory import allocate
@@ -165,31 +168,38 @@ def test_an_embedding_decodes_only_its_rows(mode, context):
     assert used == {"look_up"}
 
 
-BAD_INDICES = """
-    import os, sys
-    sys.path.insert(0, sys.argv[1])
-    # It must not start CUDA before the forks.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    import torch
-    from resident_support import Mixed, device_of, pair
+# PyTorch would take seconds to start, in each process.
+LOOK_UP = """
+import ctypes, json, sys
+from weightpack._native import Placer
 
-    uses = [(lambda m, i: m.embed(i), 299), (lambda m, i: m.embed(i), 300), (lambda m, i: m.embed(i), -1)]
-    uses += [(lambda m, i: m.experts.stack[i], 8), (lambda m, i: m.experts.stack[i], -9)]
-    os.dup2(1, 2)
-    for use, index in uses:
-        if not os.fork():
-            with torch.no_grad():
-                use(pair(Mixed(), "gpu")[1], torch.tensor([3, index], device=device_of("gpu"))).cpu()
-            os._exit(0)
-        print("ENDED", os.wait()[1] == 0, flush=True)
+shape, counts_back, index = json.loads(sys.argv[1])
+placer, driver, context = Placer(0), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+driver.cuCtxPushCurrent_v2(context)
+
+def upload(data):
+    address, size = ctypes.c_uint64(), ctypes.c_size_t(len(data))
+    driver.cuMemAlloc_v2(ctypes.byref(address), size)
+    driver.cuMemcpyHtoD_v2(address, data, size)
+    return address.value, len(data)
+
+tiles = placer.tile(upload(bytes(1 << 15)), shape, 0)
+indices = upload(index.to_bytes(8, "little", signed=True))
+tiles.look_up(indices, counts_back, upload(bytes((1 << 15) // shape[0])), 0)
+sys.exit(driver.cuStreamSynchronize(None) != 0)
 """
 
 
-def test_a_bad_index_fails_an_assertion_on_the_gpu():
+@pytest.mark.parametrize("shape", [[128, 128], [2, 64, 128]])
+def test_a_bad_index_fails_an_assertion_on_the_gpu(shape):
     """As PyTorch's own check does, that ends a process's use of CUDA."""
-    good, *bad, _ = re.findall(r"(?s).*?(?:ENDED \w+|\Z)", run_python(BAD_INDICES, HERE))[:6]
-    assert good.endswith("ENDED True")
-    assert ["is out of range" in text and text.endswith("False") for text in bad] == [True] * 4
+    count = shape[0]
+    for counts_back, index in (True, -count), (True, -count - 1), (True, count), (False, -1):
+        line = [sys.executable, "-c", LOOK_UP, json.dumps([shape, counts_back, index])]
+        done = subprocess.run(line, capture_output=True, text=True, check=False)
+        is_bad = index != -count
+        assert (done.returncode != 0, "is out of range" in done.stderr) == (is_bad, is_bad), done.stderr
 
 
 ROUTINGS = [[0, 2, 0, 0, 1, 0, 0, 0], [3, 0, 1, 5, 2, 0, 1, 1], [0, 0, 0, 0, 0, 0, 0, 1], [1] * 8]

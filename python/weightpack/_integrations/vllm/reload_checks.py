@@ -17,9 +17,9 @@ from ..._core import bad_argument, release_loaders
 from .. import hooks
 from ..view import showing
 from .batching import Batcher
+from .failed_reloads import LAYERS, WORKER, reloading, watch_reloads
 from .tiling import mark_unwritten
 
-_WORKER, _LAYERS = "vllm.v1.worker.gpu_worker", "vllm.model_executor.model_loader.reload.meta"
 # The weights that each model took from its first checkpoint.
 _first_loaded: "weakref.WeakKeyDictionary[Module, set[str]]" = weakref.WeakKeyDictionary()
 
@@ -30,9 +30,10 @@ def note_first_load(model: Module, loaded: set[str]) -> None:
 
 @cache
 def check_reloads() -> None:
-    table: dict[str, dict[str, hooks.Wrap]] = {_LAYERS: {"materialize_layer": _marking_unwritten}}
-    if _WORKER in sys.modules:
-        table[_WORKER] = {"Worker.reload_weights": _checking_files}
+    watch_reloads()
+    table: dict[str, dict[str, hooks.Wrap]] = {LAYERS: {"materialize_layer": _marking_unwritten}}
+    if WORKER in sys.modules:
+        table[WORKER] = {"Worker.reload_weights": _checking_files}
     hooks.install(table)
 
 
@@ -52,8 +53,9 @@ def _checking_files(real: Any) -> Any:
     def reload_weights(worker: Any, *arguments: Any, **options: Any) -> Any:
         # A caller who brings the tensors may mean to replace only some.
         if (arguments[0] if arguments else options.get("weights_iterator")) is not None:
-            return real(worker, *arguments, **options)
-        with reloading_from_files(worker.model_runner.get_model()):
+            with reloading(is_whole=False):
+                return real(worker, *arguments, **options)
+        with reloading(is_whole=True), reloading_from_files(worker.model_runner.get_model()):
             return real(worker, *arguments, **options)
 
     return reload_weights
@@ -86,5 +88,4 @@ def reloading_from_files(model: Any) -> Iterator[None]:
             model.load_weights = replaced
         release_loaders()
     if missing:
-        cause = "the checkpoint lacks this weight, so the model is now partly the old one and partly the new"
-        raise bad_argument(None, min(missing), cause)
+        raise bad_argument(None, min(missing), "the checkpoint lacks this weight")

@@ -10,6 +10,7 @@ from vllm.model_executor.model_loader import reload
 from ..._core import bad_argument
 from ..sync.kept import Kept
 from ..sync.layout import Batch, Box, Layout, Values
+from .failed_reloads import reloading
 
 
 class Reloading:
@@ -36,6 +37,10 @@ class Reloading:
         pass
 
     def commit(self) -> None:
+        with reloading(is_whole=True):
+            self._reload()
+
+    def _reload(self) -> None:
         # Newer vLLM has several ways to reload, and these choose.
         if hasattr(reload, "start_reload"):
             reload.start_reload(self._model)

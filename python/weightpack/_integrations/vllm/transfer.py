@@ -32,6 +32,7 @@ from ..sync.log import Log
 from ..sync.patching import Patching
 from ..sync.placement import Placement, Slot
 from ..sync.ranks import Ranks
+from .failed_reloads import watch_reloads
 from .load_trace import Untraceable, trace_load
 from .reloading import Reloading
 
@@ -70,6 +71,7 @@ class WeightpackTransferEngine(WeightTransferEngine):  # type: ignore[misc]
         # Where the model keeps the tensors of the version that it holds, if it can be patched.
         self._placement: Placement | None = None
         _extend_worker()
+        watch_reloads()
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         if not isinstance(init_info.place, str) or not init_info.poll_seconds > 0:
