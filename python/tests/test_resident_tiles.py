@@ -181,7 +181,8 @@ driver.cuCtxPushCurrent_v2(context)
 def upload(data):
     address, size = ctypes.c_uint64(), ctypes.c_size_t(len(data))
     driver.cuMemAlloc_v2(ctypes.byref(address), size)
-    driver.cuMemcpyHtoD_v2(address, data, size)
+    driver.cuMemcpyHtoDAsync_v2(address, data, size, None)
+    driver.cuStreamSynchronize(None)
     return address.value, len(data)
 
 tiles = placer.tile(upload(bytes(1 << 15)), shape, 0)

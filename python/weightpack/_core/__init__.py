@@ -11,6 +11,7 @@ from .._native import (
     Packed,
     Prefix,
     Tensor,
+    prepare_loader,
     release_loaders,
 )
 from .errors import (
@@ -62,6 +63,7 @@ __all__ = [
     "name_of",
     "open_base",
     "open_checkpoint",
+    "prepare_loader",
     "refuse_mistyped_url",
     "release_loaders",
     "release_save_buffers",

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, Literal
 
 import torch
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from ..._core import release_loaders
+from ..._core import prepare_loader, release_loaders
 from ..view import showing
 from . import show_originals
 from .batching import Batcher
@@ -43,7 +44,10 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
         token = stage.set("building")
         try:
             # vLLM logs a failure to read a projector, and goes on without it. This makes it stop the load.
-            with showing():
+            with showing(), ThreadPoolExecutor(1) as helper:
+                if vllm_config.device_config.device_type == "cuda":
+                    # This runs while the model is being built. If it fails, so does the load, which says why.
+                    helper.submit(prepare_loader, torch.cuda.current_device())
                 return super().load_model(vllm_config, model_config, *arguments, **options)
         finally:
             stage.reset(token)
