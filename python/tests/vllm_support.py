@@ -37,7 +37,7 @@ def pretend_to_have_a_gpu():
         out.copy_(functional.silu(gate) * up)
 
     patch.multiple(TritonExperts, _supports_current_device=lambda: True, activation=activation).start()
-    patch("weightpack._integrations.vllm.quantization.check_installation").start()
+    patch("weightpack._integrations.vllm.quantization.check_platform").start()
     # It would rearrange the small layers for kernels that PyPI's vLLM lacks.
     patch("vllm.model_executor.layers.linear.UnquantizedLinearMethod.process_weights_after_loading").start()
 

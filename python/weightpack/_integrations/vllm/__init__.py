@@ -8,7 +8,7 @@ from typing import Any
 from .. import hooks
 from ..enable import enable
 from ..view import is_in_store, mirror_of
-from .refusals import refusal
+from .refusals import is_too_old, refusal, refusing_old_vllm
 
 # An engine's other processes also look for files, before they have been told the load format.
 _IN_USE = "WEIGHTPACK_SERVES_VLLM"
@@ -17,6 +17,11 @@ _IN_USE = "WEIGHTPACK_SERVES_VLLM"
 @cache
 def register() -> None:
     """vLLM calls this in each of its processes, sometimes more than once."""
+    if is_too_old():
+        # It may lack what is imported below, and an error here would stop runs that do not use us.
+        hooks.install({"vllm.engine.arg_utils": {"EngineArgs.create_engine_config": refusing_old_vllm}})
+        return
+
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.model_executor.model_loader import register_model_loader

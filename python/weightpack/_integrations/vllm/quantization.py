@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from .loader import stage
-from .refusals import check_installation, refusal
+from .refusals import check_platform, refusal
 
 
 def _already_quantised(config: Any) -> Exception:
@@ -16,7 +16,7 @@ def _already_quantised(config: Any) -> Exception:
 class WeightpackConfig(QuantizationConfig):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
-        check_installation()
+        check_platform()
 
     def get_name(self) -> str:
         return "weightpack"

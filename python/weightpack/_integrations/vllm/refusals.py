@@ -12,14 +12,30 @@ def refusal(cause: str) -> Exception:
     return bad_argument(None, None, f"--quantization weightpack cannot serve this: {cause}")
 
 
-def check_installation() -> None:
+def is_too_old() -> bool:
     import vllm
-    from vllm.platforms import current_platform
 
     version = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
     # A build from source may have no number.
-    if (0, 1) < version < _OLDEST_VLLM:
-        raise refusal(f"it needs vLLM 0.26 or later, and this is {vllm.__version__}")
+    return (0, 1) < version < _OLDEST_VLLM
+
+
+def refusing_old_vllm(real: Any) -> Any:
+    def create(self: Any, *arguments: Any, **options: Any) -> Any:
+        import vllm
+
+        if "weightpack" in (str(self.quantization).lower(), str(self.load_format).lower()):
+            raise bad_argument(
+                None, None, f"weightpack needs vLLM 0.26 or later, and this is {vllm.__version__}"
+            )
+        return real(self, *arguments, **options)
+
+    return create
+
+
+def check_platform() -> None:
+    from vllm.platforms import current_platform
+
     if not current_platform.is_cuda():
         raise refusal(f"it needs an NVIDIA GPU, and vLLM's device is {current_platform.device_type!r}")
 
