@@ -165,6 +165,9 @@ fn report_json(report: &Report, time: Duration, output: Option<&Path>) -> Value 
 
 fn report_text(report: &Report, time: Duration, output: Option<&Path>, outcome: &str) -> String {
     let mut text = output.map(|output| format!("{}: ", printable(output.display()))).unwrap_or_default();
+    if report.files == 0 {
+        return text + outcome;
+    }
     let speed = match report.files_resumed {
         0 => rate(report.bytes, time),
         resumed => format!("with {resumed} of {} files from an earlier run", report.files),

@@ -111,7 +111,11 @@ pub(super) fn temporary(_mode: u32) -> Builder<'static, 'static> {
 
 /// The tempfile crate adds the temporary name to its errors, which would only confuse. This leaves it out.
 pub(super) fn cannot_write(error: io::Error, path: &Path) -> Error {
-    let cause = format!("cannot write in {}: {}", folder_of(path).display(), error.kind());
+    let reason = match error.kind() {
+        io::ErrorKind::NotFound => "there is no such folder".to_owned(),
+        kind => kind.to_string(),
+    };
+    let cause = format!("cannot write in {}: {reason}", folder_of(path).display());
     Error::new(ErrorKind::Io(error.kind()), cause).in_file(path)
 }
 

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
 use crate::error::InFile;
+use crate::formats::safetensors::diagnose;
 use crate::formats::store::Store;
 use crate::io::{is_contained, packed_name};
 use crate::{Error, ErrorKind, Result};
@@ -209,6 +210,15 @@ pub(crate) fn missing(path: &Path) -> Error {
 }
 
 /// The error for a file that differs from its entry.
+/// For a file that is not the archive that was listed. It says what the file is instead, such as a Git LFS pointer.
+pub(crate) fn other_archive(file: &Store<'_>) -> Error {
+    let start = if file.index.is_none() { file.read_start(256).ok() } else { None };
+    match start.as_deref().and_then(diagnose) {
+        Some(diagnosis) => changed(&file.name).and(diagnosis),
+        None => changed(&file.name),
+    }
+}
+
 pub(crate) fn changed(path: &Path) -> Error {
     let cause = format_args!("it has changed since the folder was packed, going by its {MANIFEST}");
     Error::new(ErrorKind::Corrupt, cause).in_file(path)

@@ -191,7 +191,7 @@ impl Folder {
             match directory.entry(&stored) {
                 // An archive that matches the manifest is of the manifest's moment, and needs no stamp of its own.
                 Some(Entry::Archive(listed)) if Digest::of_archive(&file) == Some(listed.digest) => {}
-                Some(Entry::Archive(_)) => return Err(manifest::changed(&file.name)),
+                Some(Entry::Archive(_)) => return Err(manifest::other_archive(&file)),
                 _ => self.note_stamp(folder.join(stored), &file)?,
             }
             if let Some(preferred) = &preferred {

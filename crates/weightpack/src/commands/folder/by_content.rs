@@ -6,7 +6,14 @@ use crate::commands::convert::Conversion;
 use crate::commands::{onnx_data, warning};
 use crate::formats::has_weight_extension;
 use crate::formats::store::Store;
+use crate::io::location::Location;
 use crate::{Options, Result};
+
+/// Whether it holds another file's attributes. macOS writes `._NAME` beside `NAME` in tar files and on foreign disks.
+pub(super) fn is_apple_double(file: &Location) -> Result<bool> {
+    let is_named_so = file.name.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"._"));
+    Ok(is_named_so && Store::open_plain(file)?.read_start(4)? == [0, 5, 0x16, 7])
+}
 
 impl Plan {
     /// Packs the files that ONNX models keep their weights in, each by the types that the models give.

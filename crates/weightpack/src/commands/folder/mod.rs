@@ -108,8 +108,15 @@ impl Job {
         Ok(file)
     }
 
-    fn check_digest(&self, found: Option<Digest>) -> Result<()> {
-        if self.expected.is_some() && found != self.expected {
+    fn check_archive(&self, file: &Store<'_>) -> Result<()> {
+        if self.expected.is_some() && Digest::of_archive(file) != self.expected {
+            return Err(can_be_accepted(manifest::other_archive(file), &self.relative));
+        }
+        Ok(())
+    }
+
+    fn check_digest(&self, found: Digest) -> Result<()> {
+        if self.expected.is_some_and(|expected| found != expected) {
             return Err(can_be_accepted(manifest::changed(&self.source.name), &self.relative));
         }
         Ok(())
@@ -140,7 +147,7 @@ impl Plan {
             let converter = &converters[job.settings];
             let file = job.conversion.open(&job.source)?;
             if job.conversion == Conversion::Unpack {
-                job.check_digest(Digest::of_archive(&file))?;
+                job.check_archive(&file)?;
             }
             job.stamp = file.fingerprint.stamp();
             job.len = converter.measure(job.conversion, &file)?;

@@ -111,13 +111,12 @@ impl Originals {
 fn list_file(job: &Job, options: &Options) -> Result<OriginalFile> {
     let file = job.conversion.open(&job.source)?;
     if job.conversion != Conversion::Copy {
-        let original = OriginalFile::of_archive(&job.source, &file, options)?;
-        job.check_digest(Digest::of_archive(&file))?;
-        return Ok(original);
+        job.check_archive(&file)?;
+        return OriginalFile::of_archive(&job.source, &file, options);
     }
     if job.expected.is_some() {
         options.progress.expect(file.len());
-        job.check_digest(Some(digest::of_source(&file, options)?))?;
+        job.check_digest(digest::of_source(&file, options)?)?;
     }
     let identity = Identity::Copy(file.fingerprint.stamp());
     Ok(OriginalFile { len: file.len(), options: options.clone(), source: job.source.clone(), identity })

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use super::by_content::is_apple_double;
 use super::selection::Selection;
 use super::{Job, Plan, Subfolder, can_be_accepted, completeness, inner_base, is_accepted, links};
 use crate::checkpoint::folder::manifest::{self, Entry, Hash, MANIFEST, Manifest};
@@ -87,7 +88,7 @@ impl Plan {
                         plan.links.insert(relative, target.clone());
                     }
                     Node::File => {
-                        let job = Job { settings, ..plan_file(tree, relative, entry, is_checked) };
+                        let job = Job { settings, ..plan_file(tree, relative, entry, is_checked)? };
                         links::check_may_follow(&job, &root, options)?;
                         plan.jobs.push(job);
                     }
@@ -218,7 +219,10 @@ fn is_spare_twin(directory: &Directory, name: &OsStr, children: &Children) -> Re
         Some(entry) => is_archive_name(name) != matches!(entry, Entry::Archive(_)),
         None => !is_archive_name(name),
     };
-    if !is_twin_used || children.get(twin.as_os_str()) != Some(&Node::File) {
+    if !is_twin_used
+        || children.get(twin.as_os_str()) != Some(&Node::File)
+        || is_apple_double(&directory.location.join(name))?
+    {
         return Ok(false);
     }
     check_same_content(
@@ -228,12 +232,14 @@ fn is_spare_twin(directory: &Directory, name: &OsStr, children: &Children) -> Re
     Ok(true)
 }
 
-fn plan_file(tree: &Tree, relative: PathBuf, entry: Option<&Entry>, is_checked: bool) -> Job {
+fn plan_file(tree: &Tree, relative: PathBuf, entry: Option<&Entry>, is_checked: bool) -> Result<Job> {
     let (conversion, listed) = match entry {
         Some(Entry::Archive(listed)) => (Conversion::Unpack, Some(listed)),
         Some(Entry::Copy(listed)) => (Conversion::Copy, Some(listed)),
         Some(Entry::Hct(listed)) => (Conversion::DecodeHct, Some(listed)),
-        _ if is_archive_name(&relative) => (Conversion::Unpack, None),
+        _ if is_archive_name(&relative) && !is_apple_double(&tree.location(&relative))? => {
+            (Conversion::Unpack, None)
+        }
         _ => (Conversion::Copy, None),
     };
     let mut job = Job::new(tree, relative, conversion);
@@ -241,5 +247,5 @@ fn plan_file(tree: &Tree, relative: PathBuf, entry: Option<&Entry>, is_checked: 
         job.access = Access::restored(listed.mode, job.access);
         job.expected = is_checked.then_some(listed.digest);
     }
-    job
+    Ok(job)
 }

@@ -188,7 +188,7 @@ impl Job {
             Conversion::Copy => {
                 let (report, copied) =
                     digest::of_copy(&source, Sink::upload(&upload), name, converter.options)?;
-                self.check_digest(Some(copied))?;
+                self.check_digest(copied)?;
                 digest = Some(copied);
                 report
             }

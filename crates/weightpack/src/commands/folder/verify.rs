@@ -39,7 +39,7 @@ impl Plan {
         for job in &self.jobs {
             let file = job.open()?;
             if job.conversion == Conversion::Copy {
-                job.check_digest(Some(digest::of_source(&file, options)?))?;
+                job.check_digest(digest::of_source(&file, options)?)?;
                 report.add(Report::of(&file));
             } else {
                 job.check_hct_digest(&file, options)?;
@@ -70,7 +70,7 @@ impl Job {
     pub(super) fn check_hct_digest(&self, file: &Store<'_>, options: &Options) -> Result<()> {
         if self.conversion == Conversion::DecodeHct && self.expected.is_some() {
             options.progress.expect(file.len());
-            self.check_digest(Some(digest::of_source(file, options)?))?;
+            self.check_digest(digest::of_source(file, options)?)?;
         }
         Ok(())
     }

@@ -88,7 +88,7 @@ impl Plan {
                 job.make(converter, work, scratch, &output.join(job.target()), report)?
             };
             if job.conversion == Conversion::Copy && job.expected.is_some() {
-                job.check_digest(Some(digest::of_local_file(&made.path)?))?;
+                job.check_digest(digest::of_local_file(&made.path)?)?;
             }
             all.push(made);
         }

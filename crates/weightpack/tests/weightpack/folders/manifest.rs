@@ -266,3 +266,37 @@ fn a_web_folder_is_found_and_checked_by_its_manifest() {
     scratch.compress("other", &format!("packed/{}.wpk", shard(2, 2))).unwrap();
     assert_says(names("/"), &[&shard(2, 2), "has changed"]);
 }
+
+#[test]
+fn a_clone_without_git_lfs_is_told_so() {
+    let scratch = packed();
+    scratch.write(&format!("packed/{}.wpk", shard(1, 2)), "version https://git-lfs.github.com/spec/v1\n");
+    assert_refused(&scratch, &["git lfs pull"]);
+    assert_says(scratch.load("packed"), &["git lfs pull"]);
+    assert_says(weightpack::decompress_in_place(scratch.at("packed"), &Options::new()), &["git lfs pull"]);
+}
+
+#[test]
+fn a_folder_that_has_been_on_a_mac_restores() {
+    const ATTRIBUTES: &[u8] = b"\0\x05\x16\x07\0\x02\0\0Mac OS X        ";
+    for has_manifest in [true, false] {
+        let scratch = Scratch::new();
+        scratch.weights("in/model.safetensors", "a", 1);
+        scratch.compress("in", "packed").unwrap();
+        if !has_manifest {
+            scratch.remove(&format!("packed/{MANIFEST}"));
+        }
+        scratch.write("packed/._model.safetensors.wpk", ATTRIBUTES);
+        assert_eq!(scratch.load("packed").unwrap(), "a1");
+        scratch.verify("packed").unwrap();
+        scratch.decompress("packed", "out").unwrap();
+        weightpack::decompress_in_place(scratch.at("packed"), &Options::new()).unwrap();
+        for folder in ["out", "packed"] {
+            assert_eq!(
+                scratch.read(&format!("{folder}/model.safetensors")),
+                scratch.read("in/model.safetensors")
+            );
+            assert_eq!(scratch.read(&format!("{folder}/._model.safetensors.wpk")), ATTRIBUTES);
+        }
+    }
+}

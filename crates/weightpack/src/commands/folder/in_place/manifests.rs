@@ -75,8 +75,9 @@ fn check_archive(path: &Path, listed: &FileEntry, may_be_replaced: bool) -> Resu
     if !path.exists() {
         return Err(manifest::missing(path));
     }
-    if Digest::of_archive(&Store::open(&Location::new(path)?)?) != Some(listed.digest) {
-        return Err(manifest::changed(path));
+    let archive = Store::open(&Location::new(path)?)?;
+    if Digest::of_archive(&archive) != Some(listed.digest) {
+        return Err(manifest::other_archive(&archive));
     }
     Ok(())
 }

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use listing::{Level, Listing};
 pub(in crate::commands) use manifests::refuse_listed_file;
 
+use super::by_content::is_apple_double;
 use super::inner_base;
 use crate::checkpoint::folder::manifest::Entry;
 use crate::checkpoint::folder::names::{has_extension, is_archive_name, original_name};
@@ -214,5 +215,6 @@ fn is_to_convert(level: &Level, file: &Path, direction: Direction) -> Result<boo
     }
     // An archive that the source held was packed once more, and stays an archive when it has been restored.
     let is_restored = matches!(level.entry(&packed_name(file)), Some(Entry::Archive(_)));
-    Ok(is_archive_name(file) && !is_restored && !matches!(level.entry(file), Some(Entry::Copy(_))))
+    let is_copy = matches!(level.entry(file), Some(Entry::Copy(_)));
+    Ok(is_archive_name(file) && !is_restored && !is_copy && !is_apple_double(&Location::new(file)?)?)
 }
