@@ -30,6 +30,10 @@ class Options:
         base: Checkpoint | None = None,
         bits: float | None = None,
         device: str = "cpu",
+        accept: Sequence[str] = ...,
+        follow_links: bool = False,
+        include: Sequence[str] = ...,
+        exclude: Sequence[str] = ...,
     ) -> Self: ...
 
 @final
@@ -212,21 +216,7 @@ def save(
 def save_file(
     path: _Path, entries: Sequence[_Entry], metadata: dict[str, str] | None, plain: bool, options: Options
 ) -> _Report: ...
-def compress(
-    source: _Path,
-    output: _Path,
-    options: Options,
-    accept: list[str],
-    follow_links: bool,
-    patterns: tuple[Sequence[str], Sequence[str]],
-) -> _Report: ...
-def decompress(
-    source: _Path,
-    output: _Path,
-    options: Options,
-    accept: list[str],
-    follow_links: bool,
-    patterns: tuple[Sequence[str], Sequence[str]],
-) -> _Report: ...
-def verify(source: _Path, options: Options, accept: list[str]) -> _Report: ...
+def compress(source: _Path, output: _Path, options: Options) -> _Report: ...
+def decompress(source: _Path, output: _Path, options: Options) -> _Report: ...
+def verify(source: _Path, options: Options) -> _Report: ...
 def run_command(arguments: Sequence[str]) -> int: ...

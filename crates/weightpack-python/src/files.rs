@@ -60,14 +60,8 @@ pub(crate) fn compress(
     source: PathBuf,
     output: PathBuf,
     options: &Options,
-    accept: Vec<PathBuf>,
-    follow_links: bool,
-    patterns: (Vec<String>, Vec<String>),
 ) -> PyResult<Report> {
-    let (include, exclude) = patterns;
-    let options =
-        options.to_library().accept(accept).follow_links(follow_links).include(include).exclude(exclude);
-    Ok(cancellable(py, options, |options| weightpack::compress(source, output, options))?.into())
+    Ok(cancellable(py, options.to_library(), |options| weightpack::compress(source, output, options))?.into())
 }
 
 #[pyfunction]
@@ -76,25 +70,14 @@ pub(crate) fn decompress(
     source: PathBuf,
     output: PathBuf,
     options: &Options,
-    accept: Vec<PathBuf>,
-    follow_links: bool,
-    patterns: (Vec<String>, Vec<String>),
 ) -> PyResult<Report> {
-    let (include, exclude) = patterns;
-    let options =
-        options.to_library().accept(accept).follow_links(follow_links).include(include).exclude(exclude);
-    Ok(cancellable(py, options, |options| weightpack::decompress(source, output, options))?.into())
+    Ok(cancellable(py, options.to_library(), |options| weightpack::decompress(source, output, options))?
+        .into())
 }
 
 #[pyfunction]
-pub(crate) fn verify(
-    py: Python<'_>,
-    source: PathBuf,
-    options: &Options,
-    accept: Vec<PathBuf>,
-) -> PyResult<Report> {
-    let options = options.to_library().accept(accept);
-    Ok(cancellable(py, options, |options| weightpack::verify(source, options))?.into())
+pub(crate) fn verify(py: Python<'_>, source: PathBuf, options: &Options) -> PyResult<Report> {
+    Ok(cancellable(py, options.to_library(), |options| weightpack::verify(source, options))?.into())
 }
 
 #[pyfunction]

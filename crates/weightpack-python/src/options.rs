@@ -1,5 +1,6 @@
 //! The library's options, by their own names.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
@@ -25,7 +26,10 @@ impl Options {
 #[pymethods]
 impl Options {
     #[new]
-    #[pyo3(signature = (*, threads = 0, force = false, codec = "auto", best = false, base = None, bits = None, device = "cpu"))]
+    #[pyo3(signature = (
+        *, threads = 0, force = false, codec = "auto", best = false, base = None, bits = None, device = "cpu",
+        accept = Vec::new(), follow_links = false, include = Vec::new(), exclude = Vec::new(),
+    ))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords")]
     fn new(
         py: Python<'_>,
@@ -36,11 +40,16 @@ impl Options {
         base: Option<&Checkpoint>,
         bits: Option<f64>,
         device: &str,
+        accept: Vec<PathBuf>,
+        follow_links: bool,
+        include: Vec<String>,
+        exclude: Vec<String>,
     ) -> PyResult<Self> {
         let make = || {
             let threads = threads.try_into().map_err(|_| bad_argument("threads cannot be negative"))?;
             let mut inner = weightpack::Options::new().threads(threads).force(force).best(best);
             inner = inner.codec(codec_named(codec)?).device(device.parse()?);
+            inner = inner.accept(accept).follow_links(follow_links).include(include).exclude(exclude);
             if let Some(base) = base {
                 inner = inner.base(base.inner.clone());
             }

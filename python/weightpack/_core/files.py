@@ -41,16 +41,19 @@ def compress(
     `include` and `exclude` choose a folder's files by patterns such as `"*.json"`. Without `include`, a model
     on the Hub is taken in only one format. The output may be an address in an object store.
     """
-    options = Options(codec=codec, best=best, base=open_base(base), bits=bits, force=force, threads=threads)
-    report = _native.compress(
-        os.fsdecode(source),
-        os.fsdecode(output),
-        options,
-        _names(accept),
-        follow_links,
-        (_names(include), _names(exclude)),
+    options = Options(
+        codec=codec,
+        best=best,
+        base=open_base(base),
+        bits=bits,
+        force=force,
+        threads=threads,
+        accept=_names(accept),
+        follow_links=follow_links,
+        include=_names(include),
+        exclude=_names(exclude),
     )
-    return report_from(report)
+    return report_from(_native.compress(os.fsdecode(source), os.fsdecode(output), options))
 
 
 def decompress(
@@ -73,16 +76,17 @@ def decompress(
     A folder must have every file that was packed, unchanged. `accept` names those that were edited or
     removed on purpose, such as `"config.json"`. The other arguments are as in `compress`.
     """
-    options = Options(base=open_base(base), device=_device_name(device), force=force, threads=threads)
-    report = _native.decompress(
-        os.fsdecode(source),
-        os.fsdecode(output),
-        options,
-        _names(accept),
-        follow_links,
-        (_names(include), _names(exclude)),
+    options = Options(
+        base=open_base(base),
+        device=_device_name(device),
+        force=force,
+        threads=threads,
+        accept=_names(accept),
+        follow_links=follow_links,
+        include=_names(include),
+        exclude=_names(exclude),
     )
-    return report_from(report)
+    return report_from(_native.decompress(os.fsdecode(source), os.fsdecode(output), options))
 
 
 def verify(
@@ -94,8 +98,10 @@ def verify(
     accept: Path | Iterable[Path] = (),
 ) -> Report:
     """Makes the checks of `decompress`, and writes nothing. It raises if one fails."""
-    options = Options(base=open_base(base), device=_device_name(device), threads=threads)
-    return report_from(_native.verify(os.fsdecode(source), options, _names(accept)))
+    options = Options(
+        base=open_base(base), device=_device_name(device), threads=threads, accept=_names(accept)
+    )
+    return report_from(_native.verify(os.fsdecode(source), options))
 
 
 def _names(paths: Path | Iterable[Path]) -> list[str]:
