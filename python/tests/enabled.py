@@ -25,6 +25,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from support import assert_same, command, damage, needs_gpu, weights
 from weightpack import ArgumentError, FormatError, compress
 from weightpack._core import Loader
+from weightpack.torch import load_state, save_file, save_state
 
 TOKENS = torch.tensor([[5, 9, 2, 4]])
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "to", "be", "or", "not", "pack"]
@@ -156,6 +157,50 @@ def test_python_sees_the_original_files(raw):
     assert Path(shutil.copytree(folder, raw.with_name("copy")), "part/values.npy").read_bytes() == original
     shutil.rmtree(folder)
     assert not folder.exists()
+
+
+def test_an_original_is_neither_removed_nor_continued(raw):
+    torch.save({"w": weights(9, 9)}, raw / "last.pt")
+    file = packed(raw) / "last.pt"
+    changes = [
+        lambda: file.unlink(missing_ok=True),
+        lambda: os.remove(file),
+        lambda: file.replace(raw / "other.pt"),
+        lambda: shutil.move(file, raw / "other.pt"),
+        *(lambda mode=mode: open(file, mode).close() for mode in ("ab", "xb", "r+b")),
+    ]
+    for change in changes:
+        with pytest.raises(OSError, match="decompress --in-place"):
+            change()
+    assert file.read_bytes() == (raw / "last.pt").read_bytes()
+    # Without the newer file, the archive would pass for it.
+    torch.save({"w": weights(9, 9, seed=1)}, file)
+    with pytest.raises(OSError, match="it is packed"):
+        file.unlink()
+
+
+def test_a_link_to_an_original_and_an_archives_own_name_load(raw, tmp_path):
+    tensors = {"w": weights(300, 200)}
+    torch.save(tensors, raw / "state.pt")
+    safetensors.torch.save_file(tensors, raw / "model.safetensors")
+    folder = packed(raw)
+    for name, load in ("state.pt", torch.load), ("model.safetensors", safetensors.torch.load_file):
+        (link := tmp_path / f"latest-{name}").symlink_to(folder / name)
+        assert (link.exists(), link.is_symlink()) == (True, True)
+        assert link.read_bytes() == (raw / name).read_bytes()
+        assert_same(load(link), tensors)
+        assert_same(load(folder / f"{name}.wpk"), tensors)
+        link.unlink()
+
+
+def test_archives_that_stand_for_no_file_are_listed_and_copied_as_they_are(raw, tmp_path):
+    state = {"w": weights(300, 200)}
+    save_state(state, raw / "step-1")
+    assert_same(load_state(shutil.copytree(raw / "step-1", tmp_path / "best")), state)
+    names = ["update-0.5.wpk", "update.wpk"]
+    for name in names:
+        save_file(state, raw / name)
+    assert sorted(glob.glob("update*", root_dir=raw)) == names
 
 
 def test_safetensors(raw, device):

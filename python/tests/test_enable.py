@@ -29,6 +29,7 @@ def test_libraries_open_packed_models_through_their_own_calls(run):
 def test_enabling_after_the_imports_and_twice(path, saved):
     program = """
         import builtins, sys
+        from os import listdir
         from safetensors import safe_open
         before = builtins.open, list(sys.meta_path)
         import weightpack
@@ -37,10 +38,11 @@ def test_enabling_after_the_imports_and_twice(path, saved):
         once = builtins.open, list(sys.meta_path), safe_open
         weightpack.enable()
         assert builtins.open is once[0] and (sys.meta_path, safe_open) == once[1:]
+        assert listdir(sys.argv[2]) == ["model.safetensors"]
         assert not {"torch", "transformers", "huggingface_hub"} & sys.modules.keys()
         print(safe_open(sys.argv[1], "np").get_tensor("bias").tolist())
     """
-    assert run_python(program, path.with_suffix("")).strip() == str(saved["bias"].tolist())
+    assert run_python(program, path.with_suffix(""), path.parent).strip() == str(saved["bias"].tolist())
 
 
 @pytest.mark.parametrize(

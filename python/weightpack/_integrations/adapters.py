@@ -5,7 +5,7 @@ Unmerged adapters run beside such weights with no help. These hooks do nothing f
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from torch.nn import Module
@@ -17,37 +17,6 @@ from . import hooks
 
 # The attribute in which a merged layer keeps the handle of our hook.
 _WATCH = "_weightpack_watch"
-
-
-@cache
-def install() -> None:
-    hooks.install(
-        {
-            "peft.tuners.tuners_utils": {
-                "BaseTuner.inject_adapter": _loading,
-                "BaseTuner.merge_adapter": _merging,
-                "BaseTuner.merge_and_unload": _merging,
-                "BaseTuner.set_adapter": _unmerging,
-                "BaseTuner.unmerge_adapter": _unmerging,
-            },
-            "peft.utils.hotswap": {"hotswap_adapter_from_state_dict": _loading},
-            "peft.utils.save_and_load": {
-                "get_peft_model_state_dict": _saving,
-                "set_peft_model_state_dict": _loading,
-            },
-            "transformers.integrations.peft": {"PeftAdapterMixin.load_adapter": _loading},
-            "diffusers.loaders.lora_base": {
-                "LoraBaseMixin.fuse_lora": _merging,
-                "LoraBaseMixin.unfuse_lora": _unmerging,
-            },
-            "diffusers.loaders.lora_pipeline": {"FluxLoraLoaderMixin.load_lora_weights": _loading},
-            "diffusers.loaders.peft": {
-                "PeftAdapterMixin.fuse_lora": _merging,
-                "PeftAdapterMixin.load_lora_adapter": _loading,
-                "PeftAdapterMixin.unfuse_lora": _unmerging,
-            },
-        }
-    )
 
 
 def _loading(real: Any) -> Any:
@@ -116,3 +85,32 @@ def _unmerge_if_disabled(model: Module, running: Any, _inputs: Any) -> None:
             for layer in _adapted_layers(model):
                 if layer.disable_adapters and layer.merged:
                     layer.unmerge()
+
+
+install = hooks.once(
+    {
+        "peft.tuners.tuners_utils": {
+            "BaseTuner.inject_adapter": _loading,
+            "BaseTuner.merge_adapter": _merging,
+            "BaseTuner.merge_and_unload": _merging,
+            "BaseTuner.set_adapter": _unmerging,
+            "BaseTuner.unmerge_adapter": _unmerging,
+        },
+        "peft.utils.hotswap": {"hotswap_adapter_from_state_dict": _loading},
+        "peft.utils.save_and_load": {
+            "get_peft_model_state_dict": _saving,
+            "set_peft_model_state_dict": _loading,
+        },
+        "transformers.integrations.peft": {"PeftAdapterMixin.load_adapter": _loading},
+        "diffusers.loaders.lora_base": {
+            "LoraBaseMixin.fuse_lora": _merging,
+            "LoraBaseMixin.unfuse_lora": _unmerging,
+        },
+        "diffusers.loaders.lora_pipeline": {"FluxLoraLoaderMixin.load_lora_weights": _loading},
+        "diffusers.loaders.peft": {
+            "PeftAdapterMixin.fuse_lora": _merging,
+            "PeftAdapterMixin.load_lora_adapter": _loading,
+            "PeftAdapterMixin.unfuse_lora": _unmerging,
+        },
+    }
+)

@@ -4,15 +4,18 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
 from types import MethodType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from .._core import WeightpackError
 
 # It takes a function, and returns the one to call in its place.
 Wrap: TypeAlias = Callable[[Any], Any]
+T = TypeVar("T")
 
 _lock = threading.RLock()
 # For each module that has not been imported yet: the names to replace in it.
@@ -32,7 +35,28 @@ def install(table: dict[str, dict[str, Wrap]]) -> None:
         # This waits for another thread that is still importing it.
         __import__(name)
         replaced += _replace(imported[name], table[name])
-    _rebind(replaced, list(sys.modules.values()))
+    rebind(replaced, list(sys.modules.values()))
+
+
+def once(table: dict[str, dict[str, Wrap]]) -> Callable[[], None]:
+    """A function that installs the table at its first call. Other threads' calls wait for that one."""
+    lock, install_once = threading.Lock(), functools.cache(lambda: install(table))
+
+    def wait_for_install() -> None:
+        with lock:
+            install_once()
+
+    return wait_for_install
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Tells the hooks that run inside the block, in this thread, what they are part of."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _replace(module: ModuleType, names: dict[str, Wrap]) -> list[tuple[Any, Any]]:
@@ -65,7 +89,7 @@ def _cannot_hook(module: str, path: str) -> str:
     return f"weightpack cannot serve {library} {version}, which has no {module}.{path}"
 
 
-def _rebind(replaced: list[tuple[Any, Any]], modules: list[Any]) -> None:
+def rebind(replaced: list[tuple[Any, Any]], modules: list[Any]) -> None:
     """Updates the copies that `from library import function` has made."""
     new_by_id = {id(old): new for old, new in replaced}
     if not new_by_id:
@@ -112,4 +136,4 @@ class _HookingLoader:
         with _lock:
             _waiting.pop(self._spec.name, None)
         # Only modules that it has imported in turn can have copied a name from it.
-        _rebind(replaced, [later for name, later in list(sys.modules.items()) if name not in earlier])
+        rebind(replaced, [later for name, later in list(sys.modules.items()) if name not in earlier])

@@ -1,16 +1,10 @@
 """Lightning's `load_from_checkpoint`, which reads a checkpoint with no trainer to ask."""
 
-from functools import cache
 from typing import Any
 
 from . import hooks
 
-
-@cache
-def serve_load_from_checkpoint() -> None:
-    """It imports neither Lightning nor PyTorch."""
-    modules = ("lightning.fabric.utilities.cloud_io", "lightning_fabric.utilities.cloud_io")
-    hooks.install({module: {"_load": _with_saved_state} for module in modules})
+_MODULES = ("lightning.fabric.utilities.cloud_io", "lightning_fabric.utilities.cloud_io")
 
 
 def _with_saved_state(real: Any) -> Any:
@@ -24,3 +18,7 @@ def _with_saved_state(real: Any) -> Any:
         return real(path_or_url, map_location, *arguments, **options)
 
     return load
+
+
+# It imports neither Lightning nor PyTorch.
+serve_load_from_checkpoint = hooks.once({module: {"_load": _with_saved_state} for module in _MODULES})

@@ -5,7 +5,6 @@ same with fewer bytes, so a compressed model is held in that way instead. Model 
 """
 
 import inspect
-from functools import cache
 from typing import Any
 
 from torch.nn import Module
@@ -15,16 +14,6 @@ from .._resident.compressing import stream
 from .._resident.internals import add_input_hook
 from .._resident.moving import movable_weights
 from . import hooks
-
-
-@cache
-def install() -> None:
-    hooks.install(
-        {
-            "accelerate.big_modeling": {"cpu_offload": _cpu_offload},
-            "diffusers.hooks.group_offloading": {"apply_group_offloading": _apply_group_offloading},
-        }
-    )
 
 
 def refuse_group_offloaded(model: Module) -> None:
@@ -80,3 +69,11 @@ def _send_inputs(model: Module, arguments: Any, options: dict[str, Any]) -> tupl
     # These name the lists and caches that the model writes into, and so must not be made anew.
     kept = getattr(model, "_skip_keys", None)
     return send_to_device(arguments, device), send_to_device(options, device, skip_keys=kept)
+
+
+install = hooks.once(
+    {
+        "accelerate.big_modeling": {"cpu_offload": _cpu_offload},
+        "diffusers.hooks.group_offloading": {"apply_group_offloading": _apply_group_offloading},
+    }
+)

@@ -1,11 +1,8 @@
 """What diffusers needs besides the view: it chooses its files, and we decode them where it wants them."""
 
-import functools
 import inspect
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -20,37 +17,10 @@ _resident: ContextVar["ResidentLoad | None"] = ContextVar("weightpack.diffusers.
 # It is set while diffusers loads one model.
 _weights: ContextVar["Weights | None"] = ContextVar("weightpack.diffusers.weights", default=None)
 
-_lock = threading.Lock()
 
-
-def install() -> None:
-    with _lock:
-        _install_once()
-
-
-@functools.cache
-def _install_once() -> None:
-    hooks.install(
-        {
-            "diffusers.models.model_loading_utils": {"load_state_dict": _load_state_dict},
-            "diffusers.models.modeling_utils": {
-                "ModelMixin.from_pretrained": _from_pretrained,
-                "ModelMixin._load_pretrained_model": _fill_model,
-            },
-            # A pipeline is many files, which must all be of one moment.
-            "diffusers.pipelines.pipeline_utils": {"DiffusionPipeline.from_pretrained": as_one_load},
-        }
-    )
-
-
-@contextmanager
-def compressing(load: "ResidentLoad | None") -> Iterator[None]:
+def compressing(load: "ResidentLoad | None") -> AbstractContextManager[None]:
     """In this thread, the weights of the models that diffusers loads arrive compressed."""
-    token = _resident.set(load)
-    try:
-        yield
-    finally:
-        _resident.reset(token)
+    return hooks.setting(_resident, load)
 
 
 def _from_pretrained(real: Any) -> Any:
@@ -60,12 +30,8 @@ def _from_pretrained(real: Any) -> Any:
         view = current()
         if view is None:
             return real(*arguments, **options)
-        weights = Weights(view, options, _resident.get())
-        token = _weights.set(weights)
-        try:
+        with hooks.setting(_weights, Weights(view, options, _resident.get())):
             return real(*arguments, **options)
-        finally:
-            _weights.reset(token)
 
     return as_one_load(from_pretrained)
 
@@ -97,3 +63,16 @@ def _load_state_dict(real: Any) -> Any:
         return real(checkpoint_file, *arguments, **options)
 
     return load_state_dict
+
+
+install = hooks.once(
+    {
+        "diffusers.models.model_loading_utils": {"load_state_dict": _load_state_dict},
+        "diffusers.models.modeling_utils": {
+            "ModelMixin.from_pretrained": _from_pretrained,
+            "ModelMixin._load_pretrained_model": _fill_model,
+        },
+        # A pipeline is many files, which must all be of one moment.
+        "diffusers.pipelines.pipeline_utils": {"DiffusionPipeline.from_pretrained": as_one_load},
+    }
+)

@@ -1,11 +1,9 @@
 """What transformers needs besides the view: it chooses its files, and we decode them where it wants them."""
 
-import functools
 import inspect
 import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -22,33 +20,9 @@ _supplier: ContextVar[_Supplier | None] = ContextVar("weightpack.supplier", defa
 # It is set while transformers fills a model.
 _weights: ContextVar["Weights | None"] = ContextVar("weightpack.weights", default=None)
 
-_lock = threading.Lock()
 
-
-def install() -> None:
-    with _lock:
-        _install_once()
-
-
-@functools.cache
-def _install_once() -> None:
-    in_modeling: dict[str, hooks.Wrap] = {
-        "PreTrainedModel.from_pretrained": _from_pretrained,
-        "PreTrainedModel._load_pretrained_model": _fill_model,
-        "load_state_dict": _load_state_dict,
-    }
-    hooks.install(
-        {"transformers.modeling_utils": in_modeling, "transformers.utils.hub": {"has_file": _has_file}}
-    )
-
-
-@contextmanager
-def supplying(supplier: _Supplier) -> Iterator[None]:
-    token = _supplier.set(supplier)
-    try:
-        yield
-    finally:
-        _supplier.reset(token)
+def supplying(supplier: _Supplier) -> AbstractContextManager[None]:
+    return hooks.setting(_supplier, supplier)
 
 
 def _from_pretrained(real: Any) -> Any:
@@ -85,13 +59,8 @@ def _fill_model(real: Any) -> Any:
             return real(*arguments, **options)
         weights = (supplier or Weights)(view)
         weights.check(model)
-        token = _weights.set(weights)
-        try:
-            with reading_with(weights.open):
-                loaded = real(*arguments, **options)
-        finally:
-            _weights.reset(token)
-            weights.close()
+        with closing(weights), hooks.setting(_weights, weights), reading_with(weights.open):
+            loaded = real(*arguments, **options)
         if "disk" in devices:
             # Offloaded weights are read from the checkpoint's own files at each use.
             keep_serving([file for file in weights.files if view.is_packed(file.path)], model)
@@ -149,3 +118,15 @@ def _has_file(real: Any) -> Any:
         return current() is not None and real(path_or_repo, f"{filename}.wpk", *arguments, **options)
 
     return has_file
+
+
+install = hooks.once(
+    {
+        "transformers.modeling_utils": {
+            "PreTrainedModel.from_pretrained": _from_pretrained,
+            "PreTrainedModel._load_pretrained_model": _fill_model,
+            "load_state_dict": _load_state_dict,
+        },
+        "transformers.utils.hub": {"has_file": _has_file},
+    }
+)

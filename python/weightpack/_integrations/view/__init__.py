@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._core import Checkpoint
 from .. import hooks
-from . import filesystem, hub, onnxruntime, openers, pickles, state
+from . import hub, onnxruntime, openers, pickles, standing_in, state
 from .mirrors import is_in_store, mirror_of
 from .openers import Opened, keep_serving, reading_with
 from .state import View, current, hidden
@@ -33,15 +33,7 @@ __all__ = [
 ]
 
 _lock = threading.Lock()
-_are_libraries_hooked = False
-
-
-def _hook_libraries() -> None:
-    global _are_libraries_hooked
-    with _lock:
-        if not _are_libraries_hooked:
-            hooks.install(openers.HOOKS | pickles.HOOKS | onnxruntime.HOOKS | hub.HOOKS)
-            _are_libraries_hooked = True
+_hook_libraries = hooks.once(openers.HOOKS | pickles.HOOKS | onnxruntime.HOOKS | hub.HOOKS)
 
 
 def show_everywhere() -> None:
@@ -49,7 +41,7 @@ def show_everywhere() -> None:
     _hook_libraries()
     with _lock:
         if state.everywhere is None:
-            filesystem.hold()
+            standing_in.hold_for_good()
             state.everywhere = View(is_one_load=False)
 
 
@@ -63,7 +55,7 @@ def showing(base: Checkpoint | None = None) -> Iterator[View]:
     _hook_libraries()
     outer = current()
     view = View(is_one_load=True, base=outer.base if base is None and outer else base)
-    filesystem.hold()
+    standing_in.hold()
     token = state.in_this_thread.set(view)
     try:
         yield view
@@ -76,7 +68,7 @@ def showing(base: Checkpoint | None = None) -> Iterator[View]:
         view.check_unchanged()
     finally:
         state.in_this_thread.reset(token)
-        filesystem.release()
+        standing_in.release()
 
 
 def as_one_load(real: Any) -> Any:

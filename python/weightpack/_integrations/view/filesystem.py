@@ -1,19 +1,15 @@
-"""Python's own file functions, answering for original files. They only read: writes go to the disk as
-ever."""
+"""Python's own file functions, answering for original files. Those can be read, and not changed."""
 
-import builtins
-import glob
+import errno
 import io
 import os
-import pkgutil
 import stat
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Self
 
 from ..._core import OriginalFile, WeightpackError, bad_argument, is_url
-from .state import ARCHIVE, View, as_path, current
+from .state import ARCHIVE, View, as_path, followed, has_stored_form, hidden
 
 # A read decodes whole chunks, so a smaller buffer would decode each many times.
 _BUFFER_LEN = 1 << 20
@@ -35,11 +31,14 @@ class _ServedFile(OriginalFile):
             super().decode(start, target)
 
 
-def _open(view: View, real: Any, /, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+def open_file(view: View, real: Any, /, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
     options |= zip(
         ("buffering", "encoding", "errors", "newline", "closefd", "opener"), arguments, strict=False
     )
     path = as_path(file)
+    # A file that is written anew goes beside the archive. These modes count on the old content.
+    if path is not None and "w" not in mode and set(mode) & set("ax+") and not _is_on_disk(path):
+        _refuse_to_change(view, path, {})
     if path is None or not set(mode) <= set("rbt") or options.get("opener") is not None:
         return real(file, mode, **options)
     if not view.is_packed(path):
@@ -48,7 +47,7 @@ def _open(view: View, real: Any, /, file: Any, mode: str = "r", *arguments: Any,
         return real(file, mode, **options)
     with view.serving():
         stored = view.stored_weights(path)
-        is_plain = os.path.basename(stored) == os.path.basename(path)
+        is_plain = os.path.basename(stored) == os.path.basename(followed(path))
         if is_plain and not is_url(stored):
             return real(file, mode, **options)
         if not is_plain and not stored.endswith(ARCHIVE):
@@ -59,6 +58,31 @@ def _open(view: View, real: Any, /, file: Any, mode: str = "r", *arguments: Any,
     if "b" in mode:
         return binary
     return io.TextIOWrapper(binary, options.get("encoding"), options.get("errors"), options.get("newline"))
+
+
+def _is_on_disk(path: str) -> bool:
+    with hidden():
+        return os.path.exists(path)
+
+
+def _refuse_to_change(view: View, argument: Any, options: dict[str, Any]) -> None:
+    """The system would say that there is no such file. A program that takes that for success would then find
+    the old weights still there."""
+    path = as_path(argument)
+    is_relative_to_descriptor = any(options.get(key) is not None for key in ("dir_fd", "src_dir_fd"))
+    if path and not is_relative_to_descriptor and has_stored_form(path) and view.is_packed(path):
+        cause = "it is packed, and can only be read; `weightpack decompress --in-place` restores it"
+        raise OSError(errno.EROFS, cause, path)
+
+
+def _remove(view: View, real: Any, /, path: Any, **options: Any) -> Any:
+    _refuse_to_change(view, path, options)
+    return real(path, **options)
+
+
+def _rename(view: View, real: Any, /, src: Any, dst: Any, **options: Any) -> Any:
+    _refuse_to_change(view, src, options)
+    return real(src, dst, **options)
 
 
 def _original_stat(path: str) -> os.stat_result:
@@ -74,7 +98,7 @@ def _original_stat(path: str) -> os.stat_result:
 
 def _packed_path(view: View, argument: Any, options: dict[str, Any]) -> str | None:
     path = as_path(argument)
-    return path if path and options.get("dir_fd") is None and view.is_packed(path) else None
+    return followed(path) if path and options.get("dir_fd") is None and view.is_packed(path) else None
 
 
 def _stat(view: View, real: Any, /, path: Any, **options: Any) -> Any:
@@ -98,7 +122,7 @@ def _listxattr(view: View, real: Any, /, path: Any = None, **options: Any) -> An
     return [] if _packed_path(view, path, options) else real(path, **options)
 
 
-def _exists(view: View, real: Any, /, path: Any) -> bool:
+def exists(view: View, real: Any, /, path: Any) -> bool:
     return bool(real(path)) or _packed_path(view, path, {}) is not None
 
 
@@ -168,80 +192,17 @@ def _scandir(view: View, real: Any, /, path: Any = None) -> Any:
     return _Entries([entries.get(name) or _OriginalEntry(directory, name) for name in names])
 
 
-class _Hook:
-    """Stands for a built-in function. Unlike a Python function it does not become a method in a class, and it
-    equals the real one, for tests such as `os.stat in os.supports_fd`."""
-
-    def __init__(self, real: Any, address: str, serve: Callable[..., Any]) -> None:
-        self.__wrapped__, self._address, self._serve = real, address, serve
-        self.__doc__, self.__module__ = real.__doc__, real.__module__
-
-    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        if (view := current()) is None:
-            return self.__wrapped__(*arguments, **options)
-        return self._serve(view, self.__wrapped__, *arguments, **options)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self.__wrapped__
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (self._address,)
-
-
-def _places() -> Iterator[tuple[Any, str, str, Callable[..., Any]]]:
-    """Where each function is kept, its name there, its usual address, and what serves it."""
-    yield builtins, "open", "io:open", _open
-    yield io, "open", "io:open", _open
-    in_os: dict[str, Callable[..., Any]] = {
-        "stat": _stat,
-        "lstat": _stat,
-        "access": _access,
-        "listdir": _listdir,
-        "scandir": _scandir,
-    }
-    if hasattr(os, "listxattr"):
-        in_os["listxattr"] = _listxattr
-    for name, serve in in_os.items():
-        yield os, name, f"os:{name}", serve
-        # `Path.glob` of Python 3.13 has its own references to these.
-        for kind in vars(glob).values():
-            if isinstance(kind, type) and getattr(kind, name, None) == getattr(os, name):
-                yield kind, name, f"os:{name}", serve
-    if os.name == "nt":
-        # Elsewhere these call `os.stat`.
-        for name in ("exists", "isfile", "lexists"):
-            yield os.path, name, f"os.path:{name}", _exists
-
-
-_lock = threading.Lock()
-_holders = 0
-_installed: list[tuple[Any, str, _Hook]] = []
-
-
-def hold() -> None:
-    """The hooks are in place from the first `hold` to the last `release`."""
-    global _holders
-    with _lock:
-        _holders += 1
-        if _holders == 1:
-            for owner, name, address, serve in list(_places()):
-                if not isinstance(real := getattr(owner, name), _Hook):
-                    _installed.append((owner, name, _Hook(real, address, serve)))
-                    setattr(owner, name, _installed[-1][2])
-
-
-def release() -> None:
-    global _holders
-    with _lock:
-        _holders -= 1
-        while _holders == 0 and _installed:
-            owner, name, hook = _installed.pop()
-            # Someone else may have put a function of their own over ours.
-            if getattr(owner, name) is hook:
-                setattr(owner, name, hook.__wrapped__)
+# What serves each function of `os`.
+IN_OS: dict[str, Callable[..., Any]] = {
+    "access": _access,
+    "listdir": _listdir,
+    "lstat": _stat,
+    "remove": _remove,
+    "rename": _rename,
+    "replace": _rename,
+    "scandir": _scandir,
+    "stat": _stat,
+    "unlink": _remove,
+}
+if hasattr(os, "listxattr"):
+    IN_OS["listxattr"] = _listxattr

@@ -2,13 +2,13 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ..._core import Checkpoint, FormatError, OpenCheckpoint, OriginalFile
-from ..hooks import Wrap
+from ..hooks import Wrap, setting
 from .state import ARCHIVE, as_path, current
 
 
@@ -25,15 +25,10 @@ _read: ContextVar[_Read | None] = ContextVar("weightpack.read", default=None)
 _kept: dict[str, list[Checkpoint]] = {}
 
 
-@contextmanager
-def reading_with(read: _Read) -> Iterator[None]:
+def reading_with(read: _Read) -> AbstractContextManager[None]:
     """In this thread, `safetensors.safe_open` gives what `read` makes of a PyTorch user's file, plain or
     packed. An integration that knows where the tensors are bound can so have them decoded there."""
-    token = _read.set(read)
-    try:
-        yield
-    finally:
-        _read.reset(token)
+    return setting(_read, read)
 
 
 def keep_serving(files: list[Opened], owner: object) -> None:
@@ -64,6 +59,7 @@ def _serve(path: str, framework: str, device: Any) -> OpenCheckpoint | None:
         if kept and not os.path.exists(path):
             return OpenCheckpoint(path, kept[-1], framework, device)
         return None
+    path = view.original(path)
     is_torch = framework in ("pt", "torch", "pytorch")
     read = _read.get() if is_torch else None
     if not view.is_packed(path) and not (is_torch and (read or _is_gpu(device)) and os.path.isfile(path)):
@@ -98,7 +94,7 @@ def _safe_open(real: Any) -> Any:
 def _script_load(real: Any) -> Any:
     def load(f: Any, *arguments: Any, **options: Any) -> Any:
         view, path = current(), as_path(f)
-        if view is None or path is None or not view.is_packed(path):
+        if view is None or path is None or not view.is_packed(path := view.original(path)):
             return real(f, *arguments, **options)
         with open(path, "rb") as file:
             return real(file, *arguments, **options)

@@ -6,10 +6,10 @@ that are a repository's own files it sees as they are.
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
+from ..hooks import setting
 from . import state
 from .state import ARCHIVE, View, current, hidden
 
@@ -45,13 +45,8 @@ def is_inside_client() -> bool:
     return current() is _VIEW
 
 
-@contextmanager
-def shown_to_client() -> Iterator[None]:
-    token = state.in_this_thread.set(_VIEW)
-    try:
-        yield
-    finally:
-        state.in_this_thread.reset(token)
+def shown_to_client() -> AbstractContextManager[None]:
+    return setting(state.in_this_thread, _VIEW)
 
 
 def link_either_form(real: Any) -> Any:

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, BinaryIO
 
 from ..._core import FormatError, Loader, OriginalFile, ReadAhead, Tensor
-from ..hooks import Wrap
+from ..hooks import Wrap, setting
 from .state import View, as_path, current
 
 # The file that `torch.load` is reading.
@@ -103,6 +103,8 @@ def _load(real: Any) -> Any:
         view, path = current(), as_path(f)
         if view is None or path is None:
             return real(f, map_location, *arguments, **options)
+        if (original := view.original(path)) != path:
+            f = path = original
         is_packed, is_for_gpu = view.is_packed(path), str(map_location).startswith("cuda")
         if is_packed:
             # PyTorch maps a file by its name. Otherwise it reads through `open`.
@@ -118,11 +120,8 @@ def _load(real: Any) -> Any:
                 return real(f, map_location, *arguments, **options)
             assert isinstance(file.raw, OriginalFile)
             _register_deserialiser()
-            token = _reading.set(_Storages(view, file.raw, sizes))
-            try:
+            with setting(_reading, _Storages(view, file.raw, sizes)):
                 return real(file, map_location, *arguments, **options | {"mmap": False})
-            finally:
-                _reading.reset(token)
 
     return load
 

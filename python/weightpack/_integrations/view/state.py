@@ -4,11 +4,12 @@ import errno
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from ..._core import Checkpoint, Folder, Options, WeightpackError
+from ..hooks import setting
 from . import mirrors
 
 ARCHIVE = ".wpk"
@@ -17,6 +18,8 @@ _COMPRESSED = (".zst", ".lz4")
 # Endings that make a folder worth asking the core about. It decides what the folder holds.
 _SIGNS = (ARCHIVE, MANIFEST, *(f".safetensors{suffix}" for suffix in _COMPRESSED))
 _HUB_SNAPSHOT = re.compile(r"[/\\]snapshots[/\\][0-9a-f]{40}([/\\]|$)")
+# An archive of `save_state` or of a distributed checkpoint, whose index has this very name.
+_SHARE = re.compile(r"(state|share)-[0-9a-f]{32}\.safetensors\.wpk")
 
 _real_lstat = os.lstat
 
@@ -29,9 +32,28 @@ def _is_there(path: str) -> bool:
     return True
 
 
-def _has_stored_form(path: str) -> bool:
+def has_stored_form(path: str) -> bool:
     suffixes = (ARCHIVE, *_COMPRESSED) if path.endswith(".safetensors") else (ARCHIVE,)
     return any(_is_there(path + suffix) for suffix in suffixes)
+
+
+def followed(path: str) -> str:
+    """Where a link leads, if that is to a packed file's original, and so nowhere on the disk."""
+    try:
+        os.readlink(path)
+    except (OSError, ValueError):
+        return path
+    with hidden():
+        target = os.path.realpath(path)
+    return target if not _is_there(target) and has_stored_form(target) else path
+
+
+def _is_listed_as_itself(entry: str, entries: list[str]) -> bool:
+    """Whether it is an archive that stands for no other file, as a checkpoint's share or `update.wpk`."""
+    has_no_extension = not os.path.splitext(entry.removesuffix(ARCHIVE))[1].lstrip(".0123456789")
+    return entry.endswith(ARCHIVE) and (
+        _SHARE.fullmatch(entry) is not None or (has_no_extension and MANIFEST not in entries)
+    )
 
 
 def as_path(argument: Any) -> str | None:
@@ -54,21 +76,27 @@ class View:
 
     def is_packed(self, path: str) -> bool:
         """Whether it names an original that is stored in another form. A plain copy may be there too."""
-        directory, name = os.path.split(path)
+        directory, name = os.path.split(path := followed(path))
         if not name:
             return False
-        if _has_stored_form(path):
+        if has_stored_form(path):
             return name in self._names(directory)
         # A file that was packed and is lost must fail when it is opened. Were it simply absent, the library
         # would turn to other weights in the folder.
         may_be_lost = _is_there(os.path.join(directory, MANIFEST)) and not _is_there(path)
         return may_be_lost and name in self._names(directory)
 
+    def original(self, path: str) -> str:
+        """A loader that is given an archive by its own name loads the file that the archive holds."""
+        stem = path.removesuffix(ARCHIVE)
+        return stem if stem != path and not self.is_packed(path) and self.is_packed(stem) else path
+
     def listing(self, directory: str, entries: list[str]) -> list[str]:
         """What a directory with these entries held before packing."""
         if not any(entry.endswith(_SIGNS) for entry in entries):
             return entries
-        names = self._names(directory)
+        as_themselves = {entry for entry in entries if _is_listed_as_itself(entry, entries)}
+        names = self._names(directory) - {entry.removesuffix(ARCHIVE) for entry in as_themselves}
         stored = {name + suffix for name in names for suffix in (ARCHIVE, *_COMPRESSED)} - names
         kept = [entry for entry in entries if entry != MANIFEST and entry not in stored]
         return kept + sorted(names.difference(entries))
@@ -76,12 +104,12 @@ class View:
     def stored_weights(self, path: str) -> str:
         """The file that serves a weight file's name. It fails if that is lost, or is one of two that
         differ."""
-        directory, name = os.path.split(path)
+        directory, name = os.path.split(followed(path))
         return self._folder_of_weights(directory).stored(name)
 
     def checkpoint(self, path: str) -> Checkpoint:
         """The tensors of that file."""
-        directory, name = os.path.split(path)
+        directory, name = os.path.split(followed(path))
         checkpoint = self._folder_of_weights(directory).checkpoint(name)
         if self.is_one_load and self.lossy is None:
             self.lossy = (checkpoint.metadata() or {}).get("weightpack.lossy")
@@ -138,7 +166,7 @@ class View:
         if _HUB_SNAPSHOT.search(os.path.abspath(directory)):
             # It holds what has been fetched so far, and so an absent file is not a lost one.
             paths = {name: os.path.join(directory, name) for name in names}
-            return {name for name, path in paths.items() if _is_there(path) or _has_stored_form(path)}
+            return {name for name, path in paths.items() if _is_there(path) or has_stored_form(path)}
         return names
 
     def _folder(self, directory: str) -> Folder:
@@ -163,11 +191,6 @@ def current() -> View | None:
     return in_this_thread.get(everywhere)
 
 
-@contextmanager
-def hidden() -> Iterator[None]:
+def hidden() -> AbstractContextManager[None]:
     """This thread sees files as they are on the disk."""
-    token = in_this_thread.set(None)
-    try:
-        yield
-    finally:
-        in_this_thread.reset(token)
+    return setting(in_this_thread, None)
