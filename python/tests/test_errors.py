@@ -17,7 +17,7 @@ from weightpack import (
     WeightpackError,
     safe_open,
 )
-from weightpack.torch import load, load_file, save_file
+from weightpack.torch import apply_file, load, load_file, load_into, save_file
 
 
 def test_a_missing_file(path):
@@ -152,3 +152,11 @@ def test_a_refused_save_leaves_the_old_file(path, saved, make, cause):
 def test_bad_names_and_metadata(path, tensors, metadata, cause):
     with pytest.raises(ArgumentError, match=f"wpk: .*{cause}"):
         save_file(tensors, path, metadata)
+
+
+def test_arguments_of_the_wrong_kind(path, saved):
+    for call in load_into, apply_file:
+        with pytest.raises(ArgumentError, match="dictionary of tensors or a module, not a str"):
+            call(str(path), saved)
+    with pytest.raises(ArgumentError, match="metadata must be a dictionary"):
+        save_file(saved, path, "text")

@@ -101,3 +101,10 @@ def test_load_model_reports_what_does_not_fit(path):
         load_model(Tied(), path)
     with pytest.raises(KeyError, match=r"head\.bias"):
         load_into(Tied().state_dict(), path)
+
+
+def test_a_module_is_a_target(path):
+    saved, target = torch.nn.Linear(3, 4), torch.nn.Linear(3, 4)
+    save_file(saved.state_dict(), path)
+    load_into(target, path)
+    assert_same(dict(target.state_dict()), dict(saved.state_dict()))

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 
 from ._core import saving
-from ._core.errors import WeightpackError
+from ._core.errors import WeightpackError, bad_argument
 from ._core.files import CodecName
 from ._core.open import safe_open
 from ._core.reports import Report
@@ -67,16 +67,21 @@ def load(data: Data, device: _Placement = "cpu", *, base: Base | None = None) ->
 
 
 def load_into(
-    tensors: Mapping[str, torch.Tensor], filename: Source, *, base: Base | None = None, threads: int = 0
+    tensors: Mapping[str, torch.Tensor] | torch.nn.Module,
+    filename: Source,
+    *,
+    base: Base | None = None,
+    threads: int = 0,
 ) -> None:
-    """Loads the named tensors into existing ones, such as a model's `state_dict()`, with no second copy.
+    """Loads the named tensors into existing ones, or into a module's `state_dict()`, with no second copy.
 
     Dtypes and shapes must be the file's. A name that the file lacks is an error, unless its tensor is part
     of one that is loaded. So are two values for tied tensors. These, and a damaged file, are found before
     anything is written.
     """
+    targets = _targets(tensors, keep_vars=False)
     with safe_open(filename, "pt", base=base, threads=threads) as file:
-        file.load_into(_untied(tensors, file))
+        file.load_into(_untied(targets, file))
 
 
 def apply_file(
@@ -87,9 +92,8 @@ def apply_file(
     It is `load_into` for tensors, or a module, that hold the base. They go by the new version's names, and
     may be compressed. Damage, a wrong base or a failure to read leaves them all as they were.
     """
-    model = None
-    if isinstance(tensors, torch.nn.Module):
-        model, tensors = tensors, tensors.state_dict(keep_vars=True)
+    model = tensors if isinstance(tensors, torch.nn.Module) else None
+    tensors = _targets(tensors, keep_vars=True)
     compressed = {name: tensor for name, tensor in tensors.items() if _is_compressed(tensor)}
     with safe_open(filename, "pt", threads=threads) as file:
         plain = _untied({name: tensors[name] for name in tensors if name not in compressed}, file)
@@ -99,6 +103,17 @@ def apply_file(
             applying.apply(file, compressed, plain, model)
         else:
             file.apply(plain)
+
+
+def _targets(given: object, *, keep_vars: bool) -> Mapping[str, torch.Tensor]:
+    if isinstance(given, torch.nn.Module):
+        return given.state_dict(keep_vars=keep_vars)
+    if not isinstance(given, Mapping):
+        cause = (
+            f"the first argument must be a dictionary of tensors or a module, not a {type(given).__name__}"
+        )
+        raise bad_argument(None, None, cause)
+    return given
 
 
 def _is_compressed(tensor: object) -> bool:

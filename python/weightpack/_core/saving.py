@@ -15,6 +15,8 @@ Metadata: TypeAlias = Mapping[str, str] | None
 
 
 def _checked(file: str, metadata: Metadata) -> dict[str, str] | None:
+    if not isinstance(metadata, Mapping | None):
+        raise bad_argument(file, None, f"metadata must be a dictionary, not a {type(metadata).__name__}")
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise bad_argument(
