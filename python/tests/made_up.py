@@ -1,8 +1,6 @@
 """Small files and models for the manual's examples, each made to suit its name."""
 
 import functools
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -10,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import support
 from resident_support import llama
 from weightpack import compress
 from weightpack.torch import save_model
@@ -53,7 +52,7 @@ def make(path, has_base=False):
             command = ["zstd"] if path.suffix == ".zst" else ["compress", "--codec", "hct"]
             with tempfile.TemporaryDirectory() as scratch:
                 make(inner := Path(scratch, path.stem).with_suffix(Path(path.stem).suffix or ".safetensors"))
-                subprocess.run([sys.executable, "-m", "weightpack", *command, "-qo", path, inner], check=True)
+                support.command(*command, "-qo", path, inner)
         case ".safetensors":
             save_model(_model(is_tuned), path)
         case ".pt" | ".pth" | ".ckpt":

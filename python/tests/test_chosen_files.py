@@ -4,7 +4,6 @@ import builtins
 import json
 import os
 import shutil
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ from safetensors.torch import load_file as load_plain
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from resident_support import compressed_names
-from support import assert_same, damage
+from support import assert_same, command, damage
 from weightpack import FormatError, WeightpackError, compress, from_pretrained
 from weightpack._integrations.transformers.deferred import Weights
 
@@ -282,9 +281,7 @@ def test_an_address_keeps_its_secrets(address, hub):
 
 def test_weights_that_zstd_compressed(tmp_path):
     llama().save_pretrained(tmp_path)
-    subprocess.run(
-        [sys.executable, "-m", "weightpack", "zstd", "-q", "--rm", tmp_path / "model.safetensors"], check=True
-    )
+    command("zstd", "-q", "--rm", tmp_path / "model.safetensors")
     assert_same_weights(from_pretrained(tmp_path), llama())
 
 

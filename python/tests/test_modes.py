@@ -1,13 +1,10 @@
 """The best mode, differences from a base, and lossy archives, from Python and the command line."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 import torch
 
 import weightpack
+from support import command
 from weightpack.torch import apply_file, load_file, save_file
 
 
@@ -25,12 +22,6 @@ def model(moved=0.0):
 def same(found, expected):
     return found.keys() == expected.keys() and all(
         torch.equal(found[n].cpu(), expected[n].cpu()) for n in found
-    )
-
-
-def command(*words):
-    return subprocess.run(
-        [sys.executable, "-m", "weightpack", *map(str, words)], capture_output=True, text=True
     )
 
 
@@ -91,24 +82,24 @@ def test_the_command_line_has_every_mode(tmp_path):
         save_file({f"model.{name}": weight}, base / f"shard-{number}.safetensors")
     save_file(model(0.001), tuned)
 
-    assert command("compress", tuned, "-o", packed, "--base", base, "--best").returncode == 0
-    listing = command("info", packed).stdout
+    command("compress", tuned, "-o", packed, "--base", base, "--best")
+    listing = command("info", packed).output
     assert "needs the base model" in listing
     assert "█ difference" in listing
     assert "█" * 40 in listing.partition("layers.*.weight")[0].splitlines()[-1]
     assert f"needs {base.resolve() / 'shard-0.safetensors'}" in listing
     base = base.rename(tmp_path / "moved")
-    assert "shard-0.safetensors is missing" in command("info", packed).stdout
-    refusal = command("decompress", packed, "-o", out)
-    assert (refusal.returncode, out.exists()) == (1, False)
-    assert "no base was given" in refusal.stderr
-    assert command("verify", packed, "--base", base).returncode == 0
-    assert command("decompress", packed, "-o", out, "--base", base).returncode == 0
+    assert "shard-0.safetensors is missing" in command("info", packed).output
+    refusal = command("decompress", packed, "-o", out, status=1)
+    assert not out.exists()
+    assert "no base was given" in refusal.errors
+    command("verify", packed, "--base", base)
+    command("decompress", packed, "-o", out, "--base", base)
     assert out.read_bytes() == tuned.read_bytes()
 
     done = command("compress", tuned, "-fo", packed, "--bits", 4)
-    assert "relative error" in done.stdout + done.stderr
-    assert "lossy" in command("info", packed).stdout
-    assert json.loads(command("info", packed, "--json").stdout)["files"][0]["loss"]["bits"] == 4
+    assert "relative error" in done.output + done.errors
+    assert "lossy" in command("info", packed).output
+    assert command("info", packed, "--json").json["files"][0]["loss"]["bits"] == 4
     done = command("decompress", packed, "-fo", out)
-    assert "lossy" in done.stdout + done.stderr
+    assert "lossy" in done.output + done.errors
