@@ -1,7 +1,7 @@
 //! Open checkpoints and handles to their tensors.
 
 use std::collections::BTreeMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
