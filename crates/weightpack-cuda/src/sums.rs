@@ -1,6 +1,7 @@
 //! Sums over runs of device memory: a chunk's checksum, the digest of a stretch of a base, and a count of repeats.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use bytemuck::{Pod, Zeroable};
@@ -14,7 +15,8 @@ use crate::{DeviceSlice, Gpu, Result, Stream};
 const THREADS: u32 = 512;
 /// XXH3 is another function for runs up to this length, which the host takes.
 const MAX_SHORT_LEN: usize = 240;
-const MAX_RUNS_AT_ONCE: usize = 16 << 10;
+/// The first table has room for this many, so that it seldom needs to grow.
+const USUAL_RUNS: usize = 16 << 10;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -47,7 +49,7 @@ pub struct Sums {
     checksums: Kernel,
     digests: Kernel,
     repeats: Kernel,
-    /// Kept from one call of [`Sums::digests`] to the next.
+    /// Kept from one table of digests to the next.
     staging: Mutex<Option<Staging>>,
 }
 
@@ -69,23 +71,27 @@ impl Sums {
     ///
     /// If a run has 2 GiB or more.
     pub fn digests(&self, runs: &[DeviceSlice<'_>], stream: &Stream) -> Result<Vec<u64>> {
+        let table = self.digest_table(runs)?;
+        table.queue(0..runs.len(), stream)?;
+        stream.synchronize()?;
+        table.read()
+    }
+
+    /// Makes ready to take the digests of runs, each at a time of its own.
+    ///
+    /// # Panics
+    ///
+    /// If a run has 2 GiB or more.
+    pub fn digest_table<'a>(&'a self, runs: &[DeviceSlice<'a>]) -> Result<DigestTable<'a>> {
         let gpu = self.digests.gpu();
         runs.iter().try_for_each(|run| gpu.expect_same(run.gpu))?;
+        let len = runs.len().max(USUAL_RUNS).next_power_of_two() * size_of::<Run>();
         let kept = self.staging.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let mut staging = kept.map_or_else(|| Staging::new(gpu, MAX_RUNS_AT_ONCE * size_of::<Run>()), Ok)?;
-        staging.stream().wait(&stream.record()?)?;
-        let mut digests = Vec::with_capacity(runs.len());
-        for runs in runs.chunks(MAX_RUNS_AT_ONCE) {
-            let table = staging.write(0, &Vec::from_iter(runs.iter().copied().map(Run::of)))?;
-            staging.send(table.clone())?;
-            let on_device = staging.on_device(table.clone());
-            // SAFETY: the runs are borrowed until the results have been read.
-            unsafe { self.digests.launch(staging.stream(), grid(on_device), [on_device.address()]) }?;
-            staging.receive(table.clone())?;
-            digests.extend(staging.read::<Run>(table)?.iter().map(|run| run.sum));
-        }
-        *self.staging.lock().unwrap_or_else(PoisonError::into_inner) = Some(staging);
-        Ok(digests)
+        let mut staging = kept.filter(|kept| kept.len() >= len).map_or_else(|| Staging::new(gpu, len), Ok)?;
+        let place = staging.write(0, &Vec::from_iter(runs.iter().copied().map(Run::of)))?;
+        staging.send(place.clone())?;
+        staging.stream().synchronize()?;
+        Ok(DigestTable { sums: self, staging, place })
     }
 
     /// # Safety
@@ -102,6 +108,36 @@ impl Sums {
     pub(crate) unsafe fn queue_repeats(&self, stream: &Stream, table: DeviceSlice<'_>) -> Result<()> {
         // SAFETY: the caller's duty.
         unsafe { self.repeats.launch(stream, grid(table), [table.address()]) }
+    }
+}
+
+/// Runs of device memory, and a place for the digest of each.
+#[derive(Debug)]
+pub struct DigestTable<'a> {
+    sums: &'a Sums,
+    staging: Staging,
+    place: Range<usize>,
+}
+
+impl DigestTable<'_> {
+    /// Takes the digests of the runs with these numbers after the stream's work. Each may be queued once.
+    ///
+    /// # Panics
+    ///
+    /// If there are no such runs.
+    pub fn queue(&self, numbers: Range<usize>, stream: &Stream) -> Result<()> {
+        let lines = numbers.start * size_of::<Run>()..numbers.end * size_of::<Run>();
+        let lines = self.staging.on_device(self.place.clone()).slice(lines);
+        // SAFETY: the table borrows the runs, and the driver frees its memory only once all streams are idle.
+        unsafe { self.sums.digests.launch(stream, grid(lines), [lines.address()]) }
+    }
+
+    /// The digests. Wait for the streams that took them first.
+    pub fn read(mut self) -> Result<Vec<u64>> {
+        self.staging.receive(self.place.clone())?;
+        let digests = Vec::from_iter(self.staging.read::<Run>(self.place)?.iter().map(|run| run.sum));
+        *self.sums.staging.lock().unwrap_or_else(PoisonError::into_inner) = Some(self.staging);
+        Ok(digests)
     }
 }
 

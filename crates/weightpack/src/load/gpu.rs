@@ -11,6 +11,7 @@ use weightpack_cuda::sums::Sums;
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream, sparse};
 
 use super::check::check_update;
+use super::gpu_base::Prepared;
 use super::gpu_frames::GpuFrames;
 use super::gpu_worker::{Buffers, Worker};
 use super::hct::{self, IdleDecoder};
@@ -162,7 +163,7 @@ impl GpuLoader {
         options.progress.expect(totals.bytes);
         let mut stats = Stats { tensors: totals.tensors, ..Stats::default() };
         options.progress.scope(|| {
-            // The content comes first, so that a wrong base is refused before anything is written.
+            // The content comes first, so that a wrong base is refused before the rest is read.
             stats.add_bytes(&self.load_content(content, base, after, options)?);
             stats.add_bytes(&hct::load_on_gpu(self.gpu(), &self.hct, hct, after, options)?);
             stats.add_bytes(&frames::load_on_gpu(self, frames, after, options)?);
@@ -173,14 +174,15 @@ impl GpuLoader {
     }
 
     /// Serves requests for stores' content.
-    pub(super) fn load_content(
-        &self,
-        mut requests: Vec<Request<'_, DeviceSlice<'_>>>,
+    pub(super) fn load_content<'a>(
+        &'a self,
+        mut requests: Vec<Request<'a, DeviceSlice<'a>>>,
         base: BaseLocation,
-        after: Option<&Event>,
-        options: &Options,
+        after: Option<&'a Event>,
+        options: &'a Options,
     ) -> Result<Stats> {
-        let total = Mutex::new(gpu_base::prepare(self, &mut requests, base, after, options)?);
+        let Prepared { stats, overlap } = gpu_base::prepare(self, &mut requests, base, after, options)?;
+        let total = Mutex::new(stats);
         let plan = Plan::for_gpu(requests, options, SLOTS);
         let threads = plan.parallelism.threads;
         // Each thread has a slot. The first to start share out the rest, one each, if the load can fill them.
@@ -191,13 +193,21 @@ impl GpuLoader {
                 let has_spare = started.fetch_add(1, Ordering::Relaxed) < spare_slots;
                 let mut worker = Worker::new(self, after, 1 + usize::from(has_spare));
                 for batch in batches {
-                    worker.send(&batch).in_file(&batch.store.name)?;
-                    lock(&total).add_bytes(&batch.stats());
+                    let sent = match &overlap {
+                        Some(overlap) => overlap.send(&mut worker, &batch, options),
+                        None => worker.send(&batch).map(|()| Stats::default()),
+                    };
+                    let mut stats = sent.in_file(&batch.store.name)?;
+                    stats.add_bytes(&batch.stats());
+                    lock(&total).add_bytes(&stats);
                     options.progress.advance(batch.output)?;
                 }
                 worker.finish()
             })?
         })?;
+        if let Some(overlap) = overlap {
+            overlap.confirm()?;
+        }
         Ok(*lock(&total))
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use weightpack_cuda::{DeviceSlice, Event, Stream};
 
 use super::deltas::{Delta, deltas};
+use super::gpu_overlap::{Overlap, Pair};
 use super::route::{BaseLocation, Request};
 use crate::archive::MAX_CHUNK_LEN;
 use crate::checkpoint::base::{BaseBytes, BaseRef};
@@ -15,34 +16,32 @@ use crate::{Checkpoint, GpuLoader, Options, Result, Stats};
 /// How many chunks that are wanted in part are decoded at a time.
 const MAX_PARTIAL_CHUNKS: usize = 16;
 
-/// A delta chunk, and the target of its bytes from `offset` on.
-struct Placed<'a> {
+/// A delta chunk that is wanted in part, and the target of its bytes from `offset` on.
+struct Part<'a> {
     base_ref: BaseRef<'a>,
     offset: usize,
     target: DeviceSlice<'a>,
 }
 
-impl<'a> Placed<'a> {
-    /// `target` is the whole request's.
-    fn new(delta: Delta<'a>, target: DeviceSlice<'a>) -> Self {
-        Self { base_ref: delta.base_ref, offset: delta.skipped, target: target.slice(delta.place) }
-    }
+pub(super) struct Prepared<'a> {
+    pub(super) stats: Stats,
+    /// The bases that are left to be sent with their deltas.
+    pub(super) overlap: Option<Overlap<'a>>,
 }
 
 /// Makes the requests ready for batches, in which a delta is added to what its target holds.
 ///
-/// Where a request covers a whole delta chunk, its target gets the base's bytes, and they are checked, unless
-/// [`confirm_in_targets`] has found them there. A chunk that it covers only in part cannot be decoded in place, so that part is served here, through
-/// spare memory, and the request is shortened.
-pub(super) fn prepare(
-    loader: &GpuLoader,
-    requests: &mut [Request<'_, DeviceSlice<'_>>],
+/// Where a request covers a whole delta chunk, its target needs the base's bytes, unless [`confirm_in_targets`] has found
+/// them there. Those that cannot wait for their batch are loaded and checked here. A chunk that a request covers only in
+/// part cannot be decoded in place, so that part is served here, through spare memory, and the request is shortened.
+pub(super) fn prepare<'a>(
+    loader: &'a GpuLoader,
+    requests: &mut [Request<'a, DeviceSlice<'a>>],
     base: BaseLocation,
     after: Option<&Event>,
-    options: &Options,
-) -> Result<Stats> {
-    let mut whole = Vec::new();
-    let mut partial = Vec::new();
+    options: &'a Options,
+) -> Result<Prepared<'a>> {
+    let (mut first, mut overlapped, mut partial) = (Vec::new(), Vec::new(), Vec::new());
     for Request { store, start, target } in requests {
         let mut left = 0..target.len();
         for delta in deltas(store, *start, target.len()) {
@@ -52,32 +51,38 @@ pub(super) fn prepare(
                 } else {
                     left.end = delta.place.start;
                 }
-                partial.push(Placed::new(delta, *target));
+                let target = target.slice(delta.place);
+                partial.push(Part { base_ref: delta.base_ref, offset: delta.skipped, target });
             } else if base == BaseLocation::InOptions {
-                whole.push(Placed::new(delta, *target));
+                let base = delta.base_ref.locate(options.base.as_deref())?;
+                let pair = Pair { base_ref: delta.base_ref, base, target: target.slice(delta.place) };
+                if pair.can_overlap() && on_this_gpu(loader, &pair).is_none() {
+                    overlapped.push(pair);
+                } else {
+                    first.push(pair);
+                }
             }
         }
         *start += left.start as u64;
         *target = target.slice(left);
     }
-    let mut stats = Stats::default();
-    if partial.is_empty() && whole.is_empty() {
-        return Ok(stats);
-    }
     for delta in &partial {
         delta.base_ref.locate(options.base.as_deref())?;
+    }
+    let overlap = (!overlapped.is_empty()).then(|| Overlap::new(loader, overlapped, options)).transpose()?;
+    let mut stats = Stats::default();
+    if partial.is_empty() && first.is_empty() {
+        return Ok(Prepared { stats, overlap });
     }
 
     let stream = loader.gpu().new_stream()?;
     if let Some(event) = after {
         stream.wait(event)?;
     }
-    if base == BaseLocation::InOptions {
-        stats.bytes_in = load_base(loader, &whole, &stream, after, options)?.bytes_in;
-        confirm(loader, &whole, &stream)?;
-    }
+    stats.bytes_in = load_base(loader, &first, &stream, after, options)?.bytes_in;
+    confirm(loader, &Vec::from_iter(first.iter().map(|pair| (pair.base_ref, pair.target))), &stream)?;
     stats.add_bytes(&load_partial(loader, &partial, &stream, options)?);
-    Ok(stats)
+    Ok(Prepared { stats, overlap })
 }
 
 /// Fails unless the target of each whole delta chunk holds its base, once `after` has passed.
@@ -89,41 +94,48 @@ pub(super) fn confirm_in_targets(
     let mut whole = Vec::new();
     for &Request { store, start, target } in requests {
         let deltas = deltas(store, start, target.len()).filter(Delta::is_whole);
-        whole.extend(deltas.map(|delta| Placed::new(delta, target)));
+        whole.extend(deltas.map(|delta| (delta.base_ref, target.slice(delta.place))));
     }
     let stream = loader.gpu().new_stream()?;
     stream.wait(after)?;
     confirm(loader, &whole, &stream)
 }
 
-fn confirm(loader: &GpuLoader, whole: &[Placed<'_>], stream: &Stream) -> Result<()> {
-    let targets: Vec<_> = whole.iter().map(|delta| delta.target).collect();
+/// Fails unless each target holds its chunk's base, after the stream's work.
+fn confirm(loader: &GpuLoader, whole: &[(BaseRef<'_>, DeviceSlice<'_>)], stream: &Stream) -> Result<()> {
+    let targets: Vec<_> = whole.iter().map(|&(_, target)| target).collect();
     let digests = loader.sums()?.digests(&targets, stream)?;
-    whole.iter().zip(digests).try_for_each(|(delta, digest)| delta.base_ref.confirm(digest))
+    whole.iter().zip(digests).try_for_each(|((base_ref, _), digest)| base_ref.confirm(digest))
+}
+
+/// A pair's base, if it lies raw on the loader's GPU.
+fn on_this_gpu<'a>(loader: &GpuLoader, pair: &Pair<'a>) -> Option<DeviceSlice<'a>> {
+    let BaseBytes { store, start, .. } = pair.base;
+    store
+        .in_memory(start..start + pair.target.len() as u64)
+        .filter(|_| store.index.is_none())?
+        .on(loader.gpu())
 }
 
 /// Fills the targets of whole chunks from the options' base. A base on this GPU is copied on `stream`. The caller checks
 /// them by their digests.
 fn load_base(
     loader: &GpuLoader,
-    whole: &[Placed<'_>],
+    pairs: &[Pair<'_>],
     stream: &Stream,
     after: Option<&Event>,
     options: &Options,
 ) -> Result<Stats> {
     // Bases that are differences may each have been given another base.
     let mut by_base = BTreeMap::<_, (Option<&Checkpoint>, Vec<_>)>::new();
-    for delta in whole {
-        let BaseBytes { store, start, base } = delta.base_ref.locate(options.base.as_deref())?;
-        if store.index.is_none()
-            && let Some(bytes) = store.in_memory(start..start + delta.target.len() as u64)
-            && let Some(bytes) = bytes.on(loader.gpu())
-        {
-            stream.copy(bytes, delta.target).in_file(&store.name)?;
+    for pair in pairs {
+        let BaseBytes { store, start, base } = pair.base;
+        if let Some(bytes) = on_this_gpu(loader, pair) {
+            stream.copy(bytes, pair.target).in_file(&store.name)?;
             continue;
         }
         let (_, requests) = by_base.entry(base.map(std::ptr::from_ref)).or_insert((base, Vec::new()));
-        requests.push(Request { store, start, target: delta.target });
+        requests.push(Request { store, start, target: pair.target });
     }
     let mut stats = Stats::default();
     for (base, requests) in by_base.into_values() {
@@ -137,7 +149,7 @@ fn load_base(
 /// Decodes whole chunks into spare memory, and copies the wanted part of each.
 fn load_partial(
     loader: &GpuLoader,
-    partial: &[Placed<'_>],
+    partial: &[Part<'_>],
     stream: &Stream,
     options: &Options,
 ) -> Result<Stats> {
@@ -146,7 +158,7 @@ fn load_partial(
     for deltas in partial.chunks(MAX_PARTIAL_CHUNKS) {
         let slot = |index: usize| spare.slice(index * MAX_CHUNK_LEN as usize..);
         let mut requests = Vec::new();
-        for (index, Placed { base_ref, target, .. }) in deltas.iter().enumerate() {
+        for (index, Part { base_ref, target, .. }) in deltas.iter().enumerate() {
             let start = base_ref.link.range.start;
             requests.push(Request {
                 store: base_ref.store,
@@ -156,7 +168,7 @@ fn load_partial(
             options.progress.expect((base_ref.len() - target.len()) as u64);
         }
         stats.bytes_in += loader.load_content(requests, BaseLocation::InOptions, None, options)?.bytes_in;
-        for (index, &Placed { base_ref, offset, target }) in deltas.iter().enumerate() {
+        for (index, &Part { base_ref, offset, target }) in deltas.iter().enumerate() {
             stream
                 .copy(slot(index).slice(offset..offset + target.len()), target)
                 .in_file(&base_ref.store.name)?;

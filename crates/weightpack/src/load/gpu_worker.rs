@@ -2,7 +2,7 @@
 //! it fills one while the GPU has the other.
 
 use weightpack_cuda::rans::{self, Slot};
-use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, filter, sparse};
+use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Stream, filter, sparse};
 use weightpack_rans::Chunk;
 use weightpack_rans::filter::Filtered;
 use weightpack_rans::sparse::Changes;
@@ -20,7 +20,7 @@ use crate::{Error, ErrorKind, GpuLoader, Result};
 const MIN_LEN_CHECKED_ON_GPU: usize = 16 << 10;
 
 fn is_checked_on_gpu(entry: &Entry) -> bool {
-    matches!(entry.codec, ChunkCodec::Rans | ChunkCodec::Stored)
+    matches!(entry.codec, ChunkCodec::Rans | ChunkCodec::Stored | ChunkCodec::Filtered)
         && entry.padded_len() >= MIN_LEN_CHECKED_ON_GPU
 }
 
@@ -123,6 +123,26 @@ impl<'a> Worker<'a> {
 
     pub(super) fn send(&mut self, batch: &Batch<'a, DeviceSlice<'a>>) -> Result<()> {
         self.acquire_slot(batch.store)?;
+        self.fill_slot(batch)
+    }
+
+    /// Sends a batch that the GPU starts on only after this thread's earlier ones, and after what `first` queues.
+    pub(super) fn send_after(
+        &mut self,
+        batch: &Batch<'a, DeviceSlice<'a>>,
+        first: impl FnOnce(&Stream) -> Result<()>,
+    ) -> Result<()> {
+        self.acquire_slot(batch.store)?;
+        let (own, earlier) = self.in_flight.split_last().expect("a slot was acquired");
+        let stream = own.buffers.slot.stream();
+        for other in earlier {
+            stream.wait(&other.buffers.slot.stream().record()?)?;
+        }
+        first(stream)?;
+        self.fill_slot(batch)
+    }
+
+    fn fill_slot(&mut self, batch: &Batch<'a, DeviceSlice<'a>>) -> Result<()> {
         let mut items = &batch.items[..];
         let mut read = 0;
         loop {
@@ -164,7 +184,7 @@ impl<'a> Worker<'a> {
                     tasks.inner.add_check(item.staged.start, entry.padded_len(), entry.checksum);
                     unchecked.push(Unchecked { entry, at: item.staged.start, position: item.position() });
                     // Parsing is safe on any bytes. If it fails, a wrong checksum is the better explanation.
-                    let added = tasks.add(store, item, item.unchecked_payload(staging), None);
+                    let added = tasks.add(store, item, item.unchecked_payload(staging), scratch.as_ref());
                     added.map_err(|error| item.payload(staging).err().unwrap_or(error))
                 }
                 _ => item

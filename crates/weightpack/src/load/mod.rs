@@ -9,6 +9,7 @@ mod frames;
 mod gpu;
 mod gpu_base;
 mod gpu_frames;
+mod gpu_overlap;
 mod gpu_worker;
 mod hct;
 mod lz;

@@ -219,6 +219,8 @@ pub(super) struct Plan<'a, T> {
     requests: Vec<Request<'a, T>>,
     capacity: usize,
     is_for_gpu: bool,
+    /// Whether its batches start small and end small.
+    has_ramps: bool,
     /// The bytes of targets that batches have had, and that remain.
     done: usize,
     pub(super) left: usize,
@@ -229,11 +231,25 @@ impl<'a, T: Target> Plan<'a, T> {
     /// `batch_len` is the staging buffer's size for a source that is close by. It must hold the largest chunk.
     pub(super) fn new(mut requests: Vec<Request<'a, T>>, options: &Options, batch_len: usize) -> Self {
         requests.retain(|request| request.target.len() > 0);
+        let is_remote = is_remote(&requests);
+        Self::with(requests, |len| options.parallelism(is_remote, batch_len, len as u64))
+    }
+
+    /// No request is empty. `parallelism` is given the length of them all.
+    fn with(mut requests: Vec<Request<'a, T>>, parallelism: impl FnOnce(usize) -> Parallelism) -> Self {
         requests
             .sort_by(|a, b| (b.store.name.as_os_str(), b.start).cmp(&(a.store.name.as_os_str(), a.start)));
         let left = requests.iter().map(|request| request.target.len()).sum();
-        let parallelism = options.parallelism(is_remote(&requests), batch_len, left as u64);
-        Self { requests, capacity: parallelism.batch_len, is_for_gpu: false, done: 0, left, parallelism }
+        let parallelism = parallelism(left);
+        Self {
+            requests,
+            capacity: parallelism.batch_len,
+            is_for_gpu: false,
+            has_ramps: false,
+            done: 0,
+            left,
+            parallelism,
+        }
     }
 
     /// The same for a GPU, whose staging buffers are slots. Only a remote source gets more threads than `slots`.
@@ -242,13 +258,19 @@ impl<'a, T: Target> Plan<'a, T> {
         if !is_remote(&plan.requests) {
             plan.parallelism.threads = plan.parallelism.threads.min(slots);
         }
-        Self { capacity: SLOT_LEN - Slot::RESERVED, is_for_gpu: true, ..plan }
+        Self { capacity: SLOT_LEN - Slot::RESERVED, is_for_gpu: true, has_ramps: true, ..plan }
+    }
+
+    /// Full batches, for one thread in the middle of a load to a GPU.
+    pub(super) fn within_gpu_load(requests: Vec<Request<'a, T>>) -> Self {
+        let parallelism = Parallelism { threads: 1, batch_len: SLOT_LEN - Slot::RESERVED };
+        Self { is_for_gpu: true, ..Self::with(requests, |_| parallelism) }
     }
 
     /// The bus is idle until the first batch has been read, and the cores are while the last one is. So a GPU's
     /// batches start small and end small, unless each is a request to a server.
     fn most_output(&self, store: &Store<'_>) -> usize {
-        if !self.is_for_gpu || store.is_remote() {
+        if !self.has_ramps || store.is_remote() {
             return MAX_OUTPUT;
         }
         (self.done.min(self.left) / self.parallelism.threads).clamp(MIN_GPU_OUTPUT, MAX_OUTPUT)

@@ -169,6 +169,24 @@ fn a_missing_or_wrong_base_is_named_on_the_gpu() {
 }
 
 #[test]
+fn a_difference_and_its_base_load_together_on_any_number_of_threads() {
+    on_gpu(|| {
+        // There are enough batches for a lone thread to use two slots.
+        let values = weights(1000, 4500, 0.5, 1);
+        let file = |values: &[f32]| safetensors(&[("w", "BF16", &[1000, 4500], &encode(values, "BF16"))]);
+        let (mut base, source) = (file(&values), file(&tuned(&values, 1e-3, 2)));
+        let archive = open(pack_with(&source, &over(&base)));
+        let loader = GpuLoader::new(0).unwrap();
+        for (threads, base) in [(1, base.clone()), (3, pack_with(&base, &Options::new()))] {
+            let loaded = load_with(Some(&loader), archive.tensors(), &over(&base).threads(threads)).unwrap();
+            assert!(loaded[0] == oracle(&source)["w"].2);
+        }
+        base[5 << 20] ^= 1;
+        assert_says(load_with(Some(&loader), archive.tensors(), &over(&base)), &["tensor \"w\" differs"]);
+    });
+}
+
+#[test]
 fn a_base_that_cannot_be_read_in_parts_says_why() {
     let [first, second, third] = [0.0, 1e-3, 2e-3].map(|by| {
         safetensors(&[("w", "BF16", &[230, 300], &encode(&tuned(&weights(230, 300, 0.5, 1), by, 2), "BF16"))])

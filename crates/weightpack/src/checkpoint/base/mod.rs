@@ -1,6 +1,7 @@
 //! The base model that an archive's deltas are from.
 
 mod chain;
+mod distant;
 mod folder;
 mod matching;
 mod memory;
@@ -14,6 +15,7 @@ use std::ptr;
 
 pub use chain::Chain;
 pub(crate) use chain::{MAX_LINKS, open_link, places_of, relative_path, spellings};
+pub(crate) use distant::{note_difference, noted_differences};
 pub(super) use folder::BaseFolder;
 pub(super) use matching::Endings;
 pub(crate) use matching::{Matcher, display_name};
@@ -21,7 +23,7 @@ pub(crate) use reading::read_content;
 pub(super) use search::Search;
 use weightpack_rans::filter::digest;
 
-use crate::archive::{Link, Links};
+use crate::archive::{Entry, Link, Links};
 use crate::formats::Storage;
 use crate::formats::store::Store;
 use crate::io::tree::resolve;
@@ -119,6 +121,11 @@ impl BaseFiles {
 impl<'a> BaseRef<'a> {
     pub(crate) fn len(self) -> usize {
         (self.link.range.end - self.link.range.start) as usize
+    }
+
+    /// The chunk's line in its archive's index.
+    pub(crate) fn entry(self) -> &'a Entry {
+        &self.store.index.as_ref().expect("only archives have links").entries[self.link.chunk as usize]
     }
 
     pub(crate) fn tensor_name(self) -> &'a str {

@@ -94,8 +94,7 @@ impl Reading {
         let read = self.base(base_ref, given, out);
         self.depth -= 1;
         read?;
-        let entry =
-            &store.index.as_ref().expect("only archives have links").entries[base_ref.link.chunk as usize];
+        let entry = base_ref.entry();
         let padded = store.read_file(entry.offset..entry.offset + entry.padded_len() as u64)?;
         let decoded =
             entry.check(&padded).and_then(|payload| entry.codec.decode_in_place(self.isa, payload, out));
