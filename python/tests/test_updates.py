@@ -122,6 +122,23 @@ def test_a_base_is_not_overwritten_while_it_is_read():
     assert_same(targets, model(1))
 
 
+@pytest.mark.parametrize("place", ["far/away/from/it", "a/b/c/d", "a/other/place", "."])
+def test_a_base_is_kept_for_a_distant_difference(tmp_path, monkeypatch, place):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    base, update = tmp_path / "a/b/base.safetensors.wpk", tmp_path / place / "update.safetensors.wpk"
+    for folder in base.parent, update.parent:
+        folder.mkdir(parents=True, exist_ok=True)
+    old, other = {"w": weights(64, 64)}, {"w": weights(64, 64, seed=1)}
+    save_file(old, base)
+    save_file(old, update, base=base)
+    save_file(old, base, {"same": "weights"})
+    with pytest.raises(ArgumentError, match=r"update\.safetensors\.wpk is a difference from it"):
+        save_file(other, base)
+    assert_same(load_file(update), old)
+    update.unlink()
+    save_file(other, base)
+
+
 def test_a_chain_of_files_opens_by_its_last(tmp_path, device, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_file(model(), "0.safetensors")

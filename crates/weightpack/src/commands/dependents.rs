@@ -1,13 +1,13 @@
 //! Keeping the links of chains: a file that another archive is a difference from is not replaced or removed.
 //!
-//! A base does not know what depends on it, so the archives near it are asked.
+//! A base does not know what depends on it, so the archives near it are asked, and those that were noted for it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::nearby::{Difference, differences_near};
-use crate::checkpoint::base::{base_refs, open_link, places_of};
+use super::nearby::{Difference, difference, differences_near};
+use crate::checkpoint::base::{base_refs, noted_differences, open_link, places_of};
 use crate::formats::store::Store;
 use crate::io::fingerprint::FileStamp;
 use crate::io::location::Location;
@@ -27,7 +27,7 @@ pub fn check_removable(files: impl IntoIterator<Item = impl AsRef<Path>>, option
     refuse_to_break_chains(changes, options)
 }
 
-/// Fails if an archive nearby, which stays, can be decoded now and could not be after the changes.
+/// Fails if an archive that stays can be decoded now and could not be after the changes.
 pub(super) fn refuse_to_break_chains<'a>(
     changes: impl IntoIterator<Item = Change<'a>>,
     options: &Options,
@@ -36,15 +36,19 @@ pub(super) fn refuse_to_break_chains<'a>(
         changes.into_iter().map(|change| (resolve_parent(&change.path), change.new_file)).collect();
     let mut folders = BTreeSet::new();
     let mut lost = BTreeSet::new();
+    let mut noted = BTreeSet::new();
     for (path, &new_file) in &changes {
         if let Some(stamp) = stamp_of_file(path)
             && !new_file.is_some_and(|new| have_same_source(path, new))
         {
             folders.extend(path.parent());
             lost.insert(stamp);
+            noted.extend(noted_differences(path));
         }
     }
-    for Difference { path, is_link, recorded } in differences_near(folders, &options.progress)? {
+    let mut differences = differences_near(folders, &options.progress)?;
+    differences.extend(noted.into_iter().filter_map(difference));
+    for Difference { path, is_link, recorded } in differences {
         options.progress.advance(0)?;
         // Most lead straight to a file that stays, which is quicker to see than all the places where they might lead.
         let is_safe = |recorded: &str| {

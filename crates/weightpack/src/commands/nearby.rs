@@ -4,7 +4,7 @@
 //! But a process opens an archive only once, and reads its index only if it is a difference.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, DirEntry};
+use std::fs::{self, DirEntry, Metadata};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -36,21 +36,27 @@ pub(super) fn differences_near(folders: BTreeSet<&Path>, progress: &Progress) ->
     for folder in folders.into_iter().flat_map(folders_near).collect::<BTreeSet<_>>() {
         progress.advance(0)?;
         for entry in entries_in(&folder).filter(|entry| is_archive_name(Path::new(&entry.file_name()))) {
-            differences.extend(difference_at(&entry));
+            let Ok(metadata) = entry.metadata() else { continue };
+            differences.extend(difference_at(|| entry.path(), metadata));
         }
     }
     Ok(differences)
 }
 
-fn difference_at(entry: &DirEntry) -> Option<Difference> {
-    let is_link = entry.file_type().ok()?.is_symlink();
-    let metadata = if is_link { fs::metadata(entry.path()) } else { entry.metadata() };
-    let stamp = FileStamp::of(&metadata.ok()?);
+/// The archive at a path, if it has recorded a base.
+pub(super) fn difference(path: PathBuf) -> Option<Difference> {
+    difference_at(|| path.clone(), fs::symlink_metadata(&path).ok()?)
+}
+
+/// `metadata` is that of the name, which may be a link. Most archives never need their path to be made.
+fn difference_at(path: impl Fn() -> PathBuf, metadata: Metadata) -> Option<Difference> {
+    let is_link = metadata.is_symlink();
+    let stamp = FileStamp::of(&if is_link { fs::metadata(path()).ok()? } else { metadata });
     let remembered = REMEMBERED.try_lock().ok().and_then(|all| all.get(&stamp).cloned());
     let recorded = match remembered {
         Some(recorded) => recorded,
         None => {
-            let recorded: Arc<[String]> = match recorded_paths(&entry.path()) {
+            let recorded: Arc<[String]> = match recorded_paths(&path()) {
                 Ok(paths) => paths.into(),
                 Err(error) if error.is_about_content() => Arc::default(),
                 Err(_) => return None,
@@ -59,7 +65,7 @@ fn difference_at(entry: &DirEntry) -> Option<Difference> {
             recorded
         }
     };
-    (!recorded.is_empty()).then(|| Difference { path: entry.path(), is_link, recorded })
+    (!recorded.is_empty()).then(|| Difference { path: path(), is_link, recorded })
 }
 
 fn remember(stamp: FileStamp, recorded: Arc<[String]>) {

@@ -46,6 +46,8 @@ impl BaseLinks {
                 && !paths.contains(&path)
             {
                 paths.push(path);
+                // With no home to write to, the archive is as sound, and only its base is not guarded.
+                let _ = base::note_difference(place, file);
             }
         }
         Ok(self.links)
