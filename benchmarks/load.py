@@ -34,6 +34,8 @@ class Contender(NamedTuple):
     # These are imported before the clock starts.
     modules: Sequence[str] = ()
     environment: Mapping[str, str] = {}
+    # The most cores that it may use.
+    cores: int | None = None
 
 
 def one_by_one(path: Path, device: str) -> Tensors:
@@ -81,6 +83,8 @@ def enabled_pickle(path: Path, device: str) -> Tensors:
 
 def measure(setup: Setup, contender: Contender, shapes: Shapes, cold: bool) -> str:
     os.environ.update(contender.environment)
+    if contender.cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: contender.cores])
     for module in contender.modules:
         importlib.import_module(module)
     setup.start_device()
@@ -136,15 +140,13 @@ def files(setup: Setup, folder: Path, cold: bool) -> None:
         Contender("safetensors load_file", with_safetensors, plain),
     ]
     if on_gpu:
-        # The driver compiles the kernel once on a machine, and keeps the result. This run also sees to that.
-        empty_cache = {"CUDA_CACHE_PATH": str(folder / "kernels")}
-        contenders[:3] = [contender._replace(environment=empty_cache) for contender in contenders[:3]]
-        compare(
-            setup,
-            [contenders[0]._replace(label="weightpack load_file, kernel not yet cached")],
-            shapes,
-            False,
-        )
+        # The driver keeps what it compiles. With no such cache, the load is as on a new machine.
+        no_cache = {"CUDA_CACHE_DISABLE": "1"}
+        variants = [
+            Contender("weightpack load_file, on a new machine", ours, packed, environment=no_cache),
+            Contender("weightpack load_file, on 8 cores", ours, packed, cores=8),
+        ]
+        compare(setup, variants, shapes, cold=False)
     if on_gpu and find_spec("instanttensor"):
         contenders.append(Contender("InstantTensor, buffered", with_instanttensor, plain, ["instanttensor"]))
     else:

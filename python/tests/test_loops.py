@@ -9,6 +9,7 @@ import torch
 import weightpack
 from support import assert_same, damage, needs_gpu, weights
 from weightpack._core import loops
+from weightpack._frameworks.torch import Torch
 from weightpack.torch import save_file
 
 SIZE = 1 << 16
@@ -49,6 +50,12 @@ def test_it_gets_no_further_ahead_than_a_batch(path, tensors, monkeypatch):
     monkeypatch.setattr(loops, "BATCH", 4 * SIZE)
     with weightpack.safe_open(path, "pt") as file:
         assert max(ahead_of(file, file.keys())) == 4
+
+
+def test_it_leaves_most_of_a_devices_free_memory(path, tensors, monkeypatch):
+    monkeypatch.setattr(Torch, "spare_bytes", lambda *_: 16 * SIZE)
+    with weightpack.safe_open(path, "pt") as file:
+        assert max(ahead_of(file, file.keys())) == 2
 
 
 def test_nothing_is_read_ahead_of_a_caller_who_skips_or_whose_devices_vary(path, tensors):

@@ -10,6 +10,9 @@ from typing import Any
 from .._native import Checkpoint, Tensor
 from .loading import BATCH, Loader
 
+# A GPU loads this much in about ten times what a load costs to start and finish.
+_MOST_ON_GPU = 1 << 30
+
 
 @dataclass
 class _Run:
@@ -26,7 +29,7 @@ class _Run:
 class LoopReader:
     """One tensor at a time leaves the pipeline empty between tensors. So from the third in a row, by name or
     by place in the file, a load also takes those that follow: as many bytes as the run has had, up to
-    `BATCH`. Whoever leaves the order frees them. Threads may share it."""
+    a limit. Whoever leaves the order frees them. Threads may share it."""
 
     def __init__(self, checkpoint: Checkpoint, loader: Loader, device: Any) -> None:
         self._checkpoint, self._loader, self._device = checkpoint, loader, device
@@ -53,7 +56,7 @@ class LoopReader:
             return run.waiting.pop(tensor.name)
         run.waiting.clear()
         if order and run.count >= 3 and not self._has_failed:
-            batch = self._batch_from(tensor, order, min(run.nbytes, BATCH))
+            batch = self._batch_from(tensor, order, min(run.nbytes, self._limit()))
             try:
                 arrays = self._loader.load(batch, self._device)
             except Exception:
@@ -63,6 +66,11 @@ class LoopReader:
                 run.waiting = {each.name: array for each, array in zip(batch, arrays, strict=True)}
                 return run.waiting.pop(tensor.name)
         return self._loader.load([tensor], self._device)[0]
+
+    def _limit(self) -> int:
+        """The caller may need the rest of a GPU's memory for what it does with each tensor."""
+        spare = self._loader.framework.spare_bytes(self._device)
+        return BATCH if spare is None else min(_MOST_ON_GPU, spare // 8)
 
     def _batch_from(self, first: Tensor, order: dict[str, str], room: int) -> list[Tensor]:
         """The tensor, and as many of those after it as have `room` bytes between them."""

@@ -113,7 +113,7 @@ class safe_open:
         return self._open().metadata()
 
     def get_tensor(self, name: str) -> Any:
-        """Loads one tensor. A loop in the order of `keys` or `offset_keys` reads up to 256 MiB ahead."""
+        """Loads one tensor. A loop in the order of `keys` or `offset_keys` reads ahead."""
         tensor = self._open().tensor(name)
         if loop := self._loop:
             return loop.take(tensor)

@@ -78,6 +78,10 @@ class Framework(ABC):
         """What a new array on the device takes from this thread's settings, such as its stream."""
         return None
 
+    def spare_bytes(self, device: Any) -> int | None:
+        """The memory that the device has free, if the library can tell."""
+        return None
+
     def deliver(self, array: Any, device: Any) -> Any:
         """Moves a filled array to its device, if it is not there yet."""
         return array

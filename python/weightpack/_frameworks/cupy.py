@@ -51,6 +51,9 @@ class Cupy(Framework):
         with cupy.cuda.Device(device):
             return int(cupy.cuda.get_current_stream().ptr)
 
+    def spare_bytes(self, device: int) -> int | None:
+        return int(cupy.cuda.Device(device).mem_info[0])
+
     def select(self, array: Any, index: tuple[Any, ...]) -> Any:
         with array.device:
             part = _bits(array)[index]

@@ -97,6 +97,9 @@ class Torch(Framework):
     def state(self, device: torch.device) -> Hashable:
         return _queue(device), torch.is_inference_mode_enabled()
 
+    def spare_bytes(self, device: torch.device) -> int | None:
+        return torch.cuda.mem_get_info(device)[0] if _is_cuda(device) else None
+
     def deliver(self, array: torch.Tensor, device: torch.device) -> torch.Tensor:
         return array if array.device == device else array.to(device)
 

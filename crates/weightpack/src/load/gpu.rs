@@ -23,11 +23,13 @@ use crate::error::InFile;
 use crate::workers::{self, lock};
 use crate::{Error, Options, Result, Stats, Tensor};
 
-/// The slots that a load from a source close by uses, and that a loader keeps.
-const SLOTS: usize = 16;
+/// The most threads for a source that is close by. More only contend for the bus.
+const MAX_THREADS: usize = 16;
+/// The slots that those threads use, and that a loader keeps.
+const SLOTS: usize = 2 * MAX_THREADS;
 
 /// Loads tensors into one GPU's memory. It keeps its pinned buffers, which are slow to make, from one load
-/// to the next: at most 64 MiB on the host and as much on the device, with up to 64 MiB more there once it has met
+/// to the next: at most 128 MiB on the host and as much on the device, with up to 128 MiB more there once it has met
 /// filtered chunks, and 128 MiB for Zstandard or LZ4 chunks. HCT adds 4 MiB on the host for each thread.
 /// Threads may share it.
 #[derive(Debug)]
@@ -183,7 +185,7 @@ impl GpuLoader {
     ) -> Result<Stats> {
         let Prepared { stats, overlap } = gpu_base::prepare(self, &mut requests, base, after, options)?;
         let total = Mutex::new(stats);
-        let plan = Plan::for_gpu(requests, options, SLOTS);
+        let plan = Plan::for_gpu(requests, options, MAX_THREADS);
         let threads = plan.parallelism.threads;
         // Each thread has a slot. The first to start share out the rest, one each, if the load can fill them.
         let slots = SLOTS.min(plan.left / SLOT_LEN);

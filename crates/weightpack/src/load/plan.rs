@@ -252,11 +252,11 @@ impl<'a, T: Target> Plan<'a, T> {
         }
     }
 
-    /// The same for a GPU, whose staging buffers are slots. Only a remote source gets more threads than `slots`.
-    pub(super) fn for_gpu(requests: Vec<Request<'a, T>>, options: &Options, slots: usize) -> Self {
+    /// The same for a GPU, whose staging buffers are slots. Only a remote source gets more than `most_threads`.
+    pub(super) fn for_gpu(requests: Vec<Request<'a, T>>, options: &Options, most_threads: usize) -> Self {
         let mut plan = Self::new(requests, options, 2 * MIN_GPU_OUTPUT);
         if !is_remote(&plan.requests) {
-            plan.parallelism.threads = plan.parallelism.threads.min(slots);
+            plan.parallelism.threads = plan.parallelism.threads.min(most_threads);
         }
         Self { capacity: SLOT_LEN - Slot::RESERVED, is_for_gpu: true, has_ramps: true, ..plan }
     }
