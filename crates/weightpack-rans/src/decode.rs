@@ -1,8 +1,8 @@
 //! Decoding a parsed chunk on the CPU.
 
 use crate::chunk::{self, Block, Chunk, Coded, GROUP, LANES, Part, ROW};
-use crate::coder::{DecodeTable, Reader, Upcoming, prefetch};
-use crate::rows::{MAX_RAW_ROWS, Packing, Row, Symbols};
+use crate::coder::{DecodeTable, Readers, Upcoming, prefetch};
+use crate::rows::{MAX_RAW_ROWS, Row, Symbols};
 use crate::{Error, Isa};
 
 impl Chunk<'_> {
@@ -58,22 +58,26 @@ fn interleave<const WIDTH: usize>(planes: &[u8], out: &mut [u8]) {
     }
 }
 
-/// Keeps vector accesses within cache lines.
-#[repr(align(64))]
-struct Aligned<T>(T);
+/// The most blocks that are decoded side by side. A step is one long dependency chain, so one block would leave the
+/// processor waiting.
+const SIDE_BY_SIDE: usize = 4;
+
+/// What a group passes through. The alignment keeps vector accesses within cache lines.
+#[repr(C, align(64))]
+struct Scratch {
+    symbols: [Symbols; SIDE_BY_SIDE],
+    last_rows: [Row; MAX_RAW_ROWS],
+}
 
 struct PartDecoder<'a> {
-    isa: Isa,
     payload: &'a [u8],
     part: &'a Coded,
     table: DecodeTable,
-    packing: Packing,
 }
 
 impl<'a> PartDecoder<'a> {
     fn new(isa: Isa, payload: &'a [u8], part: &'a Coded) -> Self {
-        let (table, packing) = (DecodeTable::new(isa, &part.table), Packing::new(part.split));
-        Self { isa, payload, part, table, packing }
+        Self { payload, part, table: DecodeTable::new(isa, part) }
     }
 
     fn decode(&self, out: &mut [u8]) -> Result<(), Error> {
@@ -85,14 +89,17 @@ impl<'a> PartDecoder<'a> {
             );
         }
         tail.copy_from_slice(&self.payload[self.part.tail.clone()]);
-        // A step is one long dependency chain, so blocks of equal length are decoded side by side.
+        let mut scratch = Scratch {
+            symbols: [[[0; LANES]; GROUP / LANES]; SIDE_BY_SIDE],
+            last_rows: [[0; ROW]; MAX_RAW_ROWS],
+        };
         for alike in self.part.blocks.chunk_by(|a, b| a.groups == b.groups) {
-            let (fours, rest) = alike.as_chunks::<4>();
-            for blocks in fours {
-                out = self.decode_blocks(blocks, out)?;
+            let (sets, rest) = alike.as_chunks::<SIDE_BY_SIDE>();
+            for blocks in sets {
+                out = self.decode_blocks(blocks, &mut scratch, out)?;
             }
             for block in rest.as_chunks::<1>().0 {
-                out = self.decode_blocks(block, out)?;
+                out = self.decode_blocks(block, &mut scratch, out)?;
             }
         }
         Ok(())
@@ -102,42 +109,36 @@ impl<'a> PartDecoder<'a> {
     fn decode_blocks<'o, const N: usize>(
         &self,
         blocks: &[Block; N],
+        scratch: &mut Scratch,
         out: &'o mut [u8],
     ) -> Result<&'o mut [u8], Error> {
         let (groups, width) = (blocks[0].groups, usize::from(self.part.split.width));
         let (raw_len, group_len) = (self.part.split.raw_rows() * ROW, GROUP * width);
         let (out, rest) = out.split_at_mut(N * groups * group_len);
         blocks.iter().for_each(|block| prefetch(self.payload[block.fixed.clone()].as_ptr(), ROW));
-        let mut readers = blocks.each_ref().map(|block| Reader::new(self.payload, block));
-        let Aligned(symbols): &mut Aligned<[Symbols; N]> = &mut Aligned([[[0; LANES]; GROUP / LANES]; N]);
-        let mut last_rows = [[0; ROW]; MAX_RAW_ROWS];
+        let mut readers = Readers::new(self.payload, blocks);
+        let symbols = scratch.symbols.first_chunk_mut::<N>().expect("no more are side by side");
         // The streams are too short for the processor to see them coming. The next ones are about as long.
         let (words, later_words) = self.payload.split_at(blocks[N - 1].words.end);
         let words_share = (words.len() - blocks[0].words.start) / (N * groups);
         for group in 0..groups {
-            for (index, block) in blocks.iter().enumerate() {
-                readers[index].upcoming = [
-                    Upcoming::new(&self.payload[block.fixed.start + ROW + group * raw_len..], raw_len),
-                    Upcoming::new(&out[(index * groups + group) * group_len..], group_len),
-                    Upcoming::new(
-                        later_words.get((group * N + index) * words_share..).unwrap_or_default(),
-                        words_share,
-                    ),
-                ];
-            }
+            let raw_rows = self.payload.as_ptr().wrapping_add(blocks[0].fixed.start + ROW + group * raw_len);
+            let later_words = later_words.as_ptr().wrapping_add(group * N * words_share);
+            readers.upcoming = [
+                Upcoming::new(raw_rows, blocks[0].fixed.len(), raw_len),
+                Upcoming::new(out[group * group_len..].as_ptr(), groups * group_len, group_len),
+                Upcoming::new(later_words, words_share, words_share),
+            ];
             self.table.decode_group(&mut readers, symbols)?;
             for (index, block) in blocks.iter().enumerate() {
                 let stored = &self.payload[block.fixed.start + ROW + group * raw_len..block.fixed.end];
                 let raw = if group + 1 < groups {
                     stored[..raw_len].as_chunks().0
                 } else {
-                    complete_rows(stored, readers[index].finish(block)?, &mut last_rows)?
+                    complete_rows(stored, readers.finish(index, block)?, &mut scratch.last_rows)?
                 };
                 let out = &mut out[(index * groups + group) * group_len..][..group_len];
-                self.isa.vectorise(
-                    #[inline(always)]
-                    || self.packing.merge(&symbols[index], raw, out.as_chunks_mut().0),
-                );
+                self.table.merge(&symbols[index], raw, out.as_chunks_mut().0);
             }
         }
         for (block, out) in blocks.iter().zip(out.chunks_exact_mut(groups * group_len)) {

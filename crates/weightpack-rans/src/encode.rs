@@ -5,8 +5,8 @@ use std::fmt;
 use crate::Isa;
 use crate::chunk::{ALIGNMENT, CODED, CONSTANT, GROUP, LANES, ROW, STORED};
 use crate::coder::{EncodeTable, Writer, prefetch};
-use crate::model::{self, Census, Model};
-use crate::rows::{Packing, Row, Symbols};
+use crate::model::{self, Census, Model, widen};
+use crate::rows::{Row, Symbols};
 
 /// Encodes chunks, reusing its buffers. The bytes do not depend on the instruction set.
 pub struct Encoder {
@@ -45,6 +45,16 @@ fn append<const N: usize>(out: &mut Vec<u8>, items: impl ExactSizeIterator<Item 
     let start = out.len();
     out.resize(start + N * items.len(), 0);
     out[start..].as_chunks_mut().0.iter_mut().zip(items).for_each(|(place, item)| *place = item);
+}
+
+/// Fills `plane` with one byte of each value. Taking it by a shift lets the loop be vectorised.
+fn take_plane<const WIDTH: usize>(data: &[u8], index: usize, plane: &mut Vec<u8>) {
+    plane.clear();
+    plane.extend(data.as_chunks::<WIDTH>().0.iter().map(|value| {
+        let mut word = [0; 8];
+        word[..WIDTH].copy_from_slice(value);
+        (u64::from_le_bytes(word) >> (8 * (index % WIDTH))) as u8
+    }));
 }
 
 fn is_constant(data: &[u8], width: usize) -> bool {
@@ -159,8 +169,12 @@ impl Encoder {
         out.clear();
         out.push(width as u8);
         for index in 0..width {
-            plane.clear();
-            plane.extend(data.chunks_exact(width).map(|value| value[index]));
+            match width {
+                1 => take_plane::<1>(data, index, plane),
+                2 => take_plane::<2>(data, index, plane),
+                4 => take_plane::<4>(data, index, plane),
+                _ => take_plane::<8>(data, index, plane),
+            }
             if is_constant(plane, 1) {
                 out.extend([CONSTANT, 1, plane[0]]);
                 continue;
@@ -197,11 +211,9 @@ struct BlockBuffers {
 
 /// What all the blocks of a part share.
 struct PartCoding {
-    packing: Packing,
     table: EncodeTable,
     width: usize,
     raw_rows: usize,
-    symbol_count: usize,
     /// The symbol that stands in for a patched value.
     commonest: u8,
 }
@@ -214,11 +226,9 @@ impl PartEncoder {
         let (split, table) = (model.split, model.table());
         let buckets = table.buckets();
         let coding = PartCoding {
-            packing: Packing::new(split),
-            table: EncodeTable::new(self.isa, &table),
+            table: EncodeTable::new(self.isa, &table, split),
             width: split.width.into(),
             raw_rows: split.raw_rows(),
-            symbol_count: buckets.len(),
             commonest: (0..buckets.len()).max_by_key(|&s| buckets[s].frequency).unwrap_or(0) as u8,
         };
         out.extend([CODED, split.width, (buckets.len() - 1) as u8, split.shift, split.low]);
@@ -255,7 +265,7 @@ impl PartEncoder {
     ) {
         let blocks: &mut [BlockBuffers; N] = self.blocks.first_chunk_mut().expect("at most four at once");
         for (block, values) in blocks.iter_mut().zip(values) {
-            block.separate(self.isa, coding, values);
+            block.separate(coding, values);
         }
         let mut writers = blocks.each_mut().map(|block| {
             let seed = |row: &Row, lane: usize| u16::from_le_bytes([row[4 * lane + 2], row[4 * lane + 3]]);
@@ -284,8 +294,8 @@ impl PartEncoder {
 
 impl BlockBuffers {
     /// Splits a block's values into symbols, raw rows and patches.
-    fn separate(&mut self, isa: Isa, coding: &PartCoding, values: &[u8]) {
-        let (width, per_word) = (coding.width, 4 / coding.width);
+    fn separate(&mut self, coding: &PartCoding, values: &[u8]) {
+        let width = coding.width;
         let groups = values.len() / (GROUP * width);
         self.symbols.resize(groups, [[0; LANES]; GROUP / LANES]);
         self.raw.clear();
@@ -296,23 +306,95 @@ impl BlockBuffers {
             prefetch(values.as_ptr_range().end, values.len());
             let symbols = &mut self.symbols[group];
             let raw = &mut self.raw[group * coding.raw_rows..][..coding.raw_rows];
-            let mut misfit_rows = isa.vectorise(
-                #[inline(always)]
-                || coding.packing.separate(rows, coding.symbol_count, symbols, raw),
-            );
+            let mut misfit_rows = coding.table.separate(rows, symbols, raw);
             while misfit_rows != 0 {
                 let row = misfit_rows.trailing_zeros() as usize;
                 misfit_rows &= misfit_rows - 1;
-                for (column, bytes) in rows[row].chunks_exact(width).enumerate() {
-                    let value = bytes.iter().rev().fold(0, |value, &byte| value << 8 | u32::from(byte));
-                    if !coding.packing.fits(value, coding.symbol_count) {
-                        symbols[row * per_word + column % per_word][column / per_word] = coding.commonest;
-                        let position = group * GROUP + row * LANES * per_word + column;
-                        self.patches.extend((position as u16).to_le_bytes());
-                        self.patches.extend_from_slice(bytes);
-                    }
+                match width {
+                    1 => self.patch_row::<1>(coding, &rows[row], group, row),
+                    2 => self.patch_row::<2>(coding, &rows[row], group, row),
+                    _ => self.patch_row::<4>(coding, &rows[row], group, row),
                 }
             }
+        }
+    }
+
+    /// Makes patches of a row's misfits.
+    fn patch_row<const WIDTH: usize>(&mut self, coding: &PartCoding, values: &Row, group: usize, row: usize) {
+        let per_word = 4 / WIDTH;
+        for (column, &value) in values.as_chunks::<WIDTH>().0.iter().enumerate() {
+            if !coding.table.fits(widen(value)) {
+                self.symbols[group][row * per_word + column % per_word][column / per_word] = coding.commonest;
+                let position = group * GROUP + row * LANES * per_word + column;
+                self.patches.extend((position as u16).to_le_bytes());
+                self.patches.extend(value);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weightpack_testkit::reference;
+    use weightpack_testkit::samples::Rng;
+
+    use super::*;
+    use crate::Chunk;
+    use crate::chunk::Split;
+    use crate::table::{NARROW, WIDE};
+
+    fn any_split(rng: &mut Rng, symbols: usize) -> Split {
+        let width = 1 << rng.below(3);
+        let (bits, symbol_bits) = (8 * width, symbols.ilog2() as usize);
+        let sign = bits > symbol_bits && rng.below(2) == 0;
+        let shift = rng.below(bits - usize::from(sign) - symbol_bits + 1);
+        let keys = 1 << (bits - usize::from(sign) - shift).min(16);
+        Split {
+            width: width as u8,
+            shift: shift as u8,
+            low: (rng.below(2) * rng.below(shift + 1)) as u8,
+            sign,
+            base: rng.below(keys - symbols + 1) as u16,
+            flip: (rng.bits() >> (64 - bits)) as u32 * rng.below(2) as u32,
+        }
+    }
+
+    /// The samples' own models reach only a few of the splits and tables that the format allows.
+    #[test]
+    fn every_instruction_set_codes_any_split_and_table_alike() {
+        let mut rng = Rng(3);
+        for case in 0..300 {
+            let symbols = [NARROW, NARROW, WIDE][case % 3];
+            let split = any_split(&mut rng, symbols);
+            // From even to one symbol with nearly every slot. Where some have none, every value must fit.
+            let (spread, has_gaps) = (1 + rng.below(28), case % 2 == 0);
+            let mut counts = Vec::from_iter((0..symbols).map(|_| 1 << rng.below(spread)));
+            if has_gaps {
+                let kept = 2 + rng.below(symbols - 1) * rng.below(2);
+                counts[kept..].fill(0);
+                counts.rotate_right(rng.below(symbols));
+            }
+            let used = Vec::from_iter((0..symbols as u32).filter(|&symbol| counts[symbol as usize] > 0));
+            let raw_mask =
+                ((1 << split.shift) - (1 << split.low)) | u32::from(split.sign) << (split.bits() - 1);
+            let mut data = Vec::new();
+            for _ in 0..GROUP * (1 + rng.below(11)) {
+                let key = (u32::from(split.base) + used[rng.below(used.len())]) << split.shift;
+                let value = (key | rng.bits() as u32 & raw_mask) ^ split.flip;
+                let value = if !has_gaps && rng.below(300) == 0 { rng.bits() as u32 } else { value };
+                data.extend(&value.to_le_bytes()[..split.width.into()]);
+            }
+
+            let mut first = None;
+            for isa in Isa::available() {
+                let model = Model { split, counts: counts.clone(), block_groups: 1 + case % 2, size: 0 };
+                let (mut payload, mut decoded) = (vec![1], vec![0xa5; data.len()]);
+                Encoder::new(isa).parts.encode(&data, model, &mut payload);
+                Chunk::parse(&payload, data.len()).unwrap().decode(isa, &mut decoded).unwrap();
+                assert!(decoded == data, "{isa}, case {case}: {split:?}");
+                assert!(*first.get_or_insert(payload.clone()) == payload, "{isa}, case {case}: {split:?}");
+            }
+            assert!(reference::chunk(&first.unwrap(), data.len()) == Some(data), "case {case}: {split:?}");
         }
     }
 }

@@ -16,7 +16,7 @@ const RUN: usize = 64;
 pub(crate) struct Model {
     pub(crate) split: Split,
     /// Counts for each symbol. Each symbol that can occur has one above zero.
-    counts: Vec<u32>,
+    pub(crate) counts: Vec<u32>,
     pub(crate) block_groups: usize,
     /// The expected size of the part in bytes.
     pub(crate) size: usize,
@@ -76,6 +76,21 @@ pub(crate) fn widen<const WIDTH: usize>(value: [u8; WIDTH]) -> u32 {
     u32::from_le_bytes(word)
 }
 
+/// The bits that are set in every value, and those that are set in any. It works a run at a time, and so in vectors.
+fn shared_bits<const WIDTH: usize>(values: &[[u8; WIDTH]]) -> (u32, u32) {
+    let (runs, rest) = values.as_flattened().as_chunks::<RUN>();
+    let (mut always, mut ever) = ([u8::MAX; RUN], [0; RUN]);
+    for run in runs {
+        for (index, byte) in run.iter().enumerate() {
+            always[index] &= byte;
+            ever[index] |= byte;
+        }
+    }
+    let values = |bytes| <[u8]>::as_chunks::<WIDTH>(bytes).0.iter().map(|&value| widen(value));
+    let always = values(&always).chain(values(rest)).fold(u32::MAX, |bits, value| bits & value);
+    (always, values(&ever).chain(values(rest)).fold(0, |bits, value| bits | value))
+}
+
 /// What a filter adds to its small signed numbers, so that they lie side by side as unsigned values.
 #[inline(always)]
 pub(crate) const fn residual_bias(width: usize) -> u32 {
@@ -106,17 +121,22 @@ impl Census {
 
     fn count<const WIDTH: usize>(sample: &[[u8; WIDTH]], values: usize) -> Self {
         let key_bits = KEY_BITS.min(8 * WIDTH as u32);
-        let key = |value| (widen(value) >> (8 * WIDTH as u32 - key_bits)) as usize;
+        let (bits, per_word) = (8 * WIDTH, 8 / WIDTH);
+        let key = |word: u64, index: usize| {
+            (word >> (bits * (index + 1) - key_bits as usize)) as usize % (1 << key_bits)
+        };
         // Neighbours often share a key, and would wait for each other's increments in a single table.
         let mut tables = [[0u32; 1 << KEY_BITS]; 2];
-        let (pairs, odd) = sample.as_chunks::<2>();
-        for &[a, b] in pairs {
-            tables[0][key(a)] += 1;
-            tables[1][key(b)] += 1;
+        let (runs, rest) = sample.as_flattened().as_chunks::<RUN>();
+        // Values are taken out of whole words, which saves a load for each.
+        for run in runs {
+            for &word in run.as_chunks::<8>().0 {
+                let word = u64::from_le_bytes(word);
+                (0..per_word).for_each(|index| tables[index % 2][key(word, index)] += 1);
+            }
         }
-        odd.iter().for_each(|&value| tables[0][key(value)] += 1);
-        let always = sample.iter().fold(u32::MAX, |bits, &value| bits & widen(value));
-        let ever = sample.iter().fold(0, |bits, &value| bits | widen(value));
+        rest.as_chunks::<WIDTH>().0.iter().for_each(|&value| tables[0][key(widen(value).into(), 0)] += 1);
+        let (always, ever) = shared_bits(sample);
         let counts = (0..1 << key_bits).map(|key| tables[0][key] + tables[1][key]).collect();
         let shift = (8 * WIDTH as u32 - key_bits) as u8;
         Self { width: WIDTH as u8, values, counts, shift, origin: 0, always, varying: always ^ ever }
@@ -258,9 +278,10 @@ pub(crate) fn planes_size(sample: &[u8], width: usize, values: usize) -> usize {
     fn estimate<const WIDTH: usize>(sample: &[u8], values: usize) -> usize {
         let runs = sample.as_chunks::<RUN>().0.iter().step_by((sample.len() / WIDTH / (4 * GROUP)).max(1));
         let mut counts = [[0u32; WIDE]; WIDTH];
-        for value in runs.flat_map(|run| run.as_chunks::<WIDTH>().0) {
-            for (counts, &byte) in counts.iter_mut().zip(value) {
-                counts[usize::from(byte)] += 1;
+        for run in runs {
+            for &word in run.as_chunks::<8>().0 {
+                let word = u64::from_le_bytes(word);
+                (0..8).for_each(|byte| counts[byte % WIDTH][usize::from((word >> (8 * byte)) as u8)] += 1);
             }
         }
         let plane_size = |counts: &[u32; WIDE]| {

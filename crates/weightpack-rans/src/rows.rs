@@ -16,21 +16,22 @@ type Words = [u32; LANES];
 
 /// Where one row of values keeps its raw bits. They start in raw row `first` and may spill into the next.
 #[derive(Clone, Copy)]
-struct Place {
-    first: usize,
-    offset: u32,
-    mask: u32,
-    spill_mask: u32,
+pub(crate) struct Place {
+    pub(crate) first: usize,
+    pub(crate) offset: u32,
+    pub(crate) mask: u32,
+    pub(crate) spill_mask: u32,
 }
 
 /// The shifts and masks of one [`Split`].
 pub(crate) struct Packing {
-    split: Split,
-    places: [Place; 32],
+    pub(crate) split: Split,
+    pub(crate) places: [Place; 32],
 }
 
 /// The split of most bf16 chunks, apart from its base.
-const USUAL: Packing = Packing::new(Split { width: 2, shift: 6, low: 0, sign: true, base: 0, flip: 0 });
+pub(crate) const USUAL: Packing =
+    Packing::new(Split { width: 2, shift: 6, low: 0, sign: true, base: 0, flip: 0 });
 
 /// Unlike `array::from_fn`, this is sure to be inlined, and so compiled for the caller's instruction set.
 #[inline(always)]
@@ -79,11 +80,16 @@ impl Packing {
         Self { split, places }
     }
 
+    /// Whether it has the shifts and masks of [`USUAL`].
+    pub(crate) const fn is_usual(&self) -> bool {
+        matches!(self.split, Split { width: 2, shift: 6, low: 0, sign: true, base: _, flip: 0 })
+    }
+
     /// Builds a group's values in `out`.
     #[inline(always)]
     pub(crate) fn merge(&self, symbols: &Symbols, raw: &[Row], out: &mut [Row]) {
         let base = self.split.base;
-        if self.split == (Split { base, ..USUAL.split }) {
+        if self.is_usual() {
             // Spelled out, with the split known, every shift and mask is a constant.
             let (raw, out) = (&raw[..7], &mut out[..16]);
             macro_rules! rows {

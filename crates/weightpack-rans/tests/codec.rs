@@ -54,6 +54,11 @@ fn avx512_round_trips() {
 }
 
 #[test]
+fn neon_round_trips() {
+    round_trips_with("neon");
+}
+
+#[test]
 fn the_samples_reach_every_form() {
     let mut forms = BTreeSet::new();
     for kind in &KINDS {

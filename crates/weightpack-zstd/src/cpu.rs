@@ -4,12 +4,17 @@
 //! to be. [`dispatch!`] compiles it for each set and picks one. Every set gives the same results.
 #![allow(unsafe_code)]
 
+#[cfg(target_arch = "aarch64")]
+mod neon;
+
 /// An instruction set that this processor is known to have.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Cpu {
     Baseline,
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
 }
 
 impl Cpu {
@@ -19,7 +24,9 @@ impl Cpu {
             true => Self::Baseline,
             #[cfg(target_arch = "x86_64")]
             false => avx2::Avx2::detect().map_or(Self::Baseline, Self::Avx2),
-            #[cfg(not(target_arch = "x86_64"))]
+            #[cfg(target_arch = "aarch64")]
+            false => neon::Neon::detect().map_or(Self::Baseline, Self::Neon),
+            #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
             false => Self::Baseline,
         }
     }
@@ -35,6 +42,11 @@ macro_rules! dispatch {
             ),
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::Cpu::Avx2(avx2) => avx2.run(
+                #[inline(always)]
+                |$simd| $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::Cpu::Neon(neon) => neon.run(
                 #[inline(always)]
                 |$simd| $body,
             ),

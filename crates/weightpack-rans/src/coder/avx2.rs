@@ -4,7 +4,8 @@
 
 use std::arch::x86_64::*;
 
-use super::{Reader, SlotList, Writer};
+use super::vectors::{COMPRESS, EXPAND, Plain, cast};
+use super::{Readers, SlotList, Writer, prefetch_share, window};
 use crate::chunk::{GROUP, LANES};
 use crate::rows::Symbols;
 use crate::table::{NARROW, SLOTS, Table};
@@ -34,21 +35,21 @@ impl Avx2 {
     pub(super) fn decode<const N: usize>(
         self,
         tables: &ByteTables,
-        readers: &mut [Reader<'_>; N],
+        readers: &mut Readers<'_, N>,
         symbols: &mut [Symbols; N],
     ) -> Option<()> {
         // SAFETY: `self` proves the features.
         unsafe { decode(tables, readers, symbols) }
     }
 
-    pub(super) fn decode_gathered(
+    pub(super) fn decode_gathered<const N: usize>(
         self,
         slots: &[u32; SLOTS],
-        reader: &mut Reader<'_>,
-        symbols: &mut Symbols,
+        readers: &mut Readers<'_, N>,
+        symbols: &mut [Symbols; N],
     ) -> Option<()> {
         // SAFETY: `self` proves the features.
-        unsafe { decode_gathered(slots, reader, symbols) }
+        (0..N).try_for_each(|block| unsafe { decode_gathered(slots, readers, block, &mut symbols[block]) })
     }
 
     pub(super) fn encode<const N: usize>(self, table: &SlotList, writers: &mut [Writer<'_>; N]) {
@@ -65,43 +66,9 @@ pub(super) fn prefetch(start: *const u8, len: usize) {
     }
 }
 
-/// Reinterprets integers as others of the same size.
-pub(super) fn cast<A: Plain, B: Plain>(value: A) -> B {
-    const { assert!(size_of::<A>() == size_of::<B>()) };
-    // SAFETY: the sizes agree, neither type has padding, and any bits are valid for them.
-    unsafe { std::mem::transmute_copy(&value) }
-}
-
-pub(super) trait Plain: Copy {}
 impl Plain for __m128i {}
 impl Plain for __m256i {}
 impl Plain for __m512i {}
-impl Plain for u8 {}
-impl Plain for u16 {}
-impl Plain for u32 {}
-impl<T: Plain, const N: usize> Plain for [T; N] {}
-
-/// For each mask of eight lanes, the shuffle that deals consecutive words to the marked lanes.
-static EXPAND: [[u8; 16]; 256] = shuffles(true);
-/// For each mask of eight lanes, the shuffle that moves the marked lanes' words to the end.
-static COMPRESS: [[u8; 16]; 256] = shuffles(false);
-
-const fn shuffles(expand: bool) -> [[u8; 16]; 256] {
-    let mut table = [[0x80; 16]; 256];
-    let mut index = 0;
-    while index < 256 * 8 {
-        let (mask, lane): (usize, usize) = (index / 8, index % 8);
-        if mask >> lane & 1 == 1 {
-            let rank = (mask & ((1 << lane) - 1)).count_ones() as usize;
-            let (to, from) =
-                if expand { (lane, rank) } else { (8 - mask.count_ones() as usize + rank, lane) };
-            table[mask][2 * to] = 2 * from as u8;
-            table[mask][2 * to + 1] = 2 * from as u8 + 1;
-        }
-        index += 1;
-    }
-    table
-}
 
 /// A table of 32 bytes, as two halves that are each repeated across a register.
 #[derive(Clone, Copy)]
@@ -163,12 +130,12 @@ fn reorder<A: Plain, B: Plain>(words: A) -> B {
 #[target_feature(enable = "avx2,bmi2,popcnt")]
 fn decode<const N: usize>(
     tables: &ByteTables,
-    readers: &mut [Reader<'_>; N],
+    readers: &mut Readers<'_, N>,
     symbols: &mut [Symbols; N],
 ) -> Option<()> {
-    let mut lows: [[__m256i; 2]; N] = readers.each_ref().map(|reader| reorder(reader.low));
-    let mut highs: [[__m256i; 2]; N] = readers.each_ref().map(|reader| reorder(reader.high));
-    let mut rests = readers.each_ref().map(|reader| reader.rest);
+    let mut lows: [[__m256i; 2]; N] = readers.blocks.each_ref().map(|reader| reorder(reader.low));
+    let mut highs: [[__m256i; 2]; N] = readers.blocks.each_ref().map(|reader| reorder(reader.high));
+    let mut places = readers.blocks.each_ref().map(|reader| reader.at);
     let zero = _mm256_setzero_si256();
     let (mut ranks, mut frequencies, mut empties, mut masks) =
         ([[zero; 2]; N], [[zero; 2]; N], [[zero; 2]; N], [0; N]);
@@ -176,7 +143,7 @@ fn decode<const N: usize>(
     // scheduler can hold while it looks for the next block's work.
     for step in 0..GROUP / LANES {
         for (block, symbols) in symbols.iter_mut().enumerate() {
-            readers[block].prefetch(step);
+            prefetch_share(&readers.upcoming, block, step);
             let low = lows[block];
             let bucket = _mm256_packus_epi16(
                 _mm256_and_si256(low[0], _mm256_set1_epi16(31)),
@@ -221,7 +188,7 @@ fn decode<const N: usize>(
             masks[block] = _mm256_movemask_epi8(_mm256_packs_epi16(empty[0], empty[1])) as u32;
         }
         for (block, mask) in masks.into_iter().enumerate() {
-            let window = rests[block].first_chunk::<{ 2 * LANES }>()?;
+            let window = window(readers.payload, places[block])?;
             // The words for the eight lanes from `8 * eighth` on, and the shuffle that deals them.
             let deal = |eighth: usize| {
                 let before = _bzhi_u32(mask, 8 * eighth as u32).count_ones() as usize;
@@ -234,24 +201,31 @@ fn decode<const N: usize>(
                 let words = _mm256_shuffle_epi8(cast([first.0, second.0]), cast([first.1, second.1]));
                 *low = _mm256_blendv_epi8(*low, words, empties[block][half]);
             }
-            rests[block] = &rests[block][2 * mask.count_ones() as usize..];
+            places[block] += 2 * mask.count_ones() as usize;
         }
     }
-    for (block, reader) in readers.iter_mut().enumerate() {
+    for (block, reader) in readers.blocks.iter_mut().enumerate() {
         (reader.low, reader.high) = (reorder(lows[block]), reorder(highs[block]));
-        reader.rest = rests[block];
+        reader.at = places[block];
     }
     Some(())
 }
 
 #[target_feature(enable = "avx2,bmi2,popcnt")]
-fn decode_gathered(slots: &[u32; SLOTS], reader: &mut Reader<'_>, symbols: &mut Symbols) -> Option<()> {
+fn decode_gathered<const N: usize>(
+    slots: &[u32; SLOTS],
+    readers: &mut Readers<'_, N>,
+    block: usize,
+    symbols: &mut Symbols,
+) -> Option<()> {
+    let reader = &mut readers.blocks[block];
     let state = |lane: usize| u32::from(reader.high[lane]) << 16 | u32::from(reader.low[lane]);
     let mut states: [__m256i; 4] =
         std::array::from_fn(|eighth| cast::<[u32; 8], _>(std::array::from_fn(|i| state(8 * eighth + i))));
     let slot_mask = _mm256_set1_epi32(SLOTS as i32 - 1);
     for (number, step) in symbols.iter_mut().enumerate() {
-        reader.prefetch(number);
+        prefetch_share(&readers.upcoming, block, number);
+        let mut rest = &window(readers.payload, reader.at)?[..];
         let mut found = [_mm256_setzero_si256(); 4];
         for (state, found) in states.iter_mut().zip(&mut found) {
             let slot = _mm256_and_si256(*state, slot_mask);
@@ -262,12 +236,13 @@ fn decode_gathered(slots: &[u32; SLOTS], reader: &mut Reader<'_>, symbols: &mut 
             let next = _mm256_add_epi32(product, _mm256_and_si256(_mm256_srli_epi32::<8>(entry), slot_mask));
             let empty = _mm256_cmpeq_epi32(_mm256_srli_epi32::<16>(next), _mm256_setzero_si256());
             let mask = _mm256_movemask_ps(_mm256_castsi256_ps(empty)) as u8;
-            let (words, deal) = (*reader.rest.first_chunk::<16>()?, EXPAND[usize::from(mask)]);
+            let (words, deal) = (*rest.first_chunk::<16>()?, EXPAND[usize::from(mask)]);
             let words = _mm256_castsi256_si128(_mm256_shuffle_epi8(cast([words; 2]), cast([deal; 2])));
             let refilled = _mm256_or_si256(_mm256_slli_epi32::<16>(next), _mm256_cvtepu16_epi32(words));
             *state = _mm256_blendv_epi8(next, refilled, empty);
-            reader.rest = &reader.rest[2 * mask.count_ones() as usize..];
+            rest = &rest[2 * mask.count_ones() as usize..];
         }
+        reader.at += 2 * LANES - rest.len();
         let bytes = _mm256_packus_epi16(
             _mm256_packus_epi32(found[0], found[1]),
             _mm256_packus_epi32(found[2], found[3]),

@@ -4,13 +4,15 @@
 
 use std::arch::x86_64::*;
 
-use super::avx2::{Avx2, cast};
-use super::{Reader, Writer};
+use super::avx2::Avx2;
+use super::moves::Moves;
+use super::vectors::cast;
+use super::{Readers, Writer, prefetch_share, window};
 use crate::chunk::{GROUP, LANES};
-use crate::rows::Symbols;
+use crate::rows::{Packing, Row, Symbols};
 use crate::table::{SLOTS, Table};
 
-/// Proof that the processor has AVX-512 F, BW, VL and VBMI2, and all that [`Avx2`] proves.
+/// Proof that the processor has AVX-512 F, BW, VL, VBMI and VBMI2, and all that [`Avx2`] proves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Avx512 {
     pub(super) avx2: Avx2,
@@ -22,13 +24,14 @@ impl Avx512 {
         let found = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vbmi")
             && is_x86_feature_detected!("avx512vbmi2");
         Avx2::detect().filter(|_| found).map(|avx2| Self { avx2, detected: () })
     }
 
     #[inline(always)]
     pub(super) fn run<T>(self, work: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi2,bmi2,popcnt")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,avx512vbmi2,bmi2,popcnt")]
         fn compiled<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
@@ -39,11 +42,22 @@ impl Avx512 {
     pub(super) fn decode<const N: usize>(
         self,
         tables: &WordTables,
-        readers: &mut [Reader<'_>; N],
+        readers: &mut Readers<'_, N>,
         symbols: &mut [Symbols; N],
     ) -> Option<()> {
         // SAFETY: `self` proves the features.
         unsafe { decode(tables, readers, symbols) }
+    }
+
+    pub(super) fn merge(self, tables: &WordTables, symbols: &Symbols, raw: &[Row], out: &mut [Row]) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            match tables.moves.split.width {
+                1 => merge::<1>(tables, symbols, raw, out),
+                2 => merge::<2>(tables, symbols, raw, out),
+                _ => merge::<4>(tables, symbols, raw, out),
+            }
+        }
     }
 
     pub(super) fn encode<const N: usize>(self, table: &SearchTables, writers: &mut [Writer<'_>; N]) {
@@ -52,75 +66,154 @@ impl Avx512 {
     }
 }
 
+/// What the decoder looks up. A permute reads only the low bits of each index, so no index is masked.
 pub(super) struct WordTables {
-    own: __m512i,
-    alias: __m512i,
+    /// For each bucket, a number that its alias's slots are above and its own are not. Its slots are 32 apart, so
+    /// there is such a number whose low five bits are the alias.
+    thresholds: __m512i,
     adjust: __m512i,
-    frequency: __m512i,
+    /// Sixteen times each frequency.
+    scales: __m512i,
+    /// Each symbol's value without its raw bits, repeated to fill two registers.
+    keys: [__m512i; 2],
+    moves: Moves,
 }
 
 impl WordTables {
-    pub(super) fn new(table: &Table) -> Self {
-        let buckets = table.buckets();
+    pub(super) fn new(table: &Table, packing: &Packing) -> Self {
+        let (buckets, split) = (table.buckets(), packing.split);
+        let words = |word: &dyn Fn(usize) -> u16| cast::<[u16; LANES], _>(std::array::from_fn(word));
+        let threshold = |number: usize| {
+            let last_own = (i16::from(buckets[number].own) - 1) * 32 + number as i16;
+            (last_own + (i16::from(buckets[number].alias) - last_own).rem_euclid(32)) as u16
+        };
+        let key = |index: usize| (u32::from(split.base) + index as u32 % 32) << split.shift ^ split.flip;
         Self {
-            own: cast::<[u16; LANES], _>(std::array::from_fn(|i| buckets[i].own.into())),
-            alias: cast::<[u16; LANES], _>(std::array::from_fn(|i| buckets[i].alias.into())),
-            adjust: cast::<[u16; LANES], _>(std::array::from_fn(|i| buckets[i].adjust as u16)),
-            frequency: cast::<[u16; LANES], _>(std::array::from_fn(|i| buckets[i].frequency)),
+            thresholds: words(&threshold),
+            adjust: words(&|number| buckets[number].adjust as u16),
+            scales: words(&|symbol| buckets[symbol].frequency << 4),
+            keys: match split.width {
+                1 => cast::<[u8; 128], _>(std::array::from_fn(|index| key(index) as u8)),
+                2 => cast::<[u16; 64], _>(std::array::from_fn(|index| key(index) as u16)),
+                _ => cast::<[u32; 32], _>(std::array::from_fn(key)),
+            },
+            moves: Moves::new(packing),
         }
     }
 }
 
-#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi2,bmi2,popcnt")]
+/// Hides where a value came from, so that the compiler keeps the instruction that it is given to.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn opaque(mut value: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(zmm_reg) value, options(pure, nomem, nostack, preserves_flags))
+    };
+    value
+}
+
+/// A permute of bytes, by the index that each byte of the result comes from.
+#[inline(always)]
+fn byte_order(source: impl Fn(usize) -> usize) -> __m512i {
+    let mut order = [0u8; 64];
+    for (index, byte) in order.iter_mut().enumerate() {
+        *byte = source(index) as u8;
+    }
+    cast(order)
+}
+
+/// Intel's cores have only two ports for these instructions, and keep both busy here, so each one counts. Only the
+/// low five bits of each symbol are right.
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,avx512vbmi2,bmi2,popcnt")]
 fn decode<const N: usize>(
     tables: &WordTables,
-    readers: &mut [Reader<'_>; N],
+    readers: &mut Readers<'_, N>,
     symbols: &mut [Symbols; N],
 ) -> Option<()> {
-    let mut lows: [__m512i; N] = readers.each_ref().map(|reader| cast(reader.low));
-    let mut highs: [__m512i; N] = readers.each_ref().map(|reader| cast(reader.high));
-    let mut rests = readers.each_ref().map(|reader| reader.rest);
+    let mut lows: [__m512i; N] = readers.blocks.each_ref().map(|reader| cast(reader.low));
+    let mut highs: [__m512i; N] = readers.blocks.each_ref().map(|reader| cast(reader.high));
+    let mut places = readers.blocks.each_ref().map(|reader| reader.at);
+    // Knowing these, the compiler would narrow the symbols, and add a carry, in two operations each.
+    let (low_bytes, one) = (opaque(byte_order(|index| 2 * index)), opaque(_mm512_set1_epi16(1)));
+    let (mut ranks, mut scales) = (lows, lows);
+    // Each stage runs for all blocks before the next, so that the processor sees their chains together.
     for step in 0..GROUP / LANES {
         for (block, symbols) in symbols.iter_mut().enumerate() {
-            readers[block].prefetch(step);
-            let (low, high) = (lows[block], highs[block]);
-            let bucket = _mm512_and_si512(low, _mm512_set1_epi16(31));
-            let offset = _mm512_and_si512(_mm512_srli_epi16::<5>(low), _mm512_set1_epi16(127));
-            let is_alias = _mm512_cmpge_epu16_mask(offset, _mm512_permutexvar_epi16(low, tables.own));
-            let symbol = _mm512_mask_permutexvar_epi16(bucket, is_alias, low, tables.alias);
-            symbols[step] = cast(_mm512_cvtepi16_epi8(symbol));
-            let rank =
-                _mm512_mask_add_epi16(offset, is_alias, offset, _mm512_permutexvar_epi16(low, tables.adjust));
-            let frequency = _mm512_permutexvar_epi16(symbol, tables.frequency);
-
-            // (state >> 12) * frequency + rank, in 16-bit halves.
-            let (middle, top) = (_mm512_shrdi_epi16::<12>(low, high), _mm512_srli_epi16::<12>(high));
-            let lower = _mm512_add_epi16(_mm512_mullo_epi16(middle, frequency), rank);
-            let upper =
-                _mm512_add_epi16(_mm512_mulhi_epu16(middle, frequency), _mm512_mullo_epi16(top, frequency));
-            let upper = _mm512_mask_add_epi16(
-                upper,
-                _mm512_cmplt_epu16_mask(lower, rank),
-                upper,
-                _mm512_set1_epi16(1),
-            );
+            prefetch_share(&readers.upcoming, block, step);
+            let low = lows[block];
+            let slot = _mm512_and_si512(low, _mm512_set1_epi16(SLOTS as i16 - 1));
+            let threshold = _mm512_permutexvar_epi16(low, tables.thresholds);
+            let is_alias = _mm512_cmpgt_epi16_mask(slot, threshold);
+            let symbol = _mm512_mask_mov_epi16(low, is_alias, opaque(threshold));
+            symbols[step] = cast(_mm512_castsi512_si256(_mm512_permutexvar_epi8(low_bytes, symbol)));
+            let (offset, adjust) =
+                (_mm512_srli_epi16::<5>(slot), _mm512_permutexvar_epi16(low, tables.adjust));
+            ranks[block] = _mm512_mask_add_epi16(offset, is_alias, offset, adjust);
+            scales[block] = _mm512_permutexvar_epi16(symbol, tables.scales);
+        }
+        for block in 0..N {
+            // The next state is (state >> 12) * frequency + rank, which is high * scale + rest.
+            let (high, scale) = (highs[block], scales[block]);
+            let above_slot = opaque(_mm512_andnot_si512(_mm512_set1_epi16(SLOTS as i16 - 1), lows[block]));
+            let rest = _mm512_add_epi16(_mm512_mulhi_epu16(above_slot, scale), ranks[block]);
+            let lower = _mm512_add_epi16(_mm512_mullo_epi16(high, scale), rest);
+            let upper = _mm512_mulhi_epu16(high, scale);
+            let carries = _mm512_cmplt_epu16_mask(lower, rest);
+            let upper = _mm512_mask_add_epi16(upper, carries, upper, one);
 
             let empty = _mm512_testn_epi16_mask(upper, upper);
-            let mut words: __m512i = cast(*rests[block].first_chunk::<{ 2 * LANES }>()?);
-            // SAFETY: the block is empty. It keeps the load apart from the expansion, whose memory form is
-            // microcoded on Zen 4.
-            unsafe {
-                std::arch::asm!("/* {0} */", inout(zmm_reg) words, options(pure, nomem, nostack, preserves_flags))
-            };
+            // The load is kept apart from the expansion, whose memory form is microcoded on Zen 4.
+            let words = opaque(cast(*window(readers.payload, places[block])?));
             highs[block] = _mm512_mask_mov_epi16(upper, empty, lower);
             lows[block] = _mm512_mask_expand_epi16(lower, empty, words);
-            rests[block] = &rests[block][2 * empty.count_ones() as usize..];
+            places[block] += 2 * empty.count_ones() as usize;
         }
     }
-    for (block, reader) in readers.iter_mut().enumerate() {
-        (reader.low, reader.high, reader.rest) = (cast(lows[block]), cast(highs[block]), rests[block]);
+    for (block, reader) in readers.blocks.iter_mut().enumerate() {
+        (reader.low, reader.high, reader.at) = (cast(lows[block]), cast(highs[block]), places[block]);
     }
     Some(())
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,avx512vbmi2,bmi2,popcnt")]
+fn merge<const WIDTH: usize>(tables: &WordTables, symbols: &Symbols, raw: &[Row], out: &mut [Row]) {
+    // A word of values has a symbol from each of the row's steps. These bring each symbol to its value's first byte.
+    let orders = [0, 16].map(|lane| opaque(byte_order(|index| index % 4 / WIDTH * LANES + lane + index / 4)));
+    let (symbols, out, keys) = (symbols.as_flattened(), &mut out[..8 * WIDTH], tables.keys);
+    tables.moves.for_each_row::<WIDTH>(
+        #[inline(always)]
+        |row, _, moves| {
+            let mut values = orders;
+            for (half, (values, order)) in values.iter_mut().zip(orders).enumerate() {
+                *values = match WIDTH {
+                    1 => {
+                        let [first, second]: [__m512i; 2] = cast(symbols.as_chunks::<128>().0[row]);
+                        _mm512_permutexvar_epi8(_mm512_permutex2var_epi8(first, order, second), keys[0])
+                    }
+                    2 => {
+                        let steps = cast(symbols.as_chunks::<64>().0[row]);
+                        _mm512_permutexvar_epi16(_mm512_permutexvar_epi8(order, steps), keys[0])
+                    }
+                    _ => {
+                        let lanes = cast(symbols.as_chunks::<16>().0[2 * row + half]);
+                        _mm512_permutex2var_epi32(keys[0], _mm512_cvtepu8_epi32(lanes), keys[1])
+                    }
+                };
+            }
+            for bits in moves {
+                if bits.mask == 0 {
+                    continue;
+                }
+                let (lift, mask) = (_mm512_set1_epi32(bits.lift), _mm512_set1_epi32(bits.mask as i32));
+                for (values, raw) in values.iter_mut().zip(cast::<_, [__m512i; 2]>(raw[bits.raw_row])) {
+                    // This is values ^ rotated & mask.
+                    *values = _mm512_ternarylogic_epi32::<0x78>(*values, _mm512_rolv_epi32(raw, lift), mask);
+                }
+            }
+            out[row] = cast(values);
+        },
+    );
 }
 
 /// What the encoder looks up. With all slots in the order of their symbols and ranks, each bucket's alias is one
@@ -189,7 +282,7 @@ impl SearchTables {
     }
 }
 
-#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi2,bmi2,popcnt")]
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,avx512vbmi2,bmi2,popcnt")]
 fn encode<const N: usize>(table: &SearchTables, writers: &mut [Writer<'_>; N]) {
     let inverses: [__m512i; 2] = cast(table.frequencies.map(|frequency| (1.0 / frequency as f32).to_bits()));
     let frequencies: [__m512i; 2] = cast(table.frequencies);

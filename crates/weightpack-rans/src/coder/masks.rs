@@ -63,6 +63,8 @@ impl Isa {
     pub(crate) fn with_masks(self, work: impl MaskWork) {
         match self.0 {
             Kind::Portable => work.run(Portable),
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(_) => work.run(Portable),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(cpu) => cpu.run(
                 #[inline(always)]

@@ -8,15 +8,21 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod masks;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod moves;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod vectors;
 
 use std::fmt;
 
 pub(crate) use masks::{BLOCK, HALF, MaskWork, Masks};
 
 use crate::Error;
-use crate::chunk::{Block, GROUP, LANES};
-use crate::rows::Symbols;
+use crate::chunk::{Block, Coded, GROUP, LANES, Split};
+use crate::rows::{Packing, Row, Symbols};
 #[cfg(target_arch = "x86_64")]
 use crate::table::NARROW;
 use crate::table::{SLOTS, Table, WIDE};
@@ -32,6 +38,8 @@ enum Kind {
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
 }
 
 impl Isa {
@@ -43,6 +51,8 @@ impl Isa {
             avx2::Avx2::detect().map(Kind::Avx2),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Kind::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Kind::Neon),
         ]
         .into_iter()
         .flatten()
@@ -59,7 +69,7 @@ impl Isa {
         Self::available().find(|isa| isa.name() == name)
     }
 
-    /// Its name, such as `portable`, `avx2` or `avx512`.
+    /// Its name, such as `portable`, `avx2`, `avx512` or `neon`.
     pub fn name(self) -> &'static str {
         match self.0 {
             Kind::Portable => "portable",
@@ -67,6 +77,8 @@ impl Isa {
             Kind::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(_) => "neon",
         }
     }
 
@@ -79,6 +91,9 @@ impl Isa {
             Kind::Avx2(cpu) => cpu.run(work),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(cpu) => cpu.run(work),
+            // All code for this target is compiled for it.
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(_) => work(),
         }
     }
 }
@@ -98,57 +113,72 @@ pub(crate) fn prefetch(start: *const u8, len: usize) {
     let _ = (start, len);
 }
 
-/// Memory that will be needed after a group's symbols are decoded.
-/// Each step asks for a share of it, since asking for
-/// it all at once would stall the processor until most of it had come.
+/// Memory that will be needed after a group's symbols are decoded, for blocks that lie `stride` apart. Each step asks
+/// for a share of it, since asking for it all at once would stall the processor until most of it had come.
 #[derive(Clone, Copy)]
 pub(crate) struct Upcoming {
     start: *const u8,
+    stride: usize,
     share: usize,
 }
 
 impl Upcoming {
-    pub(crate) fn new(start: &[u8], len: usize) -> Self {
-        Self { start: start.as_ptr(), share: len / (GROUP / LANES) }
+    /// The first block's `len` bytes are at `start`, which need not be valid.
+    pub(crate) fn new(start: *const u8, stride: usize, len: usize) -> Self {
+        Self { start, stride, share: len / (GROUP / LANES) }
     }
 }
 
-/// A block's states and its place in the stream. The states are kept as 16-bit halves, because 32 of those
-/// fit one 512-bit register.
-pub(crate) struct Reader<'a> {
-    low: [u16; LANES],
-    high: [u16; LANES],
-    /// The payload from the next word on. Damaged data may read on past the block's own words.
-    rest: &'a [u8],
-    payload_len: usize,
-    /// The group's raw rows, its output, and some words of later blocks.
+/// The place in the payload of `N` blocks that are decoded side by side.
+pub(crate) struct Readers<'a, const N: usize> {
+    /// Damaged data may read on past a block's own words.
+    payload: &'a [u8],
+    blocks: [Reader; N],
+    /// The groups' raw rows, their output, and some words of later blocks.
     pub(crate) upcoming: [Upcoming; 3],
 }
 
-impl<'a> Reader<'a> {
-    pub(crate) fn new(payload: &'a [u8], block: &Block) -> Self {
-        let halves = payload[block.fixed.clone()].as_chunks::<2>().0;
-        Self {
-            low: std::array::from_fn(|lane| u16::from_le_bytes(halves[2 * lane])),
-            high: std::array::from_fn(|lane| u16::from_le_bytes(halves[2 * lane + 1])),
-            rest: &payload[block.words.start..],
-            payload_len: payload.len(),
-            upcoming: [Upcoming::new(payload, 0); 3],
-        }
-    }
+/// A block's states, and the offset of its next word. The states are kept as 16-bit halves, because 32 of those fit
+/// one 512-bit register.
+#[repr(C, align(64))]
+struct Reader {
+    low: [u16; LANES],
+    high: [u16; LANES],
+    at: usize,
+}
 
-    #[inline(always)]
-    fn prefetch(&self, step: usize) {
-        for Upcoming { start, share } in self.upcoming {
-            prefetch(start.wrapping_add(step * share), 64);
-        }
+impl<'a, const N: usize> Readers<'a, N> {
+    pub(crate) fn new(payload: &'a [u8], blocks: &[Block; N]) -> Self {
+        let blocks = blocks.each_ref().map(|block| {
+            let states = &payload[block.fixed.start..].as_chunks::<4>().0[..LANES];
+            Reader {
+                low: std::array::from_fn(|lane| u32::from_le_bytes(states[lane]) as u16),
+                high: std::array::from_fn(|lane| (u32::from_le_bytes(states[lane]) >> 16) as u16),
+                at: block.words.start,
+            }
+        });
+        Self { payload, blocks, upcoming: [Upcoming::new(payload.as_ptr(), 0, 0); 3] }
     }
 
     /// Checks the end of a block, and returns the 16 bits that each lane started from.
-    pub(crate) fn finish(&self, block: &Block) -> Result<[u16; LANES], Error> {
-        let used_up = self.payload_len - self.rest.len() == block.words.end;
-        if used_up && self.high == [1; LANES] { Ok(self.low) } else { Err(Error::BAD_STREAM) }
+    pub(crate) fn finish(&self, index: usize, block: &Block) -> Result<[u16; LANES], Error> {
+        let Reader { low, high, at } = self.blocks[index];
+        if at == block.words.end && high == [1; LANES] { Ok(low) } else { Err(Error::BAD_STREAM) }
     }
+}
+
+#[inline(always)]
+fn prefetch_share(upcoming: &[Upcoming; 3], block: usize, step: usize) {
+    for &Upcoming { start, stride, share } in upcoming {
+        prefetch(start.wrapping_add(block * stride).wrapping_add(step * share), 64);
+    }
+}
+
+/// The most words that a step can take from `at` on, or `None` if the payload ends first.
+#[inline(always)]
+fn window(payload: &[u8], at: usize) -> Option<&[u8; 2 * LANES]> {
+    let last = payload.len().checked_sub(2 * LANES)?;
+    if at > last { None } else { payload[at..].first_chunk() }
 }
 
 /// For each slot, `frequency << 20 | rank << 8 | symbol`.
@@ -162,54 +192,80 @@ fn slot_table(table: &Table) -> SlotTable {
     slots
 }
 
-/// A table in the form that one decoder wants.
-pub(crate) struct DecodeTable(DecodeForm);
+/// A part's table and split, in the form that one decoder wants.
+pub(crate) struct DecodeTable {
+    isa: Isa,
+    packing: Packing,
+    form: DecodeForm,
+}
 
 enum DecodeForm {
     Portable(SlotTable),
     #[cfg(target_arch = "x86_64")]
     Gathered(avx2::Avx2, SlotTable),
     #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2, avx2::ByteTables),
+    Avx2(avx2::Avx2, Box<avx2::ByteTables>),
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512, avx512::WordTables),
+    Avx512(avx512::Avx512, Box<avx512::WordTables>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon, Box<neon::DecodeTables>),
 }
 
 impl DecodeTable {
-    pub(crate) fn new(isa: Isa, table: &Table) -> Self {
-        Self(match (isa.0, table.buckets().len()) {
+    pub(crate) fn new(isa: Isa, part: &Coded) -> Self {
+        let (table, packing) = (&part.table, Packing::new(part.split));
+        let form = match (isa.0, table.buckets().len()) {
             (Kind::Portable, _) => DecodeForm::Portable(slot_table(table)),
             #[cfg(target_arch = "x86_64")]
-            (Kind::Avx2(cpu), NARROW) => DecodeForm::Avx2(cpu, avx2::ByteTables::new(table)),
+            (Kind::Avx2(cpu), NARROW) => DecodeForm::Avx2(cpu, avx2::ByteTables::new(table).into()),
             #[cfg(target_arch = "x86_64")]
-            (Kind::Avx512(cpu), NARROW) => DecodeForm::Avx512(cpu, avx512::WordTables::new(table)),
+            (Kind::Avx512(cpu), NARROW) => {
+                DecodeForm::Avx512(cpu, avx512::WordTables::new(table, &packing).into())
+            }
             #[cfg(target_arch = "x86_64")]
             (Kind::Avx2(cpu) | Kind::Avx512(avx512::Avx512 { avx2: cpu, .. }), _) => {
                 DecodeForm::Gathered(cpu, slot_table(table))
             }
-        })
+            #[cfg(target_arch = "aarch64")]
+            (Kind::Neon(cpu), _) => DecodeForm::Neon(cpu, neon::DecodeTables::new(table, &packing).into()),
+        };
+        Self { isa, packing, form }
     }
 
-    /// Decodes the next group of each block.
+    /// Decodes the next group of each block. The symbols are for [`Self::merge`] alone, since a decoder may leave
+    /// anything in the bits that its alphabet does not need.
     pub(crate) fn decode_group<const N: usize>(
         &self,
-        readers: &mut [Reader<'_>; N],
+        readers: &mut Readers<'_, N>,
         symbols: &mut [Symbols; N],
     ) -> Result<(), Error> {
-        match &self.0 {
-            DecodeForm::Portable(slots) => {
-                readers.iter_mut().zip(symbols).try_for_each(|(r, s)| portable::decode(slots, r, s))
-            }
+        match &self.form {
+            DecodeForm::Portable(slots) => portable::decode(slots, readers, symbols),
             #[cfg(target_arch = "x86_64")]
-            DecodeForm::Gathered(cpu, slots) => {
-                readers.iter_mut().zip(symbols).try_for_each(|(r, s)| cpu.decode_gathered(slots, r, s))
-            }
+            DecodeForm::Gathered(cpu, slots) => cpu.decode_gathered(slots, readers, symbols),
             #[cfg(target_arch = "x86_64")]
             DecodeForm::Avx2(cpu, tables) => cpu.decode(tables, readers, symbols),
             #[cfg(target_arch = "x86_64")]
             DecodeForm::Avx512(cpu, tables) => cpu.decode(tables, readers, symbols),
+            #[cfg(target_arch = "aarch64")]
+            DecodeForm::Neon(cpu, tables) => cpu.decode(tables, readers, symbols),
         }
         .ok_or(Error::BAD_STREAM)
+    }
+
+    /// Builds a group's values in `out`.
+    #[inline(never)]
+    pub(crate) fn merge(&self, symbols: &Symbols, raw: &[Row], out: &mut [Row]) {
+        match &self.form {
+            #[cfg(target_arch = "x86_64")]
+            DecodeForm::Avx512(cpu, tables) => cpu.merge(tables, symbols, raw, out),
+            #[cfg(target_arch = "aarch64")]
+            DecodeForm::Neon(cpu, tables) => cpu.merge(tables, symbols, raw, out),
+            _ => self.isa.vectorise(
+                #[inline(always)]
+                || self.packing.merge(symbols, raw, out),
+            ),
+        }
     }
 }
 
@@ -259,8 +315,13 @@ impl SlotList {
     }
 }
 
-/// A table in the form that one encoder wants.
-pub(crate) struct EncodeTable(EncodeForm);
+/// A part's table and split, in the form that one encoder wants.
+pub(crate) struct EncodeTable {
+    isa: Isa,
+    packing: Packing,
+    symbol_count: usize,
+    form: EncodeForm,
+}
 
 enum EncodeForm {
     Portable(Box<SlotList>),
@@ -268,11 +329,14 @@ enum EncodeForm {
     Gathered(avx2::Avx2, Box<SlotList>),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512, Box<avx512::SearchTables>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon, Box<neon::EncodeTables>),
 }
 
 impl EncodeTable {
-    pub(crate) fn new(isa: Isa, table: &Table) -> Self {
-        Self(match (isa.0, table.buckets().len()) {
+    pub(crate) fn new(isa: Isa, table: &Table, split: Split) -> Self {
+        let (packing, symbol_count) = (Packing::new(split), table.buckets().len());
+        let form = match (isa.0, symbol_count) {
             (Kind::Portable, _) => EncodeForm::Portable(SlotList::new(table)),
             #[cfg(target_arch = "x86_64")]
             (Kind::Avx512(cpu), NARROW) => EncodeForm::Avx512(cpu, avx512::SearchTables::new(table).into()),
@@ -280,12 +344,33 @@ impl EncodeTable {
             (Kind::Avx2(cpu) | Kind::Avx512(avx512::Avx512 { avx2: cpu, .. }), _) => {
                 EncodeForm::Gathered(cpu, SlotList::new(table))
             }
-        })
+            #[cfg(target_arch = "aarch64")]
+            (Kind::Neon(cpu), _) => EncodeForm::Neon(cpu, neon::EncodeTables::new(table, &packing)),
+        };
+        Self { isa, packing, symbol_count, form }
+    }
+
+    /// Fills a group's symbols, and puts its raw bits into `raw`, which holds zeros. Returns a bit for each row of values
+    /// that may hold one that does not [fit](Self::fits), whose symbol is then of no use.
+    pub(crate) fn separate(&self, values: &[Row], symbols: &mut Symbols, raw: &mut [Row]) -> u32 {
+        match &self.form {
+            #[cfg(target_arch = "aarch64")]
+            EncodeForm::Neon(cpu, tables) => cpu.separate(tables, values, symbols, raw),
+            _ => self.isa.vectorise(
+                #[inline(always)]
+                || self.packing.separate(values, self.symbol_count, symbols, raw),
+            ),
+        }
+    }
+
+    /// Whether a symbol and raw bits express this value.
+    pub(crate) fn fits(&self, value: u32) -> bool {
+        self.packing.fits(value, self.symbol_count)
     }
 
     /// Encodes all symbols of blocks of equal length. Each symbol must have a frequency.
     pub(crate) fn encode<const N: usize>(&self, writers: &mut [Writer<'_>; N]) {
-        match &self.0 {
+        match &self.form {
             EncodeForm::Portable(list) => {
                 writers.iter_mut().for_each(|writer| portable::encode(list, writer))
             }
@@ -298,6 +383,8 @@ impl EncodeTable {
             }
             #[cfg(target_arch = "x86_64")]
             EncodeForm::Avx512(cpu, tables) => cpu.encode(tables, writers),
+            #[cfg(target_arch = "aarch64")]
+            EncodeForm::Neon(cpu, tables) => cpu.encode(tables, writers),
         }
     }
 }

@@ -2,30 +2,36 @@
 
 use std::hint::select_unpredictable;
 
-use super::{Reader, SlotList, Writer};
+use super::{Readers, SlotList, Writer, prefetch_share, window};
 use crate::chunk::LANES;
 use crate::rows::Symbols;
 use crate::table::{PRECISION, SLOTS, WIDE};
 
-pub(super) fn decode(slots: &[u32; SLOTS], reader: &mut Reader<'_>, symbols: &mut Symbols) -> Option<()> {
-    let mut states: [u32; LANES] =
-        std::array::from_fn(|lane| u32::from(reader.high[lane]) << 16 | u32::from(reader.low[lane]));
-    for (number, step) in symbols.iter_mut().enumerate() {
-        reader.prefetch(number);
-        let words = reader.rest.as_chunks::<2>().0.first_chunk::<LANES>()?;
-        let mut used = 0;
-        for (state, symbol) in states.iter_mut().zip(step) {
-            let entry = slots[*state as usize % SLOTS];
-            *symbol = entry as u8;
-            let next = (entry >> 20) * (*state >> PRECISION) + (entry >> 8 & 4095);
-            let refilled = next << 16 | u32::from(u16::from_le_bytes(words[used % LANES]));
-            *state = select_unpredictable(next < 1 << 16, refilled, next);
-            used += usize::from(next < 1 << 16);
+pub(super) fn decode<const N: usize>(
+    slots: &[u32; SLOTS],
+    readers: &mut Readers<'_, N>,
+    symbols: &mut [Symbols; N],
+) -> Option<()> {
+    for (block, (reader, symbols)) in readers.blocks.iter_mut().zip(symbols).enumerate() {
+        let mut states: [u32; LANES] =
+            std::array::from_fn(|lane| u32::from(reader.high[lane]) << 16 | u32::from(reader.low[lane]));
+        for (number, step) in symbols.iter_mut().enumerate() {
+            prefetch_share(&readers.upcoming, block, number);
+            let words = window(readers.payload, reader.at)?.as_chunks::<2>().0;
+            let mut used = 0;
+            for (state, symbol) in states.iter_mut().zip(step) {
+                let entry = slots[*state as usize % SLOTS];
+                *symbol = entry as u8;
+                let next = (entry >> 20) * (*state >> PRECISION) + (entry >> 8 & 4095);
+                let refilled = next << 16 | u32::from(u16::from_le_bytes(words[used % LANES]));
+                *state = select_unpredictable(next < 1 << 16, refilled, next);
+                used += usize::from(next < 1 << 16);
+            }
+            reader.at += 2 * used;
         }
-        reader.rest = &reader.rest[2 * used..];
+        reader.low = states.map(|state| state as u16);
+        reader.high = states.map(|state| (state >> 16) as u16);
     }
-    reader.low = states.map(|state| state as u16);
-    reader.high = states.map(|state| (state >> 16) as u16);
     Some(())
 }
 

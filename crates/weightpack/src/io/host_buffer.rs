@@ -40,6 +40,26 @@ impl HostBuffer {
     }
 }
 
+/// A buffer that is reused, and grows if it must. It is aligned, since a vector that straddles two cache lines costs two
+/// loads or stores.
+#[derive(Default)]
+pub(crate) struct Scratch(Option<HostBuffer>);
+
+impl Scratch {
+    /// Its first `len` bytes, which hold nothing of use.
+    pub(crate) fn take(&mut self, len: usize) -> Result<&mut [u8]> {
+        let buffer = match self.0.take() {
+            Some(buffer) if buffer.len() >= len => buffer,
+            _ => HostBuffer::new(len.next_power_of_two())?,
+        };
+        Ok(&mut self.0.insert(buffer)[..len])
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        self.0.as_deref().unwrap_or_default()
+    }
+}
+
 impl Deref for HostBuffer {
     type Target = [u8];
 

@@ -16,7 +16,7 @@ pub(crate) mod tree;
 pub(crate) mod work_folder;
 
 pub use host_buffer::HostBuffer;
-pub(crate) use host_buffer::grow_to;
+pub(crate) use host_buffer::{Scratch, grow_to};
 pub(crate) use names::{HUB_CACHE_MARKS, is_contained, packed_name, without_dots};
 pub use output::Output;
 #[cfg(feature = "remote")]

@@ -16,7 +16,7 @@ use crate::archive::ChunkCodec;
 use crate::checkpoint::base::base_refs;
 use crate::error::InFile;
 use crate::formats::store::Store;
-use crate::io::grow_to;
+use crate::io::Scratch;
 use crate::workers::{self, lock};
 use crate::{HostBuffer, Options, Result, Stats, Tensor};
 
@@ -156,9 +156,9 @@ pub(crate) fn fold_chunks<T: Default + Send>(
 struct Worker<'o> {
     options: &'o Options,
     base: BaseLocation,
-    staging: Vec<u8>,
+    staging: Scratch,
     /// Where a chunk is decoded unless it goes straight to a target.
-    chunk: Vec<u8>,
+    chunk: Scratch,
 }
 
 /// With the base in the targets, `out` holds the chunk's base to begin with.
@@ -181,21 +181,21 @@ fn decode(
 
 impl<'o> Worker<'o> {
     fn new(base: BaseLocation, options: &'o Options) -> Self {
-        Self { options, base, staging: Vec::new(), chunk: Vec::new() }
+        Self { options, base, staging: Scratch::default(), chunk: Scratch::default() }
     }
 
     fn stage<T>(&mut self, batch: &Batch<'_, T>) -> Result<()> {
-        batch.read_more(grow_to(&mut self.staging, batch.staged), 0..batch.staged)?;
+        batch.read_more(self.staging.take(batch.staged)?, 0..batch.staged)?;
         Ok(())
     }
 
     fn decode<T>(&mut self, store: &Store<'_>, item: &Item<'_, T>) -> Result<DecodedChunk<'_>> {
-        let payload = item.payload(&self.staging)?;
+        let payload = item.payload(self.staging.bytes())?;
         let codec = item.span.codec();
         let bytes = if codec == ChunkCodec::Stored {
             payload
         } else {
-            let chunk = grow_to(&mut self.chunk, item.span.len());
+            let chunk = self.chunk.take(item.span.len())?;
             decode(store, item.span, payload, chunk, BaseLocation::InOptions, self.options)?;
             chunk
         };
@@ -229,7 +229,7 @@ impl<'o> Worker<'o> {
         let may_be_direct = item.pieces.len() == 1 || self.base == BaseLocation::InTargets;
         let is_direct = |target: &[u8]| may_be_direct && target.len() == span.len();
         if item.pieces.iter().any(|(_, target)| is_direct(target)) {
-            let payload = item.payload(&self.staging)?;
+            let payload = item.payload(self.staging.bytes())?;
             for (_, target) in item.pieces.iter_mut().filter(|(_, target)| is_direct(target)) {
                 decode(store, span, payload, target, self.base, self.options)?;
             }
