@@ -9,6 +9,7 @@ import torch
 
 from ..._resident.rewritable import tiles_in
 from .. import hooks
+from .mapping import Mapping, map_again, mapping_of
 
 _WORKER, _ALLOCATOR = "vllm.v1.worker.gpu_worker", "vllm.device_allocator.cumem"
 
@@ -20,8 +21,15 @@ class _Backup(NamedTuple):
     pinned: torch.Tensor | None
 
 
-# The pieces of each sleeping allocation, by its address on the GPU.
-_backups: dict[int, list[_Backup]] = {}
+class _Sleeper(NamedTuple):
+    """A sleeping allocation. It has no backups if its contents have been discarded."""
+
+    mapping: Mapping
+    backups: list[_Backup]
+
+
+# By their addresses on the GPU.
+_sleepers: dict[int, _Sleeper] = {}
 
 
 @cache
@@ -98,21 +106,26 @@ def _restore(backup: _Backup) -> None:
 
 def _with_exact_backups(real: Any) -> Any:
     def sleep(allocator: Any, offload_tags: Any = None, *arguments: Any, **options: Any) -> Any:
-        if isinstance(offload_tags, tuple) and "weights" in offload_tags:
-            offload_tags = tuple(tag for tag in offload_tags if tag != "weights")
-            for address, allocation in allocator.pointer_to_data.items():
-                if allocation.tag == "weights" and not allocation.is_asleep:
-                    memory = _memory_of(allocation.handle)
-                    _backups[address] = list(map(_back_up, memory.split(_powers_of_two(len(memory)))))
-            torch.cuda.synchronize()
-            size = sum(
-                len(pinned) for pieces in _backups.values() for _, pinned in pieces if pinned is not None
-            )
+        if not isinstance(offload_tags, tuple):
+            return real(allocator, offload_tags, *arguments, **options)
+        others = tuple(tag for tag in offload_tags if tag != "weights")
+        for address, allocation in allocator.pointer_to_data.items():
+            if allocation.is_asleep or allocation.tag in others:
+                continue
+            backups: list[_Backup] = []
+            if allocation.tag in offload_tags:
+                memory = _memory_of(allocation.handle)
+                backups += map(_back_up, memory.split(_powers_of_two(len(memory))))
+            _sleepers[address] = _Sleeper(mapping_of(allocation.handle), backups)
+        torch.cuda.synchronize()
+        if "weights" in offload_tags:
+            kept = (backup.pinned for sleeper in _sleepers.values() for backup in sleeper.backups)
+            size = sum(len(pinned) for pinned in kept if pinned is not None)
             message = (
                 "weightpack: the weights wait in %.2f GiB of host memory. vLLM counts them as discarded."
             )
             sys.modules[_ALLOCATOR].logger.info(message, size / 2**30)
-        return real(allocator, offload_tags, *arguments, **options)
+        return real(allocator, others, *arguments, **options)
 
     return sleep
 
@@ -120,20 +133,27 @@ def _with_exact_backups(real: Any) -> Any:
 def _from_backups(real: Any) -> Any:
     def wake_up(allocator: Any, tags: list[str] | None = None) -> Any:
         """The copies run while the later allocations, and then the KV cache, are being mapped."""
-        allocations, woken = allocator.pointer_to_data, {}
+        allocations = allocator.pointer_to_data
         try:
-            for address in list(_backups) if tags is None or "weights" in tags else []:
-                if (allocation := allocations.get(address)) is not None and allocation.is_asleep:
-                    sys.modules[_ALLOCATOR].create_and_map(allocation.handle)
+            for address, sleeper in sorted(_sleepers.items(), key=lambda item: not item[1].backups):
+                allocation = allocations.get(address)
+                if allocation is not None and allocation.is_asleep:
+                    if tags is not None and allocation.tag not in tags:
+                        continue
+                    map_again(sleeper.mapping)
                     allocation.is_asleep = False
-                    # vLLM would map it again.
-                    woken[address] = allocations.pop(address)
-                    for backup in _backups[address]:
+                    for backup in sleeper.backups:
                         _restore(backup)
-                del _backups[address]
-            return real(allocator, tags)
+                del _sleepers[address]
+            # vLLM would map these again.
+            awake = {address: kept for address, kept in allocations.items() if not kept.is_asleep}
+            for address in awake:
+                del allocations[address]
+            try:
+                return real(allocator, tags)
+            finally:
+                allocations.update(awake)
         finally:
-            allocations.update(woken)
             torch.cuda.synchronize()
 
     return wake_up
