@@ -7,6 +7,7 @@ mod local_file;
 pub(crate) mod location;
 mod names;
 pub(crate) mod output;
+mod pages;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
 mod sink;
@@ -19,6 +20,7 @@ pub use host_buffer::HostBuffer;
 pub(crate) use host_buffer::{Scratch, grow_to};
 pub(crate) use names::{HUB_CACHE_MARKS, is_contained, packed_name, without_dots};
 pub use output::Output;
+pub(crate) use pages::prepare_to_fill;
 #[cfg(feature = "remote")]
 pub(crate) use remote::scanning;
 pub use sink::Sink;

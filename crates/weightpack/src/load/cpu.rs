@@ -16,7 +16,7 @@ use crate::archive::ChunkCodec;
 use crate::checkpoint::base::base_refs;
 use crate::error::InFile;
 use crate::formats::store::Store;
-use crate::io::Scratch;
+use crate::io::{Scratch, prepare_to_fill};
 use crate::workers::{self, lock};
 use crate::{HostBuffer, Options, Result, Stats, Tensor};
 
@@ -211,6 +211,7 @@ impl<'o> Worker<'o> {
             // One or two pieces of a plain file need no staging.
             for item in &mut batch.items {
                 for (at, target) in &mut item.pieces {
+                    prepare_to_fill(target);
                     store.read_at(item.span.range().start + *at as u64, target)?;
                 }
             }
@@ -225,6 +226,7 @@ impl<'o> Worker<'o> {
 
     /// Decodes straight into a target that wants the whole chunk, and otherwise through the worker's own buffer.
     fn fill_item(&mut self, store: &Store<'_>, item: &mut Item<'_, &mut [u8]>) -> Result<()> {
+        item.pieces.iter_mut().for_each(|(_, target)| prepare_to_fill(target));
         let span = item.span;
         let may_be_direct = item.pieces.len() == 1 || self.base == BaseLocation::InTargets;
         let is_direct = |target: &[u8]| may_be_direct && target.len() == span.len();
