@@ -7,7 +7,7 @@ use weightpack::cuda::rans::Encoder;
 use weightpack::cuda::{DeviceSlice, Event, Gpu, Home};
 use weightpack_rans::Isa;
 
-use crate::nvcomp::Nvcomp;
+use crate::nvcomp::{AnsMode, Nvcomp};
 use crate::{CHUNK, Result, compare, gb_per_s, median, tile};
 
 const RUNS: usize = 15;
@@ -81,14 +81,38 @@ fn encode_on_cpu(data: &[u8], width: usize) -> Result<Vec<Vec<u8>>> {
     Ok(payloads.ok_or("a chunk does not compress")?)
 }
 
-/// Rows of 512 weights, each scaled to fill the range of int8.
-pub fn to_int8(bf16: &[u8]) -> Vec<u8> {
+/// Scales each row of 512 weights so that its largest magnitude is `largest`, and rounds each weight to a byte.
+fn quantise(bf16: &[u8], largest: f32, round: fn(f32) -> u8) -> Vec<u8> {
     let values: Vec<_> = bf16.as_chunks().0.iter().map(|&[a, b]| f32::from_le_bytes([0, 0, a, b])).collect();
-    let quantise = |row: &[f32]| {
-        let scale = 127.0 / row.iter().fold(f32::MIN_POSITIVE, |most, value| most.max(value.abs()));
-        row.iter().map(|value| (value * scale).round() as i8 as u8).collect::<Vec<_>>()
-    };
-    values.chunks(512).flat_map(quantise).collect()
+    let mut bytes = Vec::with_capacity(values.len());
+    for row in values.chunks(512) {
+        let scale = largest / row.iter().fold(f32::MIN_POSITIVE, |most, value| most.max(value.abs()));
+        bytes.extend(row.iter().map(|value| round(value * scale)));
+    }
+    bytes
+}
+
+pub fn to_int8(bf16: &[u8]) -> Vec<u8> {
+    quantise(bf16, 127.0, |value| value.round() as i8 as u8)
+}
+
+/// FP8 e4m3, rounded to the nearest and in a tie to even.
+fn to_fp8(bf16: &[u8]) -> Vec<u8> {
+    quantise(bf16, 448.0, |value| {
+        // At this scale an f32 has e4m3's exponent field, and its subnormals too.
+        let bits = (value.abs() * 2f32.powi(-120)).to_bits();
+        let magnitude = (bits + 0x7_ffff + (bits >> 20 & 1)) >> 20;
+        u8::from(value.is_sign_negative()) << 7 | magnitude as u8
+    })
+}
+
+/// Weights of one type, nvCOMP's modes for them, and the lengths to measure.
+struct Case<'a> {
+    name: &'a str,
+    width: usize,
+    sample: &'a [u8],
+    modes: &'a [AnsMode],
+    lens: &'a [usize],
 }
 
 pub fn run(sample: &[u8], nvcomp: Option<&str>) -> Result<()> {
@@ -100,30 +124,35 @@ pub fn run(sample: &[u8], nvcomp: Option<&str>) -> Result<()> {
         "{:<5} {:>5}  {:<28} {:>7} {:>12} {:>12}",
         "data", "MiB", "codec", "size", "encode GB/s", "decode GB/s"
     );
-    for (kind, width, sample, sizes) in
-        [("bf16", 2, sample, &SIZES[..]), ("int8", 1, &to_int8(sample), &SIZES[..1])]
-    {
+    let (int8, fp8, large) = (to_int8(sample), to_fp8(sample), &SIZES[..1]);
+    let cases = [
+        Case { name: "bf16", width: 2, sample, modes: &[AnsMode::Float16], lens: &SIZES },
+        Case { name: "int8", width: 1, sample: &int8, modes: &[AnsMode::Bytes], lens: large },
+        Case { name: "fp8", width: 1, sample: &fp8, modes: &[AnsMode::Bytes, AnsMode::Float8], lens: large },
+    ];
+    for Case { name, width, sample, modes, lens } in cases {
         let data = tile(sample, SIZES[0])?;
         source.slice(..).write(&data)?;
         let cpu_payloads = encode_on_cpu(&data, width)?;
-        for &len in sizes {
+        for &len in lens {
             let (data, source, out) = (&data[..len], source.slice(..len), out.slice(..len));
             let row = |codec: &str, stored: usize, encode: Option<Duration>, decode: Duration| {
                 let encode = encode.map_or("-".into(), |time| format!("{:.0}", gb_per_s(len, time)));
                 let (size, decode) = (100.0 * stored as f64 / len as f64, gb_per_s(len, decode));
-                println!("{kind:<5} {:>5}  {codec:<28} {size:>6.2}% {encode:>12} {decode:>12.0}", len >> 20);
+                println!("{name:<5} {:>5}  {codec:<28} {size:>6.2}% {encode:>12} {decode:>12.0}", len >> 20);
             };
             let (stored, time) = decode(&cpu_payloads[..len / CHUNK], data, out)?;
             row("weightpack, CPU's payloads", stored, None, time);
             let (payloads, encode) = encode_on_gpu(source, width)?;
             let (stored, time) = decode(&payloads, data, out)?;
             row("weightpack", stored, Some(encode), time);
-            for (nvcomp, chunk) in
-                nvcomp.iter().flat_map(|nvcomp| [64 << 10, 256 << 10, 1 << 20].map(|chunk| (nvcomp, chunk)))
-            {
-                let Figures { stored, encode, decode } = nvcomp.round_trip(source, out, chunk, width)?;
-                check(out, data)?;
-                row(&format!("nvCOMP ANS, {} KiB chunks", chunk >> 10), stored, Some(encode), decode);
+            let Some(nvcomp) = &nvcomp else { continue };
+            for &mode in modes {
+                for chunk in [64 << 10, 256 << 10, 1 << 20] {
+                    let Figures { stored, encode, decode } = nvcomp.round_trip(source, out, chunk, mode)?;
+                    check(out, data)?;
+                    row(&format!("nvCOMP {mode:?}, {} KiB", chunk >> 10), stored, Some(encode), decode);
+                }
             }
         }
     }

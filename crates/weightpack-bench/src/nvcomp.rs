@@ -29,14 +29,20 @@ impl Algorithm {
     pub const ZSTD: Self = Self("Zstd", Options([0; 16]));
     pub const LZ4: Self = Self("LZ4", Options([0; 16]));
 
-    fn ans(width: usize) -> Self {
+    fn ans(mode: AnsMode) -> Self {
+        const TWO_STATES_TO_A_LANE: u32 = 2 << 8;
         let mut options = Options([0; 16]);
-        if width == 2 {
-            // The 16-bit float mode, with two states to a lane.
-            options.0[1..3].copy_from_slice(&[10, 2 << 8]);
-        }
+        options.0[1..3].copy_from_slice(&[mode as u32, TWO_STATES_TO_A_LANE]);
         Self("ANS", options)
     }
+}
+
+/// The types that ANS has a mode for, with their numbers in `nvcompType_t`.
+#[derive(Clone, Copy, Debug)]
+pub enum AnsMode {
+    Bytes = 0,
+    Float8 = 9,
+    Float16 = 10,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,15 +142,15 @@ impl Nvcomp {
         Ok(Batch { call, stream, buffers, scratch_len })
     }
 
-    /// Encodes `source` in chunks with ANS and decodes it into `out`, in the mode for values of this width.
+    /// Encodes `source` in chunks with ANS and decodes it into `out`.
     pub fn round_trip(
         &self,
         source: DeviceSlice<'_>,
         out: DeviceSlice<'_>,
         chunk: usize,
-        width: usize,
+        mode: AnsMode,
     ) -> Result<Figures> {
-        let (gpu, ans, count) = (source.gpu(), Algorithm::ans(width), source.len() / chunk);
+        let (gpu, ans, count) = (source.gpu(), Algorithm::ans(mode), source.len() / chunk);
         let (stream, stride) = (gpu.default_stream(), self.bound(ans, chunk)?.next_multiple_of(256));
         let packed = gpu.allocate(stride * count)?;
         let frame = |index: usize, len: usize| packed.slice(index * stride..).slice(..len);
