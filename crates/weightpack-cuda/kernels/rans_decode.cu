@@ -3,13 +3,12 @@
 // The host has validated everything in a task. What the kernel reads from the payload cannot move an access
 // out of bounds: table indices are masked, the word stream is fetched only up to its end, and every patch is
 // clipped to the task's output.
-#include "rans_stream.cuh"
+#include "rans_splits.cuh"
 #include "xxh3.cuh"
 
-INLINE u32 wide_step(u32& state, const uint2* buckets) {
-    const uint2 bucket = __ldg(buckets + state % 256);
-    return step<8>(state, bucket.x, bucket.y);
-}
+// A group's symbols, four steps to a word. Each lane reads back only what it wrote.
+using Symbols = u32[STEPS / 4][LANES];
+__shared__ Symbols group_symbols[WARPS];
 
 // Writes byte `at` of the task's block, if the task wants it.
 INLINE void put(const Task& task, u64 origin, u32 at, u8 byte) {
@@ -32,7 +31,7 @@ INLINE void merge(const Task& task, u64 origin, const Symbols& symbols, const u3
     const auto raw_row = [&](u32 row) { return row == last_row ? last : __ldg(raw + row * LANES); };
 #pragma unroll 2
     for (u32 row = 0; row < BITS; row++) {
-        const u32 four = symbols.bytes[row / WIDTH][lane_id()] >> 32 / WIDTH * (row % WIDTH);
+        const u32 four = symbols[row / WIDTH][lane_id()] >> 32 / WIDTH * (row % WIDTH);
         const u32 keys = WIDTH == 1 ? four : WIDTH == 2 ? __byte_perm(four, 0, 0x4140) : four & 255;
         const u32 first = row * field / BITS, offset = row * field % BITS;
         const u32 mask = ones(min(field, BITS - offset)) * SPREAD;
@@ -49,28 +48,24 @@ INLINE void merge(const Task& task, u64 origin, const Symbols& symbols, const u3
     }
 }
 
-template <class Step>
-INLINE void decode_symbols(u32& state, WordStream& words, Symbols& symbols, Step step) {
+template <class Table>
+INLINE void decode_symbols(const Table& table, Stream& stream, Symbols& symbols) {
 #pragma unroll 1
-    for (u32 quad = 0; quad < STEPS / 4; quad += 2) {
-        words.prepare();
-        u32 entries[WordStream::BURST];
+    for (u32 first = 0; first < STEPS / 4; first += BURST / 4) {
+        stream.prepare();
 #pragma unroll
-        for (u32& entry : entries) {
-            entry = step(state);
-            words.refill(state);
-        }
+        for (u32 quad = 0; quad < BURST / 4; quad++) {
+            u32 entries[4];
 #pragma unroll
-        for (u32 i = 0; i < 8; i += 4) {
-            const u32 even = __byte_perm(entries[i], entries[i + 2], 0x6521), odd = __byte_perm(entries[i + 1], entries[i + 3], 0x6521);
-            symbols.bytes[quad + i / 4][lane_id()] = select_bits(0x00ff00ff, even >> 4, odd << 4);
+            for (u32& entry : entries) entry = stream.step(table);
+            symbols[first + quad][lane_id()] = low_bytes(entries) & ones(Table::BUCKET_BITS) * 0x01010101;
         }
     }
 }
 
 // Any split, any part of a block, any address.
-INLINE void decode_any(const Task& task, u64 origin, const uint2* buckets, uint2 bucket, const u32* raw, u32& state,
-                       WordStream& words, Symbols& symbols) {
+INLINE void decode_any(const Task& task, u64 origin, const uint2* buckets, NarrowTable narrow, const u32* raw,
+                       Stream& stream, Symbols& symbols) {
     const u32 raw_rows = task.shift - task.low + task.sign, groups = task.groups, group_len = 1024u * task.width;
     const bool wide = task.wide;
     for (u32 group = 0; group < groups; group++, raw += raw_rows * LANES) {
@@ -81,11 +76,11 @@ INLINE void decode_any(const Task& task, u64 origin, const uint2* buckets, uint2
             last = is_last ? last_row_half(word) : __ldg(word);
         }
         if (wide) {
-            decode_symbols(state, words, symbols, [&](u32& state) { return wide_step(state, buckets); });
+            decode_symbols(WideTable{buckets}, stream, symbols);
         } else {
-            decode_symbols(state, words, symbols, [&](u32& state) { return narrow_step(state, bucket); });
+            decode_symbols(narrow, stream, symbols);
         }
-        if (is_last) last |= state << 16;
+        if (is_last) last |= stream.state << 16;
         const u32 at = group * group_len;
         if (at >= task.end || at + group_len <= task.start) continue;
         if (task.width == 1) {
@@ -98,9 +93,10 @@ INLINE void decode_any(const Task& task, u64 origin, const uint2* buckets, uint2
     }
 }
 
-INLINE void apply_patches(const u8* input, const Task& task, u64 origin) {
+// Applies the patches from `first` on.
+INLINE void apply_patches(const u8* input, const Task& task, u64 origin, u32 first) {
     __syncwarp();  // orders these stores after the other lanes' stores of the same values
-    for (u32 i = lane_id(); i < task.patches; i += LANES) {
+    for (u32 i = first + lane_id(); i < task.patches; i += LANES) {
         const u8* patch = input + task.words_end + i * (2 + task.width);
         const u32 at = (patch[0] | patch[1] << 8) * task.width;
 #pragma unroll 1
@@ -108,31 +104,46 @@ INLINE void apply_patches(const u8* input, const Task& task, u64 origin) {
     }
 }
 
+// A whole block with a known split of bf16. Returns whether the stream matched its symbols.
+INLINE bool decode_floats_eagerly(const u8* input, const Task& task, u64 origin, const u32* raw, EagerStream& stream) {
+    // Each lane holds a patch, so that the end has no load to wait for.
+    const u16* patch = reinterpret_cast<const u16*>(input + task.words_end) + 2 * lane_id();
+    const bool has_patch = lane_id() < task.patches;
+    const u32 position = has_patch ? __ldg(patch) : ~0u, value = has_patch ? __ldg(patch + 1) : 0;
+    u32* out = reinterpret_cast<u32*>(origin + task.out);
+    const u32 state = FineFloats::is_of(task) ? decode_eagerly<FineFloats>(task, raw, stream, out + lane_id())
+                                              : decode_eagerly<CoarseFloats>(task, raw, stream, out + lane_id());
+    __syncwarp();
+    if (position < task.end / 2) reinterpret_cast<u16*>(out)[position] = value;
+    apply_patches(input, task, origin, LANES);
+    return stream.ring.is_used_up() && state >> 16 == 1;
+}
+
 // Returns whether the stream matched its symbols.
+template <bool FEW>
 INLINE bool decode(const u8* input, const uint2* buckets, const Task& task, u64 origin, u32 warp) {
-    __shared__ Symbols symbols[WARPS];
-    const uint2 bucket = __ldg(buckets + lane_id());
+    const NarrowTable table{__ldg(buckets + lane_id())};
     const u32* raw = reinterpret_cast<const u32*>(input + task.source) + lane_id() + LANES;
-    u32 state = __ldg(raw - LANES);
-    if (lane_id() + 2 < 4u * (task.shift - task.low + task.sign)) prefetch(raw + 7 * lane_id());
-    WordStream words(warp, input, task);
-    const bool floats = task.width == 2 && task.sign && !task.wide && task.low == 0 && task.flip == 0 &&
-                        is_whole_and_aligned(task, origin);
-    u32* out = reinterpret_cast<u32*>(origin + task.out) + lane_id();
-    const auto store = [&](u32 row, u32 pair) {
-        __stcs(out + row * LANES, pair);
-        if (row == 15) out += 16 * LANES;
-    };
-    if (floats && task.shift == 6) {
-        decode_floats<6>(task, bucket, raw, state, words, symbols[warp], store);
-    } else if (floats && task.shift == 7) {
-        decode_floats<7>(task, bucket, raw, state, words, symbols[warp], store);
-    } else {
-        decode_any(task, origin, buckets, bucket, raw, state, words, symbols[warp]);
+    const u32 state = __ldg(raw - LANES), raw_rows = task.shift - task.low + task.sign;
+    prefetch_rows(raw, raw_rows);
+    const bool whole = is_whole_and_aligned(task, origin), floats = whole && has_known_floats(task);
+    if (FEW && floats) {
+        // It is made before it is asked, so that its words do not wait for the table.
+        EagerStream stream(warp, input, task, state, table);
+        if (stream.suits_table()) return decode_floats_eagerly(input, task, origin, raw, stream);
     }
-    apply_patches(input, task, origin);
-    const bool seeded = task.shift > task.low || task.sign;
-    return words.position() == words.end && (seeded ? state >> 16 == 1 : state == 0x10000);
+    if (task.patches > 0) prefetch(input + task.words_end);
+    Stream stream(warp, input, task, state);
+    u32* out = reinterpret_cast<u32*>(origin + task.out) + lane_id();
+    if (floats) {
+        decode_known<2>(task, table, raw, stream, out);
+    } else if (whole && has_known_bytes(task)) {
+        decode_known<1>(task, table, raw, stream, out);
+    } else {
+        decode_any(task, origin, buckets, table, raw, stream, group_symbols[warp]);
+    }
+    apply_patches(input, task, origin, 0);
+    return stream.ring.is_used_up() && (raw_rows > 0 ? stream.state >> 16 == 1 : stream.state == 0x10000);
 }
 
 // Stored bytes or a repeated value.
@@ -146,10 +157,8 @@ INLINE void copy_or_fill(const u8* input, const Task& task, u64 origin) {
     for (u32 i = lane_id(); i < len; i += LANES) out[i * stride] = __ldg(from + ((start + i) & period));
 }
 
-// Sets `failed[item]` for each task whose stream is damaged. The tasks' addresses count from `origin`.
-extern "C" __global__ void __launch_bounds__(WARPS* LANES, 4)
-    rans_decode(const u8* __restrict__ input, const uint2* __restrict__ tables, const Task* __restrict__ tasks,
-                u32 count, u8* failed, u64 origin) {
+template <bool FEW>
+INLINE void run_task(const u8* input, const uint2* tables, const Task* tasks, u32 count, u8* failed, u64 origin) {
     // Going through a shuffle tells the compiler that the lanes agree, and so never diverge on the task.
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0), index = blockIdx.x * WARPS + warp;
     if (index >= count) return;
@@ -157,7 +166,21 @@ extern "C" __global__ void __launch_bounds__(WARPS* LANES, 4)
     // One trip to memory brings the whole task into the cache. No real task is all zeros.
     if (__all_sync(ALL_LANES, __ldg(reinterpret_cast<const u32*>(&task) + lane_id() % (sizeof(Task) / 4)) == 0)) return;
     if (task.kind != CODED) return copy_or_fill(input, task, origin);
-    if (!decode(input, tables + task.table, task, origin, warp)) failed[task.item] = 1;
+    if (!decode<FEW>(input, tables + task.table, task, origin, warp)) failed[task.item] = 1;
+}
+
+// Sets `failed[item]` for each task whose stream is damaged. The tasks' addresses count from `origin`.
+extern "C" __global__ void __launch_bounds__(WARPS* LANES, 10)
+    rans_decode(const u8* __restrict__ input, const uint2* __restrict__ tables, const Task* __restrict__ tasks,
+                u32 count, u8* failed, u64 origin) {
+    run_task<false>(input, tables, tasks, count, failed, origin);
+}
+
+// The same, for so few tasks that all run at once. A block's chain of steps then sets the time.
+extern "C" __global__ void __launch_bounds__(WARPS* LANES, 4)
+    rans_decode_few(const u8* __restrict__ input, const uint2* __restrict__ tables, const Task* __restrict__ tasks,
+                    u32 count, u8* failed, u64 origin) {
+    run_task<true>(input, tables, tasks, count, failed, origin);
 }
 
 // Mirrors `Check` in src/rans/plan.rs.

@@ -2,7 +2,8 @@
 // the model, and then each warp encodes blocks of values.
 //
 // States and raw rows have a size that the model fixes, so they go straight to the end of the chunk's output.
-// The streams go to scratch memory, and are then gathered in front of them. A payload therefore starts anywhere.
+// The streams wait in shared memory, or in scratch memory for what does not fit, and are then gathered in front of
+// them. A payload therefore starts anywhere.
 #include "rans_model.cuh"
 
 // These mirror src/rans/encoder.rs.
@@ -22,6 +23,7 @@ struct alignas(16) Scratch {
 
 struct Totals {
     u32 words[MOST_BLOCKS], patches[MOST_BLOCKS];
+    u32 pending[MOST_BLOCKS];  // how many of the words, from the first on, are still in shared memory
     u64 checksums[MOST_BLOCKS];
     u32 overflowed;
 };
@@ -29,10 +31,15 @@ struct Totals {
 // A group's symbols, a byte each, four steps to a word. Each lane reads back only what it wrote.
 using Symbols = u32[8][LANES];
 
-// Words wait here, filled from the end, until they can go to scratch memory 16 bytes at a time. There is room for
-// 16 steps of 12-bit symbols and for what the last flush left.
-constexpr u32 PENDING_LEN = 16 * (2 * 13 * LANES / 16 + 1);
-__shared__ uint4 pending_words[WARPS][PENDING_LEN / 16];
+// Each warp has an equal share of the dynamic shared memory for pending words, which it fills from the end. The
+// least share has room for 16 steps of 12-bit symbols and for what the last flush left.
+constexpr u32 LEAST_SHARE = 16 * (2 * 13 * LANES / 16 + 1);
+
+template <class T>
+INLINE T& pending(u32 offset) {
+    DYNAMIC_SHARED(pending_words);
+    return *reinterpret_cast<T*>(reinterpret_cast<u8*>(pending_words) + offset);
+}
 
 template <u32 WIDTH>
 struct BlockEncoder {
@@ -42,21 +49,17 @@ struct BlockEncoder {
     const Model& model;
     Symbols& symbols;
     Scratch& scratch;
-    u32 pending_end, next = pending_end;  // byte offsets in `pending_words`
+    u32 pending_start, pending_end, next = pending_end;  // byte offsets in the dynamic shared memory
     u32 words_start = WORD_ROOM, patches_start = PATCH_ROOM;
-    u32 lower_lanes = lower_lanes_factor();
+    u32 minus_two = -opaque_power(1), upper_lanes = ALL_LANES << lane_id();
     u64 checksum = 0;
-
-    template <class T>
-    static INLINE T& pending(u32 offset) {
-        return *reinterpret_cast<T*>(reinterpret_cast<u8*>(pending_words) + offset);
-    }
 
     // Stores all pending words. Those of a unit that is not full stay pending too, and are stored again.
     INLINE void flush() {
         __syncwarp();
         const u32 len = pending_end - next, units = (len + 15) / 16, whole = len / 16;
         uint4* end = reinterpret_cast<uint4*>(scratch.words + words_start);
+#pragma unroll 1
         for (u32 unit = lane_id() + 1; unit <= units; unit += LANES) *(end - unit) = pending<uint4>(pending_end - 16 * unit);
         const u32 kept = pending<u32>(pending_end - 16 * units + lane_id() % 4 * 4 - (units == 0 ? 16 : 0));
         __syncwarp();
@@ -66,7 +69,8 @@ struct BlockEncoder {
         next += 16 * whole;
     }
 
-    INLINE u32 word_count() const { return WORD_ROOM - words_start + (pending_end - next) / 2; }
+    INLINE u32 pending_count() const { return (pending_end - next) / 2; }
+    INLINE u32 word_count() const { return WORD_ROOM - words_start + pending_count(); }
 
     INLINE u8* symbols_of(u32 row) { return reinterpret_cast<u8*>(&symbols[row / WIDTH][lane_id()]) + row % WIDTH * PER_WORD; }
 
@@ -112,6 +116,44 @@ struct BlockEncoder {
         return split.sign ? signs : last;
     }
 
+    // The same for a group that is in registers, and a split that drops no bits and has a flip only if it has no
+    // sign. With its shifts known the work halves.
+    template <u32 FIELD, u32 SIGN>
+    INLINE u32 separate_known(const u32 (&words)[BITS], u32* raw, u32& misfit_rows) {
+        constexpr u32 ROWS = FIELD + SIGN, ABOVE_SYMBOL = (VALUE >> SIGN >> (FIELD + 5) << (FIELD + 5)) * SPREAD;
+        u32 rows[ROWS] = {};
+#pragma unroll
+        for (u32 row = 0; row < BITS; row++) {
+            const u32 word = words[row], first = row * FIELD / BITS, offset = row * FIELD % BITS;
+            // Each field keeps the bits below it, and is followed by others that overwrite what it leaves above.
+            rows[first] = offset == 0 ? word : select_bits(ones(offset) * SPREAD, rows[first], word << offset);
+            if (offset + FIELD > BITS) rows[(first + 1) % FIELD] = word >> (BITS - offset);
+            if (SIGN) rows[ROWS - 1] = select_bits(ones(row) * SPREAD, rows[ROWS - 1], word >> (BITS - 1 - row));
+        }
+#pragma unroll
+        for (u32 row = 0; row + 1 < ROWS; row++) __stcs(raw + row * LANES, rows[row]);
+
+        const u32 base = (model.split.base << FIELD) * SPREAD, flip = SIGN ? 0 : model.split.flip * SPREAD;
+        u32 keys[BITS], any_key = 0;
+#pragma unroll
+        for (u32 row = 0; row < BITS; row++) {
+            keys[row] = (words[row] ^ flip) - base;
+            any_key |= keys[row];
+        }
+#pragma unroll
+        for (u32 quad = 0; quad < 8; quad++) {
+            const u32 first = keys[WIDTH * quad], last = keys[WIDTH * quad + WIDTH - 1];
+            symbols[quad][lane_id()] = WIDTH == 1 ? first >> FIELD : __byte_perm(first << (8 - FIELD), last << (8 - FIELD), 0x7531);
+        }
+        if (__any_sync(ALL_LANES, any_key & ABOVE_SYMBOL)) {
+#pragma unroll
+            for (u32 row = 0; row < BITS; row++) {
+                if (keys[row] & ABOVE_SYMBOL) misfit_rows |= 1u << row;
+            }
+        }
+        return rows[ROWS - 1];
+    }
+
     // Moves a row's misfits to the patches, which go backwards like everything else. Returns false if they overflow.
     INLINE bool patch(u32 word, u32 row, u32 group) {
         const Split split = model.split;
@@ -135,37 +177,100 @@ struct BlockEncoder {
         return true;
     }
 
-    // `entry` is the lane's symbol's `frequency << 20 | byte offset of its slots`, and `inverse` 2^32 over its frequency.
-    INLINE void step(u32& state, u32 symbol, u32 entry, u32 inverse) {
-        entry = __shfl_sync(ALL_LANES, entry, symbol);
-        inverse = __shfl_sync(ALL_LANES, inverse, symbol);
+    // `entry` is the symbol's `frequency << 20 | byte offset of its slots`, and `inverse` 2^32 over its frequency.
+    INLINE void step(u32& state, u32 entry, u32 inverse) {
         const bool full = (state | ones(20)) >= entry;
-        const u32 givers = __ballot_sync(ALL_LANES, full), frequency = entry >> 20;
-        next -= 2 * __popc(givers);
-        volatile u16& place = pending<u16>(next + 2 * __popc(givers * lower_lanes));
-        if (full) place = state;
-        state = full ? state >> 16 : state;
+        const u32 kept = full ? state >> 16 : state;
         // The quotient may be one short, which the table makes up for. The offset is that of the symbol's slots
         // plus twice the remainder: the 2^20 cancels the frequency in `entry`.
-        const u32 quotient = __umulhi(state, inverse);
-        const u32 offset = (entry + 2 * state) + (quotient * -2u - (1u << 20)) * frequency;
-        state = quotient * SLOTS + *reinterpret_cast<const u16*>(reinterpret_cast<const u8*>(model.slots) + offset);
+        const u32 quotient = __umulhi(kept, inverse);
+        const u32 offset = (entry + 2 * kept) + (quotient * -2u - (1u << 20)) * (entry >> 20);
+        // The next step waits for this load and not for the store, so the load goes first.
+        const u32 slot = *reinterpret_cast<const volatile u16*>(reinterpret_cast<const u8*>(model.slots) + offset);
+        const u32 givers = __ballot_sync(ALL_LANES, full);
+        const u32 place = next + minus_two * __popc(givers & upper_lanes);
+        next += minus_two * __popc(givers);
+#ifdef __CUDA_ARCH__
+        // The compiler's own form compares twice.
+        asm volatile("{ .reg .pred p; setp.ge.u32 p, %2, %3; @p st.shared.u16 [%0], %1; }"
+                     :: "r"(u32(__cvta_generic_to_shared(&pending<u16>(place)))), "h"(u16(state)), "r"(state | ones(20)), "r"(entry) : "memory");
+#else
+        if (full) pending<u16>(place) = state;
+#endif
+        state = quotient * SLOTS + slot;
+    }
+
+    // Takes a group's symbols, last first. Each lane has the entry and the inverse of the symbol of its number.
+    INLINE void encode_symbols(u32& state, u32 entry, u32 inverse) {
+#pragma unroll 1
+        for (u32 half = 2; half-- > 0;) {
+            if (__all_sync(ALL_LANES, next < pending_start + LEAST_SHARE)) flush();
+            u32 fours[4];
+#pragma unroll
+            for (u32 quad = 0; quad < 4; quad++) fours[quad] = symbols[4 * half + quad][lane_id()];
+            // A shuffle ignores all but the low five bits of its index. Each pair is a step ahead of its use.
+            const auto look_up = [&](u32 i) {
+                const u32 symbol = fours[i / 4] >> i % 4 * 8;
+                return uint2{__shfl_sync(ALL_LANES, entry, symbol), __shfl_sync(ALL_LANES, inverse, symbol)};
+            };
+            uint2 ahead = look_up(15);
+#pragma unroll
+            for (u32 i = 16; i-- > 0;) {
+                const uint2 symbol = ahead;
+                if (i > 0) ahead = look_up(i - 1);
+                step(state, symbol.x, symbol.y);
+            }
+        }
+    }
+
+    // Whether `separate_known` has the model's split: one of the two that are usual for bf16, or FP8's or int8's.
+    INLINE bool is_known() const {
+        const Split split = model.split;
+        const bool is_usual = WIDTH == 1 ? split.shift + split.sign == 3 : split.sign && (split.shift == 6 || split.shift == 7);
+        return __all_sync(ALL_LANES, is_usual && split.low == 0 && (!split.sign || split.flip == 0));
     }
 
     // `index` counts the block's first word within the chunk. Returns false if the scratch memory overflows.
     INLINE bool encode(const u32* source, u32 index, u32 groups, u32* fixed) {
+        if constexpr (WIDTH < 4) {
+            if (is_known()) return encode_groups<true>(source, index, groups, fixed);
+        }
+        return encode_groups<false>(source, index, groups, fixed);
+    }
+
+    template <bool KNOWN>
+    INLINE bool encode_groups(const u32* source, u32 index, u32 groups, u32* fixed) {
         const u32 lane = lane_id(), frequency = model.frequencies[lane];
         const u32 entry = frequency << 20 | 4 * model.firsts[lane], inverse = 0xffffffffu / frequency;
         const u32 raw_rows = model.split.shift - model.split.low + model.split.sign;
-        const bool is_usual = __all_sync(ALL_LANES, model.split.shift == 6 && raw_rows == 7 && model.split.flip == 0);
-        u32 state = 0;
+        const bool has_odd_shift = __all_sync(ALL_LANES, model.split.shift % 2);
+        // With a known split, the next group, which arrives while this one's symbols are being encoded.
+        u32 state = 0, words[BITS];
+        const auto load = [&](u32 group) {
+            const u32* values = source + (index + group * BITS * LANES + lane);
+#pragma unroll
+            for (u32 row = 0; row < BITS; row++) words[row] = __ldcs(values + row * LANES);
+        };
+        if (KNOWN) load(groups - 1);
         for (u32 group = groups; group-- > 0;) {
             const u32 first = index + group * BITS * LANES + lane;
             u32* raw = fixed + (1 + group * raw_rows) * LANES;
-            u32 misfit_rows = 0;
-            const auto separate_by = [&](Split split) { return separate(split, source + first, first, raw + lane, misfit_rows); };
-            // Most bf16 chunks have this split, and with its shifts known the work halves.
-            const u32 last = WIDTH == 2 && is_usual ? separate_by({6, 0, 1, model.split.base, 0}) : separate_by(model.split);
+            u32 misfit_rows = 0, last;
+#pragma unroll
+            for (u32 row = 0; KNOWN && row < BITS; row++) checksum += u64(words[row]) * (2 * (first + row * LANES) + 1);
+#ifdef __CUDA_ARCH__
+            // Summing later, as the compiler would, keeps the words in registers that the split needs.
+            asm volatile("" : "+l"(checksum));
+#endif
+            if constexpr (!KNOWN) {
+                last = separate(model.split, source + first, first, raw + lane, misfit_rows);
+            } else if constexpr (WIDTH == 1) {
+                last = has_odd_shift ? separate_known<3, 0>(words, raw + lane, misfit_rows)
+                                     : separate_known<2, 1>(words, raw + lane, misfit_rows);
+            } else {
+                last = has_odd_shift ? separate_known<7, 1>(words, raw + lane, misfit_rows)
+                                     : separate_known<6, 1>(words, raw + lane, misfit_rows);
+            }
             u32* last_row = raw + raw_rows * LANES - LANES;
             if (group + 1 == groups) {
                 state = 0x10000 | last >> 16;
@@ -181,21 +286,13 @@ struct BlockEncoder {
                     if (!patch(__ldg(source + first + row * LANES), row, group)) return false;
                 }
             }
-            if (words_start < 1024) return false;
+            if (word_count() + 1024 > WORD_ROOM) return false;
+            if (KNOWN && group > 0) load(group - 1);
 #pragma unroll
             for (u32 i = 0; i < WIDTH; i++) {
-                if (group > 0) prefetch(source + first - BITS * LANES + 256 * i + 7 * lane);
+                if (!KNOWN && group > 0) prefetch(source + first - BITS * LANES + 256 * i + 7 * lane);
             }
-#pragma unroll 1
-            for (u32 half = 2; half-- > 0;) {
-#pragma unroll
-                for (u32 quad = 4; quad-- > 0;) {
-                    const u32 four = symbols[4 * half + quad][lane];
-#pragma unroll
-                    for (u32 i = 4; i-- > 0;) step(state, four >> 8 * i, entry, inverse);
-                }
-                flush();
-            }
+            encode_symbols(state, entry, inverse);
         }
         fixed[lane] = state;
         return true;
@@ -208,6 +305,7 @@ INLINE void copy_words(u16* to, const u16* from, u32 count) {
     if (lane_id() == 0 && head) to[0] = from[0];
     if (lane_id() == 1 && (count - head) % 2) to[count - 1] = from[count - 1];
     const u32* source = reinterpret_cast<const u32*>(from + head - skew);
+#pragma unroll 1
     for (u32 first = lane_id(); first < pairs; first += 8 * LANES) {
         u32 batch[8];
 #pragma unroll
@@ -241,10 +339,14 @@ __shared__ union {
     Symbols symbols[WARPS];
 } work;
 
+// `following` is the job that this block of threads takes next, if any, and `share` each warp's bytes for pending words.
 template <u32 WIDTH>
-INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* scratch) {
+INLINE void encode_chunk(Job& job, const Job* following, u8* out, Scratch* scratch, u32 share) {
+    const u8* source = reinterpret_cast<const u8*>(job.source);
+    const u32 len = __shfl_sync(ALL_LANES, job.len, 0);
     constexpr u32 GROUP_LEN = 1024 * WIDTH, BLOCK_GROUPS = WIDTH == 1 ? 16 : 8;
     if (threadIdx.x == 0) totals.overflowed = 0;
+    if (threadIdx.x == 0 && following) prefetch(following);
     choose_model<WIDTH>(source, len, work.census, model);
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0), lane = lane_id();
     const u32 groups = len / GROUP_LEN, blocks = (groups + BLOCK_GROUPS - 1) / BLOCK_GROUPS, tail = len % GROUP_LEN;
@@ -252,18 +354,22 @@ INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* 
     // A symbol takes five of a value's bits, so the rest always fits.
     const u32 fixed_len = blocks * states_len + groups * raw_rows * 128, fixed = (len - tail - fixed_len) / 32 * 32;
     for (u32 block = warp; block < blocks; block += WARPS) {
-        BlockEncoder<WIDTH> encoder{model, work.symbols[warp], scratch[block], (warp + 1) * PENDING_LEN};
+        BlockEncoder<WIDTH> encoder{model, work.symbols[warp], scratch[block], warp * share, (warp + 1) * share};
         u32* states = reinterpret_cast<u32*>(out + fixed + block * (states_len + BLOCK_GROUPS * raw_rows * 128));
         const bool fits = encoder.encode(reinterpret_cast<const u32*>(source), block * BLOCK_GROUPS * GROUP_LEN / 4,
                                          min(BLOCK_GROUPS, groups - block * BLOCK_GROUPS), states);
         const u64 checksum = warp_sum(encoder.checksum);
+        const bool is_warps_last = block + WARPS >= blocks;
+        if (fits && !is_warps_last) encoder.flush();
         if (lane == 0) {
             if (!fits) atomicOr(&totals.overflowed, 1);
             totals.words[block] = encoder.word_count();
+            totals.pending[block] = is_warps_last ? encoder.pending_count() : 0;
             totals.patches[block] = PATCH_ROOM - encoder.patches_start;
             totals.checksums[block] = checksum;
         }
     }
+    if (following && following->width == WIDTH) prefetch_sample<WIDTH>(reinterpret_cast<const uint4*>(following->source), following->len);
     __syncthreads();
 
     // Every warp works out the layout. A lane stands for the symbol and the block of its number.
@@ -283,6 +389,7 @@ INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* 
         warp_copy(out + fixed + fixed_len, source + len - tail, tail);
         // The tail is in no group, so its bytes join the checksum here, each at its place in its word.
         u64 checksum = lane < blocks ? totals.checksums[lane] : 0;
+#pragma unroll 1
         for (u32 at = len - tail + lane; at < len; at += LANES) checksum += (u64(source[at]) << 8 * (at % 4)) * (at / 4 * 2 + 1);
         checksum = warp_sum(checksum);
         if (lane == 0) job.start = fixed - front_len, job.payload_len = front_len + fixed_len + tail, job.checksum = checksum;
@@ -290,8 +397,11 @@ INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* 
     for (u32 block = warp; block < blocks; block += WARPS) {
         const u32 word_count = totals.words[block], patch_count = totals.patches[block];
         u8* to = front + __shfl_sync(ALL_LANES, stream_end - stream_len, block);
-        copy_words(reinterpret_cast<u16*>(to), scratch[block].words + WORD_ROOM - word_count, word_count);
+        const u32 pending_count = totals.pending[block], flushed = word_count - pending_count;
+        copy_words(reinterpret_cast<u16*>(to), &pending<u16>((warp + 1) * share - 2 * pending_count), pending_count);
+        copy_words(reinterpret_cast<u16*>(to) + pending_count, scratch[block].words + WORD_ROOM - flushed, flushed);
         to += 2 * word_count;
+#pragma unroll 1
         for (u32 i = lane; i < patch_count; i += LANES) {
             const uint2 patch = scratch[block].patches[PATCH_ROOM - patch_count + i];
 #pragma unroll
@@ -301,17 +411,27 @@ INLINE void encode_chunk(Job& job, const u8* source, u8* out, u32 len, Scratch* 
     }
 }
 
-// Leaves a job's `payload_len` at zero if its chunk does not suit this encoder.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    rans_encode(Job* jobs, u32 count, u8* outs, Scratch* scratch) {
-    scratch += blockIdx.x * MOST_BLOCKS;
+// Takes the jobs of one width. It leaves a job's `payload_len` at zero if its chunk does not suit this encoder.
+template <u32 WIDTH>
+INLINE void encode_jobs(Job* jobs, u32 count, u8* outs, Scratch* scratch, u32 share) {
     for (u32 index = blockIdx.x; index < count; index += gridDim.x) {
         Job& job = jobs[index];
-        const u8* source = reinterpret_cast<const u8*>(job.source);
-        const u32 len = __shfl_sync(ALL_LANES, job.len, 0), width = __shfl_sync(ALL_LANES, job.width, 0);
-        if (width == 1) encode_chunk<1>(job, source, outs + job.out, len, scratch);
-        if (width == 2) encode_chunk<2>(job, source, outs + job.out, len, scratch);
-        if (width == 4) encode_chunk<4>(job, source, outs + job.out, len, scratch);
+        if (__shfl_sync(ALL_LANES, job.width, 0) != WIDTH) continue;
+        const Job* following = index + gridDim.x < count ? &job + gridDim.x : nullptr;
+        encode_chunk<WIDTH>(job, following, outs + job.out, scratch + blockIdx.x * MOST_BLOCKS, share);
         __syncthreads();
     }
+}
+
+// Each width has a kernel of its own, since together they would need more registers than there are.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) rans_encode_1(Job* jobs, u32 count, u8* outs, Scratch* scratch, u32 share) {
+    encode_jobs<1>(jobs, count, outs, scratch, share);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) rans_encode_2(Job* jobs, u32 count, u8* outs, Scratch* scratch, u32 share) {
+    encode_jobs<2>(jobs, count, outs, scratch, share);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) rans_encode_4(Job* jobs, u32 count, u8* outs, Scratch* scratch, u32 share) {
+    encode_jobs<4>(jobs, count, outs, scratch, share);
 }

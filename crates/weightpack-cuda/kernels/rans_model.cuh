@@ -62,17 +62,30 @@ struct Census {
     INLINE u32 between(u32 first, u32 end) const { return keys[end - 1] - (first > 0 ? keys[first - 1] : 0); }
 };
 
+// A chunk's sample is 8,192 values: for each thread, as many units of 16 bytes as a value has bytes. Returns the
+// place of one of this thread's.
+template <u32 WIDTH>
+INLINE u32 sampled_unit(u32 number, u32 len) {
+    // Memory delivers 64 bytes for any part of them, so neighbours take a run. Bytes would have too few runs.
+    constexpr u32 RUN = WIDTH == 1 ? 1 : 4, RUNS = WIDTH * THREADS / RUN;
+    // One run in each equal span, at an offset that follows no stride.
+    const u32 run = (number * THREADS + threadIdx.x) / RUN, jitter = run * 0x9e3779b9u >> 24;
+    return RUN * u32((u64(run * 256 + jitter) * (len / 16 / RUN)) / (RUNS * 256)) + threadIdx.x % RUN;
+}
+
+template <u32 WIDTH>
+INLINE void prefetch_sample(const uint4* source, u32 len) {
+#pragma unroll
+    for (u32 i = 0; i < WIDTH; i++) prefetch(source + sampled_unit<WIDTH>(i, len));
+}
+
 template <u32 WIDTH>
 INLINE void take_census(const uint4* source, u32 len, Census& census) {
-    constexpr u32 BITS = 8 * WIDTH, SAMPLES = WIDTH == 1 ? 1 : WIDTH;
+    constexpr u32 BITS = 8 * WIDTH;
     const u32 thread = threadIdx.x, warp = thread / LANES;
-    uint4 samples[SAMPLES];
+    uint4 samples[WIDTH];
 #pragma unroll
-    for (u32 i = 0; i < SAMPLES; i++) {
-        // One place in each equal span, at an offset that follows no stride.
-        const u32 index = i * THREADS + thread, jitter = index * 0x9e3779b9u >> 24;
-        samples[i] = __ldg(source + u32((u64(index * 256 + jitter) * (len / 16)) / (SAMPLES * THREADS * 256)));
-    }
+    for (u32 i = 0; i < WIDTH; i++) samples[i] = __ldg(source + sampled_unit<WIDTH>(i, len));
     census.keys[2 * thread] = census.keys[2 * thread + 1] = 0;
     if (thread == 0) census.ever_set = census.ever_clear = 0;
     __syncthreads();

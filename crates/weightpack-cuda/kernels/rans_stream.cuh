@@ -1,4 +1,4 @@
-// Decoding one block's symbols with a warp, and 16-bit floats from them.
+// Decoding one block's symbols with a warp.
 #pragma once
 #include "rans_common.cuh"
 
@@ -22,155 +22,247 @@ struct alignas(8) Task {
     u32 words, words_end, table, base, flip, patches;
 };
 
-// For each warp, a ring of two halves and then a copy of the first half, so that a burst of steps can read
-// straight on with no wrapping.
-__shared__ uint4 rings[WARPS][3 * LANES];
+// Returns the entry of a state's slot: `frequency << 20 | rank << BUCKET_BITS | symbol`.
+//
+// The bucket's first word has that form for its own symbol, with the first offset of the alias for a rank. The
+// second word is what to add to get the alias's.
+template <u32 BUCKET_BITS>
+INLINE u32 entry_in(uint2 bucket, u32 state) {
+    u32 entry = select_bits(ones(12) ^ ones(BUCKET_BITS), state, bucket.x);
+#ifdef __CUDA_ARCH__
+    // The compiler's own form takes an instruction more.
+    asm("{ .reg .pred p; setp.ge.u32 p, %0, %1; @p add.u32 %0, %0, %2; }" : "+r"(entry) : "r"(bucket.x), "r"(bucket.y));
+#else
+    if (entry >= bucket.x) entry += bucket.y;
+#endif
+    return entry;
+}
 
-// A warp's view of its block's word stream, through its ring.
-struct WordStream {
-    static constexpr u32 HALF = 16 * LANES;
-    // A step takes at most 64 bytes, so this many need at most one half.
-    static constexpr u32 BURST = HALF / (2 * LANES);
+// A table of 32 symbols, of which each lane keeps the bucket of its own number.
+struct NarrowTable {
+    static constexpr u32 BUCKET_BITS = 5;
+    uint2 bucket;
 
-    const u8* from;  // the 16-byte boundary at or before the first word; stream offsets count from it
-    u32 end;
-    u32 filled = HALF;    // the ring holds the stream up to this offset
-    u32 ring, next;     // byte offsets in `rings`, which compile to cheaper accesses than pointers do
-    u32 bias;           // turns `next` into a stream offset
-    u32 half_word = opaque_power(16);
-    u32 lower_lanes = lower_lanes_factor();
-    uint4 ahead = {};   // this lane's share of the half after `filled`, on its way from memory
+    // A shuffle ignores all but the low five bits of its index.
+    INLINE u32 entry(u32 state) const {
+        return entry_in<BUCKET_BITS>({__shfl_sync(ALL_LANES, bucket.x, state), __shfl_sync(ALL_LANES, bucket.y, state)}, state);
+    }
+};
 
-    INLINE WordStream(u32 warp, const u8* input, const Task& task)
-        : from(input + task.words / 16 * 16), end(task.words_end - task.words / 16 * 16),
-          ring(warp * 3 * HALF), next(ring + task.words % 16), bias(-ring) {
+struct WideTable {
+    static constexpr u32 BUCKET_BITS = 8;
+    const uint2* buckets;
+
+    INLINE u32 entry(u32 state) const { return entry_in<BUCKET_BITS>(__ldg(buckets + state % 256), state); }
+};
+
+// The next state is `frequency * quotient + rank`. Shifting an entry down to its rank leaves the frequency above
+// that, which taking this from the quotient makes up for.
+template <class Table>
+constexpr u32 QUOTIENT_BIAS = 1u << (20 - Table::BUCKET_BITS);
+
+template <class Table>
+INLINE u32 state_after(u32 entry, u32 biased_quotient) {
+    return (entry >> 20) * biased_quotient + (entry >> Table::BUCKET_BITS);
+}
+
+// The low bytes of four entries, which hold their symbols.
+INLINE u32 low_bytes(const u32 (&entries)[4]) {
+    return __byte_perm(__byte_perm(entries[0], entries[1], 0x40), __byte_perm(entries[2], entries[3], 0x40), 0x5410);
+}
+
+// A step takes at most a word for each lane, so a burst of steps needs at most one half of a ring.
+constexpr u32 BURST = 8, HALF_WORDS = BURST * LANES;
+
+// For each warp, a ring of two halves and then a copy of the first half, so that a burst can read straight on with
+// no wrapping. A lane that takes no word may read the one before, so a ring has 16 bytes in front.
+__shared__ uint4 word_rings[WARPS][1 + 3 * HALF_WORDS * sizeof(u16) / 16];
+__shared__ uint4 entry_rings[WARPS][1 + 3 * HALF_WORDS * sizeof(u32) / 16];
+
+// Keeps a warp's ring filled from its block's words. Each word becomes a `Cell`.
+template <class Cell>
+struct Ring {
+    static constexpr u32 HALF = HALF_WORDS * sizeof(Cell), STREAM_HALF = HALF_WORDS * 2;
+    // A piece of the stream is what becomes 16 bytes of cells.
+    static constexpr u32 PIECES = sizeof(Cell) / 2, PIECE_LEN = 16 / PIECES;
+    struct Share {
+        uint4 pieces[PIECES];  // a piece of eight bytes takes `x` and `y`
+    };
+
+    const u8* from;    // this lane's next piece
+    int left;          // the stream's bytes from there on
+    u32 start;         // of the ring. Byte offsets compile to cheaper accesses than pointers do
+    u32 next;          // the first cell that no lane has taken
+    u32 limit = start; // where the half that was filled last begins
+    u32 half = 0;      // that half's offset in the ring
+    Share ahead = {};  // this lane's share of the next half, on its way from memory
+
+    // The stream is fetched from the 16-byte boundary at or before its first word.
+    template <class ToCells>
+    INLINE Ring(u32 warp, const u8* input, const Task& task, ToCells to_cells)
+        : from(input + task.words / 16 * 16 + PIECE_LEN * lane_id()),
+          left(task.words_end - task.words / 16 * 16 - PIECE_LEN * lane_id()),
+          start(warp * (16 + 3 * HALF) + 16), next(start + task.words % 16 * PIECES) {
         // Both halves are asked for before either is waited for.
-        fetch(0);
-        const uint4 first = ahead;
-        fetch(HALF);
-        at<uint4>(ring + 16 * lane_id()) = first;
+        fetch();
+        const Share first = ahead;
+        fetch();
+        store(first, false, to_cells);
         __syncwarp();
     }
 
     template <class T>
     static INLINE T& at(u32 offset) {
-        return *reinterpret_cast<T*>(reinterpret_cast<u8*>(rings) + offset);
+        u8* rings = sizeof(Cell) == 2 ? reinterpret_cast<u8*>(word_rings) : reinterpret_cast<u8*>(entry_rings);
+        return *reinterpret_cast<T*>(rings + offset);
     }
 
-    INLINE u32 position() const { return next + bias; }
-
-    INLINE void fetch(u32 half) {
-        const u32 offset = half + 16 * lane_id();
-        if (offset < end) ahead = __ldcs(reinterpret_cast<const uint4*>(from + offset));
-    }
-
-    INLINE void fill() {
-        __syncwarp();
-        const u32 place = ring + (filled & HALF) + 16 * lane_id();
-        at<uint4>(place) = ahead;
-        if (!(filled & HALF)) at<uint4>(place + 2 * HALF) = ahead;
-        filled += HALF;
-        fetch(filled);
-        __syncwarp();
-    }
-
-    // Makes the words of the next burst readable.
-    INLINE void prepare() {
-        // Every lane has the same answer. The vote tells the compiler so, which then keeps the warp together.
-        if (__all_sync(ALL_LANES, filled - position() > HALF)) return;
-        if (next - ring >= 2 * HALF) {
-            next -= 2 * HALF;
-            bias += 2 * HALF;
-        }
-        fill();
-    }
-
-    // Deals words, in lane order, to the states that have fallen below 2^16.
-    INLINE void refill(u32& state) {
-        const bool empty = state < 0x10000;
-        const u32 takers = __ballot_sync(ALL_LANES, empty);
-        const u32 word = at<volatile u16>(next + 2 * __popc(takers * lower_lanes));
-        state = empty ? state * half_word + word : state;
-        next += 2 * __popc(takers);
-    }
-};
-
-// Takes one symbol from a state, given the state's bucket, and returns `rank << 20 | symbol << 12 | frequency`.
-//
-// The bucket's first word has that form for its own symbol, with the first offset of the alias for a rank. The
-// second word is what to add to get the alias's.
-template <u32 BUCKET_BITS>
-INLINE u32 step(u32& state, u32 own, u32 to_alias) {
-    constexpr u32 OFFSET = ones(12 - BUCKET_BITS) << 20;
-    u32 entry = select_bits(OFFSET, state << (20 - BUCKET_BITS), own);
-#ifdef __CUDA_ARCH__
-    // The compiler's own form takes an instruction more.
-    asm("{ .reg .pred p; setp.ge.u32 p, %0, %1; @p add.u32 %0, %0, %2; }" : "+r"(entry) : "r"(own), "r"(to_alias));
-#else
-    if (entry >= own) entry += to_alias;
-#endif
-    state = (entry & ones(12)) * (state >> 12) + (entry >> 20);
-    return entry;
-}
-
-// Each lane keeps the bucket of its own number, and a shuffle ignores all but the low five bits of its index.
-INLINE u32 narrow_step(u32& state, uint2 bucket) {
-    const u32 own = __shfl_sync(ALL_LANES, bucket.x, state), to_alias = __shfl_sync(ALL_LANES, bucket.y, state);
-    return step<5>(state, own, to_alias);
-}
-
-// A lane's word of a block's last raw row. The row is stored as low halves alone; the final states hold the rest.
-INLINE u32 last_row_half(const u32* lane_word) {
-    return __ldg(reinterpret_cast<const u16*>(lane_word - lane_id()) + lane_id());
-}
-
-// A group's symbols. Each lane reads back only what it wrote.
-union Symbols {
-    u32 bytes[STEPS / 4][LANES];    // four steps to a word
-    uint4 pairs[STEPS / 8][LANES];  // two steps to a word, from bits 4 and 20 on
-};
-
-// 16-bit floats with FIELD raw bits under the symbol and a raw sign. With the layout fixed, a group's raw rows
-// stay in registers, and arrive while its symbols are being decoded. `take` gets the number of each row in its
-// group, and this lane's two values of it.
-template <u32 FIELD, class Take>
-INLINE void decode_floats(const Task& task, uint2 bucket, const u32* raw, u32& state, WordStream& words, Symbols& symbols,
-                          Take take) {
-    const u32 base = task.base << FIELD;
-    for (u32 left = task.groups; left > 0; left--, raw += (FIELD + 1) * LANES) {
-        // The next group's raw rows, a sector for each lane.
-        if (left > 1 && lane_id() < 4 * FIELD + 2) prefetch(raw + (FIELD + 1) * LANES + 7 * lane_id());
-        u32 fields[FIELD];
+    INLINE void fetch() {
 #pragma unroll
-        for (u32 row = 0; row < FIELD; row++) fields[row] = __ldcs(raw + row * LANES);
-        u32 signs = left > 1 ? __ldcs(raw + FIELD * LANES) : last_row_half(raw + FIELD * LANES);
-#pragma unroll
-        for (u32 burst = 0; burst < STEPS / WordStream::BURST; burst++) {
-            words.prepare();
-            u32 pairs[4];
-#pragma unroll
-            for (u32& pair : pairs) {
-                const u32 even = narrow_step(state, bucket);
-                words.refill(state);
-                const u32 odd = narrow_step(state, bucket);
-                words.refill(state);
-                pair = __byte_perm(even, odd, 0x6521);
+        for (u32 i = 0; i < PIECES; i++) {
+            const u32 offset = i * PIECE_LEN * LANES;
+            if (left <= int(offset)) continue;
+            if (PIECES == 1) {
+                ahead.pieces[i] = __ldcs(reinterpret_cast<const uint4*>(from + offset));
+            } else {
+                const uint2 piece = __ldcs(reinterpret_cast<const uint2*>(from + offset));
+                ahead.pieces[i] = {piece.x, piece.y};
             }
-            symbols.pairs[burst][lane_id()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
         }
-        if (left == 1) signs |= state << 16;
+        from += STREAM_HALF;
+        left -= STREAM_HALF;
+    }
+
+    template <class ToCells>
+    INLINE void store(const Share& share, bool with_copy, ToCells to_cells) {
 #pragma unroll
-        for (u32 row = 0; row < 16; row++) {
-            const u32 first = row * FIELD / 16, offset = row * FIELD % 16;
-            const u32 mask = ones(FIELD < 16 - offset ? FIELD : 16 - offset) * 0x10001;
-            const uint4 four = symbols.pairs[row / 4][lane_id()];
-            const u32 pairs[] = {four.x, four.y, four.z, four.w};
-            u32 pair = ((pairs[row % 4] & 0x01f001f0) * opaque_power(FIELD - 4) + base) | (fields[first] >> offset & mask);
-            if (offset + FIELD > 16) pair |= fields[(first + 1) % FIELD] << (16 - offset) & (ones(FIELD) * 0x10001 ^ mask);
-            take(row, pair | (signs << (15 - row) & 0x80008000));
+        for (u32 i = 0; i < PIECES; i++) {
+            const u32 place = start + half + 16 * (i * LANES + lane_id());
+            const uint4 cells = to_cells(share.pieces[i]);
+            at<uint4>(place) = cells;
+            if (with_copy) at<uint4>(place + 2 * HALF) = cells;
         }
     }
-}
+
+    // Makes the cells of the next burst readable.
+    template <class ToCells>
+    INLINE void prepare(ToCells to_cells) {
+        if (next < limit) return;
+        half ^= HALF;
+        __syncwarp();
+        // The last half is past the stream's end, and looking it up would be for nothing.
+        if (sizeof(Cell) == 2 || __any_sync(ALL_LANES, left + int(STREAM_HALF) > 0)) store(ahead, half == 0, to_cells);
+        fetch();
+        if (half != 0) {
+            next -= limit - start;
+            limit = start;
+        }
+        limit += HALF;
+        __syncwarp();
+    }
+
+    // `from` is two halves past the one at `limit`.
+    INLINE bool is_used_up() const { return (left + PIECE_LEN * lane_id() + 2 * STREAM_HALF) * PIECES == next - limit; }
+};
+
+// A lane's state and the block's words, with the fewest instructions for a step.
+struct Stream {
+    static INLINE uint4 as_they_are(uint4 words) { return words; }
+
+    u32 state;
+    Ring<u16> ring;
+    u32 half_word = opaque_power(16);
+    // Adding zero hides from the compiler that the lanes agree.
+    u32 word_len = opaque_power(1) + threadIdx.y;
+    // Multiplying a mask of lanes by this drops those above this one.
+    u32 lanes_so_far = opaque_power(31 - lane_id());
+
+    INLINE Stream(u32 warp, const u8* input, const Task& task, u32 state) : state(state), ring(warp, input, task, as_they_are) {}
+
+    INLINE void prepare() { ring.prepare(as_they_are); }
+
+    // Takes a symbol, and deals words in lane order to the states that have fallen below 2^16. Returns its entry.
+    template <class Table>
+    INLINE u32 step(const Table& table) {
+        const u32 entry = table.entry(state);
+        state = state_after<Table>(entry, (state >> 12) - QUOTIENT_BIAS<Table>);
+        const bool empty = state < 0x10000;
+        const u32 after = ring.next + word_len * __popc(__ballot_sync(ALL_LANES, empty) * lanes_so_far);
+        const u32 word = (&ring.at<volatile u16>(after))[-1];
+        state = empty ? state * half_word + word : state;
+        ring.next = __shfl_sync(ALL_LANES, after, LANES - 1);
+        return entry;
+    }
+};
+
+// The same for 32 symbols, with the shortest wait from one step to the next, and a few more instructions.
+//
+// A state that takes a word has its next slot from that word alone. So the ring holds the words' entries, looked up
+// ahead of time, and taking one runs beside the other lanes' lookups and not before them.
+struct EagerStream {
+    // With a larger one, `entry_of` could carry into the frequency.
+    static constexpr u32 MAX_FREQUENCY = 2048;
+    static constexpr u32 BIAS = QUOTIENT_BIAS<NarrowTable>;
+
+    struct ToEntries {
+        NarrowTable table;
+
+        // The word's top four bits are part of the quotient. Their share of the next state joins the rank.
+        INLINE u32 entry_of(u32 word) const {
+            const u32 entry = table.entry(word);
+            return entry + (entry >> 20) * (word >> 7 & 15 << 5);
+        }
+
+        INLINE uint4 operator()(uint4 words) const {
+            return {entry_of(words.x), entry_of(words.x >> 16), entry_of(words.y), entry_of(words.y >> 16)};
+        }
+    };
+
+    NarrowTable table;
+    u32 last_word;  // counted back from the stream's end by this lane's number
+    Ring<u32> ring;
+    u32 drained = 0;  // the state after the last step, before it took any word
+    u32 entry, quotient;
+    u32 sixteen = opaque_power(4), lower_lanes = lower_lanes_factor();
+
+    INLINE bool suits_table() const { return __all_sync(ALL_LANES, table.bucket.x >> 20 <= MAX_FREQUENCY); }
+
+    INLINE EagerStream(u32 warp, const u8* input, const Task& task, u32 state, NarrowTable table)
+        : table(table),
+          last_word(task.words_end - task.words > 2 * lane_id() ? __ldg(reinterpret_cast<const u16*>(input + task.words_end) - 1 - lane_id()) : 0),
+          ring(warp, input, task, ToEntries{table}), entry(table.entry(state)), quotient((state >> 12) - BIAS) {}
+
+    INLINE void prepare() { ring.prepare(ToEntries{table}); }
+
+    INLINE u32 step() {
+        const u32 taken = entry;
+        drained = state_after<NarrowTable>(entry, quotient);
+        const bool empty = drained < 0x10000;
+        const u32 takers = __ballot_sync(ALL_LANES, empty);
+        const u32& of_word = ring.at<u32>(ring.next + 4 * __popc(takers * lower_lanes));
+        entry = table.entry(drained);
+#ifdef __CUDA_ARCH__
+        // The compiler's own form takes two instructions more.
+        asm volatile("{ .reg .pred p; setp.lt.u32 p, %2, 65536; shr.u32 %1, %2, 12; add.u32 %1, %1, %5;"
+                     "  @p mad.lo.u32 %1, %2, %4, %5; @p ld.shared.u32 %0, [%3]; }"
+                     : "+r"(entry), "=r"(quotient)
+                     : "r"(drained), "r"(u32(__cvta_generic_to_shared(&of_word))), "r"(sixteen), "n"(-int(BIAS))
+                     : "memory");
+#else
+        quotient = (empty ? drained * sixteen : drained >> 12) - BIAS;
+        if (empty) entry = of_word;
+#endif
+        ring.next += 4 * __popc(takers);
+        return taken;
+    }
+
+    // The state after the block's last step.
+    INLINE u32 final_state() const {
+        const bool empty = drained < 0x10000;
+        const u32 word = __shfl_sync(ALL_LANES, last_word, __popc(__ballot_sync(ALL_LANES, empty) >> lane_id()) - 1);
+        return empty ? drained << 16 | word : drained;
+    }
+};
 
 #ifndef __CUDA_ARCH__
 }  // namespace

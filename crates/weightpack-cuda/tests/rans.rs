@@ -1,9 +1,10 @@
-//! The decode kernel against the reference decoder.
+//! The kernels against the reference decoder.
 
 use weightpack_cuda::Gpu;
 use weightpack_cuda::rans::{self, Batch, Decoder, Slot};
+use weightpack_rans::layout::Part;
 use weightpack_rans::{Chunk, Encoder, Isa};
-use weightpack_testkit::gpu::on_gpu;
+use weightpack_testkit::gpu::{on_gpu, on_mock};
 use weightpack_testkit::reference;
 use weightpack_testkit::samples::{BF16, KINDS, NOISE, Rng};
 
@@ -56,6 +57,119 @@ fn every_form_decodes_whole_and_in_part_at_any_alignment() {
             }
         }
     });
+}
+
+/// A split that the kernels have code of their own for.
+#[derive(Debug)]
+struct KnownSplit {
+    width: usize,
+    shift: u8,
+    sign: bool,
+    base: usize,
+    /// The share of the values, in hundredths, that have one and the same symbol.
+    peak: usize,
+}
+
+const KNOWN_SPLITS: [KnownSplit; 8] = [
+    KnownSplit { width: 2, shift: 6, sign: true, base: 213, peak: 0 },
+    KnownSplit { width: 2, shift: 7, sign: true, base: 101, peak: 0 },
+    // On either side of the highest frequency for which words are looked up ahead of time.
+    KnownSplit { width: 2, shift: 6, sign: true, base: 200, peak: 42 },
+    KnownSplit { width: 2, shift: 7, sign: true, base: 90, peak: 70 },
+    KnownSplit { width: 1, shift: 2, sign: true, base: 0, peak: 0 },
+    KnownSplit { width: 1, shift: 1, sign: true, base: 19, peak: 0 },
+    KnownSplit { width: 1, shift: 3, sign: false, base: 0, peak: 0 },
+    KnownSplit { width: 1, shift: 2, sign: false, base: 11, peak: 0 },
+];
+
+impl KnownSplit {
+    /// Values that no other split suits as well. One in 150 is random, so a block has more patches than lanes.
+    fn values(&self, count: usize) -> Vec<u8> {
+        let mut rng = Rng(7);
+        let mut bytes = Vec::new();
+        for _ in 0..count {
+            let symbol = match rng.below(100) {
+                share if share < self.peak => 5,
+                _ => rng.below(32).min(rng.below(32)) & !usize::from(rng.below(2) == 0),
+            };
+            let top = (usize::from(self.sign) * rng.below(2)) << (8 * self.width - 1);
+            let value = top | (self.base + symbol) << self.shift | rng.below(1 << self.shift);
+            let value = if rng.below(150) == 0 { rng.bits() } else { value as u64 };
+            bytes.extend(&value.to_le_bytes()[..self.width]);
+        }
+        bytes
+    }
+
+    fn is_of(&self, payload: &[u8], len: usize) -> bool {
+        let chunk = Chunk::parse(payload, len).unwrap();
+        matches!(chunk.parts(), [Part::Coded(coded)] if coded.split.shift == self.shift && coded.split.sign == self.sign)
+    }
+}
+
+/// Decodes a chunk among too many other tasks for the kernel that takes small launches.
+fn decode_in_a_crowd(decoder: &Decoder, chunk: &Chunk<'_>) -> Option<Vec<u8>> {
+    let gpu = decoder.gpu();
+    let crowd = gpu.allocate(16 * gpu.info().multiprocessors as usize).unwrap();
+    let out = gpu.allocate(chunk.decoded_len()).unwrap();
+    let mut batch = Batch::new(gpu);
+    batch.add_chunk(chunk, 0, [(0, out.slice(..))].into_iter()).unwrap();
+    for place in 0..crowd.len() {
+        batch.add_copy(0, crowd.slice(place..place + 1)).unwrap();
+    }
+    let failures = decoder.decode_once(chunk.payload(), &batch).unwrap();
+    failures.is_empty().then(|| out.to_vec().unwrap())
+}
+
+#[test]
+fn known_splits_decode_alike_in_small_and_large_launches() {
+    on_gpu(|| {
+        let decoder = Decoder::new(&Gpu::open(0).unwrap()).unwrap();
+        let (mut rng, mut refused) = (Rng(11), 0);
+        for split in &KNOWN_SPLITS {
+            // The last block has one group.
+            let data = split.values(17 * 1024);
+            let payload = encode(&data, split.width).unwrap();
+            assert!(split.is_of(&payload, data.len()), "{split:?}");
+            assert!(reference::chunk(&payload, data.len()).as_ref() == Some(&data));
+            for damage in [None].into_iter().chain([(); 4].map(|()| Some(rng.below(payload.len())))) {
+                let mut payload = payload.clone();
+                if let Some(at) = damage {
+                    payload[at] ^= 0x40;
+                }
+                let Ok(chunk) = Chunk::parse(&payload, data.len()) else { continue };
+                let expected = reference::chunk(&payload, data.len());
+                assert!(decode(&decoder, &chunk, 0..data.len(), 0) == expected, "{split:?}, {damage:?}");
+                assert!(decode_in_a_crowd(&decoder, &chunk) == expected, "{split:?}, {damage:?}");
+                refused += usize::from(expected.is_none());
+            }
+        }
+        assert!(refused > 4);
+    });
+}
+
+fn encode_known_splits() {
+    let gpu = Gpu::open(0).unwrap();
+    let data = KNOWN_SPLITS.each_ref().map(|split| split.values(17 * 1024));
+    let sources = data.each_ref().map(|data| gpu.upload(data).unwrap());
+    let mut slot = rans::Encoder::new(&gpu).unwrap().slot(data.len(), 512 << 10).unwrap();
+    slot.submit(sources.iter().zip(&KNOWN_SPLITS).map(|(source, split)| (source.slice(..), split.width)))
+        .unwrap();
+    for ((payload, data), split) in slot.finish().unwrap().into_iter().zip(&data).zip(&KNOWN_SPLITS) {
+        let rans::Payload { bytes, source_checksum } = payload.unwrap();
+        let bytes = bytes.to_vec().unwrap();
+        assert!(split.is_of(&bytes, data.len()) && source_checksum.confirms(data), "{split:?}");
+        assert!(reference::chunk(&bytes, data.len()).as_ref() == Some(data), "{split:?}");
+    }
+}
+
+#[test]
+fn known_splits_encode_in_one_batch() {
+    on_gpu(encode_known_splits);
+}
+
+#[test]
+fn encoding_works_with_little_shared_memory() {
+    on_mock(&[("MOCK_CUDA_SHARED", "65536")], encode_known_splits);
 }
 
 #[test]

@@ -11,6 +11,15 @@ const THREADS: u32 = 512;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 const MOST_BLOCKS: usize = 24;
 const SCRATCH_PER_BLOCK: usize = 16 << 10;
+const WARPS: u32 = THREADS / 32;
+const LEAST_SHARE: u32 = 848;
+/// The shared memory that a block of threads takes besides its warps' shares, rounded up.
+const STATIC_SHARED: u32 = 34 << 10;
+
+/// A share of this size holds nearly all the words of a block of bf16. More would come out of the L1 cache.
+const AMPLE_SHARE: u32 = 4096;
+/// The widths of values that have a kernel.
+const WIDTHS: [u32; 3] = [1, 2, 4];
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -27,11 +36,14 @@ struct Job {
     checksum: u64,
 }
 
-/// The encode kernel, loaded on one GPU. Every decoder reads its payloads, though they are not the same bytes
+/// The encode kernels, loaded on one GPU. Every decoder reads their payloads, though they are not the same bytes
 /// as the CPU encoder's.
 #[derive(Clone, Debug)]
 pub struct Encoder {
-    kernel: Kernel,
+    /// One for each of [`WIDTHS`].
+    kernels: [Kernel; 3],
+    /// Each warp's bytes of shared memory for the words that it has made.
+    share: u32,
 }
 
 /// A chunk's payload, on the device.
@@ -69,7 +81,7 @@ impl SourceChecksum {
 /// The memory and the stream for encoding one batch at a time.
 #[derive(Debug)]
 pub struct EncodeSlot {
-    kernel: Kernel,
+    encoder: Encoder,
     host_jobs: PinnedBuffer,
     jobs: DeviceBuffer,
     out: DeviceBuffer,
@@ -78,15 +90,26 @@ pub struct EncodeSlot {
 }
 
 impl Encoder {
-    /// Loads the kernel.
+    /// Loads the kernels.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let module = Module::load(gpu, include_str!("../../kernels/ptx/rans_encode.ptx"))?;
-        Ok(Self { kernel: module.kernel(c"rans_encode")? })
+        let kernels = [
+            module.kernel(c"rans_encode_1")?,
+            module.kernel(c"rans_encode_2")?,
+            module.kernel(c"rans_encode_4")?,
+        ];
+        let spare =
+            (gpu.info().shared_memory / BLOCKS_PER_MULTIPROCESSOR as u32).saturating_sub(STATIC_SHARED);
+        let share = (spare / WARPS / 16 * 16).clamp(LEAST_SHARE, AMPLE_SHARE);
+        for kernel in &kernels {
+            kernel.allow_shared(WARPS * share)?;
+        }
+        Ok(Self { kernels, share })
     }
 
     /// The GPU that it runs on.
     pub fn gpu(&self) -> &Gpu {
-        self.kernel.gpu()
+        self.kernels[0].gpu()
     }
 
     /// Makes a slot for batches of up to this many chunks and bytes.
@@ -102,7 +125,7 @@ impl Encoder {
         let [jobs, out, scratch] =
             gpu.allocate_many(&lens)?.try_into().expect("there is one for each length");
         Ok(EncodeSlot {
-            kernel: self.kernel.clone(),
+            encoder: self.clone(),
             host_jobs: gpu.allocate_pinned(lens[0])?,
             jobs,
             out,
@@ -131,7 +154,7 @@ impl EncodeSlot {
     pub fn submit<'a>(&mut self, chunks: impl IntoIterator<Item = (DeviceSlice<'a>, usize)>) -> Result<()> {
         let (mut jobs, mut end) = (Vec::new(), 0);
         for (source, width) in chunks {
-            self.kernel.gpu().expect_same(source.gpu())?;
+            self.encoder.gpu().expect_same(source.gpu())?;
             let block_len = GROUP * if width == 4 { 32 } else { 16 };
             let suits = matches!(width, 1 | 2 | 4)
                 && source.address().is_multiple_of(16)
@@ -154,12 +177,17 @@ impl EncodeSlot {
         let on_device = self.jobs.slice(..bytes.len());
         self.host_jobs.send(0, on_device)?;
         let blocks = jobs.len().min(self.scratch.len() / (MOST_BLOCKS * SCRATCH_PER_BLOCK)) as u32;
-        let arguments = [on_device.address(), jobs.len() as u64, self.out.address(), self.scratch.address()];
-        // SAFETY: each job is within the kernel's limits and has its own output, each block of threads has its
-        // scratch, and freeing any of that memory waits for the kernel.
-        unsafe {
-            self.kernel.launch(self.stream(), Grid { blocks, threads: THREADS, shared: 0 }, arguments)
-        }?;
+        let Encoder { kernels, share } = &self.encoder;
+        let grid = Grid { blocks, threads: THREADS, shared: WARPS * share };
+        let (out, scratch) = (self.out.address(), self.scratch.address());
+        let arguments = [on_device.address(), jobs.len() as u64, out, scratch, u64::from(*share)];
+        for (kernel, width) in kernels.iter().zip(WIDTHS) {
+            if jobs.iter().any(|job| job.width == width) {
+                // SAFETY: each job is within the kernel's limits and has its own output, each block of threads has
+                // its scratch, and freeing any of that memory waits for the kernel.
+                unsafe { kernel.launch(self.stream(), grid, arguments) }?;
+            }
+        }
         self.host_jobs.receive(0, on_device)
     }
 

@@ -19,6 +19,8 @@ use crate::{DeviceBuffer, Gpu, PinnedBuffer, Result, Stream};
 
 /// Warps in a block, as in the kernel's source.
 const WARPS: u32 = 4;
+/// The warps of the kernel for few tasks that a multiprocessor holds at once.
+const FEW_WARPS: u32 = 16;
 /// The threads that take one checksum.
 const HASHERS: u32 = 512;
 
@@ -26,6 +28,8 @@ const HASHERS: u32 = 512;
 #[derive(Clone, Debug)]
 pub struct Decoder {
     kernel: Kernel,
+    /// For a launch whose tasks all run at once. It gets through each sooner, with more instructions.
+    for_few: Kernel,
     check: Kernel,
 }
 
@@ -33,7 +37,11 @@ impl Decoder {
     /// Loads the kernel.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let module = Module::load_assembled(gpu, assembled!("rans_decode"))?;
-        Ok(Self { kernel: module.kernel(c"rans_decode")?, check: module.kernel(c"rans_check")? })
+        Ok(Self {
+            kernel: module.kernel(c"rans_decode")?,
+            for_few: module.kernel(c"rans_decode_few")?,
+            check: module.kernel(c"rans_check")?,
+        })
     }
 
     /// The GPU that it runs on.
@@ -79,8 +87,10 @@ impl Decoder {
         let Launch { input, tables, tasks, count, failed, origin } = *launch;
         let arguments = [input, tables, tasks, count.into(), failed, origin];
         let grid = Grid { blocks: count.div_ceil(WARPS), threads: 32 * WARPS, shared: 0 };
+        let is_few = count <= self.gpu().info().multiprocessors * FEW_WARPS;
+        let kernel = if is_few { &self.for_few } else { &self.kernel };
         // SAFETY: the caller's duty, and a batch's tasks stay within its input and its targets.
-        unsafe { self.kernel.launch(stream, grid, arguments) }
+        unsafe { kernel.launch(stream, grid, arguments) }
     }
 }
 

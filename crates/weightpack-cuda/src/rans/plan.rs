@@ -215,13 +215,15 @@ impl Plan {
         }
     }
 
-    /// The kernel's `step` describes the two words of a bucket.
+    /// The kernel's `entry_in` describes the two words of a bucket.
     fn add_table(&mut self, table: &Table) {
         let buckets = table.buckets();
-        let entry = |symbol: usize| (symbol as u32) << 12 | u32::from(buckets[symbol].frequency);
+        let rank_shift = buckets.len().ilog2();
+        let entry = |symbol: usize| u32::from(buckets[symbol].frequency) << 20 | symbol as u32;
         self.tables.extend(buckets.iter().enumerate().map(|(number, bucket)| {
-            let alias = (i32::from(bucket.adjust) << 20) as u32 | entry(bucket.alias.into());
-            [u32::from(bucket.own) << 20 | entry(number), alias.wrapping_sub(entry(number))]
+            let alias =
+                entry(bucket.alias.into()).wrapping_add_signed(i32::from(bucket.adjust) << rank_shift);
+            [entry(number) | u32::from(bucket.own) << rank_shift, alias.wrapping_sub(entry(number))]
         }));
     }
 
