@@ -1,6 +1,6 @@
 """Count the instructions that the tensor codec takes on aarch64, with NEON and without, under QEMU.
 
-It needs no Arm processor, and gives the same counts on every run. Each type is one chunk, made from the sample.
+It needs no Arm processor. Each type is one chunk, made from the sample.
 """
 
 import argparse
@@ -45,13 +45,15 @@ def cases(sample: bytes) -> Iterator[Case]:
         block = weights[start : start + 32]
         scale = 7 / max(map(abs, block))
         nibbles += [round(weight * scale) + 8 for weight in block]
-    yield Case("int4", 1, bytes(low | high << 4 for low, high in zip(nibbles[::2], nibbles[1::2], strict=True)))
+    yield Case(
+        "int4", 1, bytes(low | high << 4 for low, high in zip(nibbles[::2], nibbles[1::2], strict=True))
+    )
 
 
 def stretches(log: Iterable[str]) -> Iterator[Counter[str]]:
-    """The instructions of each function between one call of `trace_mark` and the next, for each pair of calls.
+    """The instructions of each function, for each pair of calls of `trace_mark`.
 
-    QEMU lists a run of instructions when it first meets it, and then logs each execution by its translation's address.
+    QEMU lists a run of instructions when it first meets it, and then logs its address at each execution.
     """
     lengths: dict[str, int] = {}
     listed, counts = 0, None

@@ -1,6 +1,6 @@
 """Time whole commands on the CPU, on a real model in the page cache.
 
-`verify` on one thread runs beside `zstd -t` of level 1, in turns. Then `bench` loads the model packed and plain.
+`verify` on one thread runs beside `zstd -t` of level 1, in turns. Then `bench` loads it packed and plain.
 """
 
 import argparse
@@ -33,7 +33,9 @@ def main() -> None:
         subprocess.run(["zstd", "-q", "-1", "-T0", model.resolve(), "-o", frames], check=True)
         verify = [args.program, "verify", "--quiet", "--threads", "1", archive]
         times = [(seconds(verify), seconds(["zstd", "-q", "-t", frames])) for _ in range(args.rounds)]
-    ours, theirs = (model.stat().st_size / statistics.median(column) / 1e9 for column in zip(*times, strict=True))
+    ours, theirs = (
+        model.stat().st_size / statistics.median(column) / 1e9 for column in zip(*times, strict=True)
+    )
     print(f"verify {ours:.2f} GB/s, zstd -t {theirs:.2f} GB/s: {ours / theirs:.2f} times", flush=True)
 
     bench = [args.program, "bench", "--device", "cpu", "--json", model]
