@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::decode::Tables;
 use crate::error::Result;
 use crate::format::{DictionaryHeader, INITIAL_OFFSETS};
+use crate::tables::Tables;
 
 /// Content that both sides know in advance, which helps small inputs most. Clones share their memory.
 #[derive(Clone)]

@@ -27,6 +27,7 @@ mod error;
 pub mod format;
 mod hint;
 mod io;
+mod tables;
 
 pub use decode::{DEFAULT_MAX_WINDOW, DecompressOptions, Decompressor, decompress, decompress_into};
 pub use dictionary::Dictionary;

@@ -3,8 +3,6 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use super::fse::FseTable;
-use super::huffman::{HuffmanTable, PAIR_WIDTHS, PairTable};
 use super::sequences::{self, Literals, Stream};
 use super::{Output, Stop, literals};
 use crate::Dictionary;
@@ -12,9 +10,10 @@ use crate::copy::{self, WIDE};
 use crate::cpu::{Cpu, dispatch};
 use crate::error::Error;
 use crate::format::{
-    DictionaryHeader, Distribution, Field, HuffmanWeights, INITIAL_OFFSETS, LiteralsHeader, LiteralsKind,
-    MAX_BLOCK_SIZE, SequencesHeader, TableMode,
+    Distribution, Field, HuffmanWeights, INITIAL_OFFSETS, LiteralsHeader, LiteralsKind, MAX_BLOCK_SIZE,
+    SequencesHeader, TableMode,
 };
+use crate::tables::{FseTable, HuffmanTable, PAIR_WIDTHS, PairTable, Tables};
 
 /// For each of [`PAIR_WIDTHS`], in look-ups of single literals: the time to build a [`PairTable`], and that
 /// of 256 look-ups in it.
@@ -22,27 +21,6 @@ const PAIR_COSTS: [(usize, usize); 2] = [(2000, 300), (6000, 300)];
 
 static PREDEFINED: LazyLock<[FseTable; 3]> =
     LazyLock::new(|| Field::ALL.map(|field| FseTable::of(field.predefined(), field)));
-
-/// A table for the literals and one for each field.
-pub(crate) struct Tables {
-    huffman: HuffmanTable,
-    fields: [FseTable; 3],
-}
-
-impl Tables {
-    fn new() -> Box<Self> {
-        Box::new(Self { huffman: HuffmanTable::new(), fields: std::array::from_fn(|_| FseTable::new()) })
-    }
-
-    pub fn of_dictionary(header: &DictionaryHeader) -> Box<Self> {
-        let mut tables = Self::new();
-        tables.huffman.build(&header.weights);
-        for field in Field::ALL {
-            tables.fields[field as usize].build(&header.distributions[field as usize], field);
-        }
-        tables
-    }
-}
 
 /// Where the table in force is kept.
 #[derive(Clone, Copy, PartialEq)]

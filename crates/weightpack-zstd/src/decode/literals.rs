@@ -6,12 +6,12 @@
 
 use std::ops::Range;
 
-use super::huffman::{HuffmanTable, PairTable};
 use crate::bits;
 use crate::cpu::{Cpu, dispatch};
 use crate::error::{Error, Result};
 use crate::format;
 use crate::hint::opaque_pointer;
+use crate::tables::{HuffmanTable, PairTable};
 
 /// Look-ups between refills: five codes of 11 bits fit the 56 bits that a refill guarantees.
 const ROUND: usize = 5;

@@ -2,15 +2,12 @@
 
 mod block;
 mod frame;
-mod fse;
-mod huffman;
 mod literals;
 mod oneshot;
 mod sequences;
 mod stream;
 mod window;
 
-pub(crate) use block::Tables;
 pub use oneshot::{Decompressor, decompress, decompress_into};
 pub(crate) use stream::StreamDecoder;
 

@@ -1,10 +1,11 @@
 //! What each level means.
 
-use super::matchers::MAX_REACH;
 use super::{CompressOptions, effective_level};
 
 /// The window of [`CompressOptions::long_matches`], unless one is set.
 const LONG_WINDOW_LOG: u32 = 27;
+/// The farthest that a hash table's stamps are trusted: one unlike candidate in 256 then passes for a like one.
+const MAX_REACH: usize = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Strategy {

@@ -105,13 +105,21 @@ pub fn mirror_folders(source: &Path, output: &Path) -> Result<()> {
         fs::create_dir_all(root).map_err(about(root))?;
     }
     for (from, to) in missing.into_iter().rev() {
-        let mut builder = fs::DirBuilder::new();
-        #[cfg(unix)]
-        {
-            use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-            builder.mode(fs::metadata(from).map_err(about(from))?.mode() | 0o700);
-        }
-        builder.recursive(true).create(to).map_err(about(to))?;
+        builder_like(from)?.recursive(true).create(to).map_err(about(to))?;
     }
     Ok(())
+}
+
+#[cfg(unix)]
+fn builder_like(folder: &Path) -> Result<fs::DirBuilder> {
+    use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+    let mut builder = fs::DirBuilder::new();
+    builder.mode(fs::metadata(folder).map_err(about(folder))?.mode() | 0o700);
+    Ok(builder)
+}
+
+/// Without modes, a new folder takes its access from the folder that holds it.
+#[cfg(not(unix))]
+fn builder_like(_folder: &Path) -> Result<fs::DirBuilder> {
+    Ok(fs::DirBuilder::new())
 }

@@ -5,8 +5,8 @@ use std::hint::select_unpredictable as select;
 use super::{Machine, Sequence, resolve};
 use crate::copy::{self, WIDE};
 use crate::cpu::{Cpu, Simd, dispatch};
-use crate::decode::fse::{FseTable, State};
 use crate::hint::{opaque, opaque_pointer, unlikely};
+use crate::tables::{FseTable, State};
 
 /// The share of recent offsets, out of 256, from which a branch on them is mispredicted too often.
 const MANY_RECENT: u32 = 48;

@@ -9,12 +9,12 @@ mod fast;
 use std::hint::select_unpredictable as select;
 use std::ops::Range;
 
-use super::fse::{FseTable, State};
 use super::{Output, Stop};
 use crate::bits;
 use crate::copy::{self, WIDE};
 use crate::cpu::{Cpu, dispatch};
 use crate::error::Error;
+use crate::tables::{FseTable, State};
 
 /// The literals of a block: the first `count` of `padded`, which has at least [`WIDE`] more.
 pub(super) struct Literals<'a> {

@@ -13,7 +13,6 @@ use super::params::{Params, Strategy};
 use super::parse::Parse;
 use crate::cpu::{Cpu, dispatch};
 pub(super) use long::{LongMatch, LongMatcher, find_cut};
-pub(super) use table::MAX_REACH;
 use table::Table;
 
 /// Evaluates `$body` with `$name` as a constant that equals `$ways`.

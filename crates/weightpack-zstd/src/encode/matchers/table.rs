@@ -8,9 +8,6 @@
 
 use crate::hint::opaque;
 
-/// The farthest that stamps are trusted: one unlike candidate in 256 then passes for a like one.
-pub(in crate::encode) const MAX_REACH: usize = 1 << 24;
-
 /// The writes to a copy of a table that are tracked, to be undone one by one.
 const MAX_TRACKED: usize = 4096;
 

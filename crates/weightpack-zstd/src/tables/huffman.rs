@@ -3,18 +3,18 @@
 use crate::format::HuffmanWeights;
 
 /// The bits that may index a [`PairTable`]. The wider suits the long codes of model weights.
-pub(super) const PAIR_WIDTHS: [u32; 2] = [11, 13];
+pub(crate) const PAIR_WIDTHS: [u32; 2] = [11, 13];
 
 /// The literal that some bits start with.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(2))]
-pub(super) struct Single {
+pub(crate) struct Single {
     pub bits: u8,
     pub literal: u8,
 }
 
 /// Maps the next `max_bits` bits to a literal. Every entry in use takes from 1 to `max_bits` bits.
-pub(super) struct HuffmanTable {
+pub(crate) struct HuffmanTable {
     pub entries: [Single; 1 << HuffmanWeights::MAX_DICTIONARY_BITS],
     /// From 1 to 12.
     pub max_bits: u32,
@@ -122,7 +122,7 @@ fn fill<const N: usize>(entries: &mut [Single], literals: &[u8], bits: u8, doubl
 /// From the lowest byte up, an entry holds two literals, the bits taken (at most `width`), and how many of
 /// the literals count (1 or 2).
 #[derive(Default)]
-pub(super) struct PairTable {
+pub(crate) struct PairTable {
     /// At least `1 << width`, once the table is built.
     pub entries: Vec<[u8; 4]>,
     pub width: u32,

@@ -5,7 +5,7 @@ use crate::format::{Distribution, Field};
 /// One state of a table.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(8))]
-pub(super) struct State {
+pub(crate) struct State {
     /// From the lowest byte up: the bits that choose the next state, and the value's extra bits. Summing
     /// these over the three fields totals both at once.
     pub bits: [u8; 2],
@@ -33,7 +33,7 @@ impl State {
 }
 
 /// A table whose first `1 << log` states lead only to each other.
-pub(super) struct FseTable {
+pub(crate) struct FseTable {
     states: [State; 512],
     log: u32,
     /// For offsets: the share of states, out of 256, that name a recent offset.
