@@ -69,13 +69,23 @@ pub enum Error {
     /// An option is out of range.
     #[error("invalid option: {0}")]
     InvalidOption(&'static str),
+    /// There is too little to train a dictionary on.
+    #[error("a dictionary needs at least {needed} samples of 8 bytes or more, and there are {given}")]
+    TooFewSamples {
+        /// The least number of samples.
+        needed: usize,
+        /// The samples that are long enough to count.
+        given: usize,
+    },
 }
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match error {
             Error::Truncated => io::ErrorKind::UnexpectedEof,
-            Error::SizeMismatch { .. } | Error::InvalidOption(_) => io::ErrorKind::InvalidInput,
+            Error::SizeMismatch { .. } | Error::InvalidOption(_) | Error::TooFewSamples { .. } => {
+                io::ErrorKind::InvalidInput
+            }
             _ => io::ErrorKind::InvalidData,
         };
         io::Error::new(kind, error)

@@ -14,6 +14,8 @@
 //! | stream | [`CompressWriter`], [`CompressReader`] | [`DecompressReader`], [`DecompressWriter`] |
 //! | choose how | [`CompressOptions`] | [`DecompressOptions`] |
 //!
+//! [`train_dictionary`] makes a [`Dictionary`] for small inputs from samples of them.
+//!
 //! The same input and options give the same bytes on every processor and with any number of threads. Bad input
 //! gives an [`Error`], never a panic.
 
@@ -32,7 +34,8 @@ mod tables;
 pub use decode::{DEFAULT_MAX_WINDOW, DecompressOptions, Decompressor, decompress, decompress_into};
 pub use dictionary::Dictionary;
 pub use encode::{
-    CompressOptions, Compressor, DEFAULT_LEVEL, MAX_LEVEL, MIN_LEVEL, WINDOW_LOGS, compress, effective_level,
+    CompressOptions, Compressor, DEFAULT_LEVEL, MAX_LEVEL, MIN_LEVEL, TrainOptions, WINDOW_LOGS, compress,
+    effective_level, train_dictionary,
 };
 pub use error::Error;
 pub use io::{CompressReader, CompressWriter, DecompressReader, DecompressWriter};

@@ -56,6 +56,8 @@ pub struct Zstd {
     pub many: ManyFiles,
     #[command(flatten, next_help_heading = "Coding")]
     pub coding: Coding,
+    #[command(flatten, next_help_heading = "Training a dictionary")]
+    pub training: Training,
     #[command(flatten)]
     pub tuning: Tuning,
 }
@@ -81,9 +83,12 @@ pub struct ManyFiles {
 
 #[derive(Args)]
 pub struct Coding {
-    /// The level, also written -1 to -12; higher ones act as 12 [default: ZSTD_CLEVEL, or 3]
+    /// The level, also written -1 to -19 [default: ZSTD_CLEVEL, or 3]
     #[arg(long, value_name = "N", overrides_with = "fast")]
     pub level: Option<u16>,
+    /// Allow levels 20 to 22, which take more memory to compress and to decompress
+    #[arg(long)]
+    pub ultra: bool,
     /// A fast level, from 1 to 7
     #[arg(long, value_name = "N", num_args = 0..=1, require_equals = true, default_missing_value = "1")]
     pub fast: Option<u16>,
@@ -118,7 +123,7 @@ pub struct Coding {
     /// The exact size of standard input, for the frame to declare
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub stream_size: Option<u64>,
-    /// The largest window to decompress, such as 512MB [default: 128MB]
+    /// The largest window to decompress, such as 512MB [default: 128MB]; with --train, the most samples to read
     #[arg(short = 'M', long, value_name = "SIZE", value_parser = parse_size)]
     #[arg(aliases = ["memlimit", "memlimit-decompress"])]
     pub memory: Option<u64>,
@@ -129,15 +134,44 @@ pub struct Coding {
     pub no_pass_through: bool,
 }
 
+#[derive(Args)]
+pub struct Training {
+    /// Make a dictionary for files like these, and write it to -o, or to `dictionary`
+    #[arg(long, conflicts_with_all = ["decompress", "test", "list"])]
+    train: bool,
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true, default_missing_value = "")]
+    train_cover: Option<String>,
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true, default_missing_value = "")]
+    train_fastcover: Option<String>,
+    #[arg(long, hide = true, num_args = 0..=1, require_equals = true, default_missing_value = "")]
+    train_legacy: Option<String>,
+    /// The largest size of the dictionary
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "110KB")]
+    pub maxdict: u64,
+    /// The dictionary's number; 0 makes one from its content
+    #[arg(long = "dictID", value_name = "N", default_value_t = 0)]
+    pub dictionary_id: u32,
+    /// Cut the files into samples of this size
+    #[arg(short = 'B', long, value_name = "SIZE", value_parser = parse_size)]
+    pub block_size: Option<u64>,
+}
+
+impl Training {
+    pub fn is_wanted(&self) -> bool {
+        self.train || self.methods().next().is_some()
+    }
+
+    /// The settings that came with each of zstd(1)'s methods that was named. All mean the one trainer here.
+    pub fn methods(&self) -> impl Iterator<Item = &String> {
+        [&self.train_cover, &self.train_fastcover, &self.train_legacy].into_iter().flatten()
+    }
+}
+
 /// Flags that only tune how zstd(1) goes about its work. The content is the same without them, so they do nothing.
 #[derive(Args)]
 pub struct Tuning {
     #[arg(long, hide = true, num_args = 0..=1, require_equals = true, default_missing_value = "")]
     pub adapt: Option<String>,
-    #[arg(long, hide = true)]
-    ultra: bool,
-    #[arg(short = 'B', long, hide = true, value_parser = parse_size)]
-    block_size: Option<u64>,
     #[arg(long, hide = true, value_parser = parse_size)]
     size_hint: Option<u64>,
     #[arg(long, hide = true, value_parser = ["physical", "logical"])]

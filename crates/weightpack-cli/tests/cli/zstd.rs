@@ -26,19 +26,18 @@ fn files_keep_zstds_names_modes_and_dates() {
 fn levels_are_read_in_every_spelling() {
     let folder = with_text();
     let content = folder.read("a");
-    for (flags, level) in [
-        ("", 3),
-        ("-1", 1),
-        ("-9kT2", 9),
-        ("-T0 -q12", 12),
-        ("--fast", -1),
-        ("-5 --fast=4", -4),
-        ("--ultra -22", 12),
-    ] {
+    for (flags, level) in
+        [("", 3), ("-1", 1), ("-9kT2", 9), ("-T0 -q12", 12), ("--fast", -1), ("-5 --fast=4", -4)]
+    {
         folder.ok(&format!("weightpack zstd {flags} --no-check -fo out a"));
         assert!(folder.read("out") == weightpack_zstd::compress(&content, level), "{flags}");
     }
-    folder.fails("weightpack zstd -19 -f a", 0, &["level 19 acts as 12"]);
+    folder.ok("seq 3000 > b");
+    for (flags, level) in [("-19", 19), ("-22", 19), ("--ultra -22", 22), ("-30 --ultra", 22)] {
+        folder.ok(&format!("weightpack zstd {flags} --no-check -fo out b"));
+        assert!(folder.read("out") == weightpack_zstd::compress(&folder.read("b"), level), "{flags}");
+    }
+    folder.fails("weightpack zstd -20 b", 0, &["level 20 acts as 19 without --ultra"]);
     folder.ok("cp a ./-5; weightpack zstd -- -5; test -e ./-5.zst");
 }
 
@@ -75,4 +74,27 @@ fn the_standard_tools_agree() {
     }
     folder.ok("weightpack zstd -c a | zstd -d | cmp - a; zstd -19 -c a | weightpack zstd -d | cmp - a");
     folder.ok("for flags in -1 -l '-BD -B4 -BX --content-size'; do lz4 $flags -c a > b.lz4; weightpack decompress -f b.lz4; cmp a b; done");
+}
+
+#[test]
+fn a_dictionary_is_trained_on_files_folders_or_pieces() {
+    let folder = with_text();
+    folder.ok(r#"mkdir s; for i in $(seq 40); do echo "{\"model\": \"layers.$i.attention\", \"dtype\": \"bfloat16\"}" > s/$i; done"#);
+    folder.ok("weightpack zstd --train s/*; weightpack zstd --train-cover -r s -o same; cmp dictionary same");
+    folder.ok(
+        "weightpack zstd -D dictionary s/7 -o 7.zst; weightpack zstd -dc -D dictionary 7.zst | cmp - s/7",
+    );
+    assert!(folder.read("7.zst").len() < folder.read("s/7").len() * 2 / 3);
+
+    folder.fails("weightpack zstd --train a", 1, &["at least 5 samples", "-B"]);
+    folder.fails("weightpack zstd --train", 1, &["name the files"]);
+    folder.fails("weightpack zstd --train s/* absent -o other", 1, &["absent"]);
+    folder.fails("weightpack zstd --train -r s --maxdict=100 -o other", 1, &["256 bytes"]);
+    folder.fails("weightpack zstd --train -r s", 1, &["dictionary: it exists already"]);
+    folder.fails("weightpack zstd --train -fr s -o s/7", 1, &["one of the samples"]);
+    let pieces = "weightpack zstd --train-fastcover=k=200,d=8 -B1K -M20K --maxdict 2K --dictID=77 -f a";
+    folder.fails(pieces, 0, &["not used", "only the first", "from 20 samples"]);
+    let bytes = folder.read("dictionary");
+    assert!(bytes.len() <= 2048);
+    assert_eq!(weightpack_zstd::Dictionary::new(&bytes).unwrap().id(), 77);
 }

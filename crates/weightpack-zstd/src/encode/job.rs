@@ -1,23 +1,24 @@
 //! Encoding a run of blocks that depends on no other but through the text.
 
 use super::entropy::{EntropyCoder, Tables};
-use super::matchers::{LongMatch, Matcher};
+use super::matchers::LongMatch;
 use super::params::Params;
 use super::parse::Parse;
+use super::parser::Parser;
 use crate::Dictionary;
 use crate::cpu::Cpu;
 use crate::format::{BlockHeader, BlockKind, INITIAL_OFFSETS};
 
 /// A dictionary, made ready for one set of parameters.
 struct Prepared {
-    matcher: Matcher,
+    parser: Parser,
     tables: Option<Tables>,
 }
 
 pub(super) struct JobEncoder {
     cpu: Cpu,
     params: Params,
-    matcher: Matcher,
+    parser: Parser,
     parse: Parse,
     entropy: EntropyCoder,
     prepared: Option<Prepared>,
@@ -29,11 +30,10 @@ impl JobEncoder {
         Self {
             cpu,
             params,
-            matcher: Matcher::default(),
+            parser: Parser::new(&params),
             parse: Parse::default(),
             entropy: EntropyCoder::new(),
             prepared: None,
-
             first_block: false,
         }
     }
@@ -50,30 +50,35 @@ impl JobEncoder {
         let (cpu, params) = (self.cpu, &self.params);
         self.first_block = true;
         let Some(dictionary) = dictionary else {
-            self.matcher.reset(cpu, params, &[], 0, INITIAL_OFFSETS);
+            self.parser.reset(cpu, params, &[], 0, None);
             return self.entropy.reset(None, INITIAL_OFFSETS);
         };
         let prepared = self.prepared.get_or_insert_with(|| {
-            self.matcher = Matcher::default();
-            let mut matcher = Matcher::default();
-            matcher.reset(cpu, params, params.usable(dictionary), 0, dictionary.offsets());
-            Prepared { matcher, tables: dictionary.header().map(Tables::of_dictionary) }
+            self.parser = Parser::new(params);
+            let mut parser = Parser::new(params);
+            parser.reset(cpu, params, params.usable(dictionary), 0, Some(dictionary));
+            Prepared { parser, tables: dictionary.header().map(Tables::of_dictionary) }
         });
-        self.matcher.rewind(params, &prepared.matcher);
+        self.parser.rewind(params, &prepared.parser);
         self.entropy.reset(prepared.tables.as_ref(), dictionary.offsets());
     }
 
     /// Starts a later job, whose text follows `history`.
     pub fn start_job(&mut self, history: &[u8]) {
         let start = history.len().saturating_sub(self.params.reach);
-        self.matcher.reset(self.cpu, &self.params, history, start, INITIAL_OFFSETS);
+        self.parser.reset(self.cpu, &self.params, history, start, None);
         self.entropy.reset(None, [0; 3]);
         self.first_block = false;
     }
 
     /// Follows the text when its first `dropped` bytes are removed.
     pub fn slide(&mut self, dropped: usize) {
-        self.matcher.slide(dropped);
+        self.parser.slide(dropped);
+    }
+
+    /// The parse of the last block that had one.
+    pub fn last_parse(&self) -> &Parse {
+        &self.parse
     }
 
     /// Appends the blocks for `text[origin..]`, which has the `long` matches. There is at least one block,
@@ -114,7 +119,14 @@ impl JobEncoder {
             out.extend_from_slice(&BlockHeader { last, kind: BlockKind::Run, size: source.len() }.to_bytes());
             return out.push(source[0]);
         }
-        self.matcher.parse(self.cpu, &self.params, text, start, long, &mut self.parse);
+        self.parser.parse(
+            self.cpu,
+            &self.params,
+            (text, start),
+            long,
+            self.entropy.recent(),
+            &mut self.parse,
+        );
         self.entropy.write(self.cpu, &self.params, source, &mut self.parse, last, out);
     }
 }

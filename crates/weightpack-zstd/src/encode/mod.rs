@@ -5,13 +5,17 @@ mod header;
 mod job;
 mod matchers;
 mod oneshot;
+mod optimal;
 mod params;
 mod parse;
+mod parser;
 mod stream;
+mod train;
 mod workers;
 
 pub use oneshot::{Compressor, compress};
 pub(crate) use stream::StreamEncoder;
+pub use train::{TrainOptions, train_dictionary};
 
 use std::ops::RangeInclusive;
 
@@ -23,14 +27,14 @@ pub const MIN_LEVEL: i32 = -7;
 /// The level that 0 stands for.
 pub const DEFAULT_LEVEL: i32 = 3;
 /// The strongest level. Higher ones act as this.
-pub const MAX_LEVEL: i32 = 12;
+pub const MAX_LEVEL: i32 = 22;
 /// The values that [`CompressOptions::window_log`] takes.
 pub const WINDOW_LOGS: RangeInclusive<u32> = 10..=30;
 
 /// The level that `level` acts as. Every level is accepted.
 ///
 /// ```
-/// assert_eq!([-50, 0, 5, 19].map(weightpack_zstd::effective_level), [-7, 3, 5, 12]);
+/// assert_eq!([-50, 0, 5, 30].map(weightpack_zstd::effective_level), [-7, 3, 5, 22]);
 /// ```
 pub fn effective_level(level: i32) -> i32 {
     if level == 0 { DEFAULT_LEVEL } else { level.clamp(MIN_LEVEL, MAX_LEVEL) }
@@ -77,7 +81,8 @@ impl CompressOptions {
 
     /// Limits offsets to `1 << log` bytes instead of what the level would choose; see [`WINDOW_LOGS`].
     ///
-    /// Decoders must be told to accept more than 27. Only [`Self::long_matches`] looks farther than 16 MiB.
+    /// Decoders must be told to accept more than 27. Below level 20, only [`Self::long_matches`] looks farther than
+    /// 16 MiB.
     pub fn window_log(self, log: u32) -> Self {
         Self { window_log: Some(log), ..self }
     }

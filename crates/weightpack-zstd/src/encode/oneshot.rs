@@ -9,6 +9,7 @@ use twox_hash::XxHash64;
 use super::job::JobEncoder;
 use super::matchers::{LongMatch, LongMatcher};
 use super::params::Params;
+use super::parse::Parse;
 use super::{CompressOptions, header};
 use crate::Dictionary;
 use crate::cpu::Cpu;
@@ -44,6 +45,10 @@ impl Compressor {
     pub(super) fn of_valid(options: CompressOptions) -> Self {
         let encoder = JobEncoder::new(Cpu::select(options.portable), Params::new(&options, None));
         Self { options, encoder, prefixed: Vec::new() }
+    }
+
+    pub(super) fn last_parse(&self) -> &Parse {
+        self.encoder.last_parse()
     }
 
     /// Compresses `input` into one frame.

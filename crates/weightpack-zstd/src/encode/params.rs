@@ -5,7 +5,9 @@ use super::{CompressOptions, effective_level};
 /// The window of [`CompressOptions::long_matches`], unless one is set.
 const LONG_WINDOW_LOG: u32 = 27;
 /// The farthest that a hash table's stamps are trusted: one unlike candidate in 256 then passes for a like one.
-const MAX_REACH: usize = 1 << 24;
+const MAX_REACH_LOG: u32 = 24;
+/// From this level on, the window is over the 8 MiB that RFC 8878 asks every decoder to accept.
+const FIRST_ULTRA_LEVEL: i32 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Strategy {
@@ -13,6 +15,40 @@ pub(super) enum Strategy {
     DoubleFast,
     Greedy { ways: usize },
     Lazy { ways: usize, patience: usize, good: usize },
+    Optimal(Effort),
+}
+
+/// How hard the optimal strategy tries.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Effort {
+    /// The most nodes that the search at one position visits.
+    pub depth: u32,
+    /// A match of this length is taken without weighing others. It is at most [`Self::MAX_SUFFICIENT`].
+    pub sufficient: usize,
+    /// The bytes between updates of the prices.
+    pub interval: usize,
+    /// How often a block is parsed, each time with the prices that the last time ended with.
+    pub passes: usize,
+    /// The same for a block that has only a guess at the prices to start from.
+    pub first_passes: usize,
+}
+
+impl Effort {
+    pub const MAX_SUFFICIENT: usize = 1024;
+
+    fn new(level: i32, depth: u32, sufficient: usize) -> Self {
+        let (interval, passes, first_passes) = match level {
+            ..=15 => (2048, 1, 1),
+            16..=19 => (1024, 1, 2),
+            _ => (1024, 2, 3),
+        };
+        Self { depth, sufficient, interval, passes, first_passes }
+    }
+
+    /// The bytes by which the search tells positions apart.
+    pub fn compared(&self) -> usize {
+        2 * self.sufficient
+    }
 }
 
 /// Everything that shapes the output, fixed for a frame.
@@ -32,6 +68,8 @@ pub(super) struct Params {
     pub huffman: bool,
     /// How many symbols, roughly, lie between the places where a block may be split.
     pub split_every: usize,
+    /// What a split must save, in bits. It pays for the headers and for the decoder's time with new tables.
+    pub split_price: f32,
 }
 
 impl Params {
@@ -46,6 +84,7 @@ impl Params {
         // Rows of a small input stay in the cache, so it can afford longer ones.
         let ways = |ways: usize| if span_log <= 18 { 2 * ways } else { ways };
         let lazy = |ways, patience, good| Lazy { ways, patience, good };
+        let optimal = |depth, sufficient| Optimal(Effort::new(level, depth, sufficient));
         let (strategy, usual_window_log, table_log, long_log) = match level {
             ..=0 => (Fast { step: 1 + level.unsigned_abs() as usize }, 19, 14, 0),
             1 => (Fast { step: 2 }, 19, if dictionary_len > 0 { 15 } else { 14 }, 0),
@@ -62,7 +101,17 @@ impl Params {
             9 => (lazy(ways(16), 2, 512), 22, 21, 0),
             10 => (lazy(ways(32), 2, 1024), 22, 22, 0),
             11 => (lazy(64, 2, 1024), 22, 22, 0),
-            _ => (lazy(64, 3, 1024), 22, 23, 0),
+            12 => (lazy(64, 3, 1024), 22, 23, 0),
+            13 => (optimal(16, 48), 22, 22, 0),
+            14 => (optimal(20, 64), 22, 22, 0),
+            15 => (optimal(24, 96), 22, 22, 0),
+            16 => (optimal(32, 128), 22, 22, 0),
+            17 => (optimal(32, 192), 23, 22, 0),
+            18 => (optimal(48, 256), 23, 22, 0),
+            19 => (optimal(64, 512), 23, 22, 0),
+            20 => (optimal(128, 512), 25, 23, 0),
+            21 => (optimal(256, 768), 26, 24, 0),
+            _ => (optimal(512, 1024), 27, 24, 0),
         };
         // Short matches pay where offsets are short, or where literals are not coded.
         let hash_bytes = match (level, span_log) {
@@ -73,17 +122,28 @@ impl Params {
         };
         let default_log = if options.long_matches { LONG_WINDOW_LOG } else { usual_window_log };
         let window_log = options.window_log.unwrap_or(default_log).min(span_log);
-        let reach_log = if options.long_matches { window_log.min(usual_window_log) } else { window_log };
+        // Trees take eight bytes for each that they reach, so the largest windows leave their far half to long matches.
+        let is_ultra = level >= FIRST_ULTRA_LEVEL;
+        let reach_log = window_log.min(match options.long_matches {
+            _ if is_ultra => usual_window_log - 1,
+            true => usual_window_log,
+            false => MAX_REACH_LOG,
+        });
         Self {
             strategy,
             window_log,
-            reach: MAX_REACH.min(1 << reach_log),
-            long_matches: options.long_matches,
+            reach: 1 << reach_log,
+            long_matches: options.long_matches || is_ultra && window_log > reach_log,
             table_log: table_log.min(window_log + 1),
             hash_bytes,
             long_log: long_log.min(window_log + 1),
             huffman: level > 0,
-            split_every: if level < 4 { 8192 } else { 2048 },
+            split_every: match level {
+                ..4 => 8192,
+                4..13 => 2048,
+                _ => 1024,
+            },
+            split_price: if level < 13 { 400.0 } else { 200.0 },
         }
     }
 
@@ -98,7 +158,9 @@ impl Params {
     /// A frame is cut into jobs of this size, which share nothing but the text. The cut does not depend on
     /// the number of threads, so neither does the output.
     pub fn job_size(&self) -> usize {
-        (8 * self.reach.next_power_of_two()).clamp(8 << 20, 32 << 20)
+        let usual = (8 * self.reach).clamp(8 << 20, 32 << 20);
+        // A job first enters all the text within reach, which with trees takes half as long as to compress it.
+        if matches!(self.strategy, Strategy::Optimal(_)) { usual.max(4 * self.reach) } else { usual }
     }
 
     /// The part of a dictionary that the strategy reaches.

@@ -4,7 +4,7 @@
 use crate::copy::{self, WIDE};
 use crate::hint::unlikely;
 
-/// No matcher reports a shorter match.
+/// No matcher with a hash table reports a shorter match.
 pub(super) const MIN_MATCH: usize = 4;
 
 /// A run of literals, then a match. The offset is a plain distance; recent offsets are found later.

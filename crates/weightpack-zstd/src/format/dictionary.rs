@@ -4,6 +4,9 @@ use super::{Distribution, Field, HuffmanWeights};
 use crate::bits::little_endian;
 use crate::error::{Error, Result};
 
+/// The first four bytes of a trained dictionary.
+pub(crate) const DICTIONARY_MAGIC: [u8; 4] = [0x37, 0xa4, 0x30, 0xec];
+
 /// What a trained dictionary holds before its content: the state that a frame starts in.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DictionaryHeader {
@@ -22,7 +25,7 @@ pub struct DictionaryHeader {
 impl DictionaryHeader {
     /// Parses the header of a whole dictionary. `None` means that it is raw content.
     pub fn parse(bytes: &[u8]) -> Result<Option<Self>> {
-        if bytes.len() < 8 || !bytes.starts_with(&[0x37, 0xa4, 0x30, 0xec]) {
+        if bytes.len() < 8 || !bytes.starts_with(&DICTIONARY_MAGIC) {
             return Ok(None);
         }
         let blame = |error| match error {

@@ -35,6 +35,7 @@ mod weights;
 
 pub use block::{BlockHeader, BlockKind};
 pub(crate) use block::{LiteralsHeader, LiteralsKind, SequencesHeader, TableMode, four_streams};
+pub(crate) use dictionary::DICTIONARY_MAGIC;
 pub use frame::{Frame, FrameHeader};
 #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
 pub use {

@@ -43,7 +43,7 @@ fn exchange(bytes: &[u8], level: i32, messages: &[Vec<u8>]) -> usize {
 fn dictionaries_work_both_ways_and_help() {
     let messages = messages();
     let trained = zstd::dict::from_samples(&messages, 8000).unwrap();
-    for level in [-3, 1, 3, 4, 5, 9, 12] {
+    for level in [-3, 1, 3, 4, 5, 9, 12, 16] {
         let plain: usize = messages.iter().map(|message| compress(message, level).len()).sum();
         for bytes in [&trained, &messages[..30].concat()] {
             assert!(exchange(bytes, level, &messages) < plain * 9 / 10, "level {level}");
@@ -60,6 +60,10 @@ fn dictionaries_of_any_size_work_on_content_of_any_size() {
             exchange(&data[..len], level, &messages);
         }
     }
+    let messages = [0, 1, 9, 5000, 40, 30_000, 700].map(|len| data[data.len() - len..].to_vec());
+    for len in [0, 1, 7, 8, 1000, 100_000] {
+        exchange(&data[..len], 19, &messages);
+    }
 }
 
 #[test]
@@ -67,7 +71,7 @@ fn a_dictionary_with_gaps_and_long_codes_works() {
     let Some(folder) = shared() else { return };
     let bytes = fs::read(folder.join("golden/http-dict-missing-symbols")).unwrap();
     assert_eq!(Dictionary::new(&bytes).unwrap().header().unwrap().weights.max_bits(), 12);
-    for level in [-1, 1, 3, 6] {
+    for level in [-1, 1, 3, 6, 19] {
         exchange(&bytes, level, &messages());
     }
 }

@@ -33,15 +33,15 @@ fn no_level_is_larger_than_libzstd() {
 
 #[test]
 fn levels_out_of_range_act_as_the_nearest() {
-    let data = sample(1, 200_000);
-    for (level, acts_as) in [(0, 3), (22, MAX_LEVEL), (i32::MAX, MAX_LEVEL), (i32::MIN, MIN_LEVEL)] {
+    let data = sample(1, 50_000);
+    for (level, acts_as) in [(0, 3), (23, MAX_LEVEL), (i32::MAX, MAX_LEVEL), (i32::MIN, MIN_LEVEL)] {
         assert!(compress(&data, level) == compress(&data, acts_as));
     }
 }
 
 #[test]
 fn a_used_context_writes_what_a_new_one_does() {
-    for level in MIN_LEVEL..=MAX_LEVEL {
+    for level in (MIN_LEVEL..=13).chain([19]) {
         let mut context = Compressor::new(level);
         for len in [300_000, 50, 20_000, 0, 20_000] {
             let data = sample(2, len);
@@ -66,7 +66,7 @@ fn blocks_that_gain_almost_nothing_are_raw() {
 fn the_longest_runs_of_literals_and_matches_survive() {
     let noise = Random(1).bytes(131_072);
     for len in [511, 512, 514, 515, 65_535, 65_536, 65_537, 65_538, 65_539, 100_000] {
-        for level in [1, 3, 4, 6] {
+        for level in [1, 3, 4, 6, 13] {
             let options = CompressOptions::new(level);
             assert_round_trip(&options, &[&noise[..len], &[0; 20_000][..]].concat());
             let frame = assert_round_trip(&options, &[&noise[..], &noise[..len], b"end"].concat());
@@ -80,7 +80,7 @@ fn a_block_of_the_most_sequences_survives() {
     let mut random = Random(1);
     let words = random.bytes(4 * 200);
     let data: Vec<u8> = (0..32_768).flat_map(|_| words.as_chunks::<4>().0[random.below(200)]).collect();
-    for level in 1..=MAX_LEVEL {
+    for level in 1..=13 {
         assert_round_trip(&CompressOptions::new(level), &data);
     }
 }

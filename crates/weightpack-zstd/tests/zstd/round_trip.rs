@@ -31,3 +31,18 @@ proptest! {
         assert_decodes(&peer.compress(&data).unwrap(), &DecompressOptions::new(), &data);
     }
 }
+
+proptest! {
+    #![proptest_config(config(200))]
+
+    #[test]
+    fn libzstd_reads_our_optimal_frames(
+        seed: u64, len in sizes(19), level in 13..=22, window_log in prop::option::of(10..24u32), long_matches: bool,
+    ) {
+        let mut options = CompressOptions::new(level).long_matches(long_matches);
+        if let Some(log) = window_log {
+            options = options.window_log(log);
+        }
+        assert_round_trip(&options, &sample(seed, len));
+    }
+}

@@ -85,7 +85,7 @@ proptest! {
     }
 
     #[test]
-    fn a_flush_makes_all_content_decodable(seed: u64, len in sizes(19), level in -7..=12, threads in 1..3usize) {
+    fn a_flush_makes_all_content_decodable(seed: u64, len in sizes(19), level in -7..=14, threads in 1..3usize) {
         let (data, mut random) = (sample(seed, len), Random(seed));
         let options = CompressOptions::new(level).window_log(14).checksum(true).long_matches(seed % 2 == 0);
         let sink = DecompressWriter::new(Vec::new());

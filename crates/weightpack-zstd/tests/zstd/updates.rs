@@ -37,6 +37,17 @@ fn a_patch_reaches_all_of_its_reference() {
 }
 
 #[test]
+fn an_optimal_patch_reaches_past_its_trees() {
+    // Runs are quick to enter. They put the noise beyond the 4 MiB that the level reaches by itself.
+    let mut content = Random(1).bytes(200_000);
+    let reference = [&content[..], &vec![0; 5 << 20]].concat();
+    content.iter_mut().step_by(5000).for_each(|byte| *byte ^= 1);
+    let frame = stream(&content, &CompressOptions::new(13).patch_from(reference.clone()), None);
+    assert!(frame.len() < 300, "{} bytes", frame.len());
+    assert!(oracle(&frame, &reference).unwrap() == content);
+}
+
+#[test]
 fn a_patch_keeps_within_a_window_that_is_shorter_than_its_reference() {
     let reference = sample(1, 600_000);
     let content = [&reference[400_000..], &reference[..]].concat();

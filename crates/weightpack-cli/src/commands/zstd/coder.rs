@@ -14,6 +14,9 @@ use super::frames::PassThrough;
 use crate::arguments::Zstd;
 use crate::console::{printable, warn};
 
+/// The highest level without `--ultra`.
+const MAX_USUAL_LEVEL: i32 = 19;
+
 pub enum Coder {
     Compress(CompressOptions),
     Decompress(DecompressOptions),
@@ -43,21 +46,29 @@ impl Coder {
     }
 }
 
-fn compress_options(arguments: &Zstd) -> Result<CompressOptions> {
+/// The level that the flags or the environment ask for, or the nearest that they allow.
+pub fn level(arguments: &Zstd) -> i32 {
     let coding = &arguments.coding;
-    let level = match (coding.fast, coding.level) {
+    let asked = match (coding.fast, coding.level) {
         (Some(fast), _) => -i32::from(fast.max(1)),
         (None, Some(level)) => i32::from(level),
         (None, None) => number_in_variable("ZSTD_CLEVEL", arguments).unwrap_or(DEFAULT_LEVEL),
     };
-    if arguments.quiet == 0 {
-        let effective = effective_level(level);
-        if effective != level && level != 0 {
-            warn(format_args!("level {level} acts as {effective}"));
-        }
-        if arguments.tuning.adapt.is_some() {
-            warn(format_args!("--adapt does nothing here: the level stays {effective}"));
-        }
+    let needs_ultra = asked > MAX_USUAL_LEVEL && !coding.ultra;
+    let level = if needs_ultra { MAX_USUAL_LEVEL } else { effective_level(asked) };
+    if arguments.quiet == 0 && level != asked && asked != 0 {
+        warn(format_args!(
+            "level {asked} acts as {level}{}",
+            if needs_ultra { " without --ultra" } else { "" }
+        ));
+    }
+    level
+}
+
+fn compress_options(arguments: &Zstd) -> Result<CompressOptions> {
+    let (coding, level) = (&arguments.coding, level(arguments));
+    if arguments.quiet == 0 && arguments.tuning.adapt.is_some() {
+        warn(format_args!("--adapt does nothing here: the level stays {level}"));
     }
     let threads = match coding.threads {
         Some(threads) => threads,

@@ -7,6 +7,7 @@ mod job;
 mod list;
 mod paths;
 mod progress;
+mod train;
 
 use std::io::{self, Write};
 
@@ -40,6 +41,9 @@ fn run_each(arguments: &Zstd, report: &mut dyn FnMut(Result<()>) -> bool) -> Res
         return Ok(writeln!(io::stdout(), "{name}{}", env!("CARGO_PKG_VERSION"))?);
     }
     let files = paths::sources(arguments)?;
+    if arguments.training.is_wanted() {
+        return train::run(&files, arguments);
+    }
     if arguments.list {
         let mut listing = Listing::new(arguments.verbose > 0);
         for file in &files {

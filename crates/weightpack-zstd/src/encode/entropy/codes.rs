@@ -54,10 +54,26 @@ const fn short_lengths(field: Field) -> [u32; SHORT] {
 static SHORT_LENGTHS: [[u32; SHORT]; 2] =
     [short_lengths(Field::LiteralLength), short_lengths(Field::MatchLength)];
 
+/// The symbol for a literal length or a match length.
+#[inline(always)]
+pub(in crate::encode) fn length_symbol(field: Field, length: u32) -> usize {
+    let (table, least) =
+        if field == Field::LiteralLength { (&SHORT_LENGTHS[0], 0) } else { (&SHORT_LENGTHS[1], 3) };
+    let symbol = |code: u32| usize::from(code.to_le_bytes()[field as usize] & 63);
+    match table.get(length as usize) {
+        Some(&code) => symbol(code),
+        // Past the table each symbol has one more extra bit than the last.
+        None => symbol(table[SHORT - 1]) + ((length - least).ilog2() - (SHORT - 1).ilog2()) as usize,
+    }
+}
+
 /// The first step: returns the offset's field, and updates the recent offsets as the decoder will. One that
 /// is 0 is unknown.
 #[inline(always)]
-pub(super) fn offset_field(Sequence { literals, offset, .. }: Sequence, recent: &mut [u32; 3]) -> u32 {
+pub(in crate::encode) fn offset_field(
+    Sequence { literals, offset, .. }: Sequence,
+    recent: &mut [u32; 3],
+) -> u32 {
     let [first, second, third] = *recent;
     let has_literals = u32::from(literals != 0);
     let mut field = select(offset == third, 2 + has_literals, offset + 3);

@@ -1,8 +1,12 @@
 //! Counts of symbols, and estimates of what they cost to code.
 
+use super::codes::length_symbol;
+use crate::encode::parse::Sequence;
+use crate::format::Field;
+
 /// The symbols of a block or a part of one.
 #[derive(Clone)]
-pub(super) struct Histogram {
+pub(in crate::encode) struct Histogram {
     pub literals: [u32; 256],
     /// In the order of `Field::ALL`.
     pub fields: [[u32; 64]; 3],
@@ -14,6 +18,20 @@ const BITS_PER_COUNT: f32 = 5.0;
 
 impl Histogram {
     pub const EMPTY: Self = Self { literals: [0; _], fields: [[0; _]; _] };
+
+    #[inline(always)]
+    pub fn add_literals(&mut self, literals: &[u8]) {
+        literals.iter().for_each(|&literal| self.literals[usize::from(literal)] += 1);
+    }
+
+    /// Counts the three symbols of a sequence whose offset has the given `field`.
+    #[inline(always)]
+    pub fn add_sequence(&mut self, sequence: Sequence, field: u32) {
+        let [runs, offsets, lengths] = &mut self.fields;
+        runs[length_symbol(Field::LiteralLength, sequence.literals)] += 1;
+        offsets[field.ilog2() as usize] += 1;
+        lengths[length_symbol(Field::MatchLength, sequence.length)] += 1;
+    }
 
     #[inline(always)]
     pub fn plus(&self, other: &Self) -> Self {
@@ -69,7 +87,7 @@ impl Spread {
 
 /// Within 0.0002 for positive numbers, and finite for zero. Unlike the system's, it is the same everywhere.
 #[inline(always)]
-fn log2(x: f32) -> f32 {
+pub(in crate::encode) fn log2(x: f32) -> f32 {
     let exponent = ((x.to_bits() >> 23) as i32 - 127) as f32;
     let m = f32::from_bits(x.to_bits() & 0x007f_ffff | 0x3f80_0000) - 1.0;
     exponent + m * (1.438_07 + m * (-0.674_67 + m * (0.317_89 + m * -0.081_29)))

@@ -5,6 +5,7 @@
 
 mod block;
 mod codes;
+mod dictionary;
 mod fse;
 mod histogram;
 mod huffman;
@@ -13,18 +14,19 @@ mod sequences;
 mod writer;
 
 pub(super) use block::Tables;
+pub(super) use codes::{length_symbol, offset_field};
+pub(super) use dictionary::describe_tables;
+pub(super) use histogram::{Histogram, log2};
 
 use super::params::Params;
 use super::parse::{Parse, Sequence};
 use crate::cpu::{Baseline, Cpu, Simd, dispatch};
 use block::Content;
 use codes::Coded;
-use histogram::{Histogram, Spread};
+use histogram::Spread;
 
 /// A sequence counts as this many literals towards the size of a piece.
 const SEQUENCE_WEIGHT: usize = 4;
-/// What a split must save, in bits. It pays for the headers and for the decoder's time with new tables.
-const SPLIT_PRICE: f32 = 400.0;
 
 /// A place in a parse, which may lie among the literals of a sequence but never at the end of them.
 #[derive(Clone, Copy, Default)]
@@ -53,6 +55,11 @@ impl EntropyCoder {
     pub fn reset(&mut self, tables: Option<&Tables>, recent: [u32; 3]) {
         self.tables.reset(tables);
         self.recent = recent;
+    }
+
+    /// The decoder's recent offsets; 0 where they are not known.
+    pub fn recent(&self) -> [u32; 3] {
+        self.recent
     }
 
     /// Appends one or more blocks for `source`, of which `parse` is the parse.
@@ -108,7 +115,7 @@ impl EntropyCoder {
                 let (before, alone) = (known_cost.unwrap_or_else(|| cost(&histogram)), cost(&piece));
                 let joined = dispatch!(cpu, |_| histogram.plus(&piece));
                 let together = cost(&joined);
-                if before + alone + SPLIT_PRICE < together {
+                if before + alone + params.split_price < together {
                     next = Some((piece, piece_end, alone));
                     break;
                 }

@@ -14,6 +14,7 @@ use super::parse::Parse;
 use crate::cpu::{Cpu, dispatch};
 pub(super) use long::{LongMatch, LongMatcher, find_cut};
 use table::Table;
+pub(super) use text::Text;
 
 /// Evaluates `$body` with `$name` as a constant that equals `$ways`.
 macro_rules! with_ways {
@@ -53,6 +54,7 @@ impl Matcher {
         let ways = match params.strategy {
             Strategy::Fast { .. } | Strategy::DoubleFast => 1,
             Strategy::Greedy { ways } | Strategy::Lazy { ways, .. } => ways,
+            Strategy::Optimal(_) => unreachable!("it has a parser of its own"),
         };
         main.reset(params.table_log, ways, params.hash_bytes, start);
         prime(cpu, main, history, start);
@@ -134,6 +136,7 @@ fn run<const TRACK: bool>(
         Strategy::Lazy { ways, patience, good } => with_ways!(ways, WAYS in [8, 16, 32, 64], {
             dispatch!(cpu, |simd| lazy::find::<WAYS, TRACK>(simd, &mut tables[0], (patience, good), search, parse))
         }),
+        Strategy::Optimal(_) => unreachable!("it has a parser of its own"),
     }
 }
 

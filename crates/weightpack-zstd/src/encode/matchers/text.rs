@@ -7,7 +7,7 @@ use crate::hint::{opaque, unlikely};
 
 /// History, then the bytes to match, which run to the end.
 #[derive(Clone, Copy)]
-pub(super) struct Text<'a>(pub &'a [u8]);
+pub(in crate::encode) struct Text<'a>(pub &'a [u8]);
 
 impl<'a> Text<'a> {
     /// # Safety
@@ -67,6 +67,31 @@ impl<'a> Text<'a> {
             }
         }
         at
+    }
+
+    /// How many bytes from `at` on also stand `offset` earlier.
+    #[inline(always)]
+    pub fn length(self, simd: impl Simd, at: usize, offset: usize) -> usize {
+        assert!(offset <= at && at <= self.0.len());
+        // SAFETY: just checked.
+        unsafe { self.end(simd, at, offset) - at }
+    }
+
+    /// Bit `i` tells whether `offsets[i]` is from 1 to `reach`, and the three bytes at `at` also stand that much
+    /// earlier. No bit is set in the last three bytes.
+    #[inline(always)]
+    pub fn which_repeat<const N: usize>(self, at: usize, offsets: [u32; N], reach: usize) -> u32 {
+        let Some(&here) = self.0[at..].first_chunk() else { return 0 };
+        let mut repeats = 0;
+        for (i, offset) in offsets.into_iter().enumerate() {
+            let is_usable = (offset as usize).wrapping_sub(1) < reach.min(at);
+            // SAFETY: four bytes follow `at`, and the offset is at most `at`.
+            let there =
+                unsafe { *self.earlier(at, std::hint::select_unpredictable(is_usable, offset as usize, 0)) };
+            let is_same = (u32::from_le_bytes(here) ^ u32::from_le_bytes(there)) << 8 == 0;
+            repeats |= u32::from(is_usable & is_same) << i;
+        }
+        repeats
     }
 
     /// The end of the match that a table suggests, if it is one.
