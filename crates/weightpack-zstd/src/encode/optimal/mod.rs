@@ -2,6 +2,7 @@
 
 mod matches;
 mod path;
+mod planner;
 mod prices;
 mod tree;
 
@@ -11,24 +12,22 @@ use super::parse::Parse;
 use crate::cpu::{Cpu, dispatch};
 use crate::format::DictionaryHeader;
 use matches::Matches;
-use path::{Block, FarMatch, Paths};
-use prices::Statistics;
+use path::{Block, FarMatch};
+use planner::Planner;
 use tree::Trees;
 
 pub(super) struct OptimalParser {
     effort: Effort,
     trees: Trees,
-    /// Unknown before a job's first block, unless a dictionary has them.
-    statistics: Option<Statistics>,
     matches: Matches,
     far: Vec<FarMatch>,
-    paths: Paths,
+    planner: Planner,
 }
 
 impl OptimalParser {
     pub fn new(effort: Effort) -> Self {
         let (trees, matches, far) = Default::default();
-        Self { effort, trees, statistics: None, matches, far, paths: Paths::new() }
+        Self { effort, trees, matches, far, planner: Planner::new() }
     }
 
     /// Forgets everything, then learns `history[start..]` and the tables of a trained dictionary.
@@ -40,7 +39,7 @@ impl OptimalParser {
         start: usize,
         header: Option<&DictionaryHeader>,
     ) {
-        self.statistics = header.map(Statistics::of_dictionary);
+        self.planner.reset(header);
         self.trees.reset(params, start);
         self.matches.reset(history.len(), 0);
         self.search(cpu, history, history.len());
@@ -48,7 +47,7 @@ impl OptimalParser {
 
     /// Becomes a copy of `original`, which must be the same at every call.
     pub fn rewind(&mut self, original: &Self) {
-        self.statistics.clone_from(&original.statistics);
+        self.planner.rewind(&original.planner);
         self.trees.rewind(&original.trees);
     }
 
@@ -89,15 +88,11 @@ impl OptimalParser {
 
         let (matches, far, effort) = (&self.matches, &self.far[..], self.effort);
         let block = Block { text, start, matches, far, reach: params.reach, recent, effort };
-        let passes = if self.statistics.is_none() { effort.first_passes } else { effort.passes };
-        let statistics = self.statistics.get_or_insert_with(|| Statistics::guess(bytes));
-        for _ in 0..passes {
-            dispatch!(cpu, |simd| self.paths.find(simd, &block, statistics));
-        }
+        let sequences = self.planner.plan(cpu, &block);
 
         parse.reset(bytes.len());
         let mut rest = bytes;
-        for sequence in self.paths.sequences.iter().rev() {
+        for sequence in sequences.iter().rev() {
             parse.push(&rest[..sequence.literals as usize], sequence.offset, sequence.length);
             rest = &rest[(sequence.literals + sequence.length) as usize..];
         }

@@ -13,6 +13,7 @@ use crate::encode::entropy::{Histogram, offset_field};
 use crate::encode::matchers::Text;
 use crate::encode::params::Effort;
 use crate::encode::parse::Sequence;
+use crate::format::Field;
 use crate::hint::opaque;
 
 /// The dearer way to a position has its recent offsets tried only if it is within this of the cheaper.
@@ -20,9 +21,6 @@ const RIVAL_MARGIN: i32 = 5 * BIT / 2;
 /// A long match is not offered if it ends with an earlier one, and costs this much more. Most of these are the
 /// earlier one's own tail.
 const TAIL_MARGIN: i32 = 6 * BIT;
-/// Taken off each match after a stretch of mostly literals. Matches are dear there only because they are rare, and
-/// would stay rare for being dear: on bf16 weights, that costs 2% of the size.
-const DISCOUNT: i32 = BIT / 2;
 
 /// What is parsed.
 pub(super) struct Block<'a> {
@@ -110,8 +108,8 @@ pub(super) struct Paths {
     prices: Prices,
     /// The long match that reaches farthest of those offered so far.
     leader: Offer,
-    /// Of the cheapest path, last first.
-    pub sequences: Vec<Sequence>,
+    /// The literals at the end of the cheapest path.
+    last_run: u32,
 }
 
 impl Paths {
@@ -121,13 +119,14 @@ impl Paths {
             nodes: Vec::new(),
             prices: Prices::EMPTY,
             leader: Offer::default(),
-            sequences: Vec::new(),
+            last_run: 0,
         }
     }
 
-    /// Finds the cheapest path. The statistics set the prices, and learn from the path as it grows.
+    /// Finds the cheapest path. The statistics set the prices, and learn from the path as it grows. Each
+    /// match is given a `discount`.
     #[inline(always)]
-    pub fn find(&mut self, simd: impl Simd, block: &Block, statistics: &mut Statistics) {
+    pub fn find(&mut self, simd: impl Simd, block: &Block, statistics: &mut Statistics, discount: i32) {
         let bytes = &block.text[block.start..];
         let len = bytes.len();
         self.arrivals.clear();
@@ -140,7 +139,6 @@ impl Paths {
 
         let mut matched = State { cost: 0, run: 0, recent: block.recent };
         let mut literal = State { cost: NEVER, run: 1, recent: block.recent };
-        let mut discount = 0;
         let (mut at, mut far) = (0, block.far);
         while at < len {
             self.prices.update(statistics, tabled, discount);
@@ -164,17 +162,28 @@ impl Paths {
             }
             let run = if self.prefers_literal(matched, literal) { literal.run } else { 0 };
             let seen = self.count(bytes, from, at, run);
-            let literals = seen.literals.iter().sum::<u32>() as usize;
-            discount = if 2 * literals > at - from { DISCOUNT } else { 0 };
             statistics.add(&seen);
         }
 
-        self.sequences.clear();
-        let mut end =
-            len - if literal.cost < matched.cost + self.prices.run(0) { literal.run as usize } else { 0 };
+        self.last_run = if literal.cost < matched.cost + self.prices.run(0) { literal.run } else { 0 };
+    }
+
+    /// About how many bits the path that was found for `bytes` takes with tables of its own.
+    pub fn bits(&self, bytes: &[u8]) -> f32 {
+        let seen = self.count(bytes, 0, bytes.len(), self.last_run);
+        let codes =
+            Field::ALL.into_iter().flat_map(|field| field.codes().iter().zip(seen.fields[field as usize]));
+        let extra_bits: u32 = codes.map(|(code, count)| u32::from(code.extra_bits) * count).sum();
+        seen.cost(true) + extra_bits as f32
+    }
+
+    /// Replaces `sequences` by those of the path that was found for `len` bytes, last first.
+    pub fn trace(&self, len: usize, sequences: &mut Vec<Sequence>) {
+        sequences.clear();
+        let mut end = len - self.last_run as usize;
         while end > 0 {
             let sequence = self.sequence_to(end);
-            self.sequences.push(sequence);
+            sequences.push(sequence);
             end -= (sequence.literals + sequence.length) as usize;
         }
     }
