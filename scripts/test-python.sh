@@ -5,6 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/setup.sh
 export PIP_ROOT_USER_ACTION=ignore
+# The packages are installed uncompiled, and many tests start an interpreter of their own.
+unset PYTHONDONTWRITEBYTECODE
 
 packages=(accelerate diffusers gguf jax lightning maturin ml_dtypes mypy numpy onnx onnxruntime peft pytest pytest-timeout ruff safetensors scipy sentence-transformers torch transformers wheel)
 main=$PWD/.cache/python
@@ -39,10 +41,21 @@ if [ "${WEIGHTPACK_TEST_VLLM:-}" = 1 ]; then
     "$WEIGHTPACK_VLLM_PYTHON" -m pip install -q --force-reinstall .cache/wheel/*.whl
 fi
 
-(ruff check . && ruff format --check . && mypy) >.cache/python-lints.log 2>&1 &
-lints=$! status=0
 # PyTorch's idle threads would spin, on cores that other tests need.
-OMP_WAIT_POLICY=PASSIVE pytest -q "$@" || status=$?
-wait $lints || status=$?
-cat .cache/python-lints.log
+export OMP_WAIT_POLICY=PASSIVE
+# These do their work in other processes, so in a whole run they can go beside the rest at no cost.
+apart=()
+(($# > 0)) || apart=(python/tests/test_mock_gpu.py python/tests/test_enable.py)
+
+beside() {
+    local status=0
+    ((${#apart[@]} == 0)) || pytest -q --durations=5 "${apart[@]}" || status=$?
+    ruff check . && ruff format --check . && mypy && return $status
+}
+
+beside >.cache/python-beside.log 2>&1 &
+job=$! status=0
+pytest -q --durations=20 "${apart[@]/#/--ignore=}" "$@" || status=$?
+wait $job || status=$?
+cat .cache/python-beside.log
 exit $status

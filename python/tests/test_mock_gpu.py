@@ -54,16 +54,21 @@ def unified(mock):
     }
 
 
-@pytest.mark.parametrize("tests", ["test_resident_tiles.py", "test_vllm_tiling.py"])
-def test_tiled_weights(unified, tests):
-    assert "skipped" not in run_python(PYTEST, HERE / tests, **unified)
+# For each file, the tests of it that run on the mock.
+ON_UNIFIED_MEMORY = {
+    "test_resident_moves.py": (
+        "straight or taken_back or again or budget or (writes and host) or (loads and True)"
+    ),
+    "test_resident_tiles.py": "test_",
+    "test_resident_updates.py": "fused or (outputs and gpu-model)",
+    "test_vllm_tiling.py": "test_",
+}
 
 
-def test_updating_compressed_weights(unified):
-    chosen = "fused or (outputs and gpu-model)"
-    assert "skipped" not in run_python(PYTEST, HERE / "test_resident_updates.py", "-k", chosen, **unified)
-
-
-def test_moving_weights(unified):
-    chosen = "straight or taken_back or again or budget or (writes and host) or (loads and True)"
-    assert "skipped" not in run_python(PYTEST, HERE / "test_resident_moves.py", "-k", chosen, **unified)
+@pytest.mark.timeout(900)
+def test_resident_weights(unified):
+    """They share a process, since PyTorch is slow to import under the sanitizer."""
+    chosen = " or ".join(f"({file} and ({tests}))" for file, tests in ON_UNIFIED_MEMORY.items())
+    report = run_python(PYTEST, *(HERE / file for file in ON_UNIFIED_MEMORY), "-rps", "-k", chosen, **unified)
+    assert "SKIPPED" not in report
+    assert [file for file in ON_UNIFIED_MEMORY if f"{file}::" not in report] == []
