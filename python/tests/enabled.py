@@ -23,9 +23,10 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM
 
 from support import assert_same, command, damage, needs_gpu, weights
-from weightpack import ArgumentError, FormatError, compress
+from weightpack import ArgumentError, FormatError, WeightpackWarning, _native, compress
 from weightpack._core import Loader
-from weightpack.torch import load_state, save_file, save_state
+from weightpack._integrations.view import hidden
+from weightpack.torch import load_file, load_state, save_file, save_state
 
 TOKENS = torch.tensor([[5, 9, 2, 4]])
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "to", "be", "or", "not", "pack"]
@@ -159,24 +160,78 @@ def test_python_sees_the_original_files(raw):
     assert not folder.exists()
 
 
-def test_an_original_is_neither_removed_nor_continued(raw):
-    torch.save({"w": weights(9, 9)}, raw / "last.pt")
-    file = packed(raw) / "last.pt"
-    changes = [
-        lambda: file.unlink(missing_ok=True),
-        lambda: os.remove(file),
-        lambda: file.replace(raw / "other.pt"),
-        lambda: shutil.move(file, raw / "other.pt"),
-        *(lambda mode=mode: open(file, mode).close() for mode in ("ab", "xb", "r+b")),
-    ]
-    for change in changes:
-        with pytest.raises(OSError, match="decompress --in-place"):
-            change()
-    assert file.read_bytes() == (raw / "last.pt").read_bytes()
-    # Without the newer file, the archive would pass for it.
-    torch.save({"w": weights(9, 9, seed=1)}, file)
-    with pytest.raises(OSError, match="it is packed"):
+def on_disk(folder):
+    with hidden():
+        return sorted(os.listdir(folder))
+
+
+@pytest.fixture
+def last(raw):
+    """An original in a packed folder, which holds one more."""
+    for name in "last.pt", "other.pt":
+        torch.save({"w": weights(9, 9)}, raw / name)
+    return packed(raw) / "last.pt"
+
+
+def test_an_original_is_removed_renamed_and_continued(raw, last):
+    content, other = last.read_bytes(), last.with_name("other.pt")
+    with pytest.raises(FileExistsError):
+        last.open("xb")
+    last.replace(other)
+    assert (on_disk(last.parent), other.read_bytes()) == (["other.pt"], content)
+    command("compress", "--in-place", last.parent)
+    with other.open("ab") as file:
+        file.write(b"more")
+    assert (on_disk(last.parent), other.read_bytes()) == (["other.pt"], content + b"more")
+    command("compress", "--in-place", last.parent)
+    other.unlink(missing_ok=True)
+    assert on_disk(last.parent) == []
+
+
+@pytest.mark.parametrize("way", ["save", "open", "replace", "copy"])
+def test_what_is_saved_over_an_original_is_what_loads(raw, last, way):
+    new = {"w": weights(9, 9, seed=1)}
+    torch.save(new, raw / "new.pt")
+    {
+        "save": lambda: torch.save(new, last),
+        "open": lambda: last.write_bytes((raw / "new.pt").read_bytes()),
+        "replace": lambda: (raw / "new.pt").replace(last),
+        "copy": lambda: shutil.copy(raw / "new.pt", last),
+    }[way]()
+    assert on_disk(last.parent) == ["last.pt", "other.pt.wpk"]
+    assert_same(torch.load(last), new)
+
+
+@pytest.mark.parametrize("shard_size", ["2KB", "1GB"])
+def test_a_model_is_saved_where_it_was_loaded(raw, shard_size):
+    llama().save_pretrained(raw, max_shard_size=shard_size)
+    model = AutoModelForCausalLM.from_pretrained(folder := packed(raw))
+    model.lm_head.weight.data += 1
+    model.save_pretrained(folder)
+    assert_same(dict(AutoModelForCausalLM.from_pretrained(folder).state_dict()), dict(model.state_dict()))
+    assert [name for name in on_disk(folder) if name.endswith(".wpk")] == []
+
+
+def test_a_backup_and_a_base_outlast_a_program_that_writes_over_them(raw):
+    old, file = {"w": weights(300, 200)}, raw / "model.safetensors"
+    save_file(old, archive := raw / "model.safetensors.wpk")
+    save_file(old, raw / "update.wpk", base=archive)
+    with pytest.raises(ArgumentError, match=r"update\.wpk"):
         file.unlink()
+    with pytest.warns(WeightpackWarning, match=r"update\.wpk"):
+        safetensors.torch.save_file({"w": weights(3)}, file)
+    (raw / "update.wpk").unlink()
+    safetensors.torch.save_file({"w": weights(4)}, file)
+    with pytest.raises(PermissionError, match="both plain and as"):
+        file.unlink()
+    assert_same(load_file(archive), old)
+
+
+def test_copying_an_original_does_not_hold_it_in_memory(raw, last, monkeypatch):
+    held = []
+    monkeypatch.setattr(_native, "memory_file", held.append)
+    assert Path(shutil.copy(last, raw / "copy.pt")).read_bytes() == (raw / "last.pt").read_bytes()
+    assert held == []
 
 
 def test_a_link_to_an_original_and_an_archives_own_name_load(raw, tmp_path):

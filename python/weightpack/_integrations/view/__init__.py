@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._core import Checkpoint
 from .. import hooks
-from . import hub, onnxruntime, openers, pickles, standing_in, state
+from . import filesystem, hub, onnxruntime, openers, pickles, standing_in, state
 from .mirrors import is_in_store, mirror_of
 from .openers import Opened, keep_serving, reading_with
 from .state import View, current, hidden
@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 _lock = threading.Lock()
-_hook_libraries = hooks.once(openers.HOOKS | pickles.HOOKS | onnxruntime.HOOKS | hub.HOOKS)
+_hook_libraries = hooks.once(filesystem.HOOKS | openers.HOOKS | pickles.HOOKS | onnxruntime.HOOKS | hub.HOOKS)
 
 
 def show_everywhere() -> None:

@@ -1,15 +1,17 @@
-"""Python's own file functions, answering for original files. Those can be read, and not changed."""
+"""Python's own file functions, answering for original files."""
 
-import errno
 import io
 import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, Self
 
 from ..._core import OriginalFile, WeightpackError, bad_argument, is_url
-from .state import ARCHIVE, View, as_path, followed, has_stored_form, hidden
+from ..hooks import Wrap, setting
+from . import changes
+from .state import ARCHIVE, View, as_path, followed
 
 # A read decodes whole chunks, so a smaller buffer would decode each many times.
 _BUFFER_LEN = 1 << 20
@@ -19,12 +21,19 @@ _BY_NAME = ["st_atime", "st_mtime", "st_ctime", "st_atime_ns", "st_mtime_ns", "s
 _BY_NAME += ["st_blksize", "st_blocks", "st_rdev"]
 
 _real_stat = os.stat
+_is_copying = ContextVar("weightpack.is_copying", default=False)
 
 
 class _ServedFile(OriginalFile):
     def __init__(self, view: View, stored: str, name: str) -> None:
         super().__init__(stored, name, view.base)
         self._view = view
+
+    def fileno(self) -> int:
+        if _is_copying.get():
+            # `shutil` then reads it in pieces. A descriptor would need the whole file in memory.
+            raise io.UnsupportedOperation("fileno")
+        return super().fileno()
 
     def decode(self, start: int, target: memoryview) -> None:
         with self._view.serving():
@@ -36,11 +45,10 @@ def open_file(view: View, real: Any, /, file: Any, mode: str = "r", *arguments: 
         ("buffering", "encoding", "errors", "newline", "closefd", "opener"), arguments, strict=False
     )
     path = as_path(file)
-    # A file that is written anew goes beside the archive. These modes count on the old content.
-    if path is not None and "w" not in mode and set(mode) & set("ax+") and not _is_on_disk(path):
-        _refuse_to_change(view, path, {})
-    if path is None or not set(mode) <= set("rbt") or options.get("opener") is not None:
+    if path is None or options.get("opener") is not None:
         return real(file, mode, **options)
+    if not set(mode) <= set("rbt"):
+        return changes.open_to_write(view, real, file, mode, options)
     if not view.is_packed(path):
         if path.endswith(".json"):
             view.note_configuration(path)
@@ -60,29 +68,12 @@ def open_file(view: View, real: Any, /, file: Any, mode: str = "r", *arguments: 
     return io.TextIOWrapper(binary, options.get("encoding"), options.get("errors"), options.get("newline"))
 
 
-def _is_on_disk(path: str) -> bool:
-    with hidden():
-        return os.path.exists(path)
+def _copy_file(real: Any) -> Any:
+    def copyfile(*arguments: Any, **options: Any) -> Any:
+        with setting(_is_copying, True):
+            return real(*arguments, **options)
 
-
-def _refuse_to_change(view: View, argument: Any, options: dict[str, Any]) -> None:
-    """The system would say that there is no such file. A program that takes that for success would then find
-    the old weights still there."""
-    path = as_path(argument)
-    is_relative_to_descriptor = any(options.get(key) is not None for key in ("dir_fd", "src_dir_fd"))
-    if path and not is_relative_to_descriptor and has_stored_form(path) and view.is_packed(path):
-        cause = "it is packed, and can only be read; `weightpack decompress --in-place` restores it"
-        raise OSError(errno.EROFS, cause, path)
-
-
-def _remove(view: View, real: Any, /, path: Any, **options: Any) -> Any:
-    _refuse_to_change(view, path, options)
-    return real(path, **options)
-
-
-def _rename(view: View, real: Any, /, src: Any, dst: Any, **options: Any) -> Any:
-    _refuse_to_change(view, src, options)
-    return real(src, dst, **options)
+    return copyfile
 
 
 def _original_stat(path: str) -> os.stat_result:
@@ -197,12 +188,14 @@ IN_OS: dict[str, Callable[..., Any]] = {
     "access": _access,
     "listdir": _listdir,
     "lstat": _stat,
-    "remove": _remove,
-    "rename": _rename,
-    "replace": _rename,
+    "remove": changes.remove,
+    "rename": changes.rename,
+    "replace": changes.rename,
     "scandir": _scandir,
     "stat": _stat,
-    "unlink": _remove,
+    "unlink": changes.remove,
 }
 if hasattr(os, "listxattr"):
     IN_OS["listxattr"] = _listxattr
+
+HOOKS: dict[str, dict[str, Wrap]] = {"shutil": {"copyfile": _copy_file}}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..._core import Checkpoint, FormatError, OpenCheckpoint, OriginalFile
 from ..hooks import Wrap, setting
+from .changes import writing
 from .state import ARCHIVE, as_path, current
 
 
@@ -91,6 +92,14 @@ def _safe_open(real: Any) -> Any:
     return safe_open
 
 
+def _serialize_file(real: Any) -> Any:
+    def serialize_file(tensor_dict: Any, filename: Any, *arguments: Any, **options: Any) -> Any:
+        with writing(filename):
+            return real(tensor_dict, filename, *arguments, **options)
+
+    return serialize_file
+
+
 def _script_load(real: Any) -> Any:
     def load(f: Any, *arguments: Any, **options: Any) -> Any:
         view, path = current(), as_path(f)
@@ -103,6 +112,6 @@ def _script_load(real: Any) -> Any:
 
 
 HOOKS: dict[str, dict[str, Wrap]] = {
-    "safetensors": {"safe_open": _safe_open},
+    "safetensors": {"safe_open": _safe_open, "serialize_file": _serialize_file},
     "torch.jit._serialization": {"load": _script_load},
 }

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from ..._core import FormatError, Loader, OriginalFile, ReadAhead, Tensor
 from ..hooks import Wrap, setting
+from .changes import writing
 from .state import View, as_path, current
 
 # The file that `torch.load` is reading.
@@ -138,4 +139,14 @@ def _load_zip(real: Any) -> Any:
     return _load
 
 
-HOOKS: dict[str, dict[str, Wrap]] = {"torch.serialization": {"load": _load, "_load": _load_zip}}
+def _save(real: Any) -> Any:
+    def save(obj: Any, f: Any, *arguments: Any, **options: Any) -> Any:
+        with writing(f):
+            return real(obj, f, *arguments, **options)
+
+    return save
+
+
+HOOKS: dict[str, dict[str, Wrap]] = {
+    "torch.serialization": {"load": _load, "_load": _load_zip, "save": _save}
+}

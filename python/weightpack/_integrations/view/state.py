@@ -24,7 +24,7 @@ _SHARE = re.compile(r"(state|share)-[0-9a-f]{32}\.safetensors\.wpk")
 _real_lstat = os.lstat
 
 
-def _is_there(path: str) -> bool:
+def is_there(path: str) -> bool:
     try:
         _real_lstat(path)
     except (OSError, ValueError):
@@ -32,9 +32,9 @@ def _is_there(path: str) -> bool:
     return True
 
 
-def has_stored_form(path: str) -> bool:
+def _has_stored_form(path: str) -> bool:
     suffixes = (ARCHIVE, *_COMPRESSED) if path.endswith(".safetensors") else (ARCHIVE,)
-    return any(_is_there(path + suffix) for suffix in suffixes)
+    return any(is_there(path + suffix) for suffix in suffixes)
 
 
 def followed(path: str) -> str:
@@ -45,15 +45,15 @@ def followed(path: str) -> str:
         return path
     with hidden():
         target = os.path.realpath(path)
-    return target if not _is_there(target) and has_stored_form(target) else path
+    return target if not is_there(target) and _has_stored_form(target) else path
 
 
-def _is_listed_as_itself(entry: str, entries: list[str]) -> bool:
-    """Whether it is an archive that stands for no other file, as a checkpoint's share or `update.wpk`."""
-    has_no_extension = not os.path.splitext(entry.removesuffix(ARCHIVE))[1].lstrip(".0123456789")
-    return entry.endswith(ARCHIVE) and (
-        _SHARE.fullmatch(entry) is not None or (has_no_extension and MANIFEST not in entries)
-    )
+def stands_for_no_file(name: str, has_manifest: bool) -> bool:
+    """Whether it is an archive that goes by its own name, as a checkpoint's share or `update.wpk` does."""
+    if not name.endswith(ARCHIVE):
+        return False
+    extension = os.path.splitext(name.removesuffix(ARCHIVE))[1].lstrip(".0123456789")
+    return _SHARE.fullmatch(name) is not None or not (extension or has_manifest)
 
 
 def as_path(argument: Any) -> str | None:
@@ -79,11 +79,11 @@ class View:
         directory, name = os.path.split(path := followed(path))
         if not name:
             return False
-        if has_stored_form(path):
+        if _has_stored_form(path):
             return name in self._names(directory)
         # A file that was packed and is lost must fail when it is opened. Were it simply absent, the library
         # would turn to other weights in the folder.
-        may_be_lost = _is_there(os.path.join(directory, MANIFEST)) and not _is_there(path)
+        may_be_lost = is_there(os.path.join(directory, MANIFEST)) and not is_there(path)
         return may_be_lost and name in self._names(directory)
 
     def original(self, path: str) -> str:
@@ -95,7 +95,8 @@ class View:
         """What a directory with these entries held before packing."""
         if not any(entry.endswith(_SIGNS) for entry in entries):
             return entries
-        as_themselves = {entry for entry in entries if _is_listed_as_itself(entry, entries)}
+        has_manifest = MANIFEST in entries
+        as_themselves = {entry for entry in entries if stands_for_no_file(entry, has_manifest)}
         names = self._names(directory) - {entry.removesuffix(ARCHIVE) for entry in as_themselves}
         stored = {name + suffix for name in names for suffix in (ARCHIVE, *_COMPRESSED)} - names
         kept = [entry for entry in entries if entry != MANIFEST and entry not in stored]
@@ -117,7 +118,7 @@ class View:
 
     def note_configuration(self, path: str) -> None:
         """A configuration or an index must be of the same moment as the weights beside it."""
-        if self.is_one_load and _is_there(path):
+        if self.is_one_load and is_there(path):
             directory, name = os.path.split(path)
             try:
                 self._folder(directory).stored(name)
@@ -166,7 +167,7 @@ class View:
         if _HUB_SNAPSHOT.search(os.path.abspath(directory)):
             # It holds what has been fetched so far, and so an absent file is not a lost one.
             paths = {name: os.path.join(directory, name) for name in names}
-            return {name for name, path in paths.items() if _is_there(path) or has_stored_form(path)}
+            return {name for name, path in paths.items() if is_there(path) or _has_stored_form(path)}
         return names
 
     def _folder(self, directory: str) -> Folder:
