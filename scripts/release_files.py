@@ -61,8 +61,9 @@ def archive(program: Path, target: str, out: Path) -> str:
     with tempfile.TemporaryDirectory() as staging:
         folder = Path(staging, name)
         shutil.copytree(ROOT / "docs", folder / "docs")
-        for path in (program, ROOT / "README.md", ROOT / "LICENSE-APACHE", ROOT / "LICENSE-MIT"):
-            shutil.copy(path, folder)
+        shutil.copy(program, folder)
+        for file in "CHANGELOG.md", "LICENSE-APACHE", "LICENSE-MIT", "README.md":
+            shutil.copy(ROOT / file, folder)
         (folder / "LICENSE-THIRD-PARTY").write_bytes(third_party_licences("weightpack-cli", target).encode())
         (folder / "completions").mkdir()
         for shell, file in COMPLETIONS.items():
