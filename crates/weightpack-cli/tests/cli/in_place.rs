@@ -55,6 +55,34 @@ fn a_folder_becomes_a_packed_folder_and_comes_back_with_its_links() {
 }
 
 #[test]
+fn an_archive_is_restored_whatever_it_is_called() {
+    let folder = Folder::new();
+    folder.ok("weightpack compress m.safetensors -o packed; chmod 640 packed; touch -d @1000000000 packed");
+    for (name, restored) in [("blob", "blob"), ("a.safetensors", "a.safetensors"), ("b.bin.WPK", "b.bin")] {
+        folder.ok(&format!("cp -p packed {name}; weightpack decompress {name} --in-place"));
+        assert_eq!(folder.read(restored), model());
+        assert_eq!(folder.ok(&format!("stat -c '%a %Y' {restored}; rm {restored}")), "640 1000000000\n");
+    }
+    assert_eq!(folder.names(), ["m.safetensors", "packed"]);
+
+    folder.ok("mkdir work first; cd work; cp ../packed blob; ln blob hard.bin; ln blob named.WPK
+               ln -s blob plain-link; ln -s blob link.wpk; echo text >notes");
+    assert_eq!(folder.json("weightpack decompress work --in-place --json")["files"], 1);
+    assert_eq!(
+        folder.ok("ls -A work | xargs; stat -c %h work/blob"),
+        "blob hard.bin link named notes plain-link\n3\n"
+    );
+    folder.ok("for name in blob hard.bin link named plain-link; do cmp m.safetensors work/$name; done");
+
+    folder.ok("cd first; cp ../packed m.safetensors.wpk; cp ../packed own; cp ../packed renamed.bin");
+    let report = folder.json("weightpack decompress first --in-place --json");
+    assert!(report["warnings"][0].as_str().unwrap().contains("own: it is an archive"));
+    folder.ok(
+        "cmp packed first/own; cmp m.safetensors first/renamed.bin; cmp m.safetensors first/m.safetensors",
+    );
+}
+
+#[test]
 fn later_checkpoints_are_packed_by_a_later_run_and_hidden_folders_are_left() {
     let folder = Folder::new();
     folder.ok("mkdir -p work/1 work/.git; cp m.safetensors work/1; cp m.safetensors work/.git/object; echo 1 >work/log");
@@ -182,6 +210,16 @@ fn a_source_that_is_written_to_meanwhile_is_kept() {
     );
     folder.fails(&script, 1, &["m.safetensors: it changed"]);
     assert!(folder.read("m.safetensors").ends_with(b"more"));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_file_whose_writer_has_paused_is_kept() {
+    let folder = Folder::new();
+    let compress = "weightpack compress m.safetensors --in-place";
+    folder.fails(&format!("exec 7>>m.safetensors; {compress} 7>&-; true"), 1, &["open for writing"]);
+    assert_eq!(folder.names(), ["m.safetensors"]);
+    folder.ok(&format!("exec 7<m.safetensors; {compress}"));
 }
 
 #[test]

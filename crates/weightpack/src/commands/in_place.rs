@@ -22,7 +22,8 @@ pub fn compress_in_place(source: impl AsRef<Path>, options: &Options) -> Result<
     convert(source.as_ref(), Direction::Pack, options)
 }
 
-/// Replaces an archive by its source, or each archive of a folder, with the care of [`compress_in_place`].
+/// Replaces an archive by its source, or each archive of a folder, with the care of [`compress_in_place`]. An archive
+/// whose name does not end in `.wpk` keeps its name.
 pub fn decompress_in_place(source: impl AsRef<Path>, options: &Options) -> Result<Report> {
     if options.hct_reading.is_some() {
         return Err(Error::new(ErrorKind::BadArgument, "HCT cannot be decoded in place"));
@@ -53,7 +54,6 @@ fn convert_file(source: &Path, direction: Direction, options: &Options) -> Resul
         Direction::Pack if is_archive_name(source) => {
             return refuse("its name is that of an archive already");
         }
-        Direction::Unpack if !is_archive_name(source) => return refuse("its name does not end in .wpk"),
         _ if source.is_symlink() => {
             return refuse("it is a link; name the folder that it and its file are in");
         }
@@ -72,7 +72,13 @@ fn convert_file(source: &Path, direction: Direction, options: &Options) -> Resul
             swap.regions = super::onnx_data::regions_from_neighbours(&location, &file)?;
             file.len()
         }
-        Direction::Unpack => Unpacker::new(options)?.measure(&Store::open(&location)?)?,
+        Direction::Unpack => {
+            let archive = Store::open(&location)?;
+            if archive.index.is_none() && !is_archive_name(source) {
+                return refuse("it is not a .wpk archive, and only those are restored in place");
+            }
+            Unpacker::new(options)?.measure(&archive)?
+        }
     };
     folder::refuse_to_replace_base([source], options)?;
     Swapper::expect(len, &options.progress);

@@ -5,6 +5,7 @@
 
 mod content;
 mod links;
+mod writers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -17,13 +18,13 @@ pub(super) use links::{Link, Links};
 use super::dependents::{Change, refuse_to_break_chains};
 use crate::checkpoint::folder::stamp_now;
 use crate::error::InFile;
-use crate::formats::Region;
+use crate::formats::{Region, has_extension};
 use crate::io::location::Location;
 use crate::io::output::{folder_of, sync_folder};
 use crate::io::packed_name;
 use crate::io::tree::WORK_FOLDER;
 use crate::io::work_folder::WorkFolder;
-use crate::{Error, ErrorKind, Hint, Options, Progress, Report, Result};
+use crate::{EXTENSION, Error, ErrorKind, Hint, Options, Progress, Report, Result};
 
 /// How often a lock that another process holds is asked for again.
 pub(super) const POLL: Duration = Duration::from_millis(50);
@@ -35,11 +36,12 @@ pub(super) enum Direction {
 }
 
 impl Direction {
-    /// What a file of this name is called afterwards.
+    /// What a file of this name is called afterwards. An archive that is not named as one keeps its name.
     pub(super) fn renamed(self, old: &Path) -> PathBuf {
         match self {
             Self::Pack => packed_name(old),
-            Self::Unpack => old.with_extension(""),
+            Self::Unpack if has_extension(old, EXTENSION) => old.with_extension(""),
+            Self::Unpack => old.to_owned(),
         }
     }
 }
@@ -66,7 +68,7 @@ impl FileId {
 pub(super) struct Swap {
     /// The file's old names, which are hard links of each other.
     pub(super) files: Vec<PathBuf>,
-    /// The names of its new form.
+    /// The names of its new form. One that is among the old names too is replaced in one step.
     pub(super) outputs: Vec<PathBuf>,
     /// The links to make, each after any link that it leads through.
     pub(super) new_links: Vec<Link>,
@@ -84,6 +86,8 @@ pub(super) struct Prepared {
     found: Vec<PathBuf>,
     /// Where it has been written, if none was found.
     written: Option<PathBuf>,
+    /// A name in the work folder that is free once the written file has left it.
+    scratch: PathBuf,
     may_replace: bool,
     /// The change stamp of each file that was compared.
     stamps: Vec<(PathBuf, Option<String>)>,
@@ -159,11 +163,12 @@ impl Swapper {
         let mut prepared = Prepared {
             found: Vec::new(),
             written: None,
+            scratch: scratch.clone(),
             may_replace: options.force,
             stamps: vec![(old.clone(), stamp(old)?)],
             report: Report::default(),
         };
-        for output in swap.outputs.iter().filter(|output| is_there(output)) {
+        for output in swap.new_names().filter(|output| is_there(output)) {
             if output.is_file() {
                 let output_stamp = stamp(output)?;
                 if let Some(report) = content::compare(self.direction, old, output, output, options)? {
@@ -191,7 +196,7 @@ impl Swapper {
         }
         let new_file = prepared.written.as_deref().or(prepared.found.first().map(PathBuf::as_path));
         let replaced =
-            swap.outputs.iter().filter(|&output| is_there(output) && !prepared.found.contains(output));
+            swap.new_names().filter(|&output| is_there(output) && !prepared.found.contains(output));
         refuse_to_break_chains(replaced.map(|path| Change { path: path.clone(), new_file }), options)?;
         options.progress.advance(0)?;
         Ok(prepared)
@@ -216,21 +221,30 @@ fn wait_for_work_folder(folder: &Path, progress: &Progress) -> Result<WorkFolder
 }
 
 impl Swap {
+    /// The outputs that are not among the file's old names.
+    fn new_names(&self) -> impl Iterator<Item = &PathBuf> {
+        self.outputs.iter().filter(|output| !self.files.contains(output))
+    }
+
     /// Adds the links that lead to a file, so that they lead to its new form.
     pub(super) fn add_links(&mut self, links: impl IntoIterator<Item = Link>, direction: Direction) {
         for Link { path, target } in links {
-            self.new_links.push(Link { path: direction.renamed(&path), target: direction.renamed(&target) });
-            self.old_links.push(path);
+            let new = Link { path: direction.renamed(&path), target: direction.renamed(&target) };
+            if new.path != path || new.target != target {
+                self.new_links.push(new);
+                self.old_links.push(path);
+            }
         }
     }
 
     /// Gives the new form its names, and removes the old.
     pub(super) fn commit(&self, prepared: Prepared) -> Result<Report> {
-        let Prepared { found, written, may_replace, stamps, mut report } = prepared;
+        let Prepared { found, written, scratch, may_replace, stamps, mut report } = prepared;
+        writers::refuse_open_for_writing(&self.files)?;
         check_unchanged(&stamps)?;
         let old_id = FileId::of(&self.files[0])?;
         let mut first = found.first();
-        for output in self.outputs.iter().filter(|output| !found.contains(output)) {
+        for output in self.new_names().filter(|output| !found.contains(output)) {
             if is_there(output) && !may_replace {
                 return Err(in_the_way(output, &self.files[0]).with_hint(Hint::Overwrite));
             }
@@ -252,6 +266,14 @@ impl Swap {
         }
         report.warnings.extend(self.other_names_warning());
         self.remove_old()?;
+        for kept_name in self.files.iter().filter(|old| self.outputs.contains(old)) {
+            if let Some(first) = first {
+                fs::hard_link(first.canonicalize().in_file(first)?, &scratch).in_file(kept_name)?;
+            }
+            fs::rename(&scratch, kept_name).in_file(kept_name)?;
+            sync_folder(folder_of(kept_name));
+            first = Some(kept_name);
+        }
         Ok(report)
     }
 
@@ -266,7 +288,8 @@ impl Swap {
 
     /// Removes the old names, in an order that leaves no link leading nowhere.
     pub(super) fn remove_old(&self) -> Result<()> {
-        for old in self.old_links.iter().rev().chain(&self.files) {
+        let files = self.files.iter().filter(|old| !self.outputs.contains(old));
+        for old in self.old_links.iter().rev().chain(files) {
             remove(old)?;
         }
         sync_folders_of(self.old_links.iter().chain(&self.files));

@@ -14,12 +14,14 @@ pub(in crate::commands) use manifests::refuse_listed_file;
 
 use super::by_content::is_apple_double;
 use super::inner_base;
+use crate::archive::MAGIC;
 use crate::checkpoint::folder::manifest::Entry;
 use crate::checkpoint::folder::names::{has_extension, is_archive_name, original_name};
 use crate::commands::convert::is_weights;
 use crate::commands::onnx_data::{DataFiles, add_data_files};
 use crate::commands::swap::{Direction, FileId, Swap, Swapper};
 use crate::commands::warning;
+use crate::formats::has_weight_extension;
 use crate::formats::store::Store;
 use crate::io::location::Location;
 use crate::io::packed_name;
@@ -163,10 +165,19 @@ fn find_swaps(listing: &Listing, direction: Direction, warnings: &mut Vec<String
     let mut positions = BTreeMap::new();
     let mut onnx_data =
         if direction == Direction::Pack { find_onnx_data(listing)? } else { DataFiles::new() };
+    // The first release wrote no manifest, and copied a source's own archive unless it was named as weights.
+    let may_be_from_first_release = listing.levels.values().all(|level| level.manifest.is_none())
+        && listing.levels.values().flat_map(|level| &level.files).any(is_archive_name);
     for level in listing.levels.values() {
         for file in &level.files {
             let regions = onnx_data.remove(file).filter(|_| !is_archive_name(file));
             if regions.is_none() && !is_to_convert(level, file, direction)? {
+                continue;
+            }
+            if direction == Direction::Unpack && may_be_from_first_release && !has_weight_extension(file) {
+                let cause = "it is an archive that the folder may have held before packing, so it is left; \
+                             to restore it, name it alone";
+                warnings.push(warning(file, cause));
                 continue;
             }
             let position = *positions.entry(FileId::of(file)?).or_insert(swaps.len());
@@ -188,8 +199,13 @@ fn find_swaps(listing: &Listing, direction: Direction, warnings: &mut Vec<String
         let swap =
             FileId::of(&target).ok().and_then(|id| positions.get(&id)).map(|&position| &swaps[position]);
         if let Some(swap) = swap.filter(|swap| swap.files.contains(&target)) {
-            let can_be_renamed = direction == Direction::Pack || is_archive_name(&link.path);
-            if !can_be_renamed || !swap.old_links.contains(&link.path) {
+            let keeps = |name: &Path| direction.renamed(name) == name;
+            let still_leads = if keeps(&link.path) {
+                keeps(&link.target) && keeps(&target)
+            } else {
+                swap.old_links.contains(&link.path)
+            };
+            if !still_leads {
                 let cause = format_args!(
                     "it is a link to {}, and would then lead nowhere; remove it",
                     target.display()
@@ -215,6 +231,13 @@ fn is_to_convert(level: &Level, file: &Path, direction: Direction) -> Result<boo
     }
     // An archive that the source held was packed once more, and stays an archive when it has been restored.
     let is_restored = matches!(level.entry(&packed_name(file)), Some(Entry::Archive(_)));
-    let is_copy = matches!(level.entry(file), Some(Entry::Copy(_)));
-    Ok(is_archive_name(file) && !is_restored && !is_copy && !is_apple_double(&Location::new(file)?)?)
+    if is_restored || matches!(level.entry(file), Some(Entry::Copy(_))) {
+        return Ok(false);
+    }
+    if is_archive_name(file) {
+        return Ok(!is_apple_double(&Location::new(file)?)?);
+    }
+    // With its own archive beside it, it is a source that a stopped job has packed.
+    Ok(!packed_name(file).exists()
+        && Store::open_plain(&Location::new(file)?)?.read_start(MAGIC.len() as u64)? == MAGIC)
 }
