@@ -117,3 +117,15 @@ fn the_cpu_needs_no_driver_and_the_gpu_never_falls_back() {
     }
     assert_eq!(folder.names(), ["m.safetensors", "m.safetensors.wpk"]);
 }
+
+#[test]
+fn info_describes_the_shards_of_an_index() {
+    let folder = Folder::new();
+    folder.write("in/any.json", br#"{"weight_map": {"w": "sub/m.safetensors"}}"#);
+    folder.ok("mkdir in/sub; weightpack compress m.safetensors -o in/sub/m.safetensors.wpk; ln -s in latest");
+    for line in
+        ["weightpack info in/any.json", "weightpack info latest/any.json", "cd in; weightpack info any.json"]
+    {
+        assert!(folder.ok(line).contains("sub/m.safetensors.wpk"), "{line}");
+    }
+}

@@ -117,3 +117,12 @@ fn a_model_larger_than_the_memory_limit_goes_through() {
          weightpack convert big.safetensors -o big.wpk --threads 4; weightpack diff big.safetensors big.wpk --threads 4",
     );
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_link_to_standard_output_is_not_replaced() {
+    let folder = Folder::new();
+    let line = "ln -s /proc/self/fd/1 stdout; weightpack compress m.safetensors -o stdout --force >out";
+    folder.fails(line, 1, &["`-` for standard output"]);
+    assert!(folder.path("stdout").is_symlink());
+}

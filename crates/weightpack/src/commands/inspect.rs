@@ -11,7 +11,7 @@ use crate::checkpoint::external::has_external_data;
 use crate::checkpoint::{codec_uses, shards};
 use crate::formats::frames::Frames;
 use crate::formats::store::Store;
-use crate::formats::{self, FileListing, Storage, has_weight_extension};
+use crate::formats::{self, FileListing, Storage, has_extension, has_weight_extension};
 use crate::io::location::Location;
 use crate::io::tree::{Node, Tree, resolve};
 use crate::{Chain, Checkpoint, CodecUse, Error, ErrorKind, Loss, Options, Result};
@@ -46,8 +46,8 @@ pub struct FileInfo {
     pub is_layer_blob: bool,
 }
 
-/// Describes a checkpoint file or an archive, or each of those in a folder and below. The files of an ONNX model's
-/// external data come last, and their tensors are listed with the model.
+/// Describes a checkpoint file or an archive, or each of those in a folder and below, or in a shard index. The files of an
+/// ONNX model's external data come last, and their tensors are listed with the model.
 pub fn inspect(path: impl AsRef<Path>) -> Result<Vec<FileInfo>> {
     inspect_with(path, &Options::new())
 }
@@ -77,8 +77,17 @@ pub fn inspect_with(path: impl AsRef<Path>, options: &Options) -> Result<Vec<Fil
                 }
             }
         } else {
-            files.push(inspect_alone(Store::open(&location)?, options)?);
-            locations.insert(0, location.clone());
+            match inspect_alone(Store::open(&location)?, options) {
+                Err(error)
+                    if error.kind() == ErrorKind::WrongFormat && has_extension(&location.name, "json") =>
+                {
+                    files = inspect_shards(&location)?;
+                }
+                file => {
+                    files.push(file?);
+                    locations.insert(0, location.clone());
+                }
+            }
         }
 
         let is_hct = |file: &FileInfo| file.version.is_none() && file.format == Some(hct::FORMAT);
@@ -109,6 +118,20 @@ fn inspect_alone(store: Store<'static>, options: &Options) -> Result<FileInfo> {
         Err(error) if file.version.is_none() => Err(error.clone()),
         _ => Ok(file),
     }
+}
+
+fn inspect_shards(index: &Location) -> Result<Vec<FileInfo>> {
+    let folder = index.parent();
+    let mut files = Vec::new();
+    for shard in shards::open(index)?.stores() {
+        // A local folder that is a link has been resolved.
+        let location = match shard.name.strip_prefix(&folder.name) {
+            Ok(relative) => folder.join(relative),
+            Err(_) => Location::new(&shard.name)?,
+        };
+        files.push(inspect_file(Store::open(&location)?)?);
+    }
+    Ok(files)
 }
 
 /// Gives each ONNX model all its tensors, and describes the files of its data after the others.

@@ -125,6 +125,11 @@ pub(crate) fn exists_already() -> Error {
 
 /// Fails if something is in the way of a new file.
 pub(crate) fn check_vacant(path: &Path, overwrite: bool) -> Result<()> {
+    // `/dev/stdout` is such a link, and a rename would replace the link itself.
+    if path.read_link().is_ok_and(|target| target.starts_with("/proc/self/fd")) {
+        let cause = "it is a link to an open stream; the command takes `-` for standard output";
+        return Err(Error::new(ErrorKind::BadArgument, cause).in_file(path));
+    }
     if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
         return Err(Error::new(ErrorKind::BadArgument, "it exists and is not a regular file").in_file(path));
     }
