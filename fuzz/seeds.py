@@ -94,6 +94,7 @@ def write_containers() -> None:
 
     np.save(FOLDER / "rows.npy", weight.numpy())
     np.savez(FOLDER / "stored.npz", a=weight.numpy().T, b=np.arange(5))
+    np.savez(FOLDER / "many.npz", *weight.numpy().reshape(8, 3))
     np.savez_compressed(FOLDER / "deflated.npz", a=weight.numpy())
 
     writer = gguf.GGUFWriter(FOLDER / "model.gguf", "llama")
@@ -101,6 +102,7 @@ def write_containers() -> None:
     writer.add_tensor("plain", weight.numpy())
     kind = gguf.GGMLQuantizationType.Q4_0
     writer.add_tensor("blocks", gguf.quantize(np.ones((2, 32), np.float32), kind), raw_dtype=kind)
+    writer.add_tensor("either", np.ones((8, 40), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_1)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -94,6 +94,7 @@ fn files() -> Result {
         weightpack::pack("seed", source, &mut archive, &options)?;
         save(&["archive"], archive.get_ref())?;
     }
+    save(&["archive"], include_bytes!("../crates/weightpack/tests/format-1/headers.npz.wpk"))?;
     let tiny = safetensors(&[("a", "I16", &[2, 30], &[7; 120]), ("b", "U8", &[], &[1])]);
     let frames = lz4_frames(&tiny)?.into_iter().chain(blobs()?);
     for file in frames.chain([small, weightpack_zstd::compress(&tiny, 3), tiny]) {

@@ -1,12 +1,38 @@
 //! What holds for a file of any format.
 
-use std::io::Cursor;
+use std::io::{self, Cursor};
 
-use weightpack::{Checkpoint, Options, Tensor};
+use weightpack::{Checkpoint, Options, Source, Tensor};
 use weightpack_testkit::reference;
 
 /// A larger tensor is not loaded.
 pub const LIMIT: usize = 1 << 20;
+
+/// Bytes that say they are on a server, for which parsers leave out some reads.
+struct Remote(Vec<u8>);
+
+impl Source for Remote {
+    fn size(&self) -> io::Result<u64> {
+        self.0.size()
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.0.read_at(offset, buffer)
+    }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+}
+
+/// Half of all inputs are opened as remote.
+pub fn open(input: Vec<u8>) -> weightpack::Result<Checkpoint> {
+    if input.iter().fold(0, |sum, byte| sum ^ byte) < 128 {
+        Checkpoint::from_source("input", input)
+    } else {
+        Checkpoint::from_source("input", Remote(input))
+    }
+}
 
 pub fn options() -> Options {
     Options::new().threads(1).best(true)
@@ -25,7 +51,7 @@ fn packed(input: &[u8], options: &Options) -> Option<Checkpoint> {
 /// Whatever the file is, it is archived exactly, and a tensor that loads from both it and the archive is the same.
 pub fn check(input: &[u8]) {
     let options = options();
-    let plain = Checkpoint::from_source("input", input.to_vec());
+    let plain = open(input.to_vec());
     // Packing is far slower than parsing, so only some inputs get it.
     let is_chosen = input.iter().fold(0, |sum, byte| sum ^ byte) % 16 == 0;
     let packed = is_chosen.then(|| packed(input, &options)).flatten();

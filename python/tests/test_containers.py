@@ -200,6 +200,26 @@ def test_numpy(both, save):
         assert_arrays(source, {"tensor": MATRIX.T})
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_damaged_array_in_an_npz_file_does_not_load(order, tmp_path):
+    arrays = {"a": MATRIX, "w": np.ones((1200, 1024), np.float32, order=order), "z": MATRIX}
+    np.savez(path := tmp_path / "m.npz", **arrays)
+    assert_arrays(path, arrays)
+    damage(path, 0.99)
+    assert_arrays(path, {"a": MATRIX, "z": MATRIX})
+    with safe_open(path, "np") as file:
+        for read in lambda: file.get_tensor("w"), lambda: file.get_slice("w")[:2]:
+            with pytest.raises(FormatError, match=r'"w".*checksum'):
+                read()
+
+
+def write_gguf(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def gguf_file(folder, every_kind=False):
     gguf = pytest.importorskip("gguf")
     writer = gguf.GGUFWriter(folder / "made", "llama")
@@ -211,10 +231,7 @@ def gguf_file(folder, every_kind=False):
         if "Q" in kind.name if every_kind else kind.name == "Q4_0":
             writer.add_tensor(kind.name, np.arange(6 * size).astype(np.uint8).reshape(2, -1), raw_dtype=kind)
     writer.add_tensor("half", MATRIX[:2].astype(np.float16))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_gguf(writer)
     return (folder / "made").read_bytes()
 
 
@@ -228,10 +245,41 @@ def test_gguf(both, tmp_path):
                 "number": "-3",
             }
             for tensor in pytest.importorskip("gguf").GGUFReader(tmp_path / "made").tensors:
-                if "Q" in tensor.name and tensor.name != "Q8_1":
+                if "Q" in tensor.name:
                     assert_arrays(source, {tensor.name: np.array(tensor.data)})
                     blocks = tensor.tensor_type.name, tensor.shape.tolist()[::-1]
                     assert file.get_slice(tensor.name).get_blocks() == blocks
+
+
+def test_every_gguf_type_loads_as_the_gguf_package_has_it(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    stored = {}
+    for kind, (_, size) in gguf.GGML_QUANT_SIZES.items():
+        stored[kind.name] = np.arange(30 * size).astype(np.uint8).reshape(3, -1)
+        writer.add_tensor(kind.name, stored[kind.name], raw_dtype=kind)
+    write_gguf(writer)
+    with safe_open(tmp_path / "m.gguf", "pt") as file:
+        assert sorted(file.keys()) == sorted(stored)
+        for name, rows in stored.items():
+            assert_same(file.get_tensor(name).view(torch.uint8).numpy(), rows)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_q8_1_loads_with_the_shorter_blocks_of_ggml_too(is_last, both, monkeypatch, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    kind = gguf.GGMLQuantizationType.Q8_1
+    monkeypatch.setitem(gguf.GGML_QUANT_SIZES, kind, (32, 36))
+    # Padding would hide the difference in the small tensor.
+    stored = {"small": np.ones((1, 36), np.uint8), "w": np.arange(15 * 36).astype(np.uint8).reshape(3, -1)}
+    writer = gguf.GGUFWriter(tmp_path / "made", "llama")
+    for name, rows in stored.items():
+        writer.add_tensor(name, rows, raw_dtype=kind)
+    if not is_last:
+        writer.add_tensor("after", MATRIX[:1])
+    write_gguf(writer)
+    for source in both((tmp_path / "made").read_bytes()):
+        assert_arrays(source, stored)
 
 
 def onnx_file(_):

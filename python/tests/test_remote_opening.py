@@ -1,28 +1,55 @@
 """Opening a remote file costs a few requests, wherever its format puts the headers."""
 
+import io
+import tarfile
 import zipfile
 
 import numpy as np
 import onnx
 import pytest
 import torch
+from torch.utils.serialization import config
 
 from stores import Server
 from support import assert_same
-from weightpack import compress, safe_open
+from weightpack import FormatError, compress, safe_open
 from weightpack.numpy import load_file
 
 
+def pytorch(path, arrays, **options):
+    torch.save({name: torch.from_numpy(array) for name, array in arrays.items()}, path, **options)
+
+
 def deflated_pytorch(path, arrays):
-    torch.save({name: torch.from_numpy(array) for name, array in arrays.items()}, f"{path}.stored")
-    with zipfile.ZipFile(f"{path}.stored") as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
+    pytorch(stored := io.BytesIO(), arrays)
+    with zipfile.ZipFile(stored) as old, zipfile.ZipFile(path, "w") as new:
         for name in old.namelist():
-            new.writestr(name, old.read(name))
+            new.writestr(name, old.read(name), zipfile.ZIP_DEFLATED, compresslevel=0)
+
+
+def page_aligned_pytorch(path, arrays):
+    with config.patch("save.storage_alignment", 4096):
+        pytorch(path, arrays)
 
 
 def onnx_model(path, arrays):
     initialisers = [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
     onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], initialisers)), path)
+
+
+def tar_of_arrays(path, arrays):
+    with tarfile.open(path, "w") as tar:
+        for name, array in arrays.items():
+            np.save(file := io.BytesIO(), array)
+            member = tarfile.TarInfo(name)
+            member.size = file.tell()
+            tar.addfile(member, io.BytesIO(file.getvalue()))
+
+
+def tar_of_pytorch(path, arrays):
+    pytorch(f"{path}.pt", arrays)
+    with tarfile.open(path, "w") as tar:
+        tar.add(f"{path}.pt", "model_weights.ckpt")
 
 
 WRITERS = {
@@ -31,21 +58,61 @@ WRITERS = {
     "deflated.pt": deflated_pytorch,
     "m.onnx": onnx_model,
 }
+# Their shapes are in one place.
+WITH_INDEX = {
+    "m.pt": pytorch,
+    "aligned.pt": page_aligned_pytorch,
+    "deflated.pt": deflated_pytorch,
+    "old.pt": lambda path, arrays: pytorch(path, arrays, _use_new_zipfile_serialization=False),
+    "m.nemo": tar_of_pytorch,
+}
+WITHOUT_INDEX = {"m.npz": WRITERS["m.npz"], "m.onnx": onnx_model, "m.tar": tar_of_arrays}
 
 
-def serving(data, longest=None):
-    """A server with ranges, which sends no more than `longest` bytes in a reply."""
+def serving(data, longest=None, several=None):
+    """A server with ranges, which sends no more than `longest` bytes of one.
+
+    `several` answers a request for more than one, from their parts. Without it, the first alone is sent.
+    """
+
+    def part(text):
+        first, last = map(int, text.split("-"))
+        body = memoryview(data)[first : last + 1][:longest]
+        return f"bytes {first}-{first + len(body) - 1}/{len(data)}", body
 
     def answer(request):
-        first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
-        body = data[first : last + 1][:longest]
-        return (
-            206,
-            {"ETag": '"1"', "Content-Range": f"bytes {first}-{first + len(body) - 1}/{len(data)}"},
-            body,
-        )
+        parts = [part(text) for text in request.headers["Range"].removeprefix("bytes=").split(",")]
+        if several and len(parts) > 1:
+            return several(parts)
+        return 206, {"ETag": '"1"', "Content-Range": parts[0][0]}, parts[0][1]
 
     return Server(answer)
+
+
+def multipart(parts, tag='"1"'):
+    body = b"".join(f"\r\n--B\r\nContent-Range: {where}\r\n\r\n".encode() + part for where, part in parts)
+    return 206, {"ETag": tag, "Content-Type": "multipart/byteranges; boundary=B"}, body + b"\r\n--B--\r\n"
+
+
+def bytes_asked_for(server):
+    texts = ",".join(request.headers["Range"].removeprefix("bytes=") for request in server.requests)
+    return sum(int(last) - int(first) for first, last in (text.split("-") for text in texts.split(",")))
+
+
+def shapes(source):
+    with safe_open(source, "np") as file:
+        names = file.keys()
+        return {name.removesuffix("/tensor"): file.get_slice(name).get_shape() for name in names}
+
+
+def layers(count):
+    """Each has two tensors that are too long to be read through, and a small one."""
+    sizes = {"up": (1100, 1024), "norm": (64,), "down": (1024, 1200)}
+    return {f"{n}.{name}": np.zeros(size, np.float32) for n in range(count) for name, size in sizes.items()}
+
+
+def shapes_of(arrays):
+    return {name: list(array.shape) for name, array in arrays.items()}
 
 
 def random_arrays(count, values):
@@ -73,8 +140,76 @@ def test_a_server_that_cuts_long_ranges_short_gives_the_same_tensors(tmp_path):
         assert_same(load_file(f"{server.url}/m.npz"), arrays)
 
 
-def test_large_tensors_are_not_downloaded_to_be_listed(tmp_path):
-    np.savez(tmp_path / "m.npz", **{f"t{n}": np.zeros(5 << 20, np.uint8) for n in range(6)})
-    with serving((tmp_path / "m.npz").read_bytes()) as server, safe_open(f"{server.url}/m.npz", "np"):
-        ranges = [request.headers["Range"].removeprefix("bytes=").split("-") for request in server.requests]
-    assert sum(int(last) - int(first) for first, last in ranges) < 1 << 20
+@pytest.mark.parametrize("name", WITH_INDEX)
+def test_large_tensors_cost_no_request_where_there_is_an_index(name, tmp_path):
+    WITH_INDEX[name](tmp_path / name, arrays := layers(6))
+    with serving((tmp_path / name).read_bytes()) as server:
+        assert shapes(f"{server.url}/{name}") == shapes_of(arrays)
+    assert len(server.requests) <= 5
+    assert bytes_asked_for(server) < 1 << 20
+
+
+@pytest.mark.parametrize("name", WITHOUT_INDEX)
+def test_headers_between_large_tensors_come_together(name, tmp_path):
+    WITHOUT_INDEX[name](tmp_path / name, arrays := layers(16))
+    data = (tmp_path / name).read_bytes()
+    with serving(data, several=multipart) as server:
+        assert shapes(f"{server.url}/{name}") == shapes_of(arrays)
+    assert len(server.requests) <= (6 if name == "m.npz" else 12)
+
+    with serving(data) as server:
+        assert shapes(f"{server.url}/{name}") == shapes_of(arrays)
+        assert len(server.requests) <= 32 + 6
+        assert bytes_asked_for(server) < 3 << 20
+        compress(f"{server.url}/{name}", tmp_path / "remote.wpk")
+
+    compress(tmp_path / name, tmp_path / "m.wpk")
+    assert (tmp_path / "m.wpk").read_bytes() == (tmp_path / "remote.wpk").read_bytes()
+
+
+@pytest.mark.parametrize("name", WITHOUT_INDEX)
+def test_an_archive_has_its_headers_in_its_index(name, tmp_path):
+    arrays = {f"t{n}": np.random.default_rng(n).random(400_000 + 999 * n, np.float32) for n in range(12)}
+    WITHOUT_INDEX[name](tmp_path / name, arrays)
+    compress(tmp_path / name, tmp_path / "m.wpk")
+    with serving((tmp_path / "m.wpk").read_bytes()) as server:
+        assert shapes(f"{server.url}/m.wpk") == shapes_of(arrays)
+        assert len(server.requests) <= 4
+        assert bytes_asked_for(server) < 1 << 20
+        assert_same(load_file(f"{server.url}/m.wpk"), load_file(tmp_path / name))
+
+
+def zeroed(parts):
+    return [(where, bytes(len(part))) for where, part in parts]
+
+
+@pytest.mark.parametrize(
+    "several",
+    [
+        lambda parts: None,
+        lambda parts: (416, {}, b""),
+        lambda parts: (200, {"ETag": '"1"'}, bytes(1 << 20)),
+        lambda parts: multipart(parts[::-2]),
+        lambda parts: multipart(zeroed(parts), '"2"'),
+        lambda parts: multipart([(where, part[1:]) for where, part in parts]),
+    ],
+    ids=["hangs up", "refuses", "ignores", "sends some", "sends another version", "miscounts"],
+)
+def test_a_server_that_mishandles_several_ranges_gives_the_same_tensors(several, tmp_path):
+    np.savez(tmp_path / "m.npz", **(arrays := random_arrays(40, 30_000)))
+    with serving((tmp_path / "m.npz").read_bytes(), several=several) as server:
+        assert_same(load_file(f"{server.url}/m.npz"), arrays)
+    assert any("," in request.headers["Range"] for request in server.requests)
+
+
+def test_a_gap_between_members_is_not_taken_for_values(tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.npz", "w") as file:
+        for name, array in random_arrays(12, 30_000).items():
+            np.save(member := io.BytesIO(), array)
+            file.writestr(f"{name}.npy", member.getvalue())
+        del file.filelist[8]
+    with (
+        serving((tmp_path / "m.npz").read_bytes()) as server,
+        pytest.raises(FormatError, match="does not end"),
+    ):
+        load_file(f"{server.url}/m.npz")

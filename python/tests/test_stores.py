@@ -14,6 +14,8 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
+from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
 import torch
@@ -25,6 +27,7 @@ from weightpack._core import Place
 from weightpack.torch import load_file, save_file
 
 PART = 8 << 20
+COMMAND = Path(sys.executable).with_name("weightpack")
 
 
 def noise(size, seed=0):
@@ -66,18 +69,25 @@ def is_completion(request):
     return request.method == "POST" and "uploadId" in request.path
 
 
-@pytest.fixture
-def container(azurite, monkeypatch):
-    name, date = f"c{uuid.uuid4().hex[:12]}", formatdate(usegmt=True)
-    signed = "PUT" + "\n" * 12 + f"x-ms-date:{date}\nx-ms-version:2021-08-06\n"
-    signed += f"/tester/tester/{name}\nrestype:container"
+def ask_azure(port, method, path, **query):
+    """The status and body of a signed request, made without weightpack. The query must be in order."""
+    date = formatdate(usegmt=True)
+    signed = method + "\n" * 12 + f"x-ms-date:{date}\nx-ms-version:2021-08-06\n/tester/tester/{path}"
+    signed += "".join(f"\n{name}:{value}" for name, value in query.items())
     signature = base64.b64encode(hmac.digest(b"secret", signed.encode(), hashlib.sha256)).decode()
     headers = {
         "x-ms-date": date,
         "x-ms-version": "2021-08-06",
         "Authorization": f"SharedKey tester:{signature}",
     }
-    assert Request("PUT", f"/tester/{name}?restype=container", headers, b"").send(azurite)[0] == 201
+    status, _, body = Request(method, f"/tester/{path}?{urlencode(query)}", headers, b"").send(port)
+    return status, body.decode()
+
+
+@pytest.fixture
+def container(azurite, monkeypatch):
+    name = f"c{uuid.uuid4().hex[:12]}"
+    assert ask_azure(azurite, "PUT", name, restype="container")[0] == 201
     endpoint = f"http://127.0.0.1:{azurite}/tester"
     string = f"AccountName=tester;AccountKey=c2VjcmV0;BlobEndpoint={endpoint};"
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", string)
@@ -193,6 +203,44 @@ def test_each_command_writes_to_a_store_what_it_writes_to_the_disk(bucket, tmp_p
     assert {name: Place(bucket).read(name) for name in written} == written
 
 
+def test_commands_read_from_a_store_what_they_read_from_the_disk(store, tmp_path):
+    make_model(tmp_path / "m", size=1 << 16)
+    torch.save({"w1": weights(64, 64).T, "w2": weights(8)}, tmp_path / "m.pt")
+    script = """
+        w() { "$WEIGHTPACK" "$@" -q; }
+        w compress m -o $AT/packed
+        w compress m.pt -o - | w decompress - -o $AT/m.pt
+        cat m.pt | w compress - -o $AT/blob
+        w decompress $AT/blob -o - | cmp - m.pt
+        w compress $AT/m.pt -o - | w decompress - | cmp - m.pt
+        w convert $AT/packed -o $AT/one.safetensors.wpk --only 'w[12]'
+        w convert $AT/blob -o - >$TO/piped.safetensors
+        w convert $AT/one.safetensors.wpk -o $TO/one.safetensors
+        w diff m $AT/packed
+        w diff $AT/packed $AT/one.safetensors.wpk
+        w diff $AT/blob $TO/piped.safetensors
+        "$WEIGHTPACK" diff $AT/m.pt $AT/packed --json >$TO/diff.json || echo $? >$TO/status
+        w diff m $AT/absent || echo $? >>$TO/status
+        if w convert m.pt -o $AT/one.safetensors.wpk; then exit 1; fi
+        if w convert $AT/one.safetensors.wpk -o $AT/one.safetensors.wpk --force; then exit 1; fi
+    """
+    for at, to in ("local", "from-disk"), (store, "from-store"):
+        (tmp_path / to).mkdir()
+        (tmp_path / "local").mkdir(exist_ok=True)
+        environment = os.environ | {"WEIGHTPACK": COMMAND, "AT": at, "TO": to}
+        subprocess.run(["bash", "-eo", "pipefail", "-c", script], cwd=tmp_path, env=environment, check=True)
+    assert contents(tmp_path / "from-store") == contents(tmp_path / "from-disk")
+    assert (tmp_path / "from-store/status").read_text() == "1\n2\n"
+
+
+def test_a_name_that_no_key_can_have_is_refused(bucket, minio, tmp_path):
+    make_model(tmp_path / "m")
+    (tmp_path / "m" / os.fsdecode(b"caf\xe9.txt")).touch()
+    with pytest.raises(weightpack.ArgumentError, match="not UTF-8"):
+        weightpack.compress(tmp_path / "m", f"{bucket}/m")
+    assert keys(minio, bucket) == []
+
+
 def test_folder_markers_are_not_files(bucket, minio, tmp_path):
     make_model(tmp_path / "m")
     weightpack.decompress(tmp_path / "m", f"{bucket}/m")
@@ -304,6 +352,28 @@ def test_a_stopped_upload_leaves_what_was_there(end, is_folder, bucket, minio, r
     if end == "refused":
         assert re.fullmatch(f"weightpack: {bucket}/m.*AccessDenied\n", message)
         assert SECRET not in message
+
+
+@pytest.mark.parametrize("has_earlier", [False, True])
+def test_a_failed_upload_to_azure_takes_back_its_blocks(has_earlier, container, azurite, monkeypatch):
+    name = f"{container}/m.safetensors"
+    if has_earlier:
+        save_file(earlier := noise(64), name)
+
+    def answer(request):
+        return refusal(403, "No") if "comp=blocklist" in request.path else request.send(azurite)
+
+    with Server(answer) as server:
+        string = os.environ["AZURE_STORAGE_CONNECTION_STRING"].replace(str(azurite), str(server.server_port))
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", string)
+        with pytest.raises(PermissionError):
+            save_file(noise(PART), name)
+        status, blocks = ask_azure(azurite, "GET", name[5:], blocklisttype="uncommitted", comp="blocklist")
+        if has_earlier:
+            assert re.findall("<Size>(.*?)</Size>", blocks) == ["1", "1"]
+            assert_same(load_file(name), earlier)
+        else:
+            assert status == 404
 
 
 def test_a_half_replaced_folder_is_refused_until_it_is_written_again(bucket, minio, relay, tmp_path):

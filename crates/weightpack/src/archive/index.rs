@@ -5,8 +5,9 @@ use std::ops::Range;
 use twox_hash::XxHash3_128;
 
 use super::fields::Fields;
+use super::headers::HEADERS_TAG;
 use super::sections::{BASE_TAG, LOSS_TAG, PATHS_TAG};
-use super::{ChunkCodec, Entry, Links, Loss, checksum};
+use super::{ChunkCodec, Entry, HeaderCopies, Links, Loss, checksum};
 use crate::error::bytes_are;
 use crate::{Error, ErrorKind, Result};
 
@@ -36,6 +37,7 @@ pub(crate) struct Index {
     pub(crate) entries: Vec<Entry>,
     pub(crate) base: Option<Links>,
     pub(crate) loss: Option<Loss>,
+    pub(crate) headers: HeaderCopies,
 }
 
 impl Index {
@@ -103,7 +105,7 @@ impl Index {
             return Err(Error::corrupt("its index fails its checksum"));
         }
         let sections = unpacked(sections)?;
-        let [chunks, base, paths, loss] = known_sections(Fields(&sections))?;
+        let [chunks, base, paths, loss, headers] = known_sections(Fields(&sections))?;
         let (entries, payloads_end) =
             read_entries(chunks.ok_or_else(|| Error::corrupt("its index has no list of chunks"))?)?;
         if payloads_end != index_offset || entries.last().map_or(0, Entry::end) != source_len {
@@ -117,7 +119,8 @@ impl Index {
         {
             return Err(Error::corrupt("a sparse chunk has no link to a base"));
         }
-        Ok(Self { source_len, source_hash, entries, base, loss: loss.map(Loss::read).transpose()? })
+        let headers = HeaderCopies::read(headers.unwrap_or(Fields(&[])), source_len)?;
+        Ok(Self { source_len, source_hash, entries, base, loss: loss.map(Loss::read).transpose()?, headers })
     }
 
     /// Whether a file may be an archive that records its base's paths. It reads a few dozen bytes, and checks none.
@@ -179,13 +182,14 @@ fn unpacked(index: Vec<u8>) -> Result<Vec<u8>> {
         .map_err(|error| Error::corrupt(format_args!("its packed index is invalid: {error}")))
 }
 
-fn known_sections(mut sections: Fields<'_>) -> Result<[Option<Fields<'_>>; 4]> {
-    let mut found = [None, None, None, None];
+fn known_sections(mut sections: Fields<'_>) -> Result<[Option<Fields<'_>>; 5]> {
+    let mut found = [None, None, None, None, None];
     while !sections.is_empty() {
         let tag = sections.array()?;
         let len = sections.u64()?;
         let body = Fields(sections.bytes(len as usize)?);
-        match [CHUNKS_TAG, BASE_TAG, PATHS_TAG, LOSS_TAG].iter().position(|&known| known == tag) {
+        match [CHUNKS_TAG, BASE_TAG, PATHS_TAG, LOSS_TAG, HEADERS_TAG].iter().position(|&known| known == tag)
+        {
             Some(place) if found[place].is_none() => found[place] = Some(body),
             Some(_) => return Err(Error::corrupt("its index repeats a section")),
             None if tag == PACKED_TAG => return Err(Error::corrupt("its packed index does not stand alone")),

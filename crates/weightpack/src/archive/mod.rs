@@ -2,12 +2,14 @@
 
 mod chunk;
 mod fields;
+mod headers;
 mod index;
 mod read;
 mod sections;
 mod writer;
 
 pub(crate) use chunk::{ChunkCodec, Entry, PAYLOAD_ALIGNMENT, checksum};
+pub(crate) use headers::{HeaderCopies, HeaderCopy};
 pub(crate) use index::{ENTRY_LEN, Index, MAGIC, MAX_CHUNK_LEN, VERSION, source_hash};
 pub use sections::Loss;
 pub(crate) use sections::{Link, Links};

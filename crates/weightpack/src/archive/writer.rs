@@ -2,9 +2,10 @@
 
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 
+use super::headers::HEADERS_TAG;
 use super::index::{CHUNKS_TAG, DUPLICATE, MAX_PACKED_RATIO, PACKED_TAG};
 use super::sections::{BASE_TAG, LOSS_TAG, PATHS_TAG};
-use super::{ChunkCodec, Index, Links, Loss, MAGIC, VERSION, checksum, source_hash};
+use super::{ChunkCodec, HeaderCopies, Index, Links, Loss, MAGIC, VERSION, checksum, source_hash};
 use crate::Result;
 
 /// The Zstandard level of a packed index.
@@ -79,7 +80,7 @@ impl<W: Write + Seek> Writer<W> {
     }
 
     /// Writes the index and the header, and returns the archive's length.
-    pub(crate) fn finish(mut self, base: &Links, loss: Option<Loss>) -> Result<u64> {
+    pub(crate) fn finish(mut self, base: &Links, loss: Option<Loss>, headers: &HeaderCopies) -> Result<u64> {
         let mut sections = vec![(CHUNKS_TAG, self.entries)];
         if !base.links.is_empty() {
             sections.push((BASE_TAG, base.to_bytes()));
@@ -89,6 +90,9 @@ impl<W: Write + Seek> Writer<W> {
         }
         if let Some(loss) = loss {
             sections.push((LOSS_TAG, loss.to_bytes()));
+        }
+        if !headers.0.is_empty() {
+            sections.push((HEADERS_TAG, headers.to_bytes()));
         }
         let mut index = Vec::new();
         for (tag, body) in sections {

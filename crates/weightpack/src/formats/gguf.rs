@@ -10,7 +10,7 @@ use crate::formats::store::Store;
 use crate::{Dtype, Error, Result};
 
 pub(super) const MAGIC: [u8; 4] = *b"GGUF";
-const FORMAT: &str = "GGUF";
+pub(super) const FORMAT: &str = "GGUF";
 const USUAL_ALIGNMENT: u64 = 32;
 const MAX_KEYS: usize = 1 << 16;
 const MAX_NAME: usize = 1 << 16;
@@ -32,12 +32,18 @@ const PLAIN: [(u64, Dtype); 8] = [
 ];
 
 /// A type's number and name, the values and the bytes in a block, and the block's f16 scales.
-const QUANTISED: [(u64, &str, u64, usize, Range<usize>); 25] = [
+type Quantised = (u64, &'static str, u64, usize, Range<usize>);
+
+/// Q8_1 as ggml has it, with scales of f16. The `gguf` package has scales of f32, and that form is in [`QUANTISED`].
+const SHORT_Q8_1: Quantised = (9, "Q8_1", 32, 36, 0..4);
+
+const QUANTISED: [Quantised; 26] = [
     (2, "Q4_0", 32, 18, 0..2),
     (3, "Q4_1", 32, 20, 0..4),
     (6, "Q5_0", 32, 22, 0..2),
     (7, "Q5_1", 32, 24, 0..4),
     (8, "Q8_0", 32, 34, 0..2),
+    (9, "Q8_1", 32, 40, 0..0),
     (10, "Q2_K", 256, 84, 80..84),
     (11, "Q3_K", 256, 110, 108..110),
     (12, "Q4_K", 256, 144, 0..4),
@@ -68,6 +74,20 @@ struct Listed {
     offset: u64,
 }
 
+impl Listed {
+    /// Whether it is Q8_1, and the bytes up to the next tensor fit ggml's blocks and not the longer ones.
+    fn is_short_q8_1(&self, room: u64, alignment: u64) -> bool {
+        let (kind, _, block_values, block_len, _) = SHORT_Q8_1;
+        let Some(values) = Dtype::U8.byte_len(&self.shape).filter(|_| self.kind == kind) else {
+            return false;
+        };
+        let blocks = values / block_values;
+        let padding = room.checked_sub(blocks.saturating_mul(block_len as u64));
+        // A longer block has four bytes more.
+        padding.is_some_and(|padding| padding < alignment && padding < 4 * blocks)
+    }
+}
+
 pub(super) fn list(store: &Store<'_>) -> Result<Listing> {
     let reader = &mut Reader::new(store);
     let mut listing = Listing::new(FORMAT);
@@ -96,12 +116,19 @@ pub(super) fn list(store: &Store<'_>) -> Result<Listing> {
     table.sort_by_key(|listed| (listed.offset, !listed.shape.contains(&0)));
     let data_start = reader.position.next_multiple_of(alignment);
     let starts: Vec<_> = table.iter().map(|listed| data_start.saturating_add(listed.offset)).collect();
+    let ends = starts.iter().skip(1).copied().chain([store.len()]);
+    let mut rooms = starts.iter().zip(ends).map(|(&start, end)| end.saturating_sub(start)).zip(&table);
+    let has_short_q8_1 = rooms.any(|(room, listed)| listed.is_short_q8_1(room, alignment));
     for (index, listed) in table.into_iter().enumerate() {
         if !listed.offset.is_multiple_of(alignment) {
             return Err(invalid(FORMAT, "its offset is not aligned").in_tensor(&listed.name));
         }
         let next = starts.get(index + 1).copied();
-        add(&mut listing, reader.at(starts[index]), listed, next, store.len())?;
+        let quantised = match listed.kind {
+            kind if kind == SHORT_Q8_1.0 && has_short_q8_1 => Some(SHORT_Q8_1),
+            kind => QUANTISED.into_iter().find(|quantised| quantised.0 == kind),
+        };
+        add(&mut listing, reader.at(starts[index]), listed, quantised, next, store.len())?;
     }
     Ok(listing)
 }
@@ -125,6 +152,7 @@ fn add(
     listing: &mut Listing,
     reader: &mut Reader<'_>,
     listed: Listed,
+    quantised: Option<Quantised>,
     next: Option<u64>,
     file_len: u64,
 ) -> Result<()> {
@@ -142,9 +170,7 @@ fn add(
         let range = claim(dtype.byte_len(&shape)).map_err(in_tensor)?;
         return listing.add_whole(name, dtype, shape, StoredValues::raw(range));
     }
-    if let Some((_, kind, block_values, block_len, scales)) =
-        QUANTISED.into_iter().find(|quantised| quantised.0 == kind)
-    {
+    if let Some((_, kind, block_values, block_len, scales)) = quantised {
         let bytes_of = |values: u64| (values / block_values).checked_mul(block_len as u64);
         let row_len =
             shape.last().filter(|row| row.is_multiple_of(block_values)).and_then(|&row| bytes_of(row));

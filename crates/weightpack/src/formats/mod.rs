@@ -1,8 +1,10 @@
 //! Finding the tensors in a file of any known format, without reading their values.
 
+mod checksums;
 pub(crate) mod frames;
 mod gguf;
 pub(crate) mod hct;
+mod header_copies;
 mod kept_values;
 mod listing;
 mod naming;
@@ -22,6 +24,7 @@ mod zip;
 
 use std::ops::Range;
 
+pub(crate) use checksums::{Checksum, verify_checksums};
 pub(crate) use kept_values::Fetch;
 pub use naming::is_packed_name;
 pub(crate) use naming::{FileKind, has_extension, has_weight_extension, name_of, says_packed};
@@ -32,6 +35,7 @@ pub(crate) use tar::FORMAT as TAR;
 pub(crate) use view::{Backing, External, View};
 use weightpack_dct::hct::ReadOptions;
 
+use crate::archive::HeaderCopies;
 use crate::error::InFile;
 use crate::{Dtype, Error, ErrorKind, Result};
 
@@ -75,6 +79,8 @@ pub(crate) struct Layout {
     pub(crate) lossy_mark: Option<String>,
     /// What whoever packs the file should hear of.
     pub(crate) warnings: Vec<Error>,
+    /// What its archive should keep a copy of. Only [`layout`] finds these.
+    pub(crate) headers: HeaderCopies,
 }
 
 /// Lists the tensors of a file of any format.
@@ -89,7 +95,12 @@ pub(crate) fn list(store: &Store<'_>) -> Result<FileListing> {
         // Other readers would refuse another container under this name, so its owner should hear what it is.
         Format::Container(_) if has_extension(&store.name, "safetensors") => Err(safetensors::refusal(store)),
         Format::Container(container) => {
-            crate::io::scanning(|| container.list(store))?.into_file_listing(store.len()).in_file(&store.name)
+            let mut listing = crate::io::scanning(|| container.list(store))?;
+            // An archive has checksums of its own.
+            if store.index.is_none() {
+                store.checksums.get_or_init(|| std::mem::take(&mut listing.checksums));
+            }
+            listing.into_file_listing(store.len()).in_file(&store.name)
         }
         Format::Frames(frames) => frames.list(store),
         Format::Unknown(refusal) => Err(refusal),
@@ -98,6 +109,19 @@ pub(crate) fn list(store: &Store<'_>) -> Result<FileListing> {
 
 /// Finds a file's regions. It fails if the file is damaged, compressed already, or of no known format.
 pub(crate) fn regions(store: &Store<'_>) -> Result<Layout> {
+    find_regions(store, |_| Ok(HeaderCopies::default()))
+}
+
+/// The same for a plain file that is about to be packed, with its headers.
+pub(crate) fn layout(store: &Store<'_>) -> Result<Layout> {
+    find_regions(store, |container| header_copies::choose(container, store))
+}
+
+/// `copy_headers` is called for a container that has headers between its tensors.
+fn find_regions(
+    store: &Store<'_>,
+    copy_headers: impl FnOnce(&sniff::Container) -> Result<HeaderCopies>,
+) -> Result<Layout> {
     if !store.described_regions.is_empty() {
         return Ok(Layout {
             regions: sound_regions(&store.described_regions, store.len()),
@@ -112,12 +136,12 @@ pub(crate) fn regions(store: &Store<'_>) -> Result<Layout> {
                 regions: tensors.map(Region::from).collect(),
                 is_safetensors: true,
                 lossy_mark: header.metadata.and_then(|mut metadata| metadata.remove(LOSSY_KEY)),
-                warnings: Vec::new(),
+                ..Layout::default()
             })
         }
-        Format::Container(container) => {
+        Format::Container(container) => crate::io::scanning(|| {
             let is_misnamed = has_extension(&store.name, "safetensors");
-            let mut listing = match crate::io::scanning(|| container.list(store)) {
+            let mut listing = match container.list(store) {
                 Err(error) if is_misnamed && error.is_about_content() => {
                     return Err(safetensors::refusal(store));
                 }
@@ -130,8 +154,12 @@ pub(crate) fn regions(store: &Store<'_>) -> Result<Layout> {
             }
             let warning = |cause| Error::new(ErrorKind::WrongFormat, cause).in_file(&store.name);
             let warnings = causes.into_iter().map(warning).collect();
-            Ok(Layout { regions: listing.into_regions(), warnings, ..Layout::default() })
-        }
+            let has_index = [gguf::FORMAT, torch::FORMAT].contains(&listing.format);
+            let regions = listing.into_regions();
+            let is_scattered = !has_index && regions.len() >= header_copies::MIN_GROUPS;
+            let headers = if is_scattered { copy_headers(container)? } else { HeaderCopies::default() };
+            Ok(Layout { regions, warnings, headers, ..Layout::default() })
+        }),
         Format::HctModel(_) | Format::HctTensor | Format::Frames(_) => Err(safetensors::refusal(store)),
         Format::Unknown(refusal) => Err(refusal),
     }

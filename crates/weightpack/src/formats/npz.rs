@@ -3,10 +3,10 @@
 use std::io::Read;
 
 use super::listing::Listing;
-use super::npy;
 use super::store::Store;
-use super::view::Unloadable;
-use super::zip::{Member, unreadable};
+use super::view::{Coding, Unloadable};
+use super::zip::{HEAD_LEN, Member, unreadable};
+use super::{Checksum, npy};
 use crate::Result;
 
 /// Members of these kinds hold weights. Any other that is no array, such as a note or a configuration, is not listed.
@@ -18,6 +18,9 @@ pub(super) fn list(store: &Store<'_>, members: &[Member]) -> Result<Option<Listi
     if !members.iter().any(|member| member.name.ends_with(".npy")) {
         return Ok(None);
     }
+    // An array's type and shape are before its values, and not in the directory.
+    let starts = members.iter().map(|member| member.storage.range.start);
+    store.expect_reads(starts.map(|start| start..start + HEAD_LEN));
     let mut listing = Listing::new("NumPy .npz");
     for member in members {
         let name = member.name.strip_suffix(".npy").unwrap_or(&member.name);
@@ -25,6 +28,10 @@ pub(super) fn list(store: &Store<'_>, members: &[Member]) -> Result<Option<Listi
         if name != member.name || is_array(store, member)? {
             npy::add(&mut listing, name, member.open(store), &member.storage)
                 .map_err(|error| error.in_tensor(name))?;
+            // A deflated array is checked as it is inflated.
+            if member.storage.coding == Coding::Raw {
+                listing.checksums.push(Checksum::new(name, member.storage.range.clone(), member.crc));
+            }
         } else if CHECKPOINT_EXTENSIONS.contains(&extension.as_str()) {
             let what = Unloadable::new("a file", "it is no NumPy array; take it out of the zip file");
             listing.add_unloadable(

@@ -6,15 +6,15 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use super::Region;
 use super::frames::DecodedCopy;
 use super::kept_values::KeptValues;
-use crate::archive::{Index, Links, MAGIC};
+use super::{Checksum, Region};
+use crate::archive::{HeaderCopies, Index, Links, MAGIC};
 use crate::error::InFile;
 use crate::io::fingerprint::Fingerprint;
 use crate::io::location::Location;
 use crate::io::tree::resolve_parent;
-use crate::io::{Opened, last_write};
+use crate::io::{Opened, expect_reads, last_write};
 use crate::{Address, Error, ErrorKind, InMemory, Loss, Result, Source};
 
 pub(crate) struct Store<'a> {
@@ -26,8 +26,12 @@ pub(crate) struct Store<'a> {
     pub(crate) index: Option<Index>,
     /// If it is a part of an archive's source, where that archive's chunks end within it.
     chunk_ends: Vec<u64>,
+    /// Where its own bytes start in a remote file, if they lie in one as they are.
+    pub(super) remote_offset: Option<u64>,
     /// The values that another file says it holds, as an ONNX model does of its external data.
     pub(crate) described_regions: Vec<Region>,
+    /// In the order of their bytes. Listing the file finds them.
+    pub(super) checksums: OnceLock<Vec<Checksum>>,
     pub(crate) kept_values: KeptValues,
     pub(crate) decoded_copy: DecodedCopy,
     /// Its absolute path with its folder resolved, if it was opened by a local path.
@@ -47,12 +51,14 @@ impl<'a> Store<'a> {
         let file_len = source.size().in_file(name)?;
         Ok(Self {
             name: Address::new(name).name().to_owned(),
+            remote_offset: source.is_remote().then_some(0),
             source: Box::new(source),
             file_len,
             fingerprint,
             index: None,
             chunk_ends: Vec::new(),
             described_regions: Vec::new(),
+            checksums: OnceLock::new(),
             kept_values: KeptValues::default(),
             decoded_copy: DecodedCopy::default(),
             place: None,
@@ -94,13 +100,39 @@ impl<'a> Store<'a> {
             chunk_ends.push(end - range.start);
             position = end;
         }
-        Ok(Store { chunk_ends, ..Store::plain(&self.name, Part { whole: self, range })? })
+        let remote_offset = self.remote_offset.filter(|_| self.index.is_none()).map(|own| own + range.start);
+        Ok(Store { chunk_ends, remote_offset, ..Store::plain(&self.name, Part { whole: self, range })? })
     }
 
-    /// The end of the archive's chunk that holds this byte, unless the file is plain.
+    /// Says that a parser will read these of the bytes that the file stands for, so that a server is asked for all at once.
+    pub(super) fn expect_reads(&self, ranges: impl Iterator<Item = Range<u64>>) {
+        let Some(offset) = self.remote_offset else { return };
+        let ranges =
+            ranges.map(|range| range.start..range.end.min(self.len())).filter(|range| !range.is_empty());
+        match &self.index {
+            None => expect_reads(ranges.map(|range| offset + range.start..offset + range.end)),
+            // The copies have what is worth fetching ahead.
+            Some(index) if !index.headers.0.is_empty() => {}
+            Some(index) => {
+                let chunks = ranges.flat_map(|range| index.covering(&range));
+                expect_reads(chunks.map(|chunk| chunk.offset..chunk.offset + chunk.padded_len() as u64));
+            }
+        }
+    }
+
+    /// An archive's copies of its source's headers, which are used where each read would be a request.
+    fn header_copies(&self) -> Option<&HeaderCopies> {
+        self.index.as_ref().filter(|_| self.is_remote()).map(|index| &index.headers)
+    }
+
+    /// The end of the archive's chunk that holds this byte, or of a copied header before that. A plain file has neither.
     pub(super) fn chunk_end(&self, position: u64) -> Option<u64> {
         match &self.index {
-            Some(index) => Some(index.entries[index.find(position)].end()),
+            Some(index) => {
+                let end = index.entries[index.find(position)].end();
+                let copy_end = self.header_copies().and_then(|copies| copies.next_end(position));
+                Some(copy_end.map_or(end, |copy_end| copy_end.min(end)))
+            }
             None => self.chunk_ends.get(self.chunk_ends.partition_point(|&end| end <= position)).copied(),
         }
     }
@@ -165,6 +197,9 @@ impl<'a> Store<'a> {
 
     /// Reads bytes that the file stands for.
     pub(crate) fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        if let Some(copied) = self.header_copies().and_then(|copies| copies.get(&range)) {
+            return Ok(copied.to_vec());
+        }
         match &self.index {
             Some(index) => {
                 index.read(range, |offset, buffer| self.read_at(offset, buffer)).in_file(&self.name)

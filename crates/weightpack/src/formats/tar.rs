@@ -14,6 +14,7 @@ use super::safetensors::{Header, starts_with_header};
 use super::sniff::{Container, read_magic};
 use super::store::Store;
 use super::view::Unloadable;
+use super::zip::TAIL_LEN;
 use super::{at_most, invalid};
 use crate::error::bytes_are;
 use crate::io::{is_contained, without_dots};
@@ -27,6 +28,8 @@ const MAX_HEADER: usize = 1 << 20;
 const MAX_DEPTH: usize = 2;
 /// A member of up to this size is read whole. In an archive, each read of its own would decode a chunk.
 const SMALL_MEMBER: u64 = 16 << 10;
+/// Both ends of a member of over this size are fetched ahead from a server, since its header is at one of them.
+const LARGE_MEMBER: u64 = 4 << 20;
 
 pub(super) fn recognise(start: &[u8]) -> bool {
     start.get(MAGIC_AT) == Some(b"ustar")
@@ -46,6 +49,11 @@ struct Member {
 /// `depth` counts this tar file and those that it is in.
 fn list_within(store: &Store<'_>, depth: usize) -> Result<Option<Listing>> {
     let members = read_members(store)?;
+    let large =
+        members.iter().map(|member| &member.range).filter(|range| range.end - range.start > LARGE_MEMBER);
+    store.expect_reads(
+        large.flat_map(|range| [range.start..range.start + TAIL_LEN, range.end - TAIL_LEN..range.end]),
+    );
     let reader = &mut Reader::new(store);
     let mut listing = Listing::new(FORMAT);
     let mut checkpoints = Vec::new();

@@ -1,6 +1,8 @@
 //! Zip files, as PyTorch and NumPy write them.
 
+use std::collections::HashMap;
 use std::io::{self, Read};
+use std::ops::{Range, RangeInclusive};
 
 use flate2::Crc;
 use flate2::bufread::DeflateDecoder;
@@ -23,8 +25,13 @@ const SATURATED: u64 = u32::MAX as u64;
 /// Two bits of deflate can give 258 bytes.
 const MAX_EXPANSION: u64 = 1032;
 const LOCAL_HEADER_LEN: u64 = 30;
-/// PyTorch pads each member's header so that its bytes start at a multiple of this.
-const PYTORCH_ALIGNMENT: u64 = 64;
+const MAX_DESCRIPTOR_LEN: u64 = 24;
+/// The end of a file usually has its whole directory within this.
+pub(super) const TAIL_LEN: u64 = 64 << 10;
+/// What is read at a member's header, and at the start of its content, lies within this.
+pub(super) const HEAD_LEN: u64 = 3 << 10;
+/// PyTorch pads each member's header so that its bytes start at a multiple of 64, or of a higher power of two if told so.
+const PYTORCH_ALIGNMENT_LOGS: RangeInclusive<u32> = 6..=16;
 /// With this many members, another writer's layout cannot fit PyTorch's by chance.
 const MIN_PREDICTED: usize = 8;
 const ENCRYPTED: u64 = 1;
@@ -40,7 +47,7 @@ pub(super) struct Deflated {
 pub(super) struct Member {
     pub(super) name: String,
     pub(super) storage: StoredValues,
-    crc: u32,
+    pub(super) crc: u32,
 }
 
 /// A member, as the directory has it.
@@ -68,6 +75,7 @@ pub(super) struct Zip {
 /// Reads the zip file that ends at `end`. Its members must follow each other up to the directory.
 pub(super) fn read(store: &Store<'_>, end: u64) -> Result<Zip> {
     let reader = &mut Reader::new(store);
+    store.expect_reads(std::iter::once(end.saturating_sub(TAIL_LEN)..end));
     let directory = find_directory(reader, end)?;
     let origin = directory.origin().ok_or_else(|| invalid(FORMAT, "its directory is malformed"))?;
     let Directory { count, len, .. } = directory;
@@ -85,20 +93,57 @@ pub(super) fn read(store: &Store<'_>, end: u64) -> Result<Zip> {
     let ends: Vec<_> = listed.iter().skip(1).map(|next| next.offset).chain([start]).collect();
 
     // Reading each member's own header would cost a server one request for each tensor.
-    let predicted: Option<Vec<_>> = if store.is_remote() && origin == 0 && count >= MIN_PREDICTED {
-        listed.iter().zip(&ends).map(|(entry, &end)| entry.start_by_pytorch(end)).collect()
+    let starts = if store.is_remote() && origin == 0 && count >= MIN_PREDICTED {
+        predict_starts(store, reader, &listed, &ends)?
     } else {
-        None
+        store.expect_reads(listed.iter().zip(&ends).flat_map(|(entry, &end)| entry.surroundings(end)));
+        listed.iter().zip(ends).map(|(entry, end)| entry.read_start(reader, end)).collect::<Result<_>>()?
     };
-    let mut members = Vec::new();
-    for (index, (entry, end)) in listed.into_iter().zip(ends).enumerate() {
-        let start = match &predicted {
-            Some(starts) => starts[index],
+    let members = listed.into_iter().zip(starts).map(|(entry, start)| entry.into_member(start));
+    Ok(Zip { origin, members: members.collect::<Result<_>>()? })
+}
+
+/// What the directory shows of the bytes around a member's own, which are its extra fields and its descriptor.
+#[derive(PartialEq, Eq, Hash)]
+struct Wrapping {
+    len: u64,
+    has_descriptor: bool,
+    /// Which of its sizes and its offset need 64 bits.
+    is_long: [bool; 3],
+}
+
+/// Where the members' bytes start, from few of their headers or none. `ends` is where the next member starts, for each.
+fn predict_starts(
+    store: &Store<'_>,
+    reader: &mut Reader<'_>,
+    listed: &[Listed],
+    ends: &[u64],
+) -> Result<Vec<u64>> {
+    let members = || listed.iter().zip(ends.iter().copied());
+    for log in PYTORCH_ALIGNMENT_LOGS {
+        if let Some(starts) = members().map(|(entry, end)| entry.start_by_pytorch(end, 1 << log)).collect() {
+            return Ok(starts);
+        }
+    }
+    // One writer gives members that are wrapped alike the same extra fields, so the first such header speaks for all.
+    let mut samples = HashMap::new();
+    for (entry, end) in members() {
+        samples.entry(entry.wrapping(end)).or_insert(entry.surroundings(end));
+    }
+    store.expect_reads(samples.into_values().flatten());
+    let mut extra_lens = HashMap::new();
+    let mut starts = Vec::new();
+    for (entry, end) in members() {
+        // A member with no room for its bytes has no wrapping, and reading its header fails.
+        let wrapping = entry.wrapping(end);
+        let start = match extra_lens.get(&wrapping) {
+            Some(extra_len) => entry.name_end() + extra_len,
             None => entry.read_start(reader, end)?,
         };
-        members.push(entry.into_member(start)?);
+        extra_lens.insert(wrapping, start - entry.name_end());
+        starts.push(start);
     }
-    Ok(Zip { origin, members })
+    Ok(starts)
 }
 
 struct Directory {
@@ -176,6 +221,29 @@ fn parse_entry(directory: &mut &[u8]) -> Option<Listed> {
 }
 
 impl Listed {
+    /// What [`Listed::read_start`] reads.
+    fn surroundings(&self, next: u64) -> [Range<u64>; 2] {
+        let descriptor = if self.flags & HAS_DESCRIPTOR == 0 {
+            0..0
+        } else {
+            next.saturating_sub(MAX_DESCRIPTOR_LEN)..next.saturating_add(HEAD_LEN)
+        };
+        [self.offset..self.offset.saturating_add(HEAD_LEN), descriptor]
+    }
+
+    /// The end of the name in its own header.
+    fn name_end(&self) -> u64 {
+        self.offset.saturating_add(LOCAL_HEADER_LEN + self.name.len() as u64)
+    }
+
+    fn wrapping(&self, next: u64) -> Option<Wrapping> {
+        Some(Wrapping {
+            len: next.checked_sub(self.name_end())?.checked_sub(self.stored_len)?,
+            has_descriptor: self.flags & HAS_DESCRIPTOR != 0,
+            is_long: [self.len, self.stored_len, self.offset].map(|field| field >= SATURATED),
+        })
+    }
+
     /// Where its bytes start, by its own header. `next` is where the next member starts.
     fn read_start(&self, reader: &mut Reader<'_>, next: u64) -> Result<u64> {
         let header = reader.at(self.offset).bytes(LOCAL_HEADER_LEN as usize)?;
@@ -191,7 +259,7 @@ impl Listed {
         let has_descriptor = self.flags & HAS_DESCRIPTOR != 0;
         let fits = match next.checked_sub(end) {
             Some(0) => !has_descriptor,
-            Some(12..=24) if has_descriptor => {
+            Some(12..=MAX_DESCRIPTOR_LEN) if has_descriptor => {
                 [0x0807_4b50, self.crc.into()].contains(&reader.at(end).number(4)?)
             }
             _ => false,
@@ -201,12 +269,12 @@ impl Listed {
     }
 
     /// Where PyTorch would have put its bytes, if they then end exactly at `next`.
-    fn start_by_pytorch(&self, next: u64) -> Option<u64> {
+    fn start_by_pytorch(&self, next: u64, alignment: u64) -> Option<u64> {
         let long_fields_len = 16 * u64::from(self.len >= SATURATED) + 8 * u64::from(self.offset >= SATURATED);
         // The 64-bit fields and the padding each follow a tag of four bytes.
         let extra_len = if long_fields_len > 0 { 4 + long_fields_len + 4 } else { 4 };
         let header_end = self.offset.checked_add(LOCAL_HEADER_LEN + self.name.len() as u64 + extra_len)?;
-        let start = header_end.checked_next_multiple_of(PYTORCH_ALIGNMENT)?;
+        let start = header_end.checked_next_multiple_of(alignment)?;
         let descriptor_len = match (self.flags & HAS_DESCRIPTOR, long_fields_len) {
             (0, _) => 0,
             (_, 0) => 16,

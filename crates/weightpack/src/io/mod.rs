@@ -22,7 +22,7 @@ pub(crate) use names::{HUB_CACHE_MARKS, is_contained, packed_name, without_dots}
 pub use output::Output;
 pub(crate) use pages::prepare_to_fill;
 #[cfg(feature = "remote")]
-pub(crate) use remote::scanning;
+pub(crate) use remote::{expect_reads, scanning};
 pub use sink::Sink;
 pub use source::{InMemory, Source};
 pub(crate) use source::{Opened, last_write, write_at};
@@ -33,3 +33,7 @@ pub(crate) use spool::Spool;
 pub(crate) fn scanning<T>(parse: impl FnOnce() -> T) -> T {
     parse()
 }
+
+/// Says what a parser will read. Only a remote source fetches that ahead.
+#[cfg(not(feature = "remote"))]
+pub(crate) fn expect_reads(_ranges: impl Iterator<Item = std::ops::Range<u64>>) {}

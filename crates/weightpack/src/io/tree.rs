@@ -14,7 +14,7 @@ pub(crate) const WORK_FOLDER: &str = ".weightpack-partial";
 /// An unfinished file's name starts and ends with these.
 pub(crate) const WORK_FILE_PREFIX: &str = ".weightpack-";
 pub(crate) const WORK_FILE_SUFFIX: &str = ".partial";
-/// An empty file that lies in a folder for as long as only some of its files have been replaced.
+/// A file that lies in a folder for as long as only some of its files have been replaced.
 pub(crate) const REPLACING: &str = ".weightpack-replacing";
 
 pub(crate) fn is_work_name(name: &OsStr) -> bool {
@@ -51,7 +51,22 @@ enum Listing {
 }
 
 impl Tree {
+    /// In a store, a folder whose files are being replaced is first waited for, or finished if its writer has stopped.
     pub(crate) fn new(root: Location) -> Result<Self> {
+        let tree = Self::as_found(root)?;
+        #[cfg(feature = "remote")]
+        if let Listing::Remote(folders) = &tree.listing
+            && Address::new(&tree.root.name).is_in_store()
+        {
+            let marked = folders.iter().filter(|(_, children)| children.contains_key(OsStr::new(REPLACING)));
+            if super::remote::commit::settle_all(&tree.root, marked.map(|(folder, _)| &**folder))? {
+                return Self::as_found(tree.root);
+            }
+        }
+        Ok(tree)
+    }
+
+    pub(crate) fn as_found(root: Location) -> Result<Self> {
         if root.is_local() {
             return Ok(Self { root, listing: Listing::Local });
         }

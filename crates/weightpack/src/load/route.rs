@@ -5,7 +5,7 @@ use weightpack_cuda::DeviceSlice;
 use crate::formats::frames::Frames;
 use crate::formats::hct::HctTensor;
 use crate::formats::store::Store;
-use crate::formats::{Storage, View};
+use crate::formats::{Checksum, Storage, View, verify_checksums};
 use crate::{Result, Tensor};
 
 /// Where a load finds the base that deltas are added to.
@@ -81,12 +81,15 @@ pub(super) struct Totals<'a> {
     pub(super) bytes: u64,
     /// The stores that they read, without repeats in a row.
     stores: Vec<&'a Store<'a>>,
+    /// The checksums that those have for what is read, and that no loader verifies.
+    checksums: Vec<(&'a Store<'a>, &'a Checksum)>,
 }
 
 impl Totals<'_> {
-    /// Fails if any of the files has been written to since it was opened.
+    /// Fails if any of the files has been written to since it was opened, or fails a checksum of its own.
     pub(super) fn check_unchanged(&self) -> Result<()> {
-        self.stores.iter().try_for_each(|store| store.check_unchanged())
+        self.stores.iter().try_for_each(|store| store.check_unchanged())?;
+        verify_checksums(&self.checksums)
     }
 }
 
@@ -124,6 +127,14 @@ impl<'a, T: Target> Routes<'a, T> {
                 tensor.bad_argument(format_args!("it has {} bytes, and its target {len}", tensor.byte_len()))
             );
         }
+        let stored_at = if let Storage::View(view) = &tensor.entry.storage {
+            view.stored.start
+        } else {
+            tensor.entry.range.start
+        };
+        self.totals
+            .checksums
+            .extend(store.checksum_due_at(stored_at).filter(|_| len > 0).map(|due| (store, due)));
         self.totals.tensors += 1;
         self.totals.bytes += len as u64;
         if !self.totals.stores.last().is_some_and(|&last| std::ptr::eq(last, store)) {

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::base_links::BaseLinks;
 use super::worker::{Encoded, Form, MIN_DUPLICATE_LEN, Sha256Digest, Worker};
-use crate::archive::{ENTRY_LEN, NewChunk, Writer};
+use crate::archive::{ENTRY_LEN, HeaderCopies, NewChunk, Writer};
 use crate::formats::store::Store;
 use crate::{Checkpoint, Loss, Options, Report, Result};
 
@@ -126,14 +126,19 @@ impl<'a, W: Write + Seek> ArchiveBuilder<'a, W> {
     }
 
     /// `place` is where the archive will lie, if that is on this machine.
-    pub(super) fn finish(self, base: Option<&Checkpoint>, place: Option<&Path>) -> Result<Report> {
+    pub(super) fn finish(
+        self,
+        base: Option<&Checkpoint>,
+        place: Option<&Path>,
+        headers: &HeaderCopies,
+    ) -> Result<Report> {
         let links = self.links.finish(base, place)?;
         let relative_error = (self.errors / self.squares.max(f64::MIN_POSITIVE)).sqrt();
         let loss = (self.loss.weights > 0).then_some(Loss { relative_error, ..self.loss });
         Ok(Report {
             files: 1,
             bytes: self.store.len(),
-            stored_bytes: self.writer.finish(&links, loss)?,
+            stored_bytes: self.writer.finish(&links, loss, headers)?,
             bytes_encoded_on_gpu: self.encoded_on_gpu,
             bytes_from_base: links.links.iter().map(|link| link.range.end - link.range.start).sum(),
             loss,

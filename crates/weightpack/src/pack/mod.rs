@@ -82,13 +82,14 @@ pub(crate) fn pack_store(
     options.check_for_packing().in_file(&store.name)?;
     Index::check_source_len(store.len()).in_file(&store.name)?;
     let mut warnings = Vec::new();
-    let Layout { regions, is_safetensors, lossy_mark, warnings: of_format } = match formats::regions(store) {
-        Err(error) if error.is_about_content() => {
-            warnings.push(error.and("it is archived as plain bytes").to_string());
-            Layout::default()
-        }
-        layout => layout?,
-    };
+    let Layout { regions, is_safetensors, lossy_mark, warnings: of_format, headers } =
+        match formats::layout(store) {
+            Err(error) if error.is_about_content() => {
+                warnings.push(error.and("it is archived as plain bytes").to_string());
+                Layout::default()
+            }
+            layout => layout?,
+        };
     warnings.extend(of_format.iter().map(Error::to_string));
     if let Some(mark) = lossy_mark {
         let cause = format_args!("its weights are lossy already, and stay marked so: {mark}");
@@ -174,7 +175,7 @@ pub(crate) fn pack_store(
         Some(Destination::AsSource) => store.place.as_deref(),
         _ => output.as_deref(),
     };
-    let report = builder.finish(options.base.as_deref(), place).in_file(sink_name)?;
+    let report = builder.finish(options.base.as_deref(), place, &headers).in_file(sink_name)?;
     if let Some(cause) = option_without_effect(options, is_safetensors, &report) {
         warnings.push(warning(store, cause).to_string());
     }

@@ -1,11 +1,12 @@
 //! The committed archives of format version 1: they always open, and no damage to them gives a wrong byte.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{fs, io};
 
 use twox_hash::XxHash3_128;
-use weightpack::{Checkpoint, Device, ErrorKind, GpuLoader, Isa, Options, Result, Tensor};
+use weightpack::{Checkpoint, Device, ErrorKind, GpuLoader, Isa, Options, Result, Source, Tensor};
 use weightpack_testkit::gpu::{on_gpu, scaled};
 use weightpack_testkit::reference::{self, reseal};
 use weightpack_testkit::samples::Rng;
@@ -104,6 +105,39 @@ fn version_1_is_what_the_document_says_and_has_every_codec() {
         Vec::from_iter(codecs),
         ["difference", "duplicate", "filtered", "lz4", "rans", "sparse", "stored", "zstd"]
     );
+}
+
+#[test]
+fn copied_headers_spare_reads_and_give_the_same_tensors() {
+    struct Counted(Vec<u8>, &'static AtomicUsize);
+    impl Source for Counted {
+        fn size(&self) -> io::Result<u64> {
+            self.0.size()
+        }
+
+        fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+            self.1.fetch_add(1, Relaxed);
+            self.0.read_at(offset, buffer)
+        }
+
+        fn is_remote(&self) -> bool {
+            true
+        }
+    }
+    static READS: AtomicUsize = AtomicUsize::new(0);
+    let archive = archives().into_iter().find(|archive| archive.path.ends_with("headers.npz.wpk")).unwrap();
+    let reads_to_open = |bytes: Vec<u8>| {
+        READS.store(0, Relaxed);
+        let checkpoint = Checkpoint::from_source("headers", Counted(bytes, &READS)).unwrap();
+        let reads = READS.load(Relaxed);
+        assert_eq!(tensors_hash(None, checkpoint.tensors(), &Options::new()).unwrap(), archive.tensors);
+        reads
+    };
+    // A reader passes over a section of an unknown name in lower case.
+    let mut without = archive.bytes.clone();
+    let tag = without.windows(4).rposition(|tag| tag == b"head").unwrap();
+    without[tag] = b'x';
+    assert!(reads_to_open(archive.bytes.clone()) < reads_to_open(reseal(without)));
 }
 
 /// Flips up to three bits, and often near an end, where the header and the index are. Or it cuts off the end, or

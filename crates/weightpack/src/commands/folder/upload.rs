@@ -4,11 +4,8 @@
 //! at the end, while the folder is marked as being replaced.
 
 use std::collections::BTreeSet;
-use std::hash::{BuildHasher, RandomState};
+use std::env;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::time::Duration;
-use std::{env, io};
 
 use super::{Job, Plan, digest};
 use crate::archive::Index;
@@ -21,26 +18,18 @@ use crate::error::InFile;
 use crate::io::Sink;
 use crate::io::location::Location;
 use crate::io::output::exists_already;
-use crate::io::remote::grace::{TIDYING, with_grace};
-use crate::io::remote::{MAX_REQUESTS, Staged, Upload, send_file};
-use crate::io::tree::{REPLACING, Tree, WORK_FILE_PREFIX, WORK_FILE_SUFFIX};
-use crate::workers::{self, lock};
+use crate::io::remote::commit::{NewFile, Replacement, check_may_delete, in_parallel};
+use crate::io::remote::{Staged, Upload, send_file};
+use crate::io::tree::{REPLACING, Tree};
 use crate::{Error, ErrorKind, Options, Report, Result};
 
 /// Small files wait in memory for the end, up to this much in all. It is sent while the folder cannot be read.
 const MAX_HELD: u64 = 4 << 20;
-/// How long Ctrl-C waits for a folder whose files have begun to appear, since to stop leaves neither model.
-const FINISHING: Duration = Duration::from_secs(10);
-
-struct Pending {
-    relative: PathBuf,
-    staged: Staged,
-}
 
 /// The files that have been uploaded. Those that are dropped with it have their parts removed.
 #[derive(Default)]
 struct Staging {
-    files: Vec<Pending>,
+    files: Vec<NewFile>,
     held: u64,
 }
 
@@ -49,7 +38,8 @@ impl Staging {
         let (len, room) = (upload.len(), MAX_HELD - self.held);
         let staged = upload.close(room)?;
         self.held += if staged.is_held() { len } else { 0 };
-        self.files.push(Pending { relative, staged });
+        let is_list = has_extension(&relative, "json") || relative.ends_with(MANIFEST);
+        self.files.push(NewFile { relative, is_list, staged });
         Ok(&self.files[self.files.len() - 1].staged)
     }
 }
@@ -60,10 +50,6 @@ impl Drop for Staging {
     }
 }
 
-fn in_parallel<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
-    workers::run(items.len().min(MAX_REQUESTS), items.into_iter(), |mut items| items.try_for_each(&work))
-}
-
 impl Plan {
     pub(super) fn upload(mut self, output: &Path, options: &Options) -> Result<Report> {
         let output = Location::new(output)?;
@@ -71,6 +57,11 @@ impl Plan {
             return Err(would_touch_source(&output.name, "is the source or lies inside it"));
         }
         refuse_to_overwrite_base(&output.name, options.base.as_deref())?;
+        let mut names = self.jobs.iter().map(|job| &job.relative).chain(self.folders.keys());
+        if let Some(name) = names.find(|name| name.to_str().is_none()) {
+            let cause = "its name is not UTF-8, as a store's keys must be";
+            return Err(Error::new(ErrorKind::BadArgument, cause).in_file(self.root().join(name)));
+        }
         let converters: Vec<_> = self.settings.iter().map(Converter::new).collect();
         Self::measure(&mut self.jobs, &converters)?;
         self.check_targets(&output.name, options)?;
@@ -99,24 +90,25 @@ impl Plan {
             );
             self.warnings.push(crate::commands::warning(&output.name.join(link), cause));
         }
-        for Pending { relative, staged } in &mut staging.files {
+        for NewFile { relative, staged, .. } in &mut staging.files {
             staged.wait().in_file(output.name.join(relative))?;
         }
         self.check_source_unchanged()?;
-        let earlier = self.look_at(&output, options)?;
+        let stale = self.look_at(&output, options)?;
         options.progress.advance(0)?;
-        self.commit(&output, staging, earlier)?;
+        let folders = self.folders.keys().cloned().collect();
+        Replacement { folders, files: std::mem::take(&mut staging.files), stale }.commit(&output)?;
         report.warnings.append(&mut self.warnings);
         Ok(report)
     }
 
-    /// Fails unless the plan may write over what the output holds.
-    fn look_at(&self, output: &Location, options: &Options) -> Result<Earlier> {
+    /// Fails unless the plan may write over what the output holds. Gives the files that must go, and that none replaces.
+    fn look_at(&self, output: &Location, options: &Options) -> Result<Vec<PathBuf>> {
         if !output.is_root() && output.object()?.size().in_file(&output.name)?.is_some_and(|size| size > 0) {
             let cause = "a file and a folder cannot replace each other";
             return Err(Error::new(ErrorKind::BadArgument, cause).in_file(&output.name));
         }
-        let tree = Tree::new(output.clone())?;
+        let tree = if options.force { Tree::as_found(output.clone())? } else { Tree::new(output.clone())? };
         if !options.force && tree.children(Path::new(""))?.keys().any(|name| name != REPLACING) {
             return Err(exists_already().in_file(&output.name));
         }
@@ -131,43 +123,8 @@ impl Plan {
         }
         // An archive's digest is of its source, which is not known until it is packed.
         self.check_keeps_earlier_base(|_| None, &stale, &output.name)?;
-        Ok(Earlier { files, stale })
+        Ok(stale)
     }
-
-    /// Makes all the files appear. It takes a request or two for each.
-    fn commit(&self, output: &Location, mut staging: Staging, earlier: Earlier) -> Result<()> {
-        let is_list = |relative: &Path| has_extension(relative, "json") || relative.ends_with(MANIFEST);
-        let (lists, others): (Vec<_>, Vec<_>) =
-            std::mem::take(&mut staging.files).into_iter().partition(|file| is_list(&file.relative));
-        let delete = |relative: &Path| {
-            let file = output.join(relative);
-            file.object()?.delete().in_file(&file.name)
-        };
-        let complete = |file: Pending| file.staged.commit(true).in_file(output.name.join(file.relative));
-        with_grace(FINISHING, Duration::MAX, || {
-            let marks = Marks::set(self.folders.keys().map(|folder| output.join(folder)).collect())?;
-            let replace = || {
-                // Other programs know nothing of the marks. With no configuration and no shard index, they find a model
-                // that lacks files, and never a mixture of two.
-                let old_lists =
-                    lists.iter().map(|file| &*file.relative).filter(|&list| earlier.files.contains(list));
-                in_parallel(old_lists.collect(), delete)?;
-                in_parallel(others, complete)?;
-                in_parallel(earlier.stale.iter().map(PathBuf::as_path).collect(), delete)?;
-                in_parallel(lists, complete)?;
-                marks.remove()
-            };
-            replace()
-                .map_err(|error| error.and("the folder is marked as unfinished, until this is run again"))
-        })
-    }
-}
-
-/// What the output held, by relative path.
-struct Earlier {
-    files: BTreeSet<PathBuf>,
-    /// Those that must go, and that no new file replaces.
-    stale: Vec<PathBuf>,
 }
 
 impl Job {
@@ -217,64 +174,6 @@ impl Job {
             }
             (_, Some(digest)) if is_hct => Some(Entry::Hct(entry(digest))),
             (_, digest) => digest.map(|digest| Entry::Copy(entry(digest))),
-        })
-    }
-}
-
-fn random_text() -> String {
-    let random = || RandomState::new().hash_one(std::process::id());
-    format!("{:016x}{:016x}", random(), random())
-}
-
-/// Whoever may write but not delete could never take the marks away again.
-fn check_may_delete(output: &Location) -> Result<()> {
-    let probe = output.join(format!("{WORK_FILE_PREFIX}{}{WORK_FILE_SUFFIX}", random_text())).object()?;
-    probe.put(Default::default(), true).in_file(&output.name)?;
-    let deleted = with_grace(TIDYING, Duration::MAX, || probe.delete());
-    deleted
-        .map_err(|error| error.and("writing a folder needs the right to delete in it"))
-        .in_file(&output.name)
-}
-
-/// The marks that make readers refuse the output's folders. Their text is this writer's own.
-struct Marks {
-    folders: Vec<Location>,
-    text: String,
-}
-
-impl Marks {
-    fn set(folders: Vec<Location>) -> Result<Self> {
-        let marks = Self { folders, text: random_text() };
-        marks.write()?;
-        Ok(marks)
-    }
-
-    fn write(&self) -> Result<()> {
-        in_parallel(self.folders.iter().collect(), |folder| {
-            folder.join(REPLACING).object()?.put(self.text.clone().into(), true).in_file(&folder.name)
-        })
-    }
-
-    /// A store has no locks. If another writer has touched a mark, its files may be mixed with ours, so the marks stay.
-    fn remove(self) -> Result<()> {
-        let contested = Mutex::new(None);
-        in_parallel(self.folders.iter().collect(), |folder| {
-            match folder.join(REPLACING).object()?.read() {
-                Ok(text) if text == self.text.as_bytes() => {}
-                Err(error) if error.kind() != ErrorKind::Io(io::ErrorKind::NotFound) => {
-                    return Err(error.in_file(&folder.name));
-                }
-                _ => *lock(&contested) = Some(folder),
-            }
-            Ok(())
-        })?;
-        if let Some(folder) = *lock(&contested) {
-            self.write()?;
-            let cause = "another process wrote it at the same time";
-            return Err(Error::new(ErrorKind::Io(io::ErrorKind::ResourceBusy), cause).in_file(&folder.name));
-        }
-        in_parallel(self.folders.iter().collect(), |folder| {
-            folder.join(REPLACING).object()?.delete().in_file(&folder.name)
         })
     }
 }

@@ -43,6 +43,10 @@ impl Listing {
         for (key, value) in member.metadata {
             self.add_metadata(key, value)?;
         }
+        for mut checksum in member.checksums {
+            checksum.range = moved(&checksum.range, start);
+            self.checksums.push(checksum);
+        }
         self.warnings.extend(member.warnings);
         Ok(())
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::storage::Blocks;
 use super::view::{Coding, External, Unloadable, UnloadableTensor, View};
-use super::{FileListing, Record, Region, Storage, TensorEntry, at_most, check_total_len};
+use super::{Checksum, FileListing, Record, Region, Storage, TensorEntry, at_most, check_total_len};
 use crate::{Dtype, Error, ErrorKind, Result};
 
 pub(super) const MAX_TENSORS: usize = 1 << 18;
@@ -136,7 +136,7 @@ impl StoredValues {
 }
 
 pub(super) struct Listing {
-    format: &'static str,
+    pub(super) format: &'static str,
     found: Vec<Found>,
     /// Values of a known type, which may be more than any tensor reaches.
     storages: BTreeMap<u64, Region>,
@@ -150,6 +150,8 @@ pub(super) struct Listing {
     purpose: Purpose,
     /// What whoever packs the file should hear of.
     pub(super) warnings: Vec<String>,
+    /// Those that a load must verify, in the order of their bytes.
+    pub(super) checksums: Vec<Checksum>,
 }
 
 impl Listing {
@@ -164,6 +166,7 @@ impl Listing {
             visits: 0,
             purpose: Purpose::Both,
             warnings: Vec::new(),
+            checksums: Vec::new(),
         }
     }
 

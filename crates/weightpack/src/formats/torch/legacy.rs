@@ -13,6 +13,7 @@ use crate::formats::pickle::Pickle;
 use crate::formats::reader::Reader;
 use crate::formats::store::Store;
 use crate::formats::view::Unloadable;
+use crate::formats::zip::HEAD_LEN;
 
 const VERSION: u64 = 1001;
 const COUNT_LEN: u64 = 8;
@@ -72,6 +73,7 @@ fn locate(
     }
     // On a server each count would cost a request, and lengths that add up to the file's are proof enough.
     if !(store.is_remote() && reader.position == store.len()) {
+        store.expect_reads(counts.iter().map(|&(position, _)| position..position + HEAD_LEN));
         for (position, count) in counts {
             if reader.at(position).number(COUNT_LEN as usize)? != count {
                 return Err(mismatch());

@@ -19,7 +19,7 @@ use super::zip::{self, Member, Zip};
 use super::{at_most, invalid};
 use crate::Result;
 
-const FORMAT: &str = "PyTorch";
+pub(super) const FORMAT: &str = "PyTorch";
 /// A pickle of up to this size is read whole, and its checksum is verified. A larger one holds NumPy arrays, which
 /// are passed over.
 const MAX_CHECKED_PICKLE: usize = 32 << 20;

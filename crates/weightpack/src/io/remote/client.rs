@@ -161,7 +161,15 @@ impl Client {
         }
     }
 
-    /// The same for an upload, whose first attempt may take longer than an outage is waited for.
+    /// Makes one attempt that has a fallback. Only a wait that the server asks for is sat out, and followed by another.
+    pub(super) fn try_once<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Attempt<T> {
+        self.retry(|| match attempt() {
+            Err(failure) if matches!(failure.retry, Retry::After(_)) => Err(failure),
+            outcome => Ok(outcome),
+        })?
+    }
+
+    /// Like [`Client::retry`] for an upload, whose first attempt may take longer than an outage is waited for.
     pub(super) fn retry_from_first_failure<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
         let mut first = Some(attempt());
         self.retry(|| first.take().unwrap_or_else(&mut attempt))

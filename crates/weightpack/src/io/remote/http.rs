@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use reqwest::header::{
-    ACCEPT_ENCODING, CONTENT_RANGE, DATE, ETAG, HeaderValue, LAST_MODIFIED, LOCATION, RANGE,
+    ACCEPT_ENCODING, CONTENT_RANGE, DATE, ETAG, HeaderMap, HeaderValue, LAST_MODIFIED, LOCATION, RANGE,
 };
 use reqwest::{Method, Response, StatusCode, Url};
 use std::sync::Arc;
@@ -43,7 +43,7 @@ impl Server {
     }
 
     /// Sends one request. The reply is a success or a redirect.
-    pub(super) fn send(&self, method: Method, url: &Url, range: Option<&Range<u64>>) -> Attempt<Response> {
+    pub(super) fn send(&self, method: Method, url: &Url, ranges: &[Range<u64>]) -> Attempt<Response> {
         let mut url = url.clone();
         let is_home = self.is_home_of(&url);
         if is_home {
@@ -55,8 +55,10 @@ impl Server {
         if is_home && let Some(token) = &self.token {
             request = request.bearer_auth(token);
         }
-        if let Some(range) = range {
-            request = request.header(RANGE, format!("bytes={}-{}", range.start, range.end - 1));
+        if !ranges.is_empty() {
+            let ranges =
+                Vec::from_iter(ranges.iter().map(|range| format!("{}-{}", range.start, range.end - 1)));
+            request = request.header(RANGE, format!("bytes={}", ranges.join(",")));
         }
         let response = self.client.wait(self.client.timeouts.stall, async { request.send().await })??;
         let status = response.status();
@@ -66,11 +68,11 @@ impl Server {
         Err(Failure::refusal(status, response.headers()))
     }
 
-    /// Gets a URL, and follows its redirects.
-    pub(super) fn get(&self, url: &Url, range: Option<&Range<u64>>) -> Attempt<Response> {
+    /// Gets these ranges of a URL, or with none all of it, and follows its redirects.
+    pub(super) fn get(&self, url: &Url, ranges: &[Range<u64>]) -> Attempt<Response> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let response = self.send(Method::GET, &url, range)?;
+            let response = self.send(Method::GET, &url, ranges)?;
             match redirect_target(&response)? {
                 Some(target) => url = target,
                 None => return Ok(response),
@@ -84,7 +86,7 @@ impl Server {
     pub(super) fn resolve(&self, url: &Url) -> Attempt<Resolved> {
         let mut url = url.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let response = self.send(Method::HEAD, &url, None)?;
+            let response = self.send(Method::HEAD, &url, &[])?;
             let hash = header(response.headers(), "x-xet-hash").map(str::to_owned);
             let Some(target) = redirect_target(&response)? else { return Ok(Resolved { url, hash }) };
             // The Hub marks its redirect to storage with the file's own tag.
@@ -122,18 +124,22 @@ pub(super) fn reply(response: Response) -> Result<Reply> {
         }
         status => return Err(bad_reply(format_args!("the server answers {status} in place of the file"))),
     };
-    let version = Version {
-        size,
-        entity_tag: header(headers, ETAG).map(str::to_owned),
-        modified: date_header(headers, LAST_MODIFIED),
-    };
+    let version = version(headers, size);
     let date = date_header(headers, DATE);
     let len = range.as_ref().map(|range| range.end - range.start).or(size);
     Ok(Reply { range, version, date, body: Body::of(response, len) })
 }
 
+pub(super) fn version(headers: &HeaderMap, size: Option<u64>) -> Version {
+    Version {
+        size,
+        entity_tag: header(headers, ETAG).map(str::to_owned),
+        modified: date_header(headers, LAST_MODIFIED),
+    }
+}
+
 /// The range and the file's size, from text such as `bytes 0-99/1000`. A size of `*` is unknown.
-fn parse_content_range(text: &str) -> Option<(Range<u64>, Option<u64>)> {
+pub(super) fn parse_content_range(text: &str) -> Option<(Range<u64>, Option<u64>)> {
     let (range, size) = text.strip_prefix("bytes ")?.split_once('/')?;
     let (first, last) = range.trim().split_once('-')?;
     let range = first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?;

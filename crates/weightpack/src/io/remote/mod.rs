@@ -1,7 +1,9 @@
 //! Files on web servers, on the Hub and in object stores.
 
 mod bucket;
+mod byte_ranges;
 mod client;
+pub(crate) mod commit;
 mod download;
 mod file;
 pub(crate) mod grace;
@@ -25,7 +27,7 @@ pub(crate) use self::bucket::{MAX_REQUESTS, Object, Staged, Upload};
 use self::hub::{Hub, Repository};
 pub(crate) use self::output::{ObjectOutput, send_file};
 pub use self::prefix::{Listed, Prefix};
-pub(crate) use self::scan::scanning;
+pub(crate) use self::scan::{expect_reads, scanning};
 use self::web::WebFolder;
 use super::names::is_contained;
 use super::source::Opened;

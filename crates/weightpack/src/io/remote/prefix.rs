@@ -5,10 +5,11 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use super::MAX_REQUESTS;
+use super::commit::settle_all;
 use crate::error::InFile;
 use crate::io::location::Location;
 use crate::io::output::folder_of;
-use crate::io::tree::is_work_name;
+use crate::io::tree::{REPLACING, is_work_name};
 use crate::{Address, Result, workers};
 
 /// Names are relative to the prefix.
@@ -71,8 +72,14 @@ impl Prefix {
     /// The objects directly in a folder, whose name may be empty, and with `is_recursive` those below it too.
     pub fn list(&self, folder: &str, is_recursive: bool) -> Result<Vec<Listed>> {
         let folder = self.0.join(folder);
+        let list = || folder.object()?.children(is_recursive).in_file(&folder.name);
+        let mut children = list()?;
+        let marks = children.iter().map(|(name, _)| Path::new(name)).filter(|name| name.ends_with(REPLACING));
+        if settle_all(&folder, marks.filter_map(Path::parent))? {
+            children = list()?;
+        }
         let mut listed = Vec::new();
-        for (name, object) in folder.object()?.children(is_recursive).in_file(&folder.name)? {
+        for (name, object) in children {
             if !Path::new(&name).iter().any(is_work_name) {
                 let modified = object.last_modified.into();
                 listed.push(Listed { name, size: object.size, modified, entity_tag: object.e_tag });

@@ -3,14 +3,18 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use super::byte_ranges::{self, ByteRanges};
 use super::client::Client;
 use super::reply::{Body, Endpoint, Version};
 use super::retry::{Attempt, MIN_PROGRESS};
-use super::scan;
+use super::scan::{self, Piece};
 use crate::{Result, Source};
+
+/// What a reply may have beside each range's bytes: the part's header, and a gap that the server has chosen to fill.
+const MAX_PART_OVERHEAD: u64 = 8 << 10;
 
 pub(super) struct Ranges {
     endpoint: Arc<dyn Endpoint>,
@@ -20,12 +24,15 @@ pub(super) struct Ranges {
     start: Vec<u8>,
     /// No other opening in this process has it.
     pub(super) number: u64,
+    /// Set once the server has not given several ranges in one reply.
+    wants_single_ranges: AtomicBool,
 }
 
 impl Ranges {
     pub(super) fn new(endpoint: Arc<dyn Endpoint>, version: Version, size: u64, start: Vec<u8>) -> Self {
         static OPENED: AtomicU64 = AtomicU64::new(1);
-        Self { endpoint, version, size, start, number: OPENED.fetch_add(1, Relaxed) }
+        let number = OPENED.fetch_add(1, Relaxed);
+        Self { endpoint, version, size, start, number, wants_single_ranges: AtomicBool::new(false) }
     }
 
     pub(super) fn client(&self) -> &Client {
@@ -38,6 +45,23 @@ impl Ranges {
         self.version.check(&reply.version)?;
         reply.check_range(&range)?;
         Ok(reply.body)
+    }
+
+    /// Gets several ranges by one request, or gives `None`. Single requests then report any fault that lasts.
+    pub(super) fn request_together(&self, ranges: &[Range<u64>]) -> Option<Vec<Piece>> {
+        if self.wants_single_ranges.load(Relaxed) {
+            return None;
+        }
+        let request = || {
+            let reply = self.client().try_once(|| self.endpoint.get_together(ranges)).ok()?;
+            let ByteRanges { version, mut body, boundary } = reply?;
+            self.version.check(&Version { size: Some(self.size), ..version }).ok()?;
+            let limit: u64 = ranges.iter().map(|range| range.end - range.start + MAX_PART_OVERHEAD).sum();
+            byte_ranges::parse(&body.read_up_to(self.client(), limit as usize).ok()?, &boundary, self.size)
+        };
+        let pieces = request();
+        self.wants_single_ranges.store(pieces.is_none(), Relaxed);
+        pieces
     }
 
     /// Fills a buffer by requests for just its bytes.

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 
+use super::byte_ranges::ByteRanges;
 use super::client::Client;
 use super::retry::{Attempt, Failure, MIN_PROGRESS};
 use crate::{Error, ErrorKind, Result};
@@ -17,6 +18,11 @@ pub(super) trait Endpoint: Send + Sync {
 
     /// Makes one attempt to get a range of the file, or all of it.
     fn get(&self, range: Option<Range<u64>>) -> Attempt<Reply>;
+
+    /// Makes one attempt to get several ranges in one reply. Gives `None` if the server does not do that, as no store does.
+    fn get_together(&self, _ranges: &[Range<u64>]) -> Attempt<Option<ByteRanges>> {
+        Ok(None)
+    }
 }
 
 pub(super) struct Reply {
@@ -41,9 +47,7 @@ impl Version {
     pub(super) fn is_kept_by(&self, later: &Self) -> bool {
         self.entity_tag == later.entity_tag && (self.modified.is_none() || self.modified == later.modified)
     }
-}
 
-impl Version {
     /// Fails unless a later reply is of the same version.
     pub(super) fn check(&self, later: &Self) -> Result<()> {
         // Mirrors of one file may differ in their dates, so an entity tag has the last word.

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
 
+use super::byte_ranges::ByteRanges;
 use super::client::Client;
 use super::file::{RemoteFile, Unvalidated};
 use super::http::{self, Server};
@@ -101,7 +102,7 @@ impl Endpoint for WebFile {
         self.client().runtime()?;
         let redirected = lock(&self.redirected).clone();
         if let Some(url) = redirected {
-            match self.server.get(&url, range.as_ref()) {
+            match self.server.get(&url, range.as_slice()) {
                 Ok(response) => return Ok(http::reply(response)?),
                 Err(failure) => {
                     *lock(&self.redirected) = None;
@@ -111,7 +112,7 @@ impl Endpoint for WebFile {
                 }
             }
         }
-        let response = self.server.get(&self.url, range.as_ref())?;
+        let response = self.server.get(&self.url, range.as_slice())?;
         let target = response.url();
         if (target.origin(), target.path(), target.query())
             != (self.url.origin(), self.url.path(), self.url.query())
@@ -119,6 +120,12 @@ impl Endpoint for WebFile {
             *lock(&self.redirected) = Some(target.clone());
         }
         Ok(http::reply(response)?)
+    }
+
+    fn get_together(&self, ranges: &[Range<u64>]) -> Attempt<Option<ByteRanges>> {
+        self.client().runtime()?;
+        let redirected = lock(&self.redirected).clone();
+        Ok(ByteRanges::of(self.server.get(redirected.as_ref().unwrap_or(&self.url), ranges)?))
     }
 }
 

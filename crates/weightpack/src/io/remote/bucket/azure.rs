@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 
+use super::azure_blocks::Container;
 use super::transport::{Transport, failure, no_credentials};
 use super::{Connection, check_endpoint, no_retries};
 use crate::io::remote::client::Client;
@@ -35,7 +36,25 @@ pub(super) fn connect(container: &str, client: &Client, transport: &Transport) -
         store = build(builder.clone().with_use_azure_cli(true))?;
         lacks_credentials = !transport.has_credentials(client, &**store.credentials())?;
     }
+    let is_anonymous = lacks_credentials || is_set(AzureConfigKey::SkipSignature);
+    let account = builder.get_config_value(&AzureConfigKey::AccountName).unwrap_or("devstoreaccount1".into());
+    // The address is the one that the store has chosen, which it does not tell.
+    let service = match builder.get_config_value(&AzureConfigKey::Endpoint) {
+        _ if is_set(AzureConfigKey::UseEmulator) => {
+            let emulator = variable("AZURITE_BLOB_STORAGE_URL").unwrap_or("http://127.0.0.1:10000".into());
+            format!("{}/{account}", emulator.trim_end_matches('/'))
+        }
+        Some(endpoint) => endpoint,
+        None if is_set(AzureConfigKey::UseFabricEndpoint) => {
+            format!("https://{account}.blob.fabric.microsoft.com")
+        }
+        None => format!("https://{account}.blob.core.windows.net"),
+    };
+    check_endpoint(&service, "the account's endpoint")?;
+    let url = format!("{}/{container}", service.trim_end_matches('/')).parse().map_err(Error::bad_address)?;
+    let credentials = (!is_anonymous).then(|| store.credentials().clone());
     Ok(Connection {
+        container: Some(Container { url, account, credentials }),
         service: Arc::new(if lacks_credentials { build(builder.with_skip_signature(true))? } else { store }),
         exclusive: None,
         region: None,

@@ -33,6 +33,7 @@ pub(super) fn connect(bucket: &str, client: &Client, transport: &Transport) -> R
     Ok(Connection {
         service: Arc::new(if lacks_credentials { build(builder.with_skip_signature(true))? } else { store }),
         exclusive: None,
+        container: None,
         region: None,
         lacks_credentials: lacks_credentials
             .then_some("GOOGLE_APPLICATION_CREDENTIALS, gcloud's default login or the machine's account"),

@@ -2,6 +2,7 @@
 
 mod aws_credentials;
 mod azure;
+mod azure_blocks;
 mod google;
 mod object;
 mod parts;
@@ -21,6 +22,7 @@ use object_store::path::Path as Key;
 use object_store::{ObjectMeta, ObjectStore, RetryConfig};
 
 pub(crate) use self::object::Object;
+pub(super) use self::parts::SentParts;
 use self::parts::Window;
 use self::transport::{Transport, failure};
 pub(crate) use self::upload::{Staged, Upload};
@@ -41,6 +43,8 @@ struct Connection {
     service: Arc<dyn Service>,
     /// The same, but its multipart uploads complete only if the object is absent. Only S3 has it.
     exclusive: Option<Arc<dyn Service>>,
+    /// Only for Azure.
+    container: Option<azure_blocks::Container>,
     /// Only for S3.
     region: Option<String>,
     /// Where credentials would come from, if none were found and so requests are anonymous.

@@ -18,7 +18,7 @@ use crate::io::remote::file::RemoteFile;
 use crate::io::remote::reply::{Body, Endpoint, Reply, Version, bad_reply};
 use crate::io::remote::retry::Attempt;
 use crate::io::source::Opened;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone)]
 pub(crate) struct Object {
@@ -37,7 +37,19 @@ impl Object {
 
     /// All its bytes, from one reply and so of one version.
     pub(crate) fn read(&self) -> Result<Vec<u8>> {
-        self.client().retry(|| self.get(None)?.body.read_up_to(self.client(), usize::MAX))
+        self.read_at_most(u64::MAX)
+    }
+
+    /// The same, unless it is longer than `limit`.
+    pub(crate) fn read_at_most(&self, limit: u64) -> Result<Vec<u8>> {
+        self.client().retry(|| {
+            let mut reply = self.get(None)?;
+            if reply.version.size > Some(limit) {
+                let cause = format_args!("it is over the limit of {limit} bytes");
+                return Err(Error::new(ErrorKind::OverLimit, cause).into());
+            }
+            reply.body.read_up_to(self.client(), usize::MAX)
+        })
     }
 
     /// `None` if there is no such object.
@@ -93,7 +105,7 @@ impl Object {
     }
 
     /// Whether it is known to have this length and these first bytes.
-    pub(super) fn has(&self, len: u64, start: &[u8]) -> bool {
+    pub(in crate::io::remote) fn has(&self, len: u64, start: &[u8]) -> bool {
         let Ok(Opened { source, .. }) = self.open() else { return false };
         let mut found = vec![0; start.len()];
         source.size().is_ok_and(|size| size == len) && source.read_at(0, &mut found).is_ok() && found == start

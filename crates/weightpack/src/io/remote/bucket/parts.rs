@@ -8,6 +8,7 @@ use std::thread;
 
 use bytes::Bytes;
 use object_store::multipart::PartId;
+use serde::{Deserialize, Serialize};
 
 use super::{Connection, Object};
 use crate::io::output::exists_already;
@@ -53,6 +54,13 @@ impl Window {
     }
 }
 
+/// All that another process needs to complete an upload.
+#[derive(Clone, Serialize, Deserialize)]
+pub(in crate::io::remote) struct SentParts {
+    id: String,
+    parts: Vec<String>,
+}
+
 /// Dropped before it is completed, it removes its parts from the store.
 pub(super) struct Multipart {
     object: Object,
@@ -64,15 +72,22 @@ pub(super) struct Multipart {
     results: Receiver<(usize, Result<PartId>)>,
     handed_over: usize,
     finished: BTreeMap<usize, PartId>,
-    is_complete: bool,
+    /// Set once it is complete, and for an upload that is another process's.
+    keeps_parts: bool,
+    /// Whether that process may have completed it.
+    may_be_complete: bool,
 }
 
 impl Multipart {
     pub(super) fn begin(object: &Object) -> Result<Self> {
         let Object { bucket, key } = object;
         let id = bucket.client.retry(|| bucket.attempt(async |to| to.service.create_multipart(key).await))?;
+        Ok(Self::new(object, id))
+    }
+
+    fn new(object: &Object, id: String) -> Self {
         let (sender, results) = mpsc::channel();
-        Ok(Self {
+        Self {
             object: object.clone(),
             id,
             threads: Progress::default(),
@@ -80,8 +95,27 @@ impl Multipart {
             results,
             handed_over: 0,
             finished: BTreeMap::new(),
-            is_complete: false,
-        })
+            keeps_parts: false,
+            may_be_complete: false,
+        }
+    }
+
+    /// Takes over the upload of a process that has stopped.
+    pub(super) fn resume(object: &Object, sent: SentParts, may_be_complete: bool) -> Self {
+        let mut upload = Self::new(object, sent.id);
+        upload.finished =
+            sent.parts.into_iter().map(|content_id| PartId { content_id }).enumerate().collect();
+        upload.keeps_parts = true;
+        upload.may_be_complete = may_be_complete;
+        upload
+    }
+
+    /// The parts must have been waited for.
+    pub(super) fn sent(&self) -> SentParts {
+        SentParts {
+            id: self.id.clone(),
+            parts: self.finished.values().map(|part| part.content_id.clone()).collect(),
+        }
     }
 
     /// Starts to send a part, once there is room. It fails if an earlier part has.
@@ -143,12 +177,15 @@ impl Multipart {
         });
         if let Err(error) = result {
             let status = error.http_status();
-            let is_done = attempts > 1 && matches!(status, Some(404 | 412)) && self.object.has(len, start);
+            // Azure answers 400 for blocks that have been committed.
+            let is_done = (attempts > 1 || self.may_be_complete)
+                && matches!(status, Some(400 | 404 | 412))
+                && self.object.has(len, start);
             if !is_done {
                 return Err(if status == Some(412) { exists_already() } else { error });
             }
         }
-        self.is_complete = true;
+        self.keeps_parts = true;
         Ok(())
     }
 
@@ -156,7 +193,11 @@ impl Multipart {
         let Object { bucket, key } = &self.object;
         let request = async |to: &Connection| to.service.abort_multipart(key, &self.id).await;
         let limit = bucket.client.timeouts.first_contact;
-        let result = with_grace(TIDYING, limit, || bucket.client.retry(|| bucket.attempt(request)));
+        let connection = lock(&bucket.connection).clone();
+        let result = with_grace(TIDYING, limit, || match &connection.container {
+            Some(container) => container.discard(&self.object, self.finished.values().collect()),
+            None => bucket.client.retry(|| bucket.attempt(request)),
+        });
         match result {
             Err(error) if error.http_status() != Some(404) => Err(error),
             _ => Ok(()),
@@ -166,13 +207,13 @@ impl Multipart {
 
 impl Drop for Multipart {
     fn drop(&mut self) {
-        if self.is_complete {
+        if self.keeps_parts {
             return;
         }
         // A part that arrived after the abort might stay.
         self.threads.cancel();
         self.sender = None;
-        self.results.iter().for_each(drop);
+        self.finished.extend(self.results.iter().filter_map(|(number, part)| Some((number, part.ok()?))));
         let has_failed = &self.object.bucket.has_failed_to_abort;
         if has_failed.load(Relaxed) || self.abort().is_err() {
             has_failed.store(true, Relaxed);

@@ -120,6 +120,7 @@ impl Settings {
         Ok(Connection {
             service: build(builder)?,
             exclusive: Some(build(exclusive)?),
+            container: None,
             region: Some(region.to_owned()),
             lacks_credentials: self
                 .lacks_credentials

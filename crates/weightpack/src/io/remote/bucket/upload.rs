@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use bytes::Bytes;
 
 use super::Object;
-use super::parts::Multipart;
+use super::parts::{Multipart, SentParts};
 use crate::io::remote::retry::MIN_PROGRESS;
 use crate::workers::lock;
 use crate::{Error, ErrorKind, Result};
@@ -170,6 +170,27 @@ pub(crate) struct Staged {
 }
 
 impl Staged {
+    /// One that a process left when it stopped. It has `parts` unless `start` is all of it. Dropped, it stays as it is.
+    pub(in crate::io::remote) fn resume(
+        object: Object,
+        len: u64,
+        start: Bytes,
+        parts: Option<SentParts>,
+        may_be_complete: bool,
+    ) -> Self {
+        let multipart = parts.map(|parts| Multipart::resume(&object, parts, may_be_complete));
+        Self { object, len, start, multipart }
+    }
+
+    /// What the store has of it, once that has been waited for.
+    pub(in crate::io::remote) fn parts(&self) -> Option<SentParts> {
+        self.multipart.as_ref().map(Multipart::sent)
+    }
+
+    pub(in crate::io::remote) fn len(&self) -> u64 {
+        self.len
+    }
+
     /// At least its first 16 KiB, if it has as many.
     pub(crate) fn start(&self) -> &[u8] {
         &self.start

@@ -98,7 +98,7 @@ fn read_tree(server: &Server, mut page: Page<Vec<TreeEntry>>) -> Result<Vec<Tree
 
 fn get_page<T: DeserializeOwned>(server: &Server, url: &Url, limit: usize) -> Result<Page<T>> {
     let (json, next) = server.client.retry(|| {
-        let response = server.get(url, None)?;
+        let response = server.get(url, &[])?;
         let next = header(response.headers(), LINK).and_then(next_link).map(|link| response.url().join(link));
         Ok((Body::of(response, None).read_up_to(&server.client, limit)?, next))
     })?;

@@ -16,6 +16,7 @@ use reqwest::Url;
 use self::cache::Cache;
 pub(super) use self::repository::Repository;
 use self::repository::Snapshot;
+use super::byte_ranges::ByteRanges;
 use super::client::Client;
 use super::file::RemoteFile;
 use super::http::{self, Resolved, Server};
@@ -147,7 +148,7 @@ impl Endpoint for HubFile {
         let mut url = self.resolve(None)?;
         let mut renewals = 0;
         loop {
-            match self.server.get(&url, range.as_ref()) {
+            match self.server.get(&url, range.as_slice()) {
                 Err(failure) if http::may_have_lapsed(&failure) && renewals < MAX_RENEWALS => {
                     url = self.resolve(Some(&url))?;
                     renewals += 1;
@@ -155,5 +156,9 @@ impl Endpoint for HubFile {
                 response => return Ok(http::reply(response?)?),
             }
         }
+    }
+
+    fn get_together(&self, ranges: &[Range<u64>]) -> Attempt<Option<ByteRanges>> {
+        Ok(ByteRanges::of(self.server.get(&*self.resolve(None)?, ranges)?))
     }
 }
