@@ -1,6 +1,7 @@
 //! Jobs on folders. Each first makes a [`Plan`] of all that its output will hold, and then carries it out.
 
 mod by_content;
+mod chains;
 mod completeness;
 mod compressing;
 mod digest;
