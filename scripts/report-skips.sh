@@ -7,9 +7,7 @@ set -euo pipefail
 # Anything but a test program runs as it is.
 [[ $1 =~ (^|/)deps/[^/]+$ ]] || exec "$@"
 
-# No test may reach a cloud or its metadata service. Nothing can listen on port 0.
-export {GCE_METADATA_HOST,GCE_METADATA_IP,STORAGE_EMULATOR_HOST}=127.0.0.1:0
-export {AWS_ENDPOINT_URL,AWS_EC2_METADATA_SERVICE_ENDPOINT,AZURE_STORAGE_ENDPOINT,IDENTITY_ENDPOINT}=http://127.0.0.1:0
+source "$(dirname "$0")/no-clouds.sh"
 
 WEIGHTPACK_TEST_SKIPS=$(mktemp)
 export WEIGHTPACK_TEST_SKIPS
