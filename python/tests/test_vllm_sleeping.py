@@ -24,7 +24,7 @@ def test_unmapped_blocks_do_not_go_to_the_cache(monkeypatch, has_pool, named_siz
 
 
 def test_each_allocation_is_mapped_once_and_the_weights_come_back(monkeypatch):
-    weights = torch.cat([torch.arange(1, 65), torch.zeros(16)]).byte()
+    weights = torch.arange(80).byte()
     memories, mapped = {1: torch.ones(32).byte(), 2: weights.clone()}, []
     tags = {1: "kv_cache", 2: "weights"}
     allocations = {at: SimpleNamespace(handle=at, tag=tag, is_asleep=False) for at, tag in tags.items()}
@@ -48,7 +48,7 @@ def test_each_allocation_is_mapped_once_and_the_weights_come_back(monkeypatch):
     sleep, wake_up = sleeping._with_exact_backups(discard), sleeping._from_backups(map_all)
     for steps in [None], [["weights"], ["kv_cache"]], [["weights"], None]:
         sleep(allocator, ("weights",))
-        assert [pinned is None for _, pinned in sleeping._sleepers[2].backups] == [False, True]
+        assert [len(pinned) for _, pinned in sleeping._sleepers[2].backups] == [64, 16]
         mapped.clear()
         for step in steps:
             wake_up(allocator, step)

@@ -136,6 +136,7 @@ def test_copies_are_made_together_and_before_their_targets_are_used(path, device
         merged.data.narrow(0, 0, 8).copy_(a)
         merged.data[8:].copy_(b)
         other[:8].copy_(b)
+        other[16:].fill_(0)
         assert loads == []
         doubled = 2 * merged
         assert len(loads) == 1

@@ -22,7 +22,8 @@ def _needs_no_values(name: str, args: Any) -> bool:
     if name == "__getitem__":
         index = args[1] if type(args[1]) is tuple else (args[1],)
         return all(type(item) in (int, slice, NoneType, EllipsisType) for item in index)
-    return name in _VIEWS
+    # vLLM clears the padding of each embedding and head, and usually there is none.
+    return name in _VIEWS or (name == "fill_" and args[0].numel() == 0)
 
 
 # The addresses that copies will write, by the address of their storage.

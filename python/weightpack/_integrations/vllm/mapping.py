@@ -1,7 +1,7 @@
 """Giving a sleeping allocation of vLLM's its GPU memory again.
 
-vLLM first asks for memory that other machines could share, and where the driver refuses, asks again. We ask
-once, for the kind that the allocation had.
+vLLM first asks for memory that other machines could share, and where the driver refuses, asks again. That is
+slow, and waits for the copies that are under way. We ask once, for the kind that the allocation had.
 """
 
 import ctypes

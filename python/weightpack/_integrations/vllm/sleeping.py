@@ -15,10 +15,10 @@ _WORKER, _ALLOCATOR = "vllm.v1.worker.gpu_worker", "vllm.device_allocator.cumem"
 
 
 class _Backup(NamedTuple):
-    """A piece of an allocation. Some of vLLM's own buffers are large and all zeros, and need no copy."""
+    """A piece of an allocation, and its copy."""
 
     memory: torch.Tensor
-    pinned: torch.Tensor | None
+    pinned: torch.Tensor
 
 
 class _Sleeper(NamedTuple):
@@ -90,18 +90,8 @@ def _powers_of_two(size: int) -> list[int]:
 
 
 def _back_up(memory: torch.Tensor) -> _Backup:
-    if not memory.view(torch.int64).any():
-        return _Backup(memory, None)
-    return _Backup(
-        memory, torch.empty_like(memory, device="cpu", pin_memory=True).copy_(memory, non_blocking=True)
-    )
-
-
-def _restore(backup: _Backup) -> None:
-    if backup.pinned is None:
-        backup.memory.zero_()
-    else:
-        backup.memory.copy_(backup.pinned, non_blocking=True)
+    pinned = torch.empty_like(memory, device="cpu", pin_memory=True)
+    return _Backup(memory, pinned.copy_(memory, non_blocking=True))
 
 
 def _with_exact_backups(real: Any) -> Any:
@@ -119,8 +109,7 @@ def _with_exact_backups(real: Any) -> Any:
             _sleepers[address] = _Sleeper(mapping_of(allocation.handle), backups)
         torch.cuda.synchronize()
         if "weights" in offload_tags:
-            kept = (backup.pinned for sleeper in _sleepers.values() for backup in sleeper.backups)
-            size = sum(len(pinned) for pinned in kept if pinned is not None)
+            size = sum(len(backup.pinned) for sleeper in _sleepers.values() for backup in sleeper.backups)
             message = (
                 "weightpack: the weights wait in %.2f GiB of host memory. vLLM counts them as discarded."
             )
@@ -143,7 +132,7 @@ def _from_backups(real: Any) -> Any:
                     map_again(sleeper.mapping)
                     allocation.is_asleep = False
                     for backup in sleeper.backups:
-                        _restore(backup)
+                        backup.memory.copy_(backup.pinned, non_blocking=True)
                 del _sleepers[address]
             # vLLM would map these again.
             awake = {address: kept for address, kept in allocations.items() if not kept.is_asleep}
