@@ -10,6 +10,14 @@ from weightpack.torch import save_file
 fence()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def state_home(tmp_path_factory):
+    """Notes of distant differences stay out of the developer's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=needs_gpu)])
 def device(request):
     return request.param

@@ -123,8 +123,7 @@ def test_a_base_is_not_overwritten_while_it_is_read():
 
 
 @pytest.mark.parametrize("place", ["far/away/from/it", "a/b/c/d", "a/other/place", "."])
-def test_a_base_is_kept_for_a_distant_difference(tmp_path, monkeypatch, place):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+def test_a_base_is_kept_for_a_distant_difference(tmp_path, place):
     base, update = tmp_path / "a/b/base.safetensors.wpk", tmp_path / place / "update.safetensors.wpk"
     for folder in base.parent, update.parent:
         folder.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -214,6 +214,15 @@ fn prefer_huge_pages(bytes: &mut [u8]) {
 
 /// A copy as a `bytes` object. Copying gigabytes takes seconds, so other threads run meanwhile.
 pub(crate) fn to_bytes<'py>(py: Python<'py>, data: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+    to_bytes_on(py, data, 1)
+}
+
+/// The same on at most this many threads, or on as many as pay if that is zero.
+pub(crate) fn to_bytes_on<'py>(
+    py: Python<'py>,
+    data: &[u8],
+    threads: usize,
+) -> PyResult<Bound<'py, PyBytes>> {
     // SAFETY: a null pointer asks for an unfilled object of that length, which no one else can see until
     // it has been filled and returned.
     unsafe {
@@ -222,9 +231,32 @@ pub(crate) fn to_bytes<'py>(py: Python<'py>, data: &[u8]) -> PyResult<Bound<'py,
         let start = ffi::PyBytes_AsString(object.as_ptr()).cast::<MaybeUninit<u8>>();
         let room = std::slice::from_raw_parts_mut(start, data.len());
         advise_huge_pages(room);
-        py.detach(|| std::ptr::copy_nonoverlapping(data.as_ptr(), room.as_mut_ptr().cast(), data.len()));
+        py.detach(|| copy(data, room, threads));
         Ok(object.cast_into_unchecked())
     }
+}
+
+/// One thread takes a sixth as long to copy an update as a GPU does to make it.
+fn copy(from: &[u8], to: &mut [MaybeUninit<u8>], threads: usize) {
+    const PIECE_LEN: usize = 2 << 20;
+    const MAX_THREADS: usize = 4;
+    assert_eq!(from.len(), to.len(), "the lengths must agree");
+    let threads = if threads == 0 { MAX_THREADS } else { threads.min(MAX_THREADS) };
+    let pieces = Mutex::new(from.chunks(PIECE_LEN).zip(to.chunks_mut(PIECE_LEN)));
+    let next = || pieces.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let work = || {
+        while let Some((from, to)) = next() {
+            // SAFETY: the pieces have one length, and `to` is borrowed for writing.
+            unsafe { std::ptr::copy_nonoverlapping(from.as_ptr(), to.as_mut_ptr().cast(), to.len()) };
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 1..threads.min(from.len() / PIECE_LEN) {
+            // If the system has no more threads, those that started do the work.
+            let _ = std::thread::Builder::new().spawn_scoped(scope, work);
+        }
+        work();
+    });
 }
 
 /// Asks for huge pages within memory that is about to be filled, which spares most of its page faults.

@@ -15,6 +15,8 @@ pub(crate) struct Options {
     pub(crate) base: Option<Arc<weightpack::Checkpoint>>,
     /// Whether reading the base, if there is one, runs no Python code and waits for no server.
     pub(crate) is_local: bool,
+    /// Zero leaves the number to the library.
+    pub(crate) threads: usize,
 }
 
 impl Options {
@@ -60,6 +62,7 @@ impl Options {
                 inner,
                 base: base.map(|base| base.inner.clone()),
                 is_local: base.is_none_or(|base| base.is_local),
+                threads,
             })
         };
         make().or_raise(py)

@@ -199,7 +199,7 @@ pub(crate) fn save<'py>(
         write_packed(&contents(&name, &entries, &metadata)?, &entries, &mut archive, options)?;
         Ok(archive.into_inner())
     })?;
-    let bytes = crate::memory::to_bytes(py, &archive);
+    let bytes = crate::memory::to_bytes_on(py, &archive, options.threads);
     if archive.len() <= MAX_SPARE_LEN {
         archive.clear();
         *spare() = archive;
