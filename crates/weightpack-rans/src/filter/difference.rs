@@ -10,7 +10,6 @@ use super::grid::{Grid, Number, narrow, ones, signed};
 use super::list::{self, BitWriter, peek};
 use super::scales::sum;
 use crate::chunk::Cursor;
-use crate::coder::{MaskWork, Masks, prefetch};
 use crate::model::{residual_bias, widen};
 use crate::{Error, Isa};
 
@@ -236,44 +235,4 @@ impl Difference {
             }
         }
     }
-}
-
-/// What identifies the bytes that a difference is from. Unlike a checksum, it is a sum, which a GPU takes in parallel.
-pub fn digest(isa: Isa, bytes: &[u8]) -> u64 {
-    const STEP: u32 = 0x9e37_79b1;
-    /// The bytes that are asked for ahead of those being added up.
-    const AHEAD: usize = 2048;
-    #[inline(always)]
-    fn factor(key: u32) -> u32 {
-        (key ^ key >> 15).wrapping_mul(0x85eb_ca6b) | 1
-    }
-    struct Lines<'a> {
-        lines: &'a [[u8; 64]],
-        sum: &'a mut u64,
-    }
-    impl MaskWork for Lines<'_> {
-        #[inline(always)]
-        fn run(self, masks: impl Masks) {
-            let mut keys: [u32; 16] = std::array::from_fn(|word| (word as u32 + 1).wrapping_mul(STEP));
-            let mut sums = [0u64; 8];
-            for line in self.lines {
-                prefetch(line.as_ptr().wrapping_add(AHEAD), 64);
-                let mut factors = [0; 16];
-                for (key, slot) in keys.iter_mut().zip(&mut factors) {
-                    *slot = factor(*key);
-                    *key = key.wrapping_add(STEP.wrapping_mul(16));
-                }
-                masks.add_products(line, &factors, &mut sums);
-            }
-            *self.sum = sums.into_iter().fold(0, u64::wrapping_add);
-        }
-    }
-    let (lines, rest) = bytes.as_chunks::<64>();
-    let mut sum = 0;
-    isa.with_masks(Lines { lines, sum: &mut sum });
-    for (index, word) in (16 * lines.len()..).zip(rest.chunks(4)) {
-        let key = (index as u32).wrapping_add(1).wrapping_mul(STEP);
-        sum = sum.wrapping_add(peek(word, 0) * u64::from(factor(key)));
-    }
-    sum
 }

@@ -40,6 +40,7 @@ macro_rules! with_width {
 }
 
 mod difference;
+mod digest;
 mod encode;
 mod grid;
 mod list;
@@ -48,7 +49,8 @@ mod offsets;
 mod records;
 mod scales;
 
-pub use difference::{Difference, SPAN, digest};
+pub use difference::{Difference, SPAN};
+pub use digest::digest;
 pub use encode::FilterEncoder;
 pub use grid::{Grid, Number};
 pub(crate) use grid::{narrow, signed};

@@ -33,18 +33,27 @@ impl LayoutWork for Apply<'_> {
             for block in tile.chunks(BLOCK) {
                 classes.add_block(masks, layout, block);
             }
+            classes.end_tile();
             let members = classes.members();
+            // A bit for each key that has changes in the tile.
             let mut keys = 0u32;
             for key in 0..CLASSES {
                 keys |= u32::from(decoders[key].rank < members[key]) << key;
             }
-            // One loop for the keys and their changes has fewer branches to mispredict than two.
             while keys != 0 {
                 let key = keys.trailing_zeros() as usize;
-                let decoder = &mut decoders[key];
-                add(&mut tile[classes.position(masks, key, decoder.rank)], decoder.delta);
-                decoder.advance();
-                keys ^= u32::from(decoder.rank >= members[key]) << key;
+                keys &= keys - 1;
+                // A copy can stay in registers.
+                let mut decoder = decoders[key];
+                while decoder.rank < members[key] {
+                    let block = classes.block_of(key, decoder.rank);
+                    let (values, members) = (&mut tile[block * BLOCK..], classes.in_block(masks, block, key));
+                    while decoder.rank < members.end {
+                        add(&mut values[members.position(masks, decoder.rank)], decoder.delta);
+                        decoder.advance();
+                    }
+                }
+                decoders[key] = decoder;
             }
         }
     }
@@ -56,6 +65,7 @@ fn add<const W: usize>(value: &mut [u8; W], delta: u32) {
 }
 
 /// A class's next change, and its streams from there on.
+#[derive(Clone, Copy)]
 pub(super) struct ClassDecoder<'a> {
     /// The members before the next change.
     pub(super) rank: u32,
@@ -100,7 +110,7 @@ impl<'a> ClassDecoder<'a> {
         } else {
             let Some((gap, is_negative)) = self.main.rice_and_bit(self.k) else { return self.rank = NEVER };
             let size = self.next_size();
-            self.delta = if is_negative { size.wrapping_neg() } else { size };
+            self.delta = std::hint::select_unpredictable(is_negative, size.wrapping_neg(), size);
             self.rank += gap + 1;
         }
     }

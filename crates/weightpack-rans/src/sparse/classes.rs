@@ -15,7 +15,7 @@ pub(super) const TILE: usize = BLOCKS * BLOCK;
 /// With this added, a key's top bit tells its half, and its low four bits its place in that.
 const BIAS: u8 = 128 - HALF as u8;
 /// How far ahead memory is asked for.
-const AHEAD: usize = 2048;
+const AHEAD: usize = 4096;
 
 /// A *key* is a class, counted round from one that puts nearly all values in the lower half of the keys. Most blocks
 /// then need only that half counted.
@@ -97,6 +97,14 @@ impl Classes {
         }
     }
 
+    /// Makes the blocks that a short tile lacks empty.
+    #[inline(always)]
+    pub(super) fn end_tile(&mut self) {
+        for block in self.blocks..BLOCKS {
+            self.before[block + 1] = self.before[block];
+        }
+    }
+
     /// The key of one of the tile's values.
     #[inline(always)]
     pub(super) fn key_at(&self, position: usize) -> usize {
@@ -117,22 +125,19 @@ impl Classes {
         members.before[word] + (members.masks[word] & ((1 << (position % WORD)) - 1)).count_ones()
     }
 
-    /// Where the tile has a key's member of this rank.
+    /// The block of the tile, which has been ended, that has a key's member of this rank.
     #[inline(always)]
-    pub(super) fn position(&self, masks: impl Masks, key: usize, rank: u32) -> usize {
-        let mut block = 0;
-        for step in (0..BLOCKS.ilog2()).rev() {
-            let later = (block + (1 << step)).min(self.blocks);
-            block = std::hint::select_unpredictable(self.before[later][key] <= rank, later, block);
-        }
-        let members = self.in_block(masks, block, key);
-        let word: usize = members.before[1..].iter().map(|&before| usize::from(before <= rank)).sum();
-        block * BLOCK + word * WORD + masks.select(members.masks[word], rank - members.before[word]) as usize
+    pub(super) fn block_of(&self, key: usize, rank: u32) -> usize {
+        // Comparisons that do not wait for one another end sooner than a binary search.
+        const STRIDE: usize = 4;
+        let has_begun = |block: usize| usize::from(self.before[block][key] <= rank);
+        let coarse = STRIDE * (1..BLOCKS / STRIDE).map(|step| has_begun(STRIDE * step)).sum::<usize>();
+        coarse + (1..STRIDE).map(|step| has_begun(coarse + step)).sum::<usize>()
     }
 
     #[inline(always)]
-    fn in_block(&self, masks: impl Masks, block: usize, key: usize) -> Members {
-        let mut members = Members::default();
+    pub(super) fn in_block(&self, masks: impl Masks, block: usize, key: usize) -> Members {
+        let mut members = Members { end: self.before[block + 1][key], ..Members::default() };
         let mut count = self.before[block][key];
         for (word, keys) in self.keys[block].as_chunks::<WORD>().0.iter().enumerate() {
             members.masks[word] = masks.equal_to(keys, key as u8 + BIAS);
@@ -145,10 +150,21 @@ impl Classes {
 
 /// One class's members in a block.
 #[derive(Default)]
-struct Members {
+pub(super) struct Members {
     masks: [u64; BLOCK / WORD],
     /// The rank of the first in each word.
     before: [u32; BLOCK / WORD],
+    /// The rank of the first after the block.
+    pub(super) end: u32,
+}
+
+impl Members {
+    /// Where the block has the member of this rank.
+    #[inline(always)]
+    pub(super) fn position(&self, masks: impl Masks, rank: u32) -> usize {
+        let word: usize = self.before[1..].iter().map(|&before| usize::from(before <= rank)).sum();
+        word * WORD + masks.select(self.masks[word], rank - self.before[word]) as usize
+    }
 }
 
 /// Asks for the memory that a later block of values will need.

@@ -34,6 +34,7 @@ pub use encode::{SparseEncoder, write_payload};
 pub use parameters::{Parameters, Statistics};
 
 use crate::chunk::Cursor;
+use crate::filter::signed;
 use crate::{Error, Isa};
 
 /// The number of classes.
@@ -88,8 +89,8 @@ impl Layout {
 /// A value's place in the order of floats, in its low `W` bytes. The same steps turn a level back into its value.
 #[inline(always)]
 fn level<const W: usize>(value: u32) -> u32 {
-    let top = 8 * W as u32 - 1;
-    value ^ ((value >> top & 1) * ((1 << top) - 1))
+    // A product with the sign bit is compiled to a branch, which is mispredicted half the time.
+    value ^ ((signed::<W>(value) >> 31) as u32 >> (33 - 8 * W))
 }
 
 /// Where one class's streams lie in a payload. Both are empty for a class with no changes.
