@@ -9,6 +9,9 @@ set -euo pipefail
 
 source "$(dirname "$0")/no-clouds.sh"
 
+# Notes of distant differences stay out of the developer's home.
+export XDG_STATE_HOME=${1%/*}/state
+
 WEIGHTPACK_TEST_SKIPS=$(mktemp)
 export WEIGHTPACK_TEST_SKIPS
 trap 'rm -f "$WEIGHTPACK_TEST_SKIPS"' EXIT

@@ -67,6 +67,14 @@ def test_state_does_not_replace_a_file_that_is_a_base(tmp_path):
     assert_same(load_file(tmp_path / "1.safetensors.wpk"), version_at(1))
 
 
+def test_a_distant_model_is_kept_for_the_state_that_needs_it(tmp_path):
+    (base := tmp_path / "models/a/model.safetensors.wpk").parent.mkdir(parents=True)
+    save_file(version_at(0), base)
+    save_state(version_at(1), tmp_path / "runs/b/step-1", base=base)
+    with pytest.raises(ArgumentError, match=r"step-1.* is a difference from it"):
+        save_file(version_at(0, seed=7), base)
+
+
 def test_a_link_that_has_gone_is_named_and_can_be_given(tmp_path):
     save_chain(tmp_path)
     elsewhere = (tmp_path / "0").rename(tmp_path / "elsewhere")

@@ -4,7 +4,7 @@
 //! But a process opens an archive only once, and reads its index only if it is a difference.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, DirEntry, Metadata};
+use std::fs::{self, DirEntry, File, Metadata};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -51,7 +51,9 @@ pub(super) fn difference(path: PathBuf) -> Option<Difference> {
 /// `metadata` is that of the name, which may be a link. Most archives never need their path to be made.
 fn difference_at(path: impl Fn() -> PathBuf, metadata: Metadata) -> Option<Difference> {
     let is_link = metadata.is_symlink();
-    let stamp = FileStamp::of(&if is_link { fs::metadata(path()).ok()? } else { metadata });
+    let metadata = if is_link { fs::metadata(path()).ok()? } else { metadata };
+    // Opening anything else could block.
+    let stamp = metadata.is_file().then(|| FileStamp::of(&metadata))?;
     let remembered = REMEMBERED.try_lock().ok().and_then(|all| all.get(&stamp).cloned());
     let recorded = match remembered {
         Some(recorded) => recorded,
@@ -78,12 +80,11 @@ fn remember(stamp: FileStamp, recorded: Arc<[String]>) {
 }
 
 fn recorded_paths(archive: &Path) -> Result<Vec<String>> {
-    let location = Location::new(archive)?;
-    let file = Store::open_plain(&location)?;
+    let file = Store::plain(archive, File::open(archive)?)?;
     if !Index::may_have_paths(file.file_len, |range| file.read_file(range))? {
         return Ok(Vec::new());
     }
-    Ok(Store::open(&location)?.links().map(|links| links.paths.clone()).unwrap_or_default())
+    Ok(Store::open(&Location::new(archive)?)?.links().map(|links| links.paths.clone()).unwrap_or_default())
 }
 
 fn entries_in(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {

@@ -19,6 +19,9 @@ const CACHED_READ: usize = 512 << 10;
 const MAX_ITEMS: usize = 1024;
 const MAX_OUTPUT: usize = 8 << 20;
 
+/// A thread parses all of a batch before the GPU starts on it, and eight batches of this many sparse chunks fill a GPU.
+const MAX_SPARSE_ITEMS: usize = 512;
+
 /// A GPU's staging buffer. Smaller ones spend more of their time in the driver, and larger ones gain nothing.
 pub(super) const SLOT_LEN: usize = 4 << 20;
 /// A GPU's smallest batches, at the start and the end of a load.
@@ -157,7 +160,7 @@ impl<'a, T> Batch<'a, T> {
         };
         let end = start + (wanted.end - wanted.start) as usize;
         let is_full = end > capacity
-            || self.items.len() == MAX_ITEMS
+            || self.items.len() >= if is_sparse_on_gpu { MAX_SPARSE_ITEMS } else { MAX_ITEMS }
             || self.output.saturating_sub(self.sparse_output) >= self.most_output;
         if is_full || self.crowds_filters(span, capacity - end) {
             return false;

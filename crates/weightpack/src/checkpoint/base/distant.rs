@@ -62,8 +62,9 @@ pub(crate) fn noted_differences(base: &Path) -> Vec<PathBuf> {
     for note in notes_of(base).into_iter().flat_map(fs::read_dir).flatten().flatten() {
         let Ok(path) = fs::read_to_string(note.path()) else { continue };
         let archive = resolve_parent(&base.with_file_name(path));
-        if archive.is_file() {
-            archives.push(archive);
+        let found = if archive.is_file() { vec![archive] } else { in_renamed_folder(&archive) };
+        if !found.is_empty() {
+            archives.extend(found);
         } else if let Ok(written) = note.metadata().and_then(|metadata| metadata.modified())
             && written.elapsed().is_ok_and(|age| age > LONGEST_WRITE)
         {
@@ -72,4 +73,14 @@ pub(crate) fn noted_differences(base: &Path) -> Vec<PathBuf> {
         }
     }
     archives
+}
+
+/// The files of an archive's name in the folders beside its own. A checkpoint's folder gets its name only when it is
+/// complete, and its archives still find their base.
+fn in_renamed_folder(archive: &Path) -> Vec<PathBuf> {
+    let (Some(name), Some(above)) = (archive.file_name(), archive.ancestors().nth(2)) else {
+        return Vec::new();
+    };
+    let folders = fs::read_dir(above).into_iter().flatten().flatten();
+    folders.map(|folder| folder.path().join(name)).filter(|path| path.is_file()).collect()
 }
