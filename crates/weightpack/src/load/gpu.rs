@@ -120,6 +120,7 @@ impl GpuLoader {
     ) -> Result<Stats> {
         let pairs = Vec::from_iter(pairs);
         let tensors = Vec::from_iter(pairs.iter().map(|&(tensor, _)| tensor));
+        let options = &gpu_base::options_for_applying(&tensors, options);
         let routes = Routes::new(pairs)?;
         let after = stream.record()?;
         // The CPU checks the update while the GPU takes the digests of the base. Damage is the better explanation.

@@ -11,7 +11,7 @@ use super::route::{BaseLocation, Request};
 use crate::archive::MAX_CHUNK_LEN;
 use crate::checkpoint::base::{BaseBytes, BaseRef};
 use crate::error::InFile;
-use crate::{Checkpoint, GpuLoader, Options, Result, Stats};
+use crate::{Checkpoint, GpuLoader, Options, Result, Stats, Tensor};
 
 /// How many chunks that are wanted in part are decoded at a time.
 const MAX_PARTIAL_CHUNKS: usize = 16;
@@ -83,6 +83,20 @@ pub(super) fn prepare<'a>(
     confirm(loader, &Vec::from_iter(first.iter().map(|pair| (pair.base_ref, pair.target))), &stream)?;
     stats.add_bytes(&load_partial(loader, &partial, &stream, options)?);
     Ok(Prepared { stats, overlap })
+}
+
+/// Sparse updates leave the host so little to do that starting more threads than this takes longer than they save.
+pub(super) fn options_for_applying(tensors: &[&Tensor], options: &Options) -> Options {
+    const UPDATE_THREADS: usize = 8;
+    const UPDATE_SHARE: u64 = 64;
+    let is_update = |tensor: &&Tensor| {
+        !tensor.store.is_remote() && tensor.store.file_len <= tensor.store.len() / UPDATE_SHARE
+    };
+    if options.threads != 0 || !tensors.iter().all(is_update) {
+        return options.clone();
+    }
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    options.clone().threads(cores.min(UPDATE_THREADS))
 }
 
 /// Fails unless the target of each whole delta chunk holds its base, once `after` has passed.
