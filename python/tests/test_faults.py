@@ -103,8 +103,10 @@ def on_a_full_gpu():
             load_file("source.wpk", "cuda")
         with pytest.raises(MemoryError, match=r"source\.wpk"):
             load_into(target, "source.wpk")
-        with pytest.raises(MemoryError, match=r"old\.wpk"):
-            save_file(wanted, "old.wpk")
+        # A full GPU must not cost a checkpoint. The CPU encodes it, and the report says so.
+        assert save_file(wanted, "rescued.wpk").bytes_encoded_on_gpu == 0
+    assert_same(load_file("rescued.wpk"), TENSORS)
+    os.remove("rescued.wpk")
     load_into(target, "source.wpk")
     assert_same(target, wanted)
     assert_same(load(save(wanted), "cuda"), wanted)

@@ -23,8 +23,8 @@ TIES = {
 }
 
 
-def model(seed, device="cpu"):
-    return {f"layers.{n}": weights(600, 512, seed=seed + n, device=device) for n in range(4)}
+def model(seed, device="cpu", layers=4):
+    return {f"layers.{n}": weights(600, 512, seed=seed + n, device=device) for n in range(layers)}
 
 
 @pytest.mark.parametrize("is_difference", [False, True])
@@ -116,12 +116,13 @@ def test_a_wrong_base_on_one_device_changes_no_other(path, tmp_path):
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 @pytest.mark.parametrize("is_difference", [False, True])
 def test_a_signal_waits_until_all_targets_are_written(name, is_difference, path, tmp_path, monkeypatch):
-    save_file(model(0), tmp_path / "base.wpk")
-    tuned = {name: tensor * 1.01 for name, tensor in model(0).items()}
+    # These are more than one batch, so some are read after the first have been written.
+    number, targets = getattr(signal, name), model(0, layers=10)
+    save_file(targets, tmp_path / "base.wpk")
+    tuned = {name: tensor * 1.01 for name, tensor in targets.items()}
     save_file(tuned, path, base=tmp_path / "base.wpk" if is_difference else None)
-    number, targets = getattr(signal, name), model(0)
     # The last target is strided, so that Python fills it after the others.
-    targets["layers.3"] = targets["layers.3"].T.contiguous().T
+    targets["layers.9"] = targets["layers.9"].T.contiguous().T
     old = targets["layers.0"].clone()
 
     class Interrupting(io.FileIO):

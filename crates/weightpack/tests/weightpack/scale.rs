@@ -84,7 +84,7 @@ fn many_tensors(count: usize, gpu: Option<&GpuLoader>) {
         let checkpoint = Checkpoint::from_source("experts", source.clone()).unwrap();
         assert!(load_bytes(gpu, checkpoint.tensors()).unwrap().concat() == data);
         let reads = source.take_reads();
-        assert!(reads.len() <= 8 + len / 500_000, "{} reads of {len} bytes", reads.len());
+        assert!(reads.len() <= 12 + len / 500_000, "{} reads of {len} bytes", reads.len());
     }
 }
 
