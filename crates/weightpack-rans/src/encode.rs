@@ -6,7 +6,7 @@ use crate::Isa;
 use crate::chunk::{ALIGNMENT, CODED, CONSTANT, GROUP, LANES, ROW, STORED};
 use crate::coder::{EncodeTable, Writer, prefetch};
 use crate::model::{self, Census, Model, widen};
-use crate::rows::{Row, Symbols};
+use crate::rows::{Fit, Row, Symbols};
 
 /// Encodes chunks, reusing its buffers. The bytes do not depend on the instruction set.
 pub struct Encoder {
@@ -212,6 +212,7 @@ struct BlockBuffers {
 /// What all the blocks of a part share.
 struct PartCoding {
     table: EncodeTable,
+    fit: Fit,
     width: usize,
     raw_rows: usize,
     /// The symbol that stands in for a patched value.
@@ -227,6 +228,7 @@ impl PartEncoder {
         let buckets = table.buckets();
         let coding = PartCoding {
             table: EncodeTable::new(self.isa, &table, split),
+            fit: Fit::new(split, buckets.len()),
             width: split.width.into(),
             raw_rows: split.raw_rows(),
             commonest: (0..buckets.len()).max_by_key(|&s| buckets[s].frequency).unwrap_or(0) as u8,
@@ -321,9 +323,9 @@ impl BlockBuffers {
 
     /// Makes patches of a row's misfits.
     fn patch_row<const WIDTH: usize>(&mut self, coding: &PartCoding, values: &Row, group: usize, row: usize) {
-        let per_word = 4 / WIDTH;
+        let (per_word, fit) = (4 / WIDTH, coding.fit);
         for (column, &value) in values.as_chunks::<WIDTH>().0.iter().enumerate() {
-            if !coding.table.fits(widen(value)) {
+            if !fit.holds(widen(value)) {
                 self.symbols[group][row * per_word + column % per_word][column / per_word] = coding.commonest;
                 let position = group * GROUP + row * LANES * per_word + column;
                 self.patches.extend((position as u16).to_le_bytes());

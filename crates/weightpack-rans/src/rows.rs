@@ -202,12 +202,30 @@ impl Packing {
         }
         misfit_rows
     }
+}
 
-    /// Whether the split expresses this value.
-    pub(crate) fn fits(&self, value: u32, symbol_count: usize) -> bool {
-        let split = self.split;
-        let value = (value ^ split.flip) & ones(split.bits() - u32::from(split.sign));
-        let symbol = (value >> split.shift).wrapping_sub(split.base.into());
-        value & ones(split.low.into()) == 0 && (symbol as usize) < symbol_count
+/// Tells which values a split expresses with an alphabet of some size.
+#[derive(Clone, Copy)]
+pub(crate) struct Fit {
+    flip: u32,
+    /// Symbol 0 with no raw bit set.
+    pub(crate) least: u32,
+    /// Once `least` is taken off, a value that fits has no bit set above its symbol or under its raw bits.
+    pub(crate) must_be_zero: u32,
+}
+
+impl Fit {
+    pub(crate) fn new(split: Split, symbol_count: usize) -> Self {
+        let above_symbol = !ones(u32::from(split.shift) + symbol_count.ilog2());
+        let under_sign = ones(split.bits() - u32::from(split.sign));
+        Self {
+            flip: split.flip,
+            least: u32::from(split.base) << split.shift,
+            must_be_zero: above_symbol & under_sign | ones(split.low.into()),
+        }
+    }
+
+    pub(crate) fn holds(self, value: u32) -> bool {
+        (value ^ self.flip).wrapping_sub(self.least) & self.must_be_zero == 0
     }
 }

@@ -351,7 +351,7 @@ impl EncodeTable {
     }
 
     /// Fills a group's symbols, and puts its raw bits into `raw`, which holds zeros. Returns a bit for each row of values
-    /// that may hold one that does not [fit](Self::fits), whose symbol is then of no use.
+    /// that may hold one that does not [fit](crate::rows::Fit), whose symbol is then of no use.
     pub(crate) fn separate(&self, values: &[Row], symbols: &mut Symbols, raw: &mut [Row]) -> u32 {
         match &self.form {
             #[cfg(target_arch = "aarch64")]
@@ -361,11 +361,6 @@ impl EncodeTable {
                 || self.packing.separate(values, self.symbol_count, symbols, raw),
             ),
         }
-    }
-
-    /// Whether a symbol and raw bits express this value.
-    pub(crate) fn fits(&self, value: u32) -> bool {
-        self.packing.fits(value, self.symbol_count)
     }
 
     /// Encodes all symbols of blocks of equal length. Each symbol must have a frequency.

@@ -6,7 +6,7 @@ use super::{insert, opaque, opaque_number};
 use crate::chunk::{LANES, Split};
 use crate::coder::moves::Moves;
 use crate::coder::vectors::cast;
-use crate::rows::{Row, Symbols};
+use crate::rows::{Fit, Row, Symbols};
 
 type Vectors = [uint32x4_t; 8];
 
@@ -95,12 +95,9 @@ pub(super) fn separate<const WIDTH: usize>(
     raw: &mut [Row],
 ) -> u32 {
     let (split, values) = (moves.split, &values[..8 * WIDTH]);
-    let least = vdupq_n_u32(split.spread(u32::from(split.base) << split.shift));
-    // Once the least key is taken off, a value that fits has no bit set above its symbol or under its raw bits.
-    let under = |bit: u32| ((1u64 << bit) - 1) as u32;
-    let above_symbol = !under(u32::from(split.shift) + symbol_count.ilog2());
-    let unsigned = under(split.bits() - u32::from(split.sign));
-    let must_be_zero = vdupq_n_u32(split.spread(above_symbol & unsigned | under(split.low.into())));
+    let fit = Fit::new(split, symbol_count);
+    let (least, must_be_zero) =
+        (vdupq_n_u32(split.spread(fit.least)), vdupq_n_u32(split.spread(fit.must_be_zero)));
     let symbol_mask = vdupq_n_u8((symbol_count - 1) as u8);
     let mut misfit_rows = 0;
     moves.for_each_row::<WIDTH>(
