@@ -8,6 +8,7 @@ use memmap2::MmapMut;
 use crate::{Error, ErrorKind, Result};
 
 const ALIGNMENT: usize = 64;
+const MIN_MAPPED: usize = 128 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// A tensor's bytes on the host, aligned to 64. It shares memory with nothing.
@@ -30,14 +31,27 @@ impl HostBuffer {
             let start = heap.as_ptr().align_offset(ALIGNMENT);
             return Ok(Self { memory: Memory::Heap(heap), range: start..start + len });
         }
-        let map = MmapMut::map_anon(len.saturating_add(HUGE_PAGE)).map_err(|error| {
-            Error::new(ErrorKind::OutOfMemory, format_args!("{len} bytes of memory are needed: {error}"))
-        })?;
+        let map = map(len, HUGE_PAGE)?;
         let start = map.as_ptr().align_offset(HUGE_PAGE);
         #[cfg(target_os = "linux")]
         let _ = map.advise_range(memmap2::Advice::HugePage, start, len / HUGE_PAGE * HUGE_PAGE);
         Ok(Self { memory: Memory::Mapped(map), range: start..start + len })
     }
+
+    /// The same for a load's target, which leaves all but small ones to the system. The heap would zero reused memory
+    /// on this one thread, and whether it has any to reuse is chance, on which the load's speed would then depend.
+    pub(crate) fn for_load(len: usize) -> Result<Self> {
+        if !(MIN_MAPPED..HUGE_PAGE).contains(&len) {
+            return Self::new(len);
+        }
+        Ok(Self { memory: Memory::Mapped(map(len, 0)?), range: 0..len })
+    }
+}
+
+fn map(len: usize, spare: usize) -> Result<MmapMut> {
+    MmapMut::map_anon(len.saturating_add(spare)).map_err(|error| {
+        Error::new(ErrorKind::OutOfMemory, format_args!("{len} bytes of memory are needed: {error}"))
+    })
 }
 
 /// A buffer that is reused, and grows if it must. It is aligned, since a vector that straddles two cache lines costs two

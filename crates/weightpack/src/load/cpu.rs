@@ -31,7 +31,7 @@ pub fn load<'a>(
     let started = Instant::now();
     let tensors: Vec<_> = tensors.into_iter().collect();
     let allocate = |tensor: &&Tensor| {
-        HostBuffer::new(tensor.byte_len())
+        HostBuffer::for_load(tensor.byte_len())
             .map_err(|error| error.in_tensor(tensor.name()))
             .in_file(tensor.file())
     };
