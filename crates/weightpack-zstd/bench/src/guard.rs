@@ -8,6 +8,9 @@ use crate::inputs::Input;
 use crate::measure::{self, geometric_mean, size};
 
 const BUDGET: Duration = Duration::from_millis(25);
+/// Levels over this are slow, so they get only so many bytes of each input.
+const LAST_QUICK_LEVEL: i32 = 12;
+const SLOW_LEN: usize = 64 << 10;
 /// A speed fails only if it is under its floor this many times running.
 const ATTEMPTS: usize = 3;
 
@@ -21,21 +24,23 @@ pub struct Band {
     decode: f64,
 }
 
-pub const CORPUS_BANDS: [Band; 6] = [
+pub const CORPUS_BANDS: [Band; 7] = [
     Band { levels: [-1, -1], total_size: 0.96, encode: 0.9, decode: 1.05 },
     Band { levels: [1, 1], total_size: 0.992, encode: 0.87, decode: 1.05 },
     Band { levels: [3, 3], total_size: 0.997, encode: 0.87, decode: 1.05 },
     Band { levels: [5, 4], total_size: 0.993, encode: 1.12, decode: 1.05 },
     Band { levels: [5, 5], total_size: 0.991, encode: 1.05, decode: 1.05 },
     Band { levels: [9, 9], total_size: 0.995, encode: 1.12, decode: 1.05 },
+    Band { levels: [19, 19], total_size: 1.0, encode: 1.0, decode: 0.9 },
 ];
-pub const GENERATED_BANDS: [Band; 6] = [
+pub const GENERATED_BANDS: [Band; 7] = [
     Band { levels: [-1, -1], total_size: 0.972, encode: 0.78, decode: 0.95 },
     Band { levels: [1, 1], total_size: 0.999, encode: 0.84, decode: 0.95 },
     Band { levels: [3, 3], total_size: 0.999, encode: 0.82, decode: 0.95 },
     Band { levels: [5, 4], total_size: 0.998, encode: 1.0, decode: 0.95 },
     Band { levels: [5, 5], total_size: 0.993, encode: 0.94, decode: 0.95 },
     Band { levels: [9, 9], total_size: 0.999, encode: 1.0, decode: 0.95 },
+    Band { levels: [19, 19], total_size: 1.0, encode: 1.0, decode: 0.9 },
 ];
 /// The most for any one input, beside libzstd at the same level.
 const ONE_SIZE: f64 = 1.01;
@@ -74,8 +79,9 @@ fn check(band: &Band, inputs: &[Input]) -> Vec<(String, f64, bool)> {
 
 pub fn run(mut inputs: Vec<Input>, bands: &[Band]) -> Result<()> {
     inputs.push(Input::bell_bf16());
+    let starts = Vec::from_iter(inputs.iter().map(|input| input.start(SLOW_LEN)));
     let holds = |band: &Band| {
-        let figures = check(band, &inputs);
+        let figures = check(band, if band.levels[1] > LAST_QUICK_LEVEL { &starts } else { &inputs });
         let shown = figures
             .iter()
             .map(|(name, value, ok)| format!("{name} {value:.3}{}", if *ok { "" } else { " OUT OF BAND" }));

@@ -44,6 +44,14 @@ impl Input {
         Self::new("bell.bf16", vec![values.collect()])
     }
 
+    /// The first `len` bytes or so of the content.
+    pub fn start(&self, len: usize) -> Self {
+        let count = (len / self.messages[0].len()).max(1);
+        let messages =
+            self.messages.iter().take(count).map(|message| message[..message.len().min(len)].to_vec());
+        Self { dictionary: self.dictionary.clone(), ..Self::new(&self.name, messages.collect()) }
+    }
+
     /// 256 KiB of messages from all over this file: too many for a branch predictor to learn.
     pub fn cut(&self, kib: usize) -> Self {
         let (content, len) = (&self.messages[0], kib << 10);

@@ -22,7 +22,7 @@ const USAGE: &str = "usage: zstd-bench matrix|peers|streams|guard [--corpus=FOLD
 fn run() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
     let command = arguments.next().ok_or(USAGE)?;
-    let (mut levels, mut budget, mut long) = (vec![-1, 1, 3, 4, 5, 9], Duration::from_millis(150), false);
+    let (mut levels, mut budget, mut long) = (vec![-1, 1, 3, 4, 5, 9, 19], Duration::from_millis(150), false);
     let (mut only, mut decoding) = (None, true);
     let (mut corpus, mut files) = (None, Vec::new());
     for argument in arguments {

@@ -27,8 +27,6 @@ pub(super) struct Effort {
     pub sufficient: usize,
     /// The bytes between updates of the prices.
     pub interval: usize,
-    /// How often a block that has only a guess at the prices is parsed, each time with those that the last ended with.
-    pub first_passes: usize,
     /// One block in this many is also parsed with other prices.
     pub trial_every: usize,
 }
@@ -37,13 +35,13 @@ impl Effort {
     pub const MAX_SUFFICIENT: usize = 1024;
 
     fn new(level: i32, depth: u32, sufficient: usize) -> Self {
-        let (interval, first_passes, trial_every) = match level {
-            ..=15 => (2048, 1, 16),
-            16..=17 => (1024, 2, 8),
-            18..=19 => (1024, 2, 6),
-            _ => (1024, 3, 1),
+        let (interval, trial_every) = match level {
+            ..=15 => (2048, 12),
+            16..=17 => (1024, 8),
+            18..=19 => (1024, 5),
+            _ => (1024, 1),
         };
-        Self { depth, sufficient, interval, first_passes, trial_every }
+        Self { depth, sufficient, interval, trial_every }
     }
 
     /// The bytes by which the search tells positions apart.

@@ -10,8 +10,8 @@ use crate::cpu::{Cpu, dispatch};
 use crate::encode::parse::Sequence;
 use crate::format::DictionaryHeader;
 
-/// The discounts on matches that trials take turns to start with.
-const PUSHES: [i32; 2] = [BIT, -2 * BIT];
+/// What is taken off the price of each match, or added to it.
+const PUSH: i32 = 2 * BIT;
 /// The prices of a shorter block have no time to settle.
 const SHORTEST_TRIAL: usize = 32 << 10;
 
@@ -41,31 +41,42 @@ impl Planner {
 
     /// The block's sequences, last first.
     pub fn plan(&mut self, cpu: Cpu, block: &Block) -> &[Sequence] {
-        let (bytes, effort) = (&block.text[block.start..], block.effort);
-        let passes = if self.statistics.is_none() { effort.first_passes } else { 1 };
-        let statistics = self.statistics.get_or_insert_with(|| Statistics::guess(bytes));
-        for _ in 0..passes {
-            find(cpu, &mut self.paths, block, statistics, 0);
-        }
+        let bytes = &block.text[block.start..];
+        let statistics = self.statistics.get_or_insert_with(|| eager(cpu, &mut self.paths, block));
+        find(cpu, &mut self.paths, block, statistics, 0);
         self.paths.trace(bytes.len(), &mut self.sequences);
         if bytes.len() < SHORTEST_TRIAL {
             return &self.sequences;
         }
 
-        if self.blocks.is_multiple_of(effort.trial_every) {
+        self.blocks += 1;
+        if self.blocks.is_multiple_of(block.effort.trial_every) {
             let bits = self.paths.bits(bytes);
-            let push = PUSHES[self.blocks / effort.trial_every % PUSHES.len()];
-            let mut pushed = if push > 0 { Statistics::guess(bytes) } else { statistics.clone() };
-            find(cpu, &mut self.paths, block, &mut pushed, push);
+            let mut pushed = match self.blocks / block.effort.trial_every % 2 {
+                0 => eager(cpu, &mut self.paths, block),
+                _ => sparing(cpu, &mut self.paths, block, statistics.clone()),
+            };
             find(cpu, &mut self.paths, block, &mut pushed, 0);
             if self.paths.bits(bytes) < bits {
                 self.paths.trace(bytes.len(), &mut self.sequences);
                 *statistics = pushed;
             }
         }
-        self.blocks += 1;
         &self.sequences
     }
+}
+
+/// The statistics of a parse that starts from a guess, and favours matches.
+fn eager(cpu: Cpu, paths: &mut Paths, block: &Block) -> Statistics {
+    let mut statistics = Statistics::guess(&block.text[block.start..], block.matches);
+    find(cpu, paths, block, &mut statistics, PUSH);
+    statistics
+}
+
+/// The statistics of a parse that starts from those given, and favours literals.
+fn sparing(cpu: Cpu, paths: &mut Paths, block: &Block, mut statistics: Statistics) -> Statistics {
+    find(cpu, paths, block, &mut statistics, -PUSH);
+    statistics
 }
 
 fn find(cpu: Cpu, paths: &mut Paths, block: &Block, statistics: &mut Statistics, discount: i32) {

@@ -1,6 +1,6 @@
 //! What literals and sequences are expected to cost, from the symbols that came before.
 
-use super::matches::SHORTEST;
+use super::matches::{Matches, SHORTEST};
 use crate::encode::entropy::{Histogram, length_symbol, log2};
 use crate::encode::params::Effort;
 use crate::format::{DictionaryHeader, Field};
@@ -25,10 +25,15 @@ pub(super) struct Statistics {
 }
 
 impl Statistics {
-    /// A first guess for a block that has nothing before it, light enough to be soon outweighed.
-    pub fn guess(block: &[u8]) -> Self {
+    /// A first guess for a block that has nothing before it, light enough to be soon outweighed. The literals are
+    /// taken to be the bytes that no match covers.
+    pub fn guess(block: &[u8], matches: &Matches) -> Self {
         let mut statistics = Self { literals: [0.0; _], fields: [[0.0; _]; _] };
-        block.iter().for_each(|&byte| statistics.literals[usize::from(byte)] += 1.0);
+        let mut covered = 0;
+        for (at, &byte) in block.iter().enumerate() {
+            covered = covered.max(at + matches.at(at).last().map_or(0, |longest| longest.length as usize));
+            statistics.literals[usize::from(byte)] += f32::from(at >= covered);
+        }
         limit(&mut statistics.literals, 256.0);
         for (counts, field) in statistics.fields.iter_mut().zip(Field::ALL) {
             for (count, share) in counts.iter_mut().zip(field.predefined().counts()) {
