@@ -28,7 +28,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         "level {level} is wrong"
     );
     // Training is slow, so only some inputs get it.
-    if input.len() % 16 == 0 && input.len() <= 1 << 14 {
+    if input.len().is_multiple_of(16) && input.len() <= 1 << 14 {
         train_and_use(input, level);
     }
 });

@@ -1,7 +1,7 @@
 //! Entropy coding: from a parse to blocks.
 //!
 //! The parse is counted a piece at a time. Where a piece would cost more under the tables of the pieces
-//! before it than under its own, a new block starts.
+//! before it than under its own, a new block starts. The optimal levels weigh all the pieces first.
 
 mod block;
 mod codes;
@@ -11,6 +11,7 @@ mod histogram;
 mod huffman;
 mod literals;
 mod sequences;
+mod split;
 mod writer;
 
 pub(super) use block::Tables;
@@ -18,12 +19,13 @@ pub(super) use codes::{length_symbol, offset_field};
 pub(super) use dictionary::describe_tables;
 pub(super) use histogram::{Histogram, log2};
 
-use super::params::Params;
+use super::params::{Params, Strategy};
 use super::parse::{Parse, Sequence};
 use crate::cpu::{Baseline, Cpu, Simd, dispatch};
 use block::Content;
 use codes::Coded;
 use histogram::Spread;
+use split::Part;
 
 /// A sequence counts as this many literals towards the size of a piece.
 const SEQUENCE_WEIGHT: usize = 4;
@@ -104,6 +106,15 @@ impl EntropyCoder {
         let position = |cursor: Cursor| cursor.literal + cursor.matched;
 
         let mut start = Cursor { recent: self.recent, ..Cursor::default() };
+        let planned_ends = matches!(params.strategy, Strategy::Optimal(_)).then(|| {
+            let (mut parts, mut end) = (Vec::new(), start);
+            while position(end) < source.len() {
+                let mut histogram = Histogram::EMPTY;
+                end = count(&mut self.coded, &parse.sequences, end, params.split_every, &mut histogram);
+                parts.push(Part { end: position(end), histogram });
+            }
+            split::block_ends(parts, params.split_price, cost)
+        });
         let mut histogram = Histogram::EMPTY;
         let mut end = count(&mut self.coded, &parse.sequences, start, params.split_every, &mut histogram);
         let mut known_cost = None;
@@ -115,12 +126,18 @@ impl EntropyCoder {
                 let (before, alone) = (known_cost.unwrap_or_else(|| cost(&histogram)), cost(&piece));
                 let joined = dispatch!(cpu, |_| histogram.plus(&piece));
                 let together = cost(&joined);
-                if before + alone + params.split_price < together {
+                let splits = match &planned_ends {
+                    Some(ends) => {
+                        ends.iter().any(|&planned| position(start) < planned && planned <= position(end))
+                    }
+                    None => before + alone + params.split_price < together,
+                };
+                if splits {
                     next = Some((piece, piece_end, alone));
                     break;
                 }
                 // Content that shows no change at all is looked at less closely.
-                let steady = together < before + alone;
+                let steady = planned_ends.is_none() && together < before + alone;
                 size = if steady { 2 * params.split_every } else { params.split_every };
                 (histogram, end, known_cost) = (joined, piece_end, Some(together));
             }
