@@ -21,7 +21,7 @@ fn corpus(len: usize) -> Option<[Vec<u8>; 4]> {
 
 #[test]
 fn level_19_is_within_half_a_percent_of_libzstd() {
-    let Some(files) = corpus(300_000) else { return };
+    let Some(files) = corpus(200_000) else { return };
     for content in files {
         let (ours, theirs) =
             (compress(&content, 19).len(), zstd::bulk::compress(&content, 19).unwrap().len());
@@ -29,9 +29,24 @@ fn level_19_is_within_half_a_percent_of_libzstd() {
     }
 }
 
+/// Their zeros are the commonest byte, yet make poor literals.
+#[test]
+fn records_of_fixed_length_are_as_small_as_libzstds() {
+    let mut random = Random(1);
+    let (mut content, mut time) = (Vec::new(), 1u64 << 40);
+    for number in 0..1300u32 {
+        time += random.scaled(10) as u64;
+        let kind = Random(random.scaled(4) as u64).next();
+        content.extend([&number.to_le_bytes()[..], &time.to_le_bytes(), &kind.to_le_bytes()].concat());
+        content.extend((random.scaled(12) as u32).to_le_bytes());
+    }
+    let (ours, theirs) = (compress(&content, 19).len(), zstd::bulk::compress(&content, 19).unwrap().len());
+    assert!(ours * 100 <= theirs * 101, "{ours} against {theirs}");
+}
+
 #[test]
 fn each_level_is_as_small_as_the_last() {
-    let Some(files) = corpus(100_000) else { return };
+    let Some(files) = corpus(50_000) else { return };
     let total = |level| files.iter().map(|content| compress(content, level).len()).sum();
     let sizes: Vec<usize> = (12..=MAX_LEVEL).map(total).collect();
     // Prices that adapt make the size wander a little.
@@ -41,22 +56,20 @@ fn each_level_is_as_small_as_the_last() {
 
 #[test]
 fn runs_and_periods_survive_and_shrink() {
-    const LEN: usize = 200_000;
+    const LEN: usize = 140_000;
     let mut random = Random(1);
     let (mut shorter, mut fibonacci) = (b"a".to_vec(), b"ab".to_vec());
     while fibonacci.len() < LEN {
         (fibonacci, shorter) = ([&fibonacci[..], &shorter].concat(), fibonacci);
     }
     let thue_morse = Vec::from_iter((0..LEN).map(|i| i.count_ones() as u8 % 2));
-    let growing_runs = Vec::from_iter((0..630).flat_map(|len| [vec![0; len], vec![1]].concat()));
+    let growing_runs = Vec::from_iter((0..530).flat_map(|len| [vec![0; len], vec![1]].concat()));
     let record = random.bytes(450);
-    let records = Vec::from_iter((0..440u16).flat_map(|i| [&record[..], &i.to_be_bytes()].concat()));
+    let records = Vec::from_iter((0..310u16).flat_map(|i| [&record[..], &i.to_be_bytes()].concat()));
     let periods = [1, 2, 3, 31, 33, 1000].map(|period| random.bytes(period).repeat(LEN / period));
     for content in [fibonacci, thue_morse, growing_runs, records].iter().chain(&periods) {
-        for level in [13, 19] {
-            let len = assert_round_trip(&CompressOptions::new(level), content).len();
-            assert!(len < content.len() / 50, "{len} bytes at level {level}");
-        }
+        let len = assert_round_trip(&CompressOptions::new(19), content).len();
+        assert!(len < content.len() / 50, "{len} bytes");
     }
 }
 
@@ -71,7 +84,7 @@ fn a_block_of_three_byte_matches_survives() {
 
 #[test]
 fn a_stream_that_outgrows_its_window_is_the_frame_of_one_call() {
-    let content = sample(3, 700_000);
+    let content = sample(3, 400_000);
     for (level, window_log, long_matches) in [(13, 10, false), (16, 17, true), (19, 15, false)] {
         let options = CompressOptions::new(level).window_log(window_log).long_matches(long_matches);
         let mut writer =

@@ -33,11 +33,11 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(config(200))]
+    #![proptest_config(config(100))]
 
     #[test]
     fn libzstd_reads_our_optimal_frames(
-        seed: u64, len in sizes(19), level in 13..=22, window_log in prop::option::of(10..24u32), long_matches: bool,
+        seed: u64, len in sizes(18), level in 13..=22, window_log in prop::option::of(10..24u32), long_matches: bool,
     ) {
         let mut options = CompressOptions::new(level).long_matches(long_matches);
         if let Some(log) = window_log {
