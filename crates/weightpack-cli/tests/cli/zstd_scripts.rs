@@ -60,7 +60,7 @@ const SCRIPTS: &[&str] = &[
     "z -22 -c <a >out; zstd -lv out | grep Window",
     "z --ultra -20 -c <a >out; zstd -lv out | grep Window; zstd -dc out | cksum",
     "head -c 50000 a >s; z --train -B1000 s --maxdict=4096 --dictID=9; zstd -D dictionary hi -fo out; zstd -lv out | grep Dict",
-    "z --train hi x; files",
+    "z --train hi x || ls",
     "sed 50000d a >new; z --patch-from=a new -o p; (($(wc -c <p) < 2000)) && zstd -dc --patch-from=a p | cksum",
 ];
 

@@ -31,7 +31,7 @@ pub const CORPUS_BANDS: [Band; 7] = [
     Band { levels: [5, 4], total_size: 0.993, encode: 1.12, decode: 1.05 },
     Band { levels: [5, 5], total_size: 0.991, encode: 1.05, decode: 1.05 },
     Band { levels: [9, 9], total_size: 0.995, encode: 1.12, decode: 1.05 },
-    Band { levels: [19, 19], total_size: 1.0, encode: 1.0, decode: 0.9 },
+    Band { levels: [19, 19], total_size: 0.988, encode: 1.3, decode: 0.92 },
 ];
 pub const GENERATED_BANDS: [Band; 7] = [
     Band { levels: [-1, -1], total_size: 0.972, encode: 0.78, decode: 0.95 },
@@ -40,7 +40,7 @@ pub const GENERATED_BANDS: [Band; 7] = [
     Band { levels: [5, 4], total_size: 0.998, encode: 1.0, decode: 0.95 },
     Band { levels: [5, 5], total_size: 0.993, encode: 0.94, decode: 0.95 },
     Band { levels: [9, 9], total_size: 0.999, encode: 1.0, decode: 0.95 },
-    Band { levels: [19, 19], total_size: 1.0, encode: 1.0, decode: 0.9 },
+    Band { levels: [19, 19], total_size: 0.997, encode: 0.95, decode: 0.95 },
 ];
 /// The most for any one input, beside libzstd at the same level.
 const ONE_SIZE: f64 = 1.01;
