@@ -8,7 +8,13 @@
 
 // A group's symbols, four steps to a word. Each lane reads back only what it wrote.
 using Symbols = u32[STEPS / 4][LANES];
-__shared__ Symbols group_symbols[WARPS];
+
+// They take the room that a ring for short bursts leaves.
+INLINE Symbols& symbols_after(const Ring<u16, SHORT_BURST>& ring) {
+    using ShortRing = Ring<u16, SHORT_BURST>;
+    static_assert(16 + 3 * ShortRing::HALF + sizeof(Symbols) <= ShortRing::ROOM);
+    return ShortRing::at<Symbols>(ring.start + 3 * ShortRing::HALF);
+}
 
 // Writes byte `at` of the task's block, if the task wants it.
 INLINE void put(const Task& task, u64 origin, u32 at, u8 byte) {
@@ -49,12 +55,12 @@ INLINE void merge(const Task& task, u64 origin, const Symbols& symbols, const u3
 }
 
 template <class Table>
-INLINE void decode_symbols(const Table& table, Stream& stream, Symbols& symbols) {
+INLINE void decode_symbols(const Table& table, Stream<SHORT_BURST>& stream, Symbols& symbols) {
 #pragma unroll 1
-    for (u32 first = 0; first < STEPS / 4; first += BURST / 4) {
+    for (u32 first = 0; first < STEPS / 4; first += SHORT_BURST / 4) {
         stream.prepare();
 #pragma unroll
-        for (u32 quad = 0; quad < BURST / 4; quad++) {
+        for (u32 quad = 0; quad < SHORT_BURST / 4; quad++) {
             u32 entries[4];
 #pragma unroll
             for (u32& entry : entries) entry = stream.step(table);
@@ -65,7 +71,7 @@ INLINE void decode_symbols(const Table& table, Stream& stream, Symbols& symbols)
 
 // Any split, any part of a block, any address.
 INLINE void decode_any(const Task& task, u64 origin, const uint2* buckets, NarrowTable narrow, const u32* raw,
-                       Stream& stream, Symbols& symbols) {
+                       Stream<SHORT_BURST>& stream, Symbols& symbols) {
     const u32 raw_rows = task.shift - task.low + task.sign, groups = task.groups, group_len = 1024u * task.width;
     const bool wide = task.wide;
     for (u32 group = 0; group < groups; group++, raw += raw_rows * LANES) {
@@ -124,7 +130,8 @@ template <bool FEW>
 INLINE bool decode(const u8* input, const uint2* buckets, const Task& task, u64 origin, u32 warp) {
     const NarrowTable table{__ldg(buckets + lane_id())};
     const u32* raw = reinterpret_cast<const u32*>(input + task.source) + lane_id() + LANES;
-    const u32 state = __ldg(raw - LANES), raw_rows = task.shift - task.low + task.sign;
+    u32 state = __ldg(raw - LANES);
+    const u32 raw_rows = task.shift - task.low + task.sign;
     prefetch_rows(raw, raw_rows);
     const bool whole = is_whole_and_aligned(task, origin), floats = whole && has_known_floats(task);
     if (FEW && floats) {
@@ -133,17 +140,25 @@ INLINE bool decode(const u8* input, const uint2* buckets, const Task& task, u64 
         if (stream.suits_table()) return decode_floats_eagerly(input, task, origin, raw, stream);
     }
     if (task.patches > 0) prefetch(input + task.words_end);
-    Stream stream(warp, input, task, state);
     u32* out = reinterpret_cast<u32*>(origin + task.out) + lane_id();
-    if (floats) {
-        decode_known<2>(task, table, raw, stream, out);
-    } else if (whole && has_known_bytes(task)) {
+    bool is_used_up;
+    if (whole && has_known_bytes(task)) {
+        Stream<LONG_BURST> stream(warp, input, task, state);
         decode_known<1>(task, table, raw, stream, out);
+        is_used_up = stream.ring.is_used_up();
+        state = stream.state;
     } else {
-        decode_any(task, origin, buckets, table, raw, stream, group_symbols[warp]);
+        Stream<SHORT_BURST> stream(warp, input, task, state);
+        if (floats) {
+            decode_known<2>(task, table, raw, stream, out);
+        } else {
+            decode_any(task, origin, buckets, table, raw, stream, symbols_after(stream.ring));
+        }
+        is_used_up = stream.ring.is_used_up();
+        state = stream.state;
     }
     apply_patches(input, task, origin, 0);
-    return stream.ring.is_used_up() && (raw_rows > 0 ? stream.state >> 16 == 1 : stream.state == 0x10000);
+    return is_used_up && (raw_rows > 0 ? state >> 16 == 1 : state == 0x10000);
 }
 
 // Stored bytes or a repeated value.

@@ -70,8 +70,8 @@ INLINE void prefetch_rows(const u32* lane_word, u32 rows) {
 }
 
 // Any known split of this width. `raw` and `out` are at this lane's first words.
-template <u32 WIDTH>
-INLINE void decode_known(const Task& task, NarrowTable table, const u32* raw, Stream& stream, u32* out) {
+template <u32 WIDTH, u32 BURST>
+INLINE void decode_known(const Task& task, NarrowTable table, const u32* raw, Stream<BURST>& stream, u32* out) {
     // The splits of a width have this many raw rows or one less, and then leave the first of `rows` unused.
     constexpr u32 MOST_ROWS = WIDTH == 1 ? 3 : 8;
     const u32 sign = task.sign, row_count = task.shift + sign, base = shifted_base(task), flip = task.flip;
@@ -122,13 +122,14 @@ INLINE u32 decode_eagerly(const Task& task, const u32* raw, EagerStream& stream,
     out -= PAIRS * LANES;
 #pragma unroll 1
     for (u32 left = groups; left > 0; left--, raw += ROWS * LANES, out += PAIRS * LANES) {
+        if (left > 1) prefetch_rows(raw + ROWS * LANES, ROWS);
         u32 next_rows[ROWS];
 #pragma unroll
         for (u32 row = 0; row + 1 < ROWS; row++) next_rows[row] = __ldcs(raw + row * LANES);
         next_rows[ROWS - 1] = left > 1 ? __ldcs(raw + (ROWS - 1) * LANES) : last_half;
 #pragma unroll
         for (u32 row = 0; row < PAIRS; row++) {
-            if (2 * row % BURST == 0) stream.prepare();
+            if (2 * row % SHORT_BURST == 0) stream.prepare();
             const u32 word = Split::join(row, pairs[row], rows, base, 0);
             if (left < groups) __stcs(out + row * LANES, word);
             const u32 even = stream.step(), odd = stream.step();

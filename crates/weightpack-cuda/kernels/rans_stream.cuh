@@ -71,20 +71,22 @@ INLINE u32 low_bytes(const u32 (&entries)[4]) {
     return __byte_perm(__byte_perm(entries[0], entries[1], 0x40), __byte_perm(entries[2], entries[3], 0x40), 0x5410);
 }
 
-// A step takes at most a word for each lane, so a burst of steps needs at most one half of a ring.
-constexpr u32 BURST = 8, HALF_WORDS = BURST * LANES;
+// A step takes at most a word for each lane, and half a ring holds what a burst of steps can need. Long bursts take
+// fewer instructions and more registers.
+constexpr u32 SHORT_BURST = 8, LONG_BURST = 16;
 
 // For each warp, a ring of two halves and then a copy of the first half, so that a burst can read straight on with
 // no wrapping. A lane that takes no word may read the one before, so a ring has 16 bytes in front.
-__shared__ uint4 word_rings[WARPS][1 + 3 * HALF_WORDS * sizeof(u16) / 16];
-__shared__ uint4 entry_rings[WARPS][1 + 3 * HALF_WORDS * sizeof(u32) / 16];
+__shared__ uint4 word_rings[WARPS][1 + 3 * LONG_BURST * LANES * sizeof(u16) / 16];
+__shared__ uint4 entry_rings[WARPS][1 + 3 * SHORT_BURST * LANES * sizeof(u32) / 16];
 
 // Keeps a warp's ring filled from its block's words. Each word becomes a `Cell`.
-template <class Cell>
+template <class Cell, u32 BURST>
 struct Ring {
-    static constexpr u32 HALF = HALF_WORDS * sizeof(Cell), STREAM_HALF = HALF_WORDS * 2;
+    static constexpr u32 HALF = BURST * LANES * sizeof(Cell), STREAM_HALF = BURST * LANES * 2;
+    static constexpr u32 ROOM = sizeof(Cell) == 2 ? sizeof word_rings[0] : sizeof entry_rings[0];
     // A piece of the stream is what becomes 16 bytes of cells.
-    static constexpr u32 PIECES = sizeof(Cell) / 2, PIECE_LEN = 16 / PIECES;
+    static constexpr u32 GROWTH = sizeof(Cell) / 2, PIECE_LEN = 16 / GROWTH, PIECES = HALF / (16 * LANES);
     struct Share {
         uint4 pieces[PIECES];  // a piece of eight bytes takes `x` and `y`
     };
@@ -102,7 +104,7 @@ struct Ring {
     INLINE Ring(u32 warp, const u8* input, const Task& task, ToCells to_cells)
         : from(input + task.words / 16 * 16 + PIECE_LEN * lane_id()),
           left(task.words_end - task.words / 16 * 16 - PIECE_LEN * lane_id()),
-          start(warp * (16 + 3 * HALF) + 16), next(start + task.words % 16 * PIECES) {
+          start(warp * ROOM + 16), next(start + task.words % 16 * GROWTH) {
         // Both halves are asked for before either is waited for.
         fetch();
         const Share first = ahead;
@@ -122,7 +124,7 @@ struct Ring {
         for (u32 i = 0; i < PIECES; i++) {
             const u32 offset = i * PIECE_LEN * LANES;
             if (left <= int(offset)) continue;
-            if (PIECES == 1) {
+            if (GROWTH == 1) {
                 ahead.pieces[i] = __ldcs(reinterpret_cast<const uint4*>(from + offset));
             } else {
                 const uint2 piece = __ldcs(reinterpret_cast<const uint2*>(from + offset));
@@ -131,6 +133,9 @@ struct Ring {
         }
         from += STREAM_HALF;
         left -= STREAM_HALF;
+        // A short half lasts less long than a load takes while memory is busy.
+        const u32 offset = (16 - PIECE_LEN) * lane_id();
+        if (BURST == SHORT_BURST && left > int(offset)) prefetch(from + offset);
     }
 
     template <class ToCells>
@@ -162,15 +167,16 @@ struct Ring {
     }
 
     // `from` is two halves past the one at `limit`.
-    INLINE bool is_used_up() const { return (left + PIECE_LEN * lane_id() + 2 * STREAM_HALF) * PIECES == next - limit; }
+    INLINE bool is_used_up() const { return (left + PIECE_LEN * lane_id() + 2 * STREAM_HALF) * GROWTH == next - limit; }
 };
 
 // A lane's state and the block's words, with the fewest instructions for a step.
+template <u32 BURST>
 struct Stream {
     static INLINE uint4 as_they_are(uint4 words) { return words; }
 
     u32 state;
-    Ring<u16> ring;
+    Ring<u16, BURST> ring;
     u32 half_word = opaque_power(16);
     // Adding zero hides from the compiler that the lanes agree.
     u32 word_len = opaque_power(1) + threadIdx.y;
@@ -188,7 +194,7 @@ struct Stream {
         state = state_after<Table>(entry, (state >> 12) - QUOTIENT_BIAS<Table>);
         const bool empty = state < 0x10000;
         const u32 after = ring.next + word_len * __popc(__ballot_sync(ALL_LANES, empty) * lanes_so_far);
-        const u32 word = (&ring.at<volatile u16>(after))[-1];
+        const u32 word = (&ring.template at<volatile u16>(after))[-1];
         state = empty ? state * half_word + word : state;
         ring.next = __shfl_sync(ALL_LANES, after, LANES - 1);
         return entry;
@@ -220,7 +226,7 @@ struct EagerStream {
 
     NarrowTable table;
     u32 last_word;  // counted back from the stream's end by this lane's number
-    Ring<u32> ring;
+    Ring<u32, SHORT_BURST> ring;
     u32 drained = 0;  // the state after the last step, before it took any word
     u32 entry, quotient;
     u32 sixteen = opaque_power(4), lower_lanes = lower_lanes_factor();

@@ -16,8 +16,8 @@ const LEAST_SHARE: u32 = 848;
 /// The shared memory that a block of threads takes besides its warps' shares, rounded up.
 const STATIC_SHARED: u32 = 34 << 10;
 
-/// A share of this size holds nearly all the words of a block of bf16. More would come out of the L1 cache.
-const AMPLE_SHARE: u32 = 4096;
+/// A share of this size holds half the words of a block of bf16. More costs as much L1 cache as it gains.
+const AMPLE_SHARE: u32 = 2048;
 /// The widths of values that have a kernel.
 const WIDTHS: [u32; 3] = [1, 2, 4];
 
