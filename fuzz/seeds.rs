@@ -215,6 +215,17 @@ fn hct_files() -> Result {
     Ok(())
 }
 
+fn replies() -> Result {
+    let part =
+        |range: &str, bytes: &str| format!("--B\r\nContent-Range: bytes {range}/99\r\n\r\n{bytes}\r\n");
+    save(&["remote"], format!("{}{}--B--\r\n", part("0-4", "first"), part("95-98", "last")).as_bytes())?;
+    let small = r#"{"relative":"in/a","is_list":true,"len":3,"start_len":3,"parts":null}"#;
+    let large = r#"{"relative":"b","is_list":false,"len":50,"start_len":2,"parts":{"id":"7","parts":["e"]}}"#;
+    let line =
+        format!(r#"{{"folders":["","in"],"files":[{small},{large}],"stale":["./c"],"earlier":{{"c":"1"}}}}"#);
+    save(&["remote"], format!("{line}\naaabb").as_bytes())
+}
+
 fn main() -> Result {
-    payloads().and(changes()).and(files()).and(frames()).and(hct_files())
+    payloads().and(changes()).and(files()).and(frames()).and(hct_files()).and(replies())
 }

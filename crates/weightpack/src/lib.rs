@@ -55,6 +55,8 @@ pub use formats::is_packed_name;
 #[cfg(feature = "remote")]
 #[doc(hidden)]
 pub use io::remote::{Listed, Prefix};
+#[cfg(all(feature = "remote", fuzzing))]
+pub use io::remote::{check_byte_ranges, check_journal};
 pub use io::{HostBuffer, InMemory, Output, Sink, Source};
 pub use load::{Excerpt, GpuLoader, Stats, apply, check_stored, load, load_into};
 pub use options::{Codec, Device, Options};

@@ -57,6 +57,18 @@ pub(super) fn parse(mut body: &[u8], boundary: &str, size: u64) -> Option<Vec<Pi
     }
 }
 
+/// Whether any bytes parse as a body with the boundary `B`. It panics if a part is not in them, or not in the file.
+#[cfg(any(test, fuzzing))]
+pub fn check_byte_ranges(body: &[u8]) -> bool {
+    const SIZE: u64 = 99;
+    let Some(pieces) = parse(body, "B", SIZE) else { return false };
+    for Piece { start, bytes } in pieces {
+        assert!(start + bytes.len() as u64 <= SIZE);
+        assert!(body.windows(bytes.len()).any(|window| window == bytes));
+    }
+    true
+}
+
 #[cfg(test)]
 mod tests {
     use weightpack_testkit::samples::Rng;
@@ -85,12 +97,7 @@ mod tests {
                 let (at, byte) = (rng.below(body.len()), BODY[rng.below(BODY.len())]);
                 body.splice(at..at + rng.below(2), std::iter::repeat_n(byte, [0, 1, 1, 25][rng.below(4)]));
             }
-            match parse(&body, "B", 99) {
-                Some(pieces) => {
-                    assert!(pieces.iter().all(|piece| piece.start + piece.bytes.len() as u64 <= 99))
-                }
-                None => refused += 1,
-            }
+            refused += usize::from(!check_byte_ranges(&body));
         }
         assert!((10_000..20_000).contains(&refused), "{refused}");
     }

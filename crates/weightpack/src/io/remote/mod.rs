@@ -29,6 +29,8 @@ pub(crate) use self::output::{ObjectOutput, send_file};
 pub use self::prefix::{Listed, Prefix};
 pub(crate) use self::scan::{expect_reads, scanning};
 use self::web::WebFolder;
+#[cfg(fuzzing)]
+pub use self::{byte_ranges::check_byte_ranges, commit::check_journal};
 use super::names::is_contained;
 use super::source::Opened;
 use crate::address::Url;

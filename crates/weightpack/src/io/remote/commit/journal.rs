@@ -206,6 +206,21 @@ impl<'a> WorkFiles<'a> {
     }
 }
 
+/// Whether any bytes parse as a journal. It panics if that names a path outside its folder, or misstates a file's bytes.
+#[cfg(any(test, fuzzing))]
+pub fn check_journal(bytes: &[u8]) -> bool {
+    let Some((journal, starts)) = Journal::parse(Bytes::copy_from_slice(bytes)) else { return false };
+    let files = journal.files.iter().map(|file| &file.relative);
+    for path in files.chain(&journal.stale).chain(&journal.folders) {
+        assert!(!path.has_root() && path.iter().all(|part| part != ".."), "{path:?}");
+    }
+    assert!(bytes.ends_with(&starts.concat()) && starts.len() == journal.files.len());
+    for (entry, start) in journal.files.iter().zip(starts) {
+        assert!(entry.parts.is_some() || entry.len == start.len() as u64);
+    }
+    true
+}
+
 #[cfg(test)]
 mod tests {
     use weightpack_testkit::samples::Rng;
@@ -216,8 +231,12 @@ mod tests {
         {"relative":"sub/a","is_list":true,"len":2,"start_len":2,"parts":null},
         {"relative":"b","is_list":false,"len":9,"start_len":1,"parts":{"id":"x","parts":["1"]}}]}"#;
 
+    fn stored(line: &str) -> Bytes {
+        format!("{}\naab", line.replace('\n', "")).into()
+    }
+
     fn parse(line: &str) -> Option<(Journal, Vec<Bytes>)> {
-        Journal::parse(format!("{}\naab", line.replace('\n', "")).into())
+        Journal::parse(stored(line))
     }
 
     #[test]
@@ -239,11 +258,7 @@ mod tests {
             let mut line = SOUND.to_owned();
             let (at, from) = (rng.below(SOUND.len()), rng.below(SOUND.len()));
             line.replace_range(at..at + rng.below(2), &SOUND[from..=from].repeat(rng.below(3)));
-            let Some((journal, starts)) = parse(&line) else { continue };
-            parsed += 1;
-            for (entry, start) in journal.files.iter().zip(starts) {
-                assert!(entry.parts.is_some() || entry.len == start.len() as u64, "{line}");
-            }
+            parsed += usize::from(check_journal(&stored(&line)));
         }
         assert!(parsed > 100);
     }

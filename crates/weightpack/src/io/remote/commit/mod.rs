@@ -13,6 +13,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+#[cfg(fuzzing)]
+pub use self::journal::check_journal;
 use self::journal::{Journal, WorkFiles};
 use self::marks::Marks;
 pub(crate) use self::recovery::settle_all;
