@@ -1,10 +1,12 @@
 """A folder in a store appears whole, even if its writer is killed while its files are appearing."""
 
 import os
+import shutil
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -27,22 +29,33 @@ MOMENTS = {
 }
 
 
-def killed_at(moment, source, output, port, variable="AWS_ENDPOINT_URL"):
-    """Writes a folder through a relay to the store on this port, which ends the writer at a request."""
+@contextmanager
+def cut_off_at(moment, source, output, port, variable="AWS_ENDPOINT_URL", verb="decompress"):
+    """Writes a folder through a relay to the store on this port, whose link is down from a request on, for as
+    long as the block lasts. The block gets the writer, which has ended after it."""
     method, *words = moment
-    killed = threading.Event()
+    down, up = threading.Event(), threading.Event()
 
     def answer(request):
         if request.method == method and all(word in request.path for word in words):
-            killed.set()
-            command.kill()
-        return None if killed.is_set() else request.send(port)
+            down.set()
+        return None if down.is_set() and not up.is_set() else request.send(port)
 
     with Server(answer) as relay:
         setting = os.environ[variable].replace(f":{port}", f":{relay.server_port}")
-        arguments = [COMMAND, "decompress", source, "-o", output, "--force"]
-        command = subprocess.Popen(arguments, env=os.environ | {variable: setting})
-        assert command.wait() == -9
+        arguments = [COMMAND, verb, source, "-o", output, "--force"]
+        with subprocess.Popen(arguments, env=os.environ | {variable: setting}) as writer:
+            try:
+                assert down.wait(60)
+                yield writer
+            finally:
+                up.set()
+
+
+def killed_at(*arguments, **options):
+    with cut_off_at(*arguments, **options) as writer:
+        writer.kill()
+        assert writer.wait() == -9
 
 
 def test_the_next_reader_finishes_what_a_killed_writer_began(bucket, minio, container, azurite, tmp_path):  # noqa: F811
@@ -53,6 +66,11 @@ def test_the_next_reader_finishes_what_a_killed_writer_began(bucket, minio, cont
 
     def assert_whole(folder):
         assert {name: Place(folder).read(name) for name, _, _ in Prefix(folder).tree()} == expected
+
+    def remove_parts(key):
+        uploads = minio.request("GET", f"{bucket}?prefix={key.replace('/', '%2F')}&uploads=").decode()
+        upload = uploads.split("<UploadId>")[1].split("<")[0]
+        minio.request("DELETE", f"{bucket}/{key}?uploadId={upload}")
 
     def replacing(name):
         weightpack.decompress(tmp_path / "old", folder := f"{bucket}/{name}")
@@ -79,10 +97,7 @@ def test_the_next_reader_finishes_what_a_killed_writer_began(bucket, minio, cont
         (tmp_path / "alike" / SECOND_SHARD).write_bytes(expected[SECOND_SHARD][:-1] + b"\xff")
         weightpack.decompress(tmp_path / "alike", f"{bucket}/lapsed")
         killed_at(MOMENTS["completing"], tmp_path / "new", f"{bucket}/lapsed", minio.port)
-        key = f"lapsed/{SECOND_SHARD}"
-        uploads = minio.request("GET", f"{bucket}?prefix={key.replace('/', '%2F')}&uploads=").decode()
-        upload = uploads.split("<UploadId>")[1].split("<")[0]
-        minio.request("DELETE", f"{bucket}/{key}?uploadId={upload}")
+        remove_parts(f"lapsed/{SECOND_SHARD}")
         with pytest.raises(OSError, match="could not be finished"):
             load_file(f"{bucket}/lapsed")
         weightpack.decompress(tmp_path / "new", f"{bucket}/lapsed", force=True)
@@ -95,14 +110,58 @@ def test_the_next_reader_finishes_what_a_killed_writer_began(bucket, minio, cont
             load_file(f"{bucket}/edited")
         assert minio.request("GET", f"{bucket}/edited/config.json") == b"mine"
 
+    def after_a_change_that_keeps_length_and_header():
+        killed_at(MOMENTS["completing"], tmp_path / "new", f"{bucket}/edited-alike", minio.port)
+        newer = expected[SECOND_SHARD][:-1] + b"\xff"
+        minio.request("PUT", f"{bucket}/edited-alike/{SECOND_SHARD}", newer)
+        with pytest.raises(OSError, match=r"safetensors: it is not the file that was uploaded"):
+            load_file(f"{bucket}/edited-alike")
+        assert minio.request("GET", f"{bucket}/edited-alike/{SECOND_SHARD}") == newer
+        remove_parts(f"edited-alike/{SECOND_SHARD}")
+
+    def with_its_writer_back_afterwards(name):
+        weightpack.decompress(tmp_path / "old", folder := f"{bucket}/back from {name}")
+        with cut_off_at(MOMENTS[name], tmp_path / "new", folder, minio.port) as writer:
+            assert_whole(folder)
+        assert writer.returncode == 0
+        assert_whole(folder)
+
     others = [new_folder_with_many_readers, from_a_subfolder_in_azure, with_its_parts_gone]
-    with ThreadPoolExecutor(16) as cases:
+    changes = [after_a_change_by_hand, after_a_change_that_keeps_length_and_header]
+    with ThreadPoolExecutor(20) as cases:
         running = [cases.submit(replacing, name) for name in MOMENTS]
-        running += [cases.submit(case) for case in [*others, after_a_change_by_hand]]
+        running += [cases.submit(with_its_writer_back_afterwards, name) for name in MOMENTS]
+        running += [cases.submit(case) for case in [*others, *changes]]
         for case in running:
             case.result()
     assert [key for key in keys(minio, bucket) if ".weightpack" in key and "edited" not in key] == []
     assert unfinished_uploads(minio, bucket) == 0
+
+
+def test_a_write_after_a_killed_one_removes_the_old_models_settings(bucket, minio, tmp_path):
+    make_model(tmp_path / "old", seed=10)
+    for name in "generation_config.json", "chat_template.jinja":
+        (tmp_path / "old" / name).write_text("{}")
+    make_model(tmp_path / "new")
+    weightpack.compress(tmp_path / "old", f"{bucket}/m")
+    killed_at(("PUT", SECOND_SHARD), tmp_path / "new", f"{bucket}/m", minio.port, verb="compress")
+    for name in "m", "fresh":
+        weightpack.compress(tmp_path / "new", f"{bucket}/{name}", force=True)
+    written = [{name for name, _, _ in Prefix(f"{bucket}/{folder}").tree()} for folder in ("m", "fresh")]
+    assert written[0] == written[1]
+
+
+def test_a_writer_that_comes_back_to_another_model_says_so(bucket, minio, tmp_path):
+    """The two have the same files, lengths and headers."""
+    make_model(tmp_path / "first", size=PART // 2 + 4096)
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    shard = tmp_path / "second" / SECOND_SHARD
+    shard.write_bytes(shard.read_bytes()[:-1] + b"\xff")
+    with cut_off_at(MOMENTS["adding lists"], tmp_path / "first", f"{bucket}/m", minio.port) as writer:
+        weightpack.decompress(tmp_path / "second", f"{bucket}/m", force=True)
+    assert writer.returncode == 1
+    with pytest.raises(OSError, match="its files are being replaced"):
+        load_file(f"{bucket}/m")
 
 
 def test_a_reader_waits_for_a_writer_that_lives(bucket, minio, relay, tmp_path):

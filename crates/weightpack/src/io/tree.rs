@@ -16,6 +16,8 @@ pub(crate) const WORK_FILE_PREFIX: &str = ".weightpack-";
 pub(crate) const WORK_FILE_SUFFIX: &str = ".partial";
 /// A file that lies in a folder for as long as only some of its files have been replaced.
 pub(crate) const REPLACING: &str = ".weightpack-replacing";
+/// The file that lists a packed folder.
+pub(crate) const MANIFEST: &str = ".weightpack-manifest";
 
 pub(crate) fn is_work_name(name: &OsStr) -> bool {
     let name = name.to_string_lossy();

@@ -14,10 +14,10 @@ use twox_hash::XxHash3_128;
 use crate::error::InFile;
 use crate::formats::safetensors::diagnose;
 use crate::formats::store::Store;
+pub(crate) use crate::io::tree::MANIFEST;
 use crate::io::{is_contained, packed_name};
 use crate::{Error, ErrorKind, Result};
 
-pub(crate) const MANIFEST: &str = ".weightpack-manifest";
 const TAG: &str = "weightpack-manifest";
 const VERSION: &str = "1";
 const MAX_LEN: u64 = 256 << 20;

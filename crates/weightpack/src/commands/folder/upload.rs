@@ -38,7 +38,7 @@ impl Staging {
         let (len, room) = (upload.len(), MAX_HELD - self.held);
         let staged = upload.close(room)?;
         self.held += if staged.is_held() { len } else { 0 };
-        let is_list = has_extension(&relative, "json") || relative.ends_with(MANIFEST);
+        let is_list = has_extension(&relative, "json");
         self.files.push(NewFile { relative, is_list, staged });
         Ok(&self.files[self.files.len() - 1].staged)
     }

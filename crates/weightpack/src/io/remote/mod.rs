@@ -19,6 +19,7 @@ mod web;
 
 pub(crate) use hub::settings::cache as hub_cache_folder;
 
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -39,6 +40,11 @@ use crate::{Error, ErrorKind, Result};
 /// An empty variable counts as unset.
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn random_text() -> String {
+    let random = || RandomState::new().hash_one(std::process::id());
+    format!("{:016x}{:016x}", random(), random())
 }
 
 /// What an address is within. All the paths that come from one address share it, and its connections.

@@ -11,11 +11,9 @@ mod transport;
 mod upload;
 
 use std::collections::BTreeSet;
-use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use futures_util::TryStreamExt;
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::multipart::MultipartStore;
 use object_store::path::Path as Key;
@@ -199,16 +197,5 @@ impl Bucket {
             Ok(())
         })?;
         Ok(lock(&files).drain(..).collect())
-    }
-
-    fn delete(&self, key: &Key) -> Result<()> {
-        let request = async |to: &Connection| {
-            let keys = futures_util::stream::iter([Ok(key.clone())]);
-            to.service.delete_stream(Box::pin(keys)).try_collect::<Vec<_>>().await
-        };
-        match self.client.retry(|| self.attempt(request)) {
-            Err(error) if error.kind() != ErrorKind::Io(io::ErrorKind::NotFound) => Err(error),
-            _ => Ok(()),
-        }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use object_store::path::Path as Key;
-use object_store::{GetOptions, ObjectMeta, PutMode};
+use object_store::{GetOptions, GetResult, ObjectMeta, PutMode};
 
 use super::transport::failure;
 use super::{Bucket, Connection};
@@ -52,11 +52,15 @@ impl Object {
         })
     }
 
-    /// `None` if there is no such object.
-    pub(crate) fn size(&self) -> Result<Option<u64>> {
+    pub(super) fn head(&self) -> Result<GetResult> {
         let request =
             async |to: &Connection| to.service.get_opts(&self.key, GetOptions::new().with_head(true)).await;
-        match self.client().retry(|| self.bucket.attempt(request)) {
+        self.client().retry(|| self.bucket.attempt(request))
+    }
+
+    /// `None` if there is no such object.
+    pub(crate) fn size(&self) -> Result<Option<u64>> {
+        match self.head() {
             Ok(answer) => Ok(Some(answer.meta.size)),
             Err(error) if error.kind() == ErrorKind::Io(io::ErrorKind::NotFound) => Ok(None),
             Err(error) => Err(error),
@@ -113,7 +117,19 @@ impl Object {
 
     /// It is no error if there is no such object.
     pub(crate) fn delete(&self) -> Result<()> {
-        self.bucket.delete(&self.key)
+        self.delete_if(|| Ok(true))
+    }
+
+    /// The same, but it asks before each attempt, since a retry may come long after the first.
+    pub(in crate::io::remote) fn delete_if(&self, is_wanted: impl Fn() -> Result<bool>) -> Result<()> {
+        let request = async |to: &Connection| {
+            let keys = futures_util::stream::iter([Ok(self.key.clone())]);
+            to.service.delete_stream(Box::pin(keys)).try_collect::<Vec<_>>().await.map(drop)
+        };
+        match self.client().retry(|| if is_wanted()? { self.bucket.attempt(request) } else { Ok(()) }) {
+            Err(error) if error.kind() != ErrorKind::Io(io::ErrorKind::NotFound) => Err(error),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -8,12 +8,14 @@ use std::thread;
 
 use bytes::Bytes;
 use object_store::multipart::PartId;
+use object_store::{Attribute, Attributes};
 use serde::{Deserialize, Serialize};
 
 use super::{Connection, Object};
 use crate::io::output::exists_already;
 use crate::io::remote::client::POLL;
 use crate::io::remote::grace::{TIDYING, with_grace};
+use crate::io::remote::random_text;
 use crate::workers::lock;
 use crate::{Progress, Result};
 
@@ -59,12 +61,32 @@ impl Window {
 pub(in crate::io::remote) struct SentParts {
     id: String,
     parts: Vec<String>,
+    token: Option<String>,
+}
+
+/// The metadata in which an object has its upload's token.
+fn token_attribute() -> Attribute {
+    Attribute::Metadata("weightpack-upload".into())
+}
+
+impl SentParts {
+    /// Whether an object is the one that this upload made. In Azure, which takes no token, that cannot be told.
+    pub(in crate::io::remote) fn has_made(&self, object: &Object) -> Option<bool> {
+        let token = self.token.as_deref()?;
+        Some(
+            object.head().is_ok_and(|found| {
+                found.attributes.get(&token_attribute()).map(AsRef::as_ref) == Some(token)
+            }),
+        )
+    }
 }
 
 /// Dropped before it is completed, it removes its parts from the store.
 pub(super) struct Multipart {
     object: Object,
     id: String,
+    /// Random text that the object will have. Versions of a model may be alike in their length and first bytes.
+    token: Option<String>,
     /// Cancels the threads.
     threads: Progress,
     /// `None` once the last part has been handed over, so that the channel ends with the threads.
@@ -81,15 +103,19 @@ pub(super) struct Multipart {
 impl Multipart {
     pub(super) fn begin(object: &Object) -> Result<Self> {
         let Object { bucket, key } = object;
-        let id = bucket.client.retry(|| bucket.attempt(async |to| to.service.create_multipart(key).await))?;
-        Ok(Self::new(object, id))
+        let token = lock(&bucket.connection).container.is_none().then(random_text);
+        let attributes = Attributes::from_iter(token.clone().map(|token| (token_attribute(), token)));
+        let request =
+            async |to: &Connection| to.service.create_multipart_opts(key, attributes.clone().into()).await;
+        Ok(Self::new(object, bucket.client.retry(|| bucket.attempt(request))?, token))
     }
 
-    fn new(object: &Object, id: String) -> Self {
+    fn new(object: &Object, id: String, token: Option<String>) -> Self {
         let (sender, results) = mpsc::channel();
         Self {
             object: object.clone(),
             id,
+            token,
             threads: Progress::default(),
             sender: Some(sender),
             results,
@@ -102,7 +128,7 @@ impl Multipart {
 
     /// Takes over the upload of a process that has stopped.
     pub(super) fn resume(object: &Object, sent: SentParts, may_be_complete: bool) -> Self {
-        let mut upload = Self::new(object, sent.id);
+        let mut upload = Self::new(object, sent.id, sent.token);
         upload.finished =
             sent.parts.into_iter().map(|content_id| PartId { content_id }).enumerate().collect();
         upload.keeps_parts = true;
@@ -115,6 +141,7 @@ impl Multipart {
         SentParts {
             id: self.id.clone(),
             parts: self.finished.values().map(|part| part.content_id.clone()).collect(),
+            token: self.token.clone(),
         }
     }
 
@@ -158,7 +185,7 @@ impl Multipart {
         Ok(())
     }
 
-    /// Makes the object appear. Its length and first bytes serve to recognise it, if the store's answer is lost.
+    /// Makes the object appear. With no token, its length and first bytes serve to recognise it if the store's answer is lost.
     pub(super) fn complete(&mut self, overwrite: bool, len: u64, start: &[u8]) -> Result<()> {
         self.wait()?;
         let Object { bucket, key } = &self.object;
@@ -178,9 +205,9 @@ impl Multipart {
         if let Err(error) = result {
             let status = error.http_status();
             // Azure answers 400 for blocks that have been committed.
-            let is_done = (attempts > 1 || self.may_be_complete)
-                && matches!(status, Some(400 | 404 | 412))
-                && self.object.has(len, start);
+            let seems_done = || (attempts > 1 || self.may_be_complete) && self.object.has(len, start);
+            let is_done = matches!(status, Some(400 | 404 | 412))
+                && self.sent().has_made(&self.object).unwrap_or_else(seems_done);
             if !is_done {
                 return Err(if status == Some(412) { exists_already() } else { error });
             }

@@ -192,7 +192,7 @@ impl Staged {
     }
 
     /// At least its first 16 KiB, if it has as many.
-    pub(crate) fn start(&self) -> &[u8] {
+    pub(crate) fn start(&self) -> &Bytes {
         &self.start
     }
 

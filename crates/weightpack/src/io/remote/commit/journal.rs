@@ -1,6 +1,8 @@
 //! What a writer leaves in a folder so that another process can finish its commit.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
@@ -8,6 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::marks::Marks;
 use super::{NewFile, Replacement, Versions, delete, in_parallel, versions};
 use crate::error::InFile;
 use crate::io::is_contained;
@@ -15,7 +18,7 @@ use crate::io::location::Location;
 use crate::io::remote::Staged;
 use crate::io::remote::bucket::SentParts;
 use crate::io::remote::grace::{TIDYING, with_grace};
-use crate::io::tree::WORK_FILE_SUFFIX;
+use crate::io::tree::{REPLACING, WORK_FILE_SUFFIX};
 use crate::{Error, ErrorKind, Progress, Result};
 
 const PREFIX: &str = ".weightpack-commit-";
@@ -44,6 +47,23 @@ struct Entry {
     /// How many of its bytes the journal has. With no parts, that is all of them.
     start_len: usize,
     parts: Option<SentParts>,
+    /// Those bytes, which are stored after the JSON.
+    #[serde(skip)]
+    start: Bytes,
+}
+
+impl Entry {
+    /// Whether its object is the one that was uploaded. `None` if it has the same length and first bytes, and no more is known.
+    fn is_in(&self, folder: &Location) -> Result<Option<bool>> {
+        let object = folder.join(&self.relative).object()?;
+        let verdict = match self.parts.as_ref().map(|parts| parts.has_made(&object)) {
+            Some(Some(has_made)) => Some(has_made),
+            Some(None) => (!object.has(self.len, &self.start)).then_some(false),
+            None => Some(object.has(self.len, &self.start)),
+        };
+        Progress::check_current()?;
+        Ok(verdict)
+    }
 }
 
 fn unusable(cause: &str) -> Error {
@@ -58,6 +78,7 @@ impl Journal {
             len: staged.len(),
             start_len: staged.start().len(),
             parts: staged.parts(),
+            start: staged.start().clone(),
         };
         let names = replacement.files.iter().map(|file| &file.relative).chain(&replacement.stale);
         Self {
@@ -68,30 +89,44 @@ impl Journal {
         }
     }
 
-    /// Also gives each file's first bytes.
-    fn parse(mut bytes: Bytes) -> Option<(Self, Vec<Bytes>)> {
+    fn parse(mut bytes: Bytes) -> Option<Self> {
         let line = bytes.split_to(bytes.iter().position(|&byte| byte == b'\n')? + 1);
-        let journal: Self = serde_json::from_slice(&line).ok()?;
-        let mut starts = Vec::new();
-        for Entry { len, start_len, parts, .. } in &journal.files {
+        let mut journal: Self = serde_json::from_slice(&line).ok()?;
+        for Entry { len, start_len, parts, start, .. } in &mut journal.files {
             if *start_len > bytes.len() || (parts.is_none() && *len != *start_len as u64) {
                 return None;
             }
-            starts.push(bytes.split_to(*start_len));
+            *start = bytes.split_to(*start_len);
         }
         let is_inside = |path: &PathBuf| is_contained(&path.to_string_lossy());
         let names_a_file = |path: &PathBuf| is_inside(path) && path.file_name().is_some();
         let files = journal.files.iter().map(|file| &file.relative);
         let is_sound = journal.folders.iter().all(is_inside) && files.chain(&journal.stale).all(names_a_file);
-        (is_sound && bytes.is_empty()).then_some((journal, starts))
+        (is_sound && bytes.is_empty()).then_some(journal)
+    }
+
+    /// Whether the folder is sure to be what this commit makes of one that had the files `before`.
+    pub(super) fn is_fulfilled(&self, folder: &Location, before: &Versions) -> Result<bool> {
+        let mut others = versions(folder, true)?;
+        others.retain(|name, _| !name.ends_with(REPLACING) && !WorkFiles::is_name_of_one(name));
+        for entry in &self.files {
+            others.remove(&entry.relative);
+        }
+        let is_in_doubt = AtomicBool::new(
+            self.stale.iter().any(|name| others.contains_key(name))
+                || others.keys().any(|name| !before.contains_key(name)),
+        );
+        in_parallel(self.files.iter().collect(), |entry| {
+            is_in_doubt.fetch_or(entry.is_in(folder)? != Some(true), Relaxed);
+            Ok(())
+        })?;
+        Ok(!is_in_doubt.into_inner())
     }
 }
 
 /// A journal that has been read back, with what its folder holds by then.
 pub(super) struct Unfinished {
     journal: Journal,
-    /// Each file's first bytes.
-    starts: Vec<Bytes>,
     now: Versions,
 }
 
@@ -99,9 +134,8 @@ impl Unfinished {
     /// It fails if someone else has put a file there since, which is then not replaced.
     pub(super) fn read(work: &WorkFiles<'_>) -> Result<Self> {
         let stored = work.folder.join(work.journal_name()).object()?.read_at_most(MAX_JOURNAL_LEN)?;
-        let (journal, starts) =
-            Journal::parse(stored.into()).ok_or_else(|| unusable("its journal is malformed"))?;
-        let unfinished = Self { journal, starts, now: versions(work.folder, true)? };
+        let journal = Journal::parse(stored.into()).ok_or_else(|| unusable("its journal is malformed"))?;
+        let unfinished = Self { journal, now: versions(work.folder, true)? };
         unfinished.check_files(work.folder, |entry| unfinished.is_new(&entry.relative))?;
         Ok(unfinished)
     }
@@ -119,31 +153,31 @@ impl Unfinished {
         self.now.contains_key(relative) && !self.is_old(relative)
     }
 
-    /// Fails unless the chosen files have the lengths and the first bytes that were uploaded.
+    /// Fails if any of the chosen files is not the one that was uploaded.
     fn check_files(&self, folder: &Location, is_chosen: impl Fn(&Entry) -> bool) -> Result<()> {
-        let chosen = self.journal.files.iter().zip(&self.starts).filter(|(entry, _)| is_chosen(entry));
-        in_parallel(chosen.collect(), |(entry, start)| {
-            let file = folder.join(&entry.relative);
-            if file.object()?.has(entry.len, start) {
-                return Ok(());
+        in_parallel(self.journal.files.iter().filter(|entry| is_chosen(entry)).collect(), |entry| {
+            if entry.is_in(folder)? == Some(false) {
+                return Err(unusable("it is not the file that was uploaded")
+                    .in_file(folder.name.join(&entry.relative)));
             }
-            Progress::check_current()?;
-            Err(unusable("it is not the file that was uploaded").in_file(&file.name))
+            Ok(())
         })
     }
 
-    pub(super) fn finish(&self, folder: &Location) -> Result<()> {
+    pub(super) fn finish(&self, folder: &Location, marks: Marks<'_>) -> Result<()> {
         let Journal { folders, files: entries, stale, .. } = &self.journal;
         let mut files = Vec::new();
-        for (Entry { relative, is_list, len, parts, .. }, start) in entries.iter().zip(&self.starts) {
+        for Entry { relative, is_list, len, parts, start, .. } in entries {
             let object = folder.join(relative).object()?;
             let staged = Staged::resume(object, *len, start.clone(), parts.clone(), self.is_new(relative));
             files.push(NewFile { relative: relative.clone(), is_list: *is_list, staged });
         }
         let replacement = Replacement { folders: folders.clone(), files, stale: stale.clone() };
-        replacement.apply(folder, |relative| self.is_old(relative))?;
-        // Azure completes an upload even if a writer that failed has emptied its parts.
-        self.check_files(folder, |entry| entry.parts.is_some())
+        let applied = replacement
+            .apply(folder, &marks, |relative| self.is_old(relative))
+            // Azure completes an upload even if a writer that failed has emptied its parts.
+            .and_then(|()| self.check_files(folder, |entry| entry.parts.is_some()));
+        marks.remove(applied, || self.journal.is_fulfilled(folder, &self.now))
     }
 }
 
@@ -172,12 +206,12 @@ impl<'a> WorkFiles<'a> {
         self.name("journal")
     }
 
-    pub(super) fn write_journal(&self, journal: &Journal, files: &[NewFile]) -> Result<()> {
+    pub(super) fn write_journal(&self, journal: &Journal) -> Result<()> {
         let mut bytes =
             serde_json::to_vec(journal).map_err(std::io::Error::from).in_file(&self.folder.name)?;
         bytes.push(b'\n');
-        for file in files {
-            bytes.extend_from_slice(file.staged.start());
+        for file in &journal.files {
+            bytes.extend_from_slice(&file.start);
         }
         self.folder.join(self.journal_name()).object()?.put(bytes.into(), true).in_file(&self.folder.name)
     }
@@ -209,14 +243,14 @@ impl<'a> WorkFiles<'a> {
 /// Whether any bytes parse as a journal. It panics if that names a path outside its folder, or misstates a file's bytes.
 #[cfg(any(test, fuzzing))]
 pub fn check_journal(bytes: &[u8]) -> bool {
-    let Some((journal, starts)) = Journal::parse(Bytes::copy_from_slice(bytes)) else { return false };
+    let Some(journal) = Journal::parse(Bytes::copy_from_slice(bytes)) else { return false };
     let files = journal.files.iter().map(|file| &file.relative);
     for path in files.chain(&journal.stale).chain(&journal.folders) {
         assert!(!path.has_root() && path.iter().all(|part| part != ".."), "{path:?}");
     }
-    assert!(bytes.ends_with(&starts.concat()) && starts.len() == journal.files.len());
-    for (entry, start) in journal.files.iter().zip(starts) {
-        assert!(entry.parts.is_some() || entry.len == start.len() as u64);
+    assert!(bytes.ends_with(&Vec::from_iter(journal.files.iter().flat_map(|entry| entry.start.clone()))));
+    for entry in &journal.files {
+        assert!(entry.parts.is_some() || entry.len == entry.start.len() as u64);
     }
     true
 }
@@ -235,13 +269,13 @@ mod tests {
         format!("{}\naab", line.replace('\n', "")).into()
     }
 
-    fn parse(line: &str) -> Option<(Journal, Vec<Bytes>)> {
+    fn parse(line: &str) -> Option<Journal> {
         Journal::parse(stored(line))
     }
 
     #[test]
     fn a_journal_names_nothing_outside_its_folder() {
-        assert_eq!(parse(SOUND).unwrap().1, ["aa", "b"]);
+        assert!(parse(SOUND).unwrap().files.iter().map(|entry| &entry.start).eq(["aa", "b"]));
         for name in [r#""sub""#, r#""sub/a""#, r#""old"]"#] {
             for outside in ["../", "/", "x/../../"] {
                 assert!(parse(&SOUND.replace(name, &format!("\"{outside}{}", &name[1..]))).is_none());

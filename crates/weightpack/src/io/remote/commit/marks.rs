@@ -3,10 +3,11 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::{delete, in_parallel, random_text};
+use super::{MAX_WAIT, delete, in_parallel, pause, random_text};
 use crate::error::InFile;
 use crate::io::location::Location;
 use crate::io::tree::REPLACING;
@@ -95,17 +96,50 @@ impl<'a> Marks<'a> {
         })
     }
 
-    /// A store has no locks. If another writer has touched a mark, its files may be mixed with ours, so the marks stay.
-    pub(super) fn remove(mut self) -> Result<()> {
+    /// Whether the top mark is still this process's. A reader that has taken the commit over is waited for.
+    pub(super) fn are_held(&self) -> Result<bool> {
+        let started = Instant::now();
+        loop {
+            match Mark::read(self.top)? {
+                Some(found) if found.owner == self.mark.owner => return Ok(true),
+                Some(found) if self.is_takeover(&found) && started.elapsed() < MAX_WAIT => pause()?,
+                _ => return Ok(false),
+            }
+        }
+    }
+
+    fn is_takeover(&self, found: &Mark) -> bool {
+        found.commit.is_some() && found.commit == self.mark.commit
+    }
+
+    /// Ends a commit whose changes have had this outcome. A store has no locks. If another process has touched a mark, its
+    /// files may be mixed with ours, so the marks stay unless the folder proves to be just what the commit makes.
+    pub(super) fn remove(
+        mut self,
+        applied: Result<()>,
+        is_fulfilled: impl FnOnce() -> Result<bool>,
+    ) -> Result<()> {
+        // A store may refuse what a reader has done already.
+        if applied
+            .as_ref()
+            .is_err_and(|error| error.http_status().is_none() || self.are_held().unwrap_or(true))
+        {
+            return applied;
+        }
         let subfolders = Vec::from_iter(self.subfolders.iter().map(|folder| self.top.join(folder)));
-        let contested = Mutex::new(None);
-        in_parallel(subfolders.iter().chain([self.top]).collect(), |folder| {
-            if Mark::read(folder)?.is_none_or(|found| found.owner != self.mark.owner) {
-                *lock(&contested) = Some(folder);
+        let is_held = self.are_held()?;
+        let others = Mutex::new(Vec::new());
+        in_parallel(subfolders.iter().chain((!is_held).then_some(self.top)).collect(), |folder| {
+            let found = Mark::read(folder)?;
+            if found.as_ref().is_none_or(|found| found.owner != self.mark.owner) {
+                lock(&others).push((folder, found));
             }
             Ok(())
         })?;
-        if let Some(folder) = *lock(&contested) {
+        let others = lock(&others);
+        if let Some((folder, _)) = others.first()
+            && (others.iter().any(|(_, found)| found.is_some()) || !is_fulfilled()?)
+        {
             self.mark.commit = None;
             self.write()?;
             let cause = "another process wrote it at the same time";

@@ -3,24 +3,18 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use super::journal::{Unfinished, WorkFiles};
 use super::marks::{Mark, Marks};
-use super::{FINISHING, Versions, delete, random_text, versions};
+use super::{FINISHING, MAX_WAIT, Versions, delete, pause, random_text, versions};
 use crate::io::location::Location;
-use crate::io::remote::client::POLL;
 use crate::io::remote::grace::{TIDYING, with_grace};
 use crate::io::tree::REPLACING;
 use crate::{Error, ErrorKind, Progress, Result};
 
 /// A writer that shows no sign of life for this long has stopped.
 const SILENCE: Duration = Duration::from_secs(5);
-/// How long a reader waits for a writer that lives.
-const MAX_WAIT: Duration = Duration::from_secs(60);
-/// A reader looks again after this many [`POLL`]s.
-const POLLS_BETWEEN_LOOKS: u32 = 10;
 
 /// Has these folders below `root` lose their marks, but for those that no journal can finish. Says whether there were any.
 pub(crate) fn settle_all<'a>(root: &Location, marked: impl Iterator<Item = &'a Path>) -> Result<bool> {
@@ -66,10 +60,7 @@ fn settle(marked: &Location) -> Result<()> {
                 finished => return finished.map_err(|error| not_finished(error, &top)),
             }
         }
-        for _ in 0..POLLS_BETWEEN_LOOKS {
-            Progress::check_current()?;
-            thread::sleep(POLL);
-        }
+        pause()?;
     }
     Ok(())
 }
@@ -108,8 +99,7 @@ fn finish(top: &Location, work: &WorkFiles<'_>) -> Result<bool> {
     }
     let unfinished = unfinished?;
     let marks = Marks::take_over(top, unfinished.folders(), &work.id)?;
-    unfinished.finish(top)?;
-    marks.remove()?;
+    unfinished.finish(top, marks)?;
     log::warn!("{}: a write that had been stopped is now finished", crate::printable(top.name.display()));
     Ok(true)
 }
