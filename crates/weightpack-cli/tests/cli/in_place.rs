@@ -35,11 +35,35 @@ fn a_file_changes_its_form_and_keeps_its_mode_and_date() {
     folder.ok("chmod 640 m.safetensors; touch -d @1000000000 m.safetensors");
     assert_eq!(folder.json("weightpack compress m.safetensors --in-place --json")["bytes"], model().len());
     assert_eq!(folder.names(), ["m.safetensors.wpk"]);
+    folder.fails("weightpack info m.safetensors", 1, &["No such file", "its archive is there"]);
     assert_eq!(folder.json("weightpack compress m.safetensors --in-place --json")["files_resumed"], 1);
     folder.ok("weightpack decompress m.safetensors.wpk --in-place");
     assert_eq!(folder.names(), ["m.safetensors"]);
     assert_eq!(folder.read("m.safetensors"), model());
     assert_eq!(folder.ok("stat -c '%a %Y' m.safetensors"), "640 1000000000\n");
+}
+
+#[test]
+fn folders_keep_their_dates() {
+    let folder = Folder::new();
+    folder.write("work/step-1/m.safetensors", &weights(300, 1));
+    folder.write("work/step-2/m.safetensors", &weights(300, 2));
+    folder.ok("touch -d @1000 work/step-1; touch -d @2000 work/step-2; touch -d @3000 work");
+    for command in [PACK, UNPACK, "compress work/step-1/m.safetensors --in-place"] {
+        folder.ok(&format!("weightpack {command}"));
+        assert_eq!(folder.ok("stat -c %Y work/step-1 work/step-2 work"), "1000\n2000\n3000\n", "{command}");
+    }
+}
+
+#[test]
+fn a_newer_file_that_is_in_the_way_is_said_to_be_newer() {
+    let folder = Folder::new();
+    folder.write("work/m.safetensors", &weights(300, 1));
+    folder.ok("touch -d @1000 work/m.safetensors; weightpack compress work --in-place");
+    folder.write("work/m.safetensors", &weights(300, 2));
+    folder.fails("weightpack decompress work --in-place", 1, &["m.safetensors: ", "the newer of the two"]);
+    folder.ok("rm work/m.safetensors.wpk; weightpack decompress work --in-place");
+    assert_eq!(folder.read("work/m.safetensors"), weights(300, 2));
 }
 
 #[test]

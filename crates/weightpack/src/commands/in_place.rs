@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::folder::in_place as folder;
-use super::swap::{Direction, Swap, Swapper, check_for_packing, refuse_patterns};
+use super::swap::{Direction, FolderDate, Swap, Swapper, check_for_packing, refuse_patterns};
 use super::{cache, refuse_folder_options};
 use crate::checkpoint::folder::names::is_archive_name;
 use crate::formats::store::Store;
@@ -49,6 +49,7 @@ fn convert_file(source: &Path, direction: Direction, options: &Options) -> Resul
     let location = Location::new(source)?;
     refuse_folder_options(&location.name, options)?;
     let output = direction.renamed(source);
+    let _date = FolderDate::keep(folder_of(source));
     let mut swapper = Swapper::new(direction);
     match direction {
         Direction::Pack if is_archive_name(source) => {

@@ -11,6 +11,7 @@ use weightpack_cuda::{DeviceBuffer, DeviceSlice, Gpu};
 use super::HostBuffer;
 use super::fingerprint::{Fingerprint, LastWrite};
 use super::local_file::keep_or_close;
+use super::packed_name;
 use crate::error::InFile;
 use crate::{Error, ErrorKind, Result};
 
@@ -75,6 +76,9 @@ impl Opened {
     pub(crate) fn file(path: &Path) -> Result<Self> {
         let metadata = fs::metadata(path).map_err(|error| match fs::read_link(path) {
             Ok(target) => Error::from(error).and(format_args!("it is a link to {}", target.display())),
+            Err(_) if packed_name(path).is_file() => {
+                Error::from(error).and("its archive is there, with .wpk added")
+            }
             Err(_) => error.into(),
         });
         if !metadata.in_file(path)?.is_file() {

@@ -4,6 +4,7 @@
 //! when those are on the disk do the old ones go. A run that finds both forms compares them, and goes on from there.
 
 mod content;
+mod dates;
 mod links;
 mod writers;
 
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io, thread};
 
+pub(super) use dates::FolderDate;
 pub(super) use links::{Link, Links};
 
 use super::dependents::{Change, refuse_to_break_chains};
@@ -337,7 +339,11 @@ fn check_unchanged(stamps: &[(PathBuf, Option<String>)]) -> Result<()> {
 }
 
 fn in_the_way(output: &Path, old: &Path) -> Error {
-    let cause = format_args!("it exists already, and does not hold the same as {}", old.display());
+    let date = |file: &Path| file.metadata().and_then(|found| found.modified()).ok();
+    let mut cause = format!("it exists already, and does not hold the same as {}", old.display());
+    if date(output) > date(old) {
+        cause += "; it is the newer of the two, so remove that one if you mean to keep it";
+    }
     Error::new(ErrorKind::Io(io::ErrorKind::AlreadyExists), cause).in_file(output)
 }
 

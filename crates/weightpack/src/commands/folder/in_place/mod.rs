@@ -19,7 +19,7 @@ use crate::checkpoint::folder::manifest::Entry;
 use crate::checkpoint::folder::names::{has_extension, is_archive_name, original_name};
 use crate::commands::convert::is_weights;
 use crate::commands::onnx_data::{DataFiles, add_data_files};
-use crate::commands::swap::{Direction, FileId, Swap, Swapper};
+use crate::commands::swap::{Direction, FileId, FolderDate, Swap, Swapper};
 use crate::commands::warning;
 use crate::formats::has_weight_extension;
 use crate::formats::store::Store;
@@ -31,8 +31,12 @@ use crate::{Error, ErrorKind, Options, Report, Result};
 
 pub(in crate::commands) fn convert(source: &Path, direction: Direction, options: &Options) -> Result<Report> {
     let root = resolve(source);
+    let mut dates = vec![FolderDate::keep(&root)];
     let mut swapper = Swapper::holding(&root, direction, &options.progress)?;
     let listing = Listing::of(&root)?;
+    dates.extend(
+        listing.levels.keys().filter(|&folder| *folder != root).map(|folder| FolderDate::keep(folder)),
+    );
     let mut report =
         Report { warnings: manifests::check(&listing, direction, options)?, ..Report::default() };
     let swaps = find_swaps(&listing, direction, &mut report.warnings)?;
