@@ -273,6 +273,24 @@ def test_an_output_never_replaces_its_source_or_base(bucket, tmp_path):
     assert_same(load_file(f"{bucket}/m"), load_file(f"{bucket}/base.wpk"))
 
 
+def test_an_output_never_replaces_a_counterpart_in_its_base(bucket, tmp_path):
+    for name in "unet", "vae":
+        (tmp_path / "pipe" / name).mkdir(parents=True)
+        save_file({name: weights(64, 64)}, tmp_path / "pipe" / name / "model.safetensors")
+    weightpack.compress(tmp_path / "pipe", base := f"{bucket}/pipe")
+    weightpack.decompress(base, plain := f"{bucket}/plain")
+    for source, output, over in [
+        ("pipe", base, base),
+        ("pipe/unet", f"{base}/unet", base),
+        ("pipe/unet/model.safetensors", f"{base}/unet/model.safetensors.wpk", base),
+        ("pipe/unet", f"{plain}/unet", plain),
+    ]:
+        with pytest.raises(weightpack.ArgumentError, match="the output is the base"):
+            weightpack.compress(tmp_path / source, output, base=over, force=True)
+    for folder in base, plain:
+        assert_same(load_file(f"{folder}/unet"), {"unet": weights(64, 64)})
+
+
 def test_parts_are_sent_together_and_tried_again(bucket, minio, relay):
     together, seen = threading.Barrier(3, timeout=30), set()
 

@@ -226,6 +226,14 @@ impl Options {
         Self { progress: progress.clone(), ..self }
     }
 
+    /// The path or address that the archive will have, if it is known.
+    pub(crate) fn output(&self) -> Option<&Path> {
+        match &self.destination {
+            Some(Destination::Path(path)) => Some(path),
+            _ => None,
+        }
+    }
+
     pub(crate) fn has_filters(&self) -> bool {
         self.best || self.base.is_some() || self.bits.is_some()
     }

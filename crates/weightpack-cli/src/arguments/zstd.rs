@@ -123,7 +123,7 @@ pub struct Coding {
     /// The exact size of standard input, for the frame to declare
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub stream_size: Option<u64>,
-    /// The largest window to decompress, such as 512MB, or the most samples to read for --train [default: 128MB]
+    /// The largest window to decompress, such as 512MB [default: 128MB], or the most samples to read for --train [2GB]
     #[arg(short = 'M', long, value_name = "SIZE", value_parser = parse_size)]
     #[arg(aliases = ["memlimit", "memlimit-decompress"])]
     pub memory: Option<u64>,

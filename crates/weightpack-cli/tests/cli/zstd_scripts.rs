@@ -133,3 +133,29 @@ fn a_private_folder_is_mirrored_as_one() {
     let modes = folder.ok("umask 022; chmod 700 d/e; chmod 755 d; weightpack zstd -qr d --output-dir-mirror m/n; stat -c %a m/n/d m/n/d/e");
     assert_eq!(modes, "755\n700\n");
 }
+
+#[test]
+fn an_output_is_as_private_as_its_sources_and_has_no_special_bits() {
+    let folder = Folder::new();
+    folder.ok("weightpack zstd -q m.safetensors -o program.zst; chmod 6750 program.zst; weightpack zstd -dq program.zst
+               for n in $(seq 20); do echo \"a record of the user number $n\" >sample-$n; done; chmod 600 sample-1
+               weightpack zstd -q --train sample-* -o dictionary; weightpack zstd -q sample-1 sample-2 -o both.zst");
+    assert_eq!(folder.ok("stat -c %a program dictionary both.zst"), "750\n600\n600\n");
+}
+
+#[test]
+fn a_base_is_neither_replaced_nor_removed() {
+    let folder = Folder::new();
+    // Its name keeps this difference out of the search for archives.
+    folder.ok("cp m.safetensors same; weightpack compress same --base m.safetensors -o same.delta; echo text >other");
+    let words = ["same.delta is a difference from it"];
+    folder.fails("weightpack zstd -f other -o m.safetensors", 1, &words);
+    folder.fails("weightpack zstd --rm m.safetensors", 1, &words);
+    folder.ok("weightpack verify same.delta; rm same.delta; weightpack zstd --rm m.safetensors");
+}
+
+#[test]
+fn tiny_samples_count_for_the_memory_that_they_take() {
+    let output = Folder::new().ok("weightpack zstd --train -B16 -M64KB m.safetensors -o dictionary 2>&1");
+    assert!(output.contains("from 1024 samples"), "{output}");
+}

@@ -1,6 +1,6 @@
 //! What an output may replace.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::dependents::{Change, refuse_to_break_chains};
 use crate::checkpoint::base::refuse_to_overwrite_base;
@@ -16,6 +16,23 @@ impl Output {
     /// never replaced.
     pub fn create(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         Self::create_with(path.as_ref(), None, options)
+    }
+
+    /// The same for a file that holds what these do, and so is as private. One source gives it its very mode.
+    #[doc(hidden)] // For weightpack's own crates: outside the promise of compatibility.
+    pub fn create_from(path: &Path, sources: &[PathBuf], options: &Options) -> Result<Self> {
+        let mut accesses =
+            sources.iter().filter(|source| source.is_file()).filter_map(|source| Access::of(source));
+        let access = if sources.len() == 1 { accesses.next() } else { Access::to_read_all(accesses) };
+        Self::create_with(path, access, options)
+    }
+
+    /// Waits for the bytes to reach the disk, and gives the file its name, unless the options' progress has been
+    /// cancelled by then. It fails in place of replacing a file that another archive is a difference from.
+    pub fn commit(self) -> Result<()> {
+        let change = Change { path: self.path.clone(), new_file: Some(self.temporary_path()) };
+        refuse_to_break_chains([change], &Options::new().progress(&self.progress))?;
+        self.finish()
     }
 
     /// Creates a file, has `write` fill it, and commits it. An object in a store is uploaded as it is written.
@@ -50,10 +67,6 @@ impl Output {
         let output = Self::create_with(path, access, options)?;
         let written = write(output.file().into())?;
         refuse_to_lose_exact(output.temporary_path(), path, options)?;
-        refuse_to_break_chains(
-            [Change { path: path.to_owned(), new_file: Some(output.temporary_path()) }],
-            options,
-        )?;
         output.commit()?;
         Ok(written)
     }

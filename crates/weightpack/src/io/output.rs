@@ -20,9 +20,9 @@ use crate::{Address, Error, ErrorKind, Hint, Progress, Result};
 #[derive(Debug)]
 pub struct Output {
     file: NamedTempFile,
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     overwrite: bool,
-    progress: Progress,
+    pub(crate) progress: Progress,
     #[cfg(feature = "remote")]
     object: Option<ObjectOutput>,
 }
@@ -46,7 +46,7 @@ impl Output {
         let access = access.or_else(|| Access::of(path));
         let file = temporary(if access.is_some() { 0o600 } else { 0o666 })
             .tempfile_in(folder_of(path))
-            .map_err(|error| cannot_write(error, path))?;
+            .map_err(|error| cannot_write(error, folder_of(path), path))?;
         if let Some(access) = access {
             access.apply(file.as_file());
         }
@@ -70,9 +70,8 @@ impl Output {
         self.file.path()
     }
 
-    /// Waits for the bytes to reach the disk, and gives the file its name, unless the options' progress has been
-    /// cancelled by then.
-    pub fn commit(self) -> Result<()> {
+    /// Waits for the bytes to reach the disk, and gives the file its name, unless its progress has been cancelled by then.
+    pub(crate) fn finish(self) -> Result<()> {
         #[cfg(feature = "remote")]
         if let Some(object) = self.object {
             self.progress.scope(|| send_file(self.file.as_file(), object.sink())).in_file(&self.path)?;
@@ -110,12 +109,12 @@ pub(super) fn temporary(_mode: u32) -> Builder<'static, 'static> {
 }
 
 /// The tempfile crate adds the temporary name to its errors, which would only confuse. This leaves it out.
-pub(super) fn cannot_write(error: io::Error, path: &Path) -> Error {
+pub(super) fn cannot_write(error: io::Error, folder: &Path, path: &Path) -> Error {
     let reason = match error.kind() {
         io::ErrorKind::NotFound => "there is no such folder".to_owned(),
         kind => kind.to_string(),
     };
-    let cause = format!("cannot write in {}: {reason}", folder_of(path).display());
+    let cause = format!("cannot write in {}: {reason}", folder.display());
     Error::new(ErrorKind::Io(error.kind()), cause).in_file(path)
 }
 

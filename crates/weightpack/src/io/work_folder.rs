@@ -84,7 +84,8 @@ impl WorkFolder {
     pub(crate) fn open(output: &Path, overwrite: bool) -> Result<Self> {
         check_output(output, overwrite)?;
         let mut root = Self::path_for(output);
-        let cannot_write = |error| cannot_write(error, output);
+        let holder = folder_of(&root).to_owned();
+        let cannot_write = |error| cannot_write(error, &holder, output);
         let builder = &mut fs::DirBuilder::new();
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(builder, MODE);
@@ -97,11 +98,7 @@ impl WorkFolder {
         if lock.is_none() {
             // With no lock, only a folder of its own keeps a writer safe from another. Nothing resumes from that.
             let _ = fs::remove_dir(&root);
-            root = temporary(MODE)
-                .prefix(WORK_FOLDER)
-                .tempdir_in(folder_of(&root))
-                .map_err(cannot_write)?
-                .keep();
+            root = temporary(MODE).prefix(WORK_FOLDER).tempdir_in(&holder).map_err(cannot_write)?.keep();
         }
         let folder = Self { root, output: output.to_owned(), overwrite, lock };
         let _ = fs::remove_dir_all(folder.root.join("scratch"));

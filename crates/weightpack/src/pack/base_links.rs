@@ -6,9 +6,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use crate::archive::{Link, Links};
-use crate::checkpoint::base::{self, Chain, MAX_LINKS};
+use crate::checkpoint::base::{self, BaseFiles, Chain, MAX_LINKS};
 use crate::formats::store::Store;
-use crate::io::tree::resolve;
 use crate::{Checkpoint, Error, ErrorKind, Result, Tensor};
 
 #[derive(Default)]
@@ -54,27 +53,24 @@ impl BaseLinks {
     }
 }
 
-/// Fails if an archive at `place` would replace a file that its own base needs, or make the chain too long to read.
-pub(super) fn check_chain<'a>(tensors: impl Iterator<Item = &'a Tensor>, place: Option<&Path>) -> Result<()> {
+/// Fails if an archive at `output` would replace a file that its own base needs, or make the chain too long to read.
+pub(super) fn check_chain<'a>(
+    tensors: impl Iterator<Item = &'a Tensor>,
+    output: Option<&Path>,
+) -> Result<()> {
     let mut files: Vec<&Store<'_>> = tensors.map(|tensor| &*tensor.store).collect();
     files.sort_by_key(|&file| ptr::from_ref(file));
     files.dedup_by_key(|file| ptr::from_ref(*file));
-    let replaced = place.filter(|place| place.exists()).map(resolve);
-    for file in files {
-        let chain = Chain::of(file);
-        if chain.links >= MAX_LINKS {
-            let cause = format_args!(
-                "it ends a chain of {MAX_LINKS} differences, which is the limit; start anew from a whole model"
-            );
-            return Err(Error::new(ErrorKind::OverLimit, cause).in_file(&file.name));
-        }
-        if let Some(replaced) = &replaced
-            && chain.files.iter().chain(&file.place).any(|needed| resolve(needed) == *replaced)
-        {
-            let cause =
-                format_args!("the output is the base, or a link that the base {} needs", file.name.display());
-            return Err(Error::new(ErrorKind::BadArgument, cause).in_file(replaced));
-        }
+    if let Some(file) = files.iter().find(|file| Chain::of(file).links >= MAX_LINKS) {
+        let cause = format_args!(
+            "it ends a chain of {MAX_LINKS} differences, which is the limit; start anew from a whole model"
+        );
+        return Err(Error::new(ErrorKind::OverLimit, cause).in_file(&file.name));
     }
-    Ok(())
+    let Some(output) = output.filter(|output| !files.is_empty() && BaseFiles::may_have(output)) else {
+        return Ok(());
+    };
+    let mut needed = BaseFiles::default();
+    files.iter().for_each(|file| needed.add(file));
+    needed.refuse_to_overwrite(output)
 }

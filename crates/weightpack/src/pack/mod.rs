@@ -105,7 +105,7 @@ pub(crate) fn pack_store(
         options,
     )?;
     warnings.extend(filter_choice::drop_unusable_bases(&mut choices)?);
-    base_links::check_chain(choices.iter().filter_map(|choice| choice.base.as_ref()), output.as_deref())?;
+    base_links::check_chain(choices.iter().filter_map(|choice| choice.base.as_ref()), options.output())?;
 
     let bytes_to_round = filter_choice::bytes_to_round(&regions, &choices);
     let downloads_first = store.is_remote() && bytes_to_round > 0;
@@ -184,12 +184,10 @@ pub(crate) fn pack_store(
 
 /// Where the archive will lie, with its folder resolved, if that is known and on this machine.
 fn local_output(options: &Options) -> Option<PathBuf> {
-    match &options.destination {
-        Some(Destination::Path(path)) if options.base.is_some() && !Address::new(path).is_remote() => {
-            Some(resolve_parent(path))
-        }
-        _ => None,
-    }
+    options
+        .output()
+        .filter(|path| options.base.is_some() && !Address::new(path).is_remote())
+        .map(resolve_parent)
 }
 
 fn parallelism(input: &Input<'_>, uses_gpu: bool, len: u64, options: &Options) -> Parallelism {

@@ -303,3 +303,62 @@ fn a_folder_that_another_needs_is_not_replaced() {
     run.compress("plain-0", "packed-0", None).unwrap();
     assert_restores(&run, "packed-1", "plain-1", None);
 }
+
+#[test]
+fn a_folder_does_not_remove_what_its_own_archives_need() {
+    let run = Run::new();
+    write_checkpoint(&run, "pipeline", &FILES[2..], 0);
+    write_checkpoint(&run, "tuned", &FILES[2..], 1);
+    let before = tree(&run.path("pipeline"));
+    assert_says(run.compress("tuned/unet", "pipeline/unet", Some("pipeline")), &["the output is the base"]);
+    assert!(tree(&run.path("pipeline")) == before);
+
+    for (folder, steps) in [("first", 0), ("copy", 0), ("second", 1)] {
+        write_checkpoint(&run, folder, &FILES[..1], steps);
+    }
+    run.compress("second", "packed", Some("first")).unwrap();
+    assert_says(
+        run.compress("copy", "first", Some("packed")),
+        &["model.safetensors: ", "a link that the base"],
+    );
+    assert_restores(&run, "packed", "second", None);
+}
+
+#[test]
+fn a_packed_base_is_kept_when_another_model_takes_its_old_name() {
+    let run = Run::new();
+    run.write("last.safetensors", &version(1, 0));
+    run.pack(1, "tuned.wpk", Some("last.safetensors")).unwrap();
+    weightpack::compress_in_place(run.path("last.safetensors"), &Options::new()).unwrap();
+    run.write("last.safetensors", &version(2, 0));
+    let words = ["last.safetensors.wpk: ", "tuned.wpk is a difference from it"];
+    assert_says(weightpack::compress_in_place(run.path("last.safetensors"), &run.over(None)), &words);
+    assert_says(run.compress("last.safetensors", "last.safetensors.wpk", None), &words);
+    assert!(run.restore("tuned.wpk", Some("last.safetensors.wpk")).unwrap() == version(1, 1));
+
+    // While the plain file is the base, its packed twin is free.
+    run.write("last.safetensors", &version(1, 0));
+    run.pack(9, "last.safetensors.wpk", None).unwrap();
+    assert!(run.restore("tuned.wpk", None).unwrap() == version(1, 1));
+}
+
+#[test]
+fn an_output_that_its_caller_fills_keeps_a_base() {
+    let run = Run::with_chain(1);
+    let output = weightpack::Output::create(run.path("run/0.wpk"), &run.over(None)).unwrap();
+    assert_says(output.commit(), &["1.wpk is a difference from it"]);
+    assert!(run.restore("run/1.wpk", None).unwrap() == version(1, 1));
+}
+
+#[cfg(unix)]
+#[test]
+fn links_to_one_file_find_its_base_from_each_depth() {
+    let run = Run::new();
+    run.write("base/model.safetensors", &version(1, 0));
+    run.write("run/a/b/model.safetensors", &version(1, 1));
+    std::os::unix::fs::symlink("a/b/model.safetensors", run.path("run/model.safetensors")).unwrap();
+    run.compress("run", "packed", Some("base")).unwrap();
+    for name in ["packed/model.safetensors.wpk", "packed/a/b/model.safetensors.wpk"] {
+        assert!(run.restore(name, None).unwrap() == version(1, 1));
+    }
+}

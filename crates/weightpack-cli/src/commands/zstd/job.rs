@@ -105,7 +105,7 @@ impl<'a> Job<'a> {
         {
             return self.file_to_file(file, &source, output);
         }
-        let target = Output::create(output, &Options::new().force(arguments.force))?;
+        let target = Output::create_from(output, files, &Options::new().force(arguments.force))?;
         self.stream(files, &mut target.file(), output)?;
         target.commit()
     }
@@ -122,11 +122,18 @@ impl<'a> Job<'a> {
     fn file_to_file(&self, file: &PathBuf, source: &Metadata, output: &Path) -> Result<()> {
         // A regular file is sure to answer reads, so a signal can wait for the unfinished output to be removed.
         let no_bar = Common { quiet: true, ..Common::default() };
+        let is_reference = |reference| same_file::is_same_file(reference, file).unwrap_or(false);
+        let coding = &self.arguments.coding;
+        let removes =
+            self.arguments.rm && !coding.patch_from.iter().chain(&coding.dictionary).any(is_reference);
+        let files = std::slice::from_ref(file);
         let (lengths, _) = Console(&no_bar).watch("", |options| {
-            let target = Output::create(output, &options.force(self.arguments.force))?;
-            target.file().set_permissions(source.permissions()).map_err(about(output))?;
+            if removes {
+                weightpack::check_removable(files, &options)?;
+            }
+            let target = Output::create_from(output, files, &options.force(self.arguments.force))?;
             let sink = Sink { writer: &mut target.file(), name: output, is_cancellable: true };
-            let converted = self.convert(std::slice::from_ref(file), sink);
+            let converted = self.convert(files, sink);
             // A change also explains any other failure. To remove the source after one would lose it.
             let stamp = |found: &Metadata| (found.len(), found.modified().ok());
             if fs::metadata(file).is_ok_and(|now| stamp(&now) != stamp(source)) {
@@ -138,9 +145,7 @@ impl<'a> Job<'a> {
             Ok(lengths)
         })?;
         self.summarise(file, &lengths, output);
-        let is_reference = |reference| same_file::is_same_file(reference, file).unwrap_or(false);
-        let coding = &self.arguments.coding;
-        if self.arguments.rm && !coding.patch_from.iter().chain(&coding.dictionary).any(is_reference) {
+        if removes {
             fs::remove_file(file).map_err(about(file))?;
         }
         Ok(())

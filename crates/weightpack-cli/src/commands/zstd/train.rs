@@ -17,6 +17,8 @@ use crate::units::size;
 
 /// The most bytes of samples that are read, unless `--memory` is given.
 const DEFAULT_MEMORY: u64 = 2 << 30;
+/// A shorter sample counts as this long, since it takes about that much memory.
+const MIN_SAMPLE_COST: u64 = 64;
 
 pub fn run(files: &[PathBuf], arguments: &Zstd) -> Result<()> {
     let training = &arguments.training;
@@ -39,7 +41,7 @@ pub fn run(files: &[PathBuf], arguments: &Zstd) -> Result<()> {
         };
         Error::new(ErrorKind::BadArgument, format!("{error}{advice}"))
     })?;
-    write(&dictionary, output, arguments)?;
+    write(&dictionary, files, output, arguments)?;
     if arguments.quiet <= arguments.verbose {
         let (name, len, count) = (printable(output.display()), size(dictionary.len() as u64), samples.len());
         let _ = writeln!(io::stderr(), "{name}: a dictionary of {len}, from {count} samples");
@@ -82,7 +84,7 @@ fn read_samples(files: &[PathBuf], arguments: &Zstd) -> Result<Vec<Vec<u8>>> {
                 }
                 return Ok(samples);
             }
-            room -= len;
+            room = room.saturating_sub(len.max(MIN_SAMPLE_COST));
             sample.shrink_to_fit();
             samples.push(sample);
         }
@@ -91,7 +93,7 @@ fn read_samples(files: &[PathBuf], arguments: &Zstd) -> Result<Vec<Vec<u8>>> {
 }
 
 /// Unlike zstd(1), this replaces a file only with `-f`: frames cannot be read without the dictionary that made them.
-fn write(dictionary: &[u8], output: &Path, arguments: &Zstd) -> Result<()> {
+fn write(dictionary: &[u8], samples: &[PathBuf], output: &Path, arguments: &Zstd) -> Result<()> {
     if is_standard(output) {
         let mut stdout = io::stdout().lock();
         return stdout.write_all(dictionary).and_then(|()| stdout.flush()).map_err(about(output));
@@ -100,7 +102,7 @@ fn write(dictionary: &[u8], output: &Path, arguments: &Zstd) -> Result<()> {
     if fs::metadata(output).is_ok_and(|found| !found.is_file()) {
         return fs::write(output, dictionary).map_err(about(output));
     }
-    let target = Output::create(output, &Options::new().force(arguments.force))?;
+    let target = Output::create_from(output, samples, &Options::new().force(arguments.force))?;
     target.file().write_all(dictionary).map_err(about(output))?;
     target.commit()
 }

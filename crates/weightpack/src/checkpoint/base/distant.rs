@@ -41,12 +41,12 @@ fn is_near(base: &Path, other: &Path) -> bool {
             && above(base).and_then(above) == above(other).and_then(above))
 }
 
-/// Notes that an archive is a difference from a file, unless it is near. Both paths have their folders resolved.
+/// Notes that an archive is a difference from a file, unless a search finds it. Both paths have their folders resolved.
 pub(crate) fn note_difference(archive: &Path, base: &Path) -> io::Result<()> {
     // If the base is a link, either may be replaced.
     for base in [base, &resolve(base)] {
         if let (Some(own), Some(other)) = (base.parent(), archive.parent())
-            && !is_near(own, other)
+            && !(is_near(own, other) && is_archive_name(archive))
             && let (Some(notes), Some(path)) = (notes_of(base), relative_path(base, archive))
         {
             fs::create_dir_all(&notes)?;

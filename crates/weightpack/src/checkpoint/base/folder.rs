@@ -115,6 +115,20 @@ impl BaseFolder {
         Ok(kept(&self.tree, make)?.as_ref())
     }
 
+    /// The counterparts that have been asked for.
+    pub(super) fn opened(&self) -> Vec<&Checkpoint> {
+        let (mut opened, mut waiting) = (Vec::new(), vec![&self.top]);
+        while let Some(entry) = waiting.pop() {
+            if let Some(Ok(Some(counterpart))) = entry.opened.get() {
+                opened.push(counterpart);
+            }
+            if let Some(Ok(children)) = entry.children.get() {
+                waiting.extend(children.values());
+            }
+        }
+        opened
+    }
+
     /// Adds the counterparts of a file of this path, those with the longest ending in common first. `model` has been
     /// opened already, and the folder `except` is passed over.
     fn add_counterparts<'a>(

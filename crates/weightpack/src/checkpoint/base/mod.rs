@@ -2,20 +2,20 @@
 
 mod chain;
 mod distant;
+mod files;
 mod folder;
 mod matching;
 mod memory;
 mod reading;
 mod search;
 
-use std::collections::HashSet;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::ptr;
 
 pub use chain::Chain;
 pub(crate) use chain::{MAX_LINKS, open_link, places_of, relative_path, spellings};
 pub(crate) use distant::{note_difference, noted_differences};
+pub(crate) use files::{BaseFiles, refuse_to_overwrite_base};
 pub(super) use folder::BaseFolder;
 pub(super) use matching::Endings;
 pub(crate) use matching::{Matcher, display_name};
@@ -26,7 +26,6 @@ use weightpack_rans::filter::digest;
 use crate::archive::{Entry, Link, Links};
 use crate::formats::Storage;
 use crate::formats::store::Store;
-use crate::io::tree::resolve;
 use crate::{Checkpoint, Error, ErrorKind, Isa, Result, Tensor};
 
 /// A chunk's reference to the bytes of the base that it is a delta from.
@@ -69,53 +68,6 @@ pub(crate) fn check(store: &Store<'_>, base: Option<&Checkpoint>, isa: Isa) -> R
         base_ref.read(base, isa)?;
     }
     Ok(())
-}
-
-/// Fails if an output is one of the base's files, or the folder that they are in.
-pub(crate) fn refuse_to_overwrite_base(output: &Path, base: Option<&Checkpoint>) -> Result<()> {
-    let address = crate::Address::new(output);
-    if let Some(base) = base.filter(|_| address.is_in_store()) {
-        let is_output = |file: &Path| file == address.name() || file.parent() == Some(address.name());
-        if base.stores().any(|store| is_output(&store.name)) {
-            return Err(
-                Error::new(ErrorKind::BadArgument, "the output is the base, or part of it").in_file(output)
-            );
-        }
-    }
-    BaseFiles::of(base.filter(|_| output.exists())).refuse_to_overwrite(output)
-}
-
-/// A base's local files and their folders, to hold many outputs against.
-#[derive(Default)]
-pub(crate) struct BaseFiles {
-    files: HashSet<PathBuf>,
-    folders: HashSet<PathBuf>,
-}
-
-impl BaseFiles {
-    pub(crate) fn of(base: Option<&Checkpoint>) -> Self {
-        let mut found = Self::default();
-        for base in std::iter::successors(base, |base| base.base.as_deref()) {
-            for path in base.stores().filter_map(|store| store.place.as_deref()).chain([base.opened_by()]) {
-                if path.is_file() {
-                    found.files.insert(resolve(path));
-                    found.folders.insert(resolve(&path.with_file_name(".")));
-                } else if path.is_dir() {
-                    found.folders.insert(resolve(path));
-                }
-            }
-        }
-        found
-    }
-
-    pub(crate) fn refuse_to_overwrite(&self, output: &Path) -> Result<()> {
-        let cause = match resolve(output) {
-            path if self.files.contains(&path) => "the output is the base, or part of it",
-            path if self.folders.contains(&path) => "the output is the base's folder",
-            _ => return Ok(()),
-        };
-        Err(Error::new(ErrorKind::BadArgument, cause).in_file(output))
-    }
 }
 
 impl<'a> BaseRef<'a> {

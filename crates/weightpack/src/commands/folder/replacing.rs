@@ -129,7 +129,10 @@ impl Plan {
             }
             stale.extend(removed.iter().map(|name| folder.join(name)));
         }
-        self.check_may_remove(stale.iter(), output, options)?;
+        // Packing opens more of the base, so the targets are checked again.
+        let targets =
+            Vec::from_iter(self.jobs.iter().map(|job| job.target()).filter(|_| options.base.is_some()));
+        self.check_may_remove(stale.iter().chain(&targets), output, options)?;
         Ok(stale)
     }
 

@@ -79,7 +79,10 @@ impl Plan {
         for (number, job) in self.jobs.iter().enumerate() {
             let converter = &converters[job.settings];
             let scratch = work.scratch(number);
-            let first = *first_outputs.entry((&job.origin, job.conversion, job.access)).or_insert(number);
+            // A difference records the way from its own folder to its base.
+            let folder = converter.options.base.as_ref().and(job.relative.parent());
+            let first =
+                *first_outputs.entry((&job.origin, job.conversion, job.access, folder)).or_insert(number);
             let made = if first < number && fs::hard_link(&all[first].path, &scratch).is_ok() {
                 report.files += 1;
                 converter.options.progress.advance(job.len as usize)?;
