@@ -64,6 +64,16 @@ def is_dense(value: Any) -> bool:
     )
 
 
+def is_divided(tensor: Any) -> bool:
+    """Whether it is a `DTensor` or a `ShardedTensor`. Asking so imports nothing."""
+    return hasattr(type(tensor), "to_local") or hasattr(type(tensor), "local_shards")
+
+
+def is_archivable(dtype: torch.dtype) -> bool:
+    """Whether an archive has the type, and counts its values as PyTorch does."""
+    return NAMES.get(dtype) not in (None, "F4")
+
+
 class Outline:
     """The state without its tensors. They are in `tensors`, each with its axes in the order of its memory."""
 
@@ -82,10 +92,10 @@ class Outline:
             return value
         if isinstance(value, CompressedWeight):
             value = value.detach().clone()
-        if hasattr(value, "to_local") or hasattr(value, "local_shards"):
+        if is_divided(value):
             cause = "it is divided among ranks; save it with torch.distributed.checkpoint and our Writer"
             raise bad_argument(self._file, path, cause)
-        if not is_dense(value) or NAMES.get(value.dtype) in (None, "F4"):
+        if not is_dense(value) or not is_archivable(value.dtype):
             return value
         axes = None if value.is_contiguous() else sorted(range(value.ndim), key=value.stride, reverse=True)
         if axes is not None and not value.permute(axes).is_contiguous():

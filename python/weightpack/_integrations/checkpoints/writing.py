@@ -10,6 +10,7 @@ import torch
 from ..threads import cores, in_parallel
 from . import claims
 from .bases import BASE_SHARE, Bases, open_chain
+from .nesting import is_dense
 from .shares import Shares
 
 _MAX_SHARES = 16
@@ -64,14 +65,11 @@ def _spread(tensors: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
     sizes = [0] * count
     places: dict[tuple[torch.device, int], int] = {}
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].nbytes):
-        memory = tensor.device, tensor.data_ptr() if type(tensor) in _PLAIN else id(tensor)
+        memory = tensor.device, tensor.data_ptr() if is_dense(tensor) else id(tensor)
         place = places.setdefault(memory, sizes.index(min(sizes)))
         groups[place][name] = tensor
         sizes[place] += tensor.nbytes
     return [group for group in groups if group]
-
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def _write(folder: Shares, share: _Share, bases: Bases, threads: int) -> None:

@@ -84,13 +84,13 @@ class Patching:
         # Encoded weights that are taking their new values, and how many each has still to take.
         self._decoded: dict[Weight, torch.Tensor] = {}
         self._to_come: dict[Weight, int] = {}
-        self._devices = set()
+        devices = set()
         for slots in placement.slots.values():
             for slot in slots:
                 self._to_come[slot.weight] = self._to_come.get(slot.weight, 0) + slot.box.volume
-                self._devices.add(slot.weight.tensor.device)
+                devices.add(slot.weight.tensor.device)
         # Patches past this much wait in host memory, since the model needs room to serve.
-        self._room = {d: torch.cuda.mem_get_info(d)[0] // 4 for d in self._devices if d.type == "cuda"}
+        self._room = {d: torch.cuda.mem_get_info(d)[0] // 4 for d in devices if d.type == "cuda"}
 
     def _overlaps(self, batch: Batch) -> Iterator[_Overlap]:
         for piece in batch:

@@ -7,7 +7,7 @@ import torch
 
 from ..._core import bad_argument
 from ..._frameworks.torch import NAMES
-from ..checkpoints.nesting import is_dense
+from ..checkpoints.nesting import is_dense, is_divided
 from .layout import Box, Spec
 
 State = torch.nn.Module | Mapping[str, torch.Tensor]
@@ -26,11 +26,6 @@ def tensors_of(state: State, place: str) -> Mapping[str, Any]:
         # `torch.compile` wraps a module under this name, which the other side may not use.
         return {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}
     return tensors
-
-
-def is_divided(tensor: Any) -> bool:
-    """Whether it is a `DTensor` or a `ShardedTensor`. Asking so imports nothing."""
-    return hasattr(type(tensor), "to_local") or hasattr(type(tensor), "local_shards")
 
 
 def spec_of(name: Any, tensor: Any, place: str) -> Spec:
