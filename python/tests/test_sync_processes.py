@@ -88,6 +88,17 @@ def publish_shards(rank, folder):
         assert_same(whole, state(version))
     train_with_fsdp(folder)
     publish_sharded_tensor(rank, folder)
+    publish_ties(rank, folder)
+
+
+def publish_ties(rank, folder):
+    """The ranks list tied names in different orders, or each has only some of them."""
+    tied = state(1)["up"]
+    for place, names in ("orders", ["ab", "ba", "ab", "ba"]), ("stages", ["cd", "bc", "ab", "a"]):
+        Publisher(folder / place, group=dist.group.WORLD).publish(dict.fromkeys(names[rank], tied))
+        model = {name: torch.zeros_like(tied) for name in "".join(names)}
+        assert Subscriber(folder / place).update(model) == 1
+        assert_same(model, dict.fromkeys(model, tied))
 
 
 def publish_sharded_tensor(rank, folder):

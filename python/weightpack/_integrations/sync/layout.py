@@ -83,6 +83,9 @@ class Layout:
     def dtype_of(self, name: str) -> torch.dtype:
         return DTYPES[self.specs[name].dtype]
 
+    def len_of(self, piece: Piece) -> int:
+        return piece.box.volume * self.dtype_of(piece.name).itemsize
+
     def empty(self, batch: Batch, device: torch.device) -> Values:
         return {p.key: torch.empty(p.box.lens, dtype=self.dtype_of(p.name), device=device) for p in batch}
 
@@ -116,10 +119,9 @@ class Division(NamedTuple):
 
 def divide(ranks: list[Holdings], place: str) -> Division:
     """Every rank works out the same. What several ranks hold is published by the least busy of them."""
-    layout = Layout({}, {}, [])
+    layout = Layout({}, _joined([holdings.aliases for holdings in ranks]), [])
     holders: dict[Piece, list[int]] = {}
     for rank, holdings in enumerate(ranks):
-        layout.aliases |= holdings.aliases
         for name, spec in holdings.specs.items():
             if layout.specs.setdefault(name, spec) != spec:
                 raise bad_argument(
@@ -137,7 +139,7 @@ def divide(ranks: list[Holdings], place: str) -> Division:
         if piece.name not in layout.aliases:
             rank = min(holders[piece], key=share_lens.__getitem__)
             shares[rank].append(piece)
-            share_lens[rank] += _len_of(piece, layout)
+            share_lens[rank] += layout.len_of(piece)
             missing[piece.name] -= piece.box.volume
     for name, count in missing.items():
         if count:
@@ -153,12 +155,25 @@ def divide(ranks: list[Holdings], place: str) -> Division:
     return Division(layout, [rank for _, rank in owned])
 
 
+def _joined(ranks: list[dict[str, str]]) -> dict[str, str]:
+    """Ranks may list tied names in other orders, or have only some. Each alias then still leads straight to
+    the one name that has pieces."""
+    aliases: dict[str, str] = {}
+
+    def source_of(name: str) -> str:
+        while name in aliases:
+            name = aliases[name]
+        return name
+
+    for rank in ranks:
+        for name, first in rank.items():
+            if (alias := source_of(name)) != (source := source_of(first)):
+                aliases[alias] = source
+    return {name: source_of(name) for name in aliases}
+
+
 def batch_len_for(share_len: int) -> int:
     return min(max(share_len // _BATCHES, _MIN_BATCH_LEN), _MAX_BATCH_LEN)
-
-
-def _len_of(piece: Piece, layout: Layout) -> int:
-    return piece.box.volume * layout.dtype_of(piece.name).itemsize
 
 
 def _batches(share: list[Piece], share_len: int, layout: Layout) -> Iterator[Batch]:
@@ -166,12 +181,12 @@ def _batches(share: list[Piece], share_len: int, layout: Layout) -> Iterator[Bat
     batch: Batch = []
     batch_len = 0
     for whole in share:
-        for piece in _cut(whole, -(-_len_of(whole, layout) // limit)):
-            if batch and batch_len + _len_of(piece, layout) > limit:
+        for piece in _cut(whole, -(-layout.len_of(whole) // limit)):
+            if batch and batch_len + layout.len_of(piece) > limit:
                 yield batch
                 batch, batch_len = [], 0
             batch.append(piece)
-            batch_len += _len_of(piece, layout)
+            batch_len += layout.len_of(piece)
     if batch:
         yield batch
 
