@@ -54,6 +54,10 @@ def unified(mock):
     }
 
 
+def test_a_publisher_keeps_no_buffers(unified, tmp_path):
+    run_case("sync_on_mock_gpu.keeps_no_buffers", tmp_path, **unified)
+
+
 # For each file, the tests of it that run on the mock.
 ON_UNIFIED_MEMORY = {
     "test_resident_moves.py": (

@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from ..._core import release_save_buffers
+from ..._core import release_loaders, release_save_buffers
 from ..._resident.held import HeldOnGpu, release_packers
 from ...torch import apply_file, load_file, save
 from .layout import Values
@@ -51,7 +51,9 @@ def on_host(values: Values, threads: int = 0) -> Kept:
 
 
 def release_buffers() -> None:
-    """Frees the encoder's buffers. glibc would hold on to those, which lie between the archives kept."""
+    """Frees the buffers of the encoders and decoders. glibc would hold on to the pages of those that lie
+    between the archives kept."""
+    release_loaders()
     release_save_buffers()
     release_packers()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

@@ -15,11 +15,12 @@ from ..._frameworks.torch import NAMES, Torch
 from ..._resident.held import HeldOnGpu
 from ...torch import save
 from ..checkpoints.bases import fixed
+from ..checkpoints.nesting import is_divided
 from .kept import Kept, on_host, release_buffers
 from .layout import Division, Holdings, Layout, Piece, Values, batch_len_for, divide
 from .log import LABEL, Extent, Kind, Log, Record, label
 from .ranks import Ranks
-from .shards import Shard, State, is_divided, shards_of, spec_of, tensors_of
+from .shards import Shard, State, shards_of, spec_of, tensors_of
 from .uploading import WRITES_AT_ONCE, Upload
 
 # The updates that are kept in place of compressing a batch again may come to this much of the weights.
@@ -81,14 +82,15 @@ class Publisher:
         if dtype is not None and not (dtype in NAMES and dtype.is_floating_point):
             raise bad_argument(name, None, f"{dtype} is not a floating-point type that can be published")
         try:
-            self._keep_on = Torch().device(keep_on)
+            device = Torch().device(keep_on)
         except NoGpu as cause:
             raise GpuError._about(name, None, cause) from None
         except Unsuitable as cause:
             raise bad_argument(name, None, cause) from None
-        if self._keep_on.type not in ("cpu", "cuda"):
+        if device.type not in ("cpu", "cuda"):
             raise bad_argument(name, None, f"a version can be kept on the CPU or a GPU, and not on {keep_on}")
         self._log = Log(fixed(place))
+        self._keeping_gpu = device if device.type == "cuda" else None
         self._dtype, self._group = dtype, group
         self._anchor_every, self._keep_anchors = anchor_every, keep_anchors
         self._id = uuid.uuid4().hex
@@ -121,13 +123,17 @@ class Publisher:
             self._holdings.clear()
             raise
         kept = {offer.kept for offer in offers}
-        parent = kept.pop() if len(kept) == 1 and division == self._division else None
-        self._division = division
+        if division != self._division:
+            self._division, self._kept_id = division, None
+        parent = self._kept_id if len(kept) == 1 else None
         while True:
             plan = ranks.on_first(partial(self._plan, parent, anchor))
             # From here until the record has been written, the batches that are kept are of two versions.
             self._kept_id = parent = None
-            written = ranks.together(partial(self._write, plan, division, shards, ranks.rank))
+            try:
+                written = ranks.together(partial(self._write, plan, division, shards, ranks.rank))
+            finally:
+                release_buffers()
             if ranks.on_first(partial(self._commit, plan, division.layout, written)):
                 self._version, self._kept_id = plan.version, plan.id
                 self._first_version = self._first_version or plan.version
@@ -183,9 +189,10 @@ class Publisher:
     def _write(self, plan: _Plan, division: Division, shards: dict[str, list[Shard]], rank: int) -> _Written:
         layout = division.layout
         own = [number for number, owner in enumerate(division.owners) if owner == rank]
-        share_len = sum(shard.values.nbytes for parts in shards.values() for shard in parts)
+        share_len = sum(layout.len_of(piece) for number in own for piece in layout.batches[number])
         if plan.parent is None:
             self._kept.clear()
+        room = int(_KEPT_UPDATES_SHARE * share_len) - sum(kept.updates_len for kept in self._kept.values())
         with ThreadPoolExecutor(WRITES_AT_ONCE) as writers, torch.no_grad():
             kinds: tuple[Kind, Kind] = ("update", "anchor")
             updates, anchors = (
@@ -194,15 +201,24 @@ class Publisher:
             )
             for number in own:
                 values = _values_of(layout.batches[number], layout, shards)
-                self._write_batch(plan, number, values, share_len, updates, anchors)
+                room += self._kept[number].updates_len if number in self._kept else 0
+                self._write_batch(plan, number, values, share_len, room, updates, anchors)
+                room -= self._kept[number].updates_len
             updates.finish()
             anchors.finish()
-        release_buffers()
         return _Written(updates.extents, anchors.extents)
 
     def _write_batch(
-        self, plan: _Plan, number: int, values: Values, share_len: int, updates: Upload, anchors: Upload
+        self,
+        plan: _Plan,
+        number: int,
+        values: Values,
+        share_len: int,
+        room: int,
+        updates: Upload,
+        anchors: Upload,
     ) -> None:
+        """The updates that are kept for this batch may come to `room` bytes."""
         device = next(iter(values.values())).device
         threads = max(1, share_len // _LEN_FOR_A_GPU_THREAD) if device.type == "cuda" else 0
         kept = self._kept.pop(number, None)
@@ -210,16 +226,14 @@ class Publisher:
             metadata = {LABEL: label(plan.id, "update", number)}
             update = save(values, metadata, base=kept.decode(device, threads), threads=threads)
             updates.add(number, update)
-            kept_len = len(update) + sum(batch.updates_len for batch in (kept, *self._kept.values()))
-            has_room = kept_len <= _KEPT_UPDATES_SHARE * share_len
-            kept = kept.followed_by([update], values) if has_room else None
+            kept = kept.followed_by([update], values) if kept.updates_len + len(update) <= room else None
         if plan.has_anchor:
             read_archive = anchors.save(number, values, {LABEL: label(plan.id, "anchor", number)}, threads)
-            if self._keep_on.type == "cpu":
+            if self._keeping_gpu is None:
                 kept = Kept(read_archive())
         if kept is None:
-            is_on_host = self._keep_on.type == "cpu"
-            kept = on_host(values, threads) if is_on_host else Kept(HeldOnGpu(values, self._keep_on))
+            gpu = self._keeping_gpu
+            kept = on_host(values, threads) if gpu is None else Kept(HeldOnGpu(values, gpu))
         self._kept[number] = kept
 
     def _commit(self, plan: _Plan, layout: Layout, written: list[_Written]) -> bool:
