@@ -24,13 +24,14 @@ class Upload:
         self._name = partial(data_name, version, id, kind, rank)
         self._files = 0
         self._waiting: list[bytes] = []
+        self._waiting_len = 0
         self._writes: deque[Future[None]] = deque()
 
     def add(self, batch: int, archive: bytes) -> None:
-        start = sum(map(len, self._waiting))
-        self.extents[batch] = Extent(self._rank, self._files, start, len(archive))
+        self.extents[batch] = Extent(self._rank, self._files, self._waiting_len, len(archive))
         self._waiting.append(archive)
-        if start + len(archive) >= self._file_len:
+        self._waiting_len += len(archive)
+        if self._waiting_len >= self._file_len:
             self._flush()
 
     def save(self, batch: int, values: Values, metadata: dict[str, str], threads: int) -> Callable[[], bytes]:
@@ -49,10 +50,14 @@ class Upload:
     def _flush(self) -> None:
         if len(self._writes) == WRITES_AT_ONCE:
             self._writes.popleft().result()
-        data = b"".join(self._waiting)
-        self._writes.append(self._writers.submit(self._log.write, self._name(self._files), data))
+        write = partial(self._log.write, self._name(self._files), b"".join(self._waiting))
         self._files += 1
-        self._waiting.clear()
+        self._waiting, self._waiting_len = [], 0
+        try:
+            self._writes.append(self._writers.submit(write))
+        except RuntimeError:
+            # An executor takes no work once the main thread has ended.
+            write()
 
     def finish(self) -> None:
         if self._waiting:
