@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..._core import FormatError, TooNewError
@@ -25,6 +26,8 @@ _RECORD = re.compile(r"([0-9]{10})\.version")
 _DATA = re.compile(r"([0-9]{10})-[0-9a-f]{32}-(anchor|update)-[0-9]+-[0-9]+")
 _TAKEOVER = re.compile(r"takeover-([0-9]{10})-[0-9a-f]{32}")
 _ID = re.compile(r"[0-9a-f]{32}")
+# The writer of a file that has not grown for this many seconds has been killed.
+_LONGEST_STALL = 3600
 # In an archive's metadata: its version's id, its kind and its batch. A file in another's place is so noticed.
 LABEL = "weightpack.sync"
 
@@ -136,3 +139,17 @@ class Log(Folder):
         for name in self.names("data"):
             if (found := _DATA.fullmatch(name)) and int(found[1]) < anchor:
                 self.delete(f"data/{name}")
+        if self.is_local:
+            # A publisher that has taken over may have removed the anchor.
+            with suppress(FileNotFoundError):
+                self._remove_unfinished(
+                    Path(self.address(record_name(anchor))).stat().st_mtime - _LONGEST_STALL
+                )
+
+    def _remove_unfinished(self, before: float) -> None:
+        """A local file has a temporary name while it is written, which says nothing of its version."""
+        for folder in "", "data":
+            for file in Path(self.address(folder)).glob(".weightpack-*.partial"):
+                with suppress(FileNotFoundError):
+                    if file.is_file() and file.stat().st_mtime < before:
+                        file.unlink()
