@@ -1,15 +1,17 @@
 """`weightpack.sync` in one process."""
 
+import os
 import random
 import shutil
 import signal
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import weightpack
 from resident_support import llama
-from support import assert_same, damage, weights
+from support import assert_same, damage, run_python, weights
 from sync_support import assert_is_a_version, blank, state, stepped
 from weightpack import ArgumentError, FormatError, WeightpackError
 from weightpack._integrations import view
@@ -88,6 +90,16 @@ def test_late_and_slow_subscribers_catch_up_while_old_versions_go(tmp_path):
         assert slow[0].update(slow[1], version) == assert_is_a_version(slow[1])[0] == version
     with pytest.raises(ArgumentError, match="version 6 is not there; it has versions 7 to 11"):
         slow[0].update(slow[1], 6)
+
+
+def test_the_unfinished_file_of_a_killed_publisher_goes_with_old_versions(tmp_path):
+    publisher = publish(tmp_path, 1)
+    killed, running = (tmp_path / f"data/.weightpack-{name}.partial" for name in ("killed", "running"))
+    for file in killed, running:
+        file.touch()
+    os.utime(killed, (0, 0))
+    publisher.publish(state(2), anchor=True)
+    assert list(tmp_path.rglob("*.partial")) == [running]
 
 
 def test_versions_that_go_during_a_fetch(tmp_path, monkeypatch):
@@ -192,12 +204,41 @@ def test_a_model_that_has_been_changed_or_swapped_starts_again(tmp_path):
     assert subscriber.version is None
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_model_that_gets_other_memory_after_a_fetch_is_refused(tmp_path, assign):
+    trained, served = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+    Publisher(tmp_path).publish(trained)
+    subscriber = Subscriber(tmp_path)
+    assert subscriber.fetch(served) == 1
+    if assign:
+        served.load_state_dict(torch.nn.Linear(8, 8).state_dict(), assign=True)
+    else:
+        # As when it goes to another device and back.
+        served.double().float()
+    with pytest.raises(ArgumentError, match="changed since"):
+        subscriber.apply()
+    assert subscriber.apply() is None
+    assert subscriber.update(served) == 1
+    assert_same(served.state_dict(), trained.state_dict())
+
+
 def test_other_tensors_start_from_an_anchor(tmp_path):
     publisher = publish(tmp_path, 2)
     subscriber, model = following(tmp_path, 2)
     assert publisher.publish(state(3) | {"more": weights(5)}) == subscriber.update(model) == 3
     assert_same(model, state(3))
     assert not data(tmp_path, 3, "update")
+
+
+def test_other_tensors_start_from_an_anchor_after_a_failure_too(tmp_path):
+    first, second = weights(8, 8), weights(8, 8, seed=1)
+    publisher = Publisher(tmp_path)
+    publisher.publish({"in": first, "out": first})
+    with patch.object(log.Log, "list", side_effect=TimeoutError), pytest.raises(TimeoutError):
+        publisher.publish({"in": first, "out": second})
+    model = {"in": torch.zeros_like(first), "out": torch.zeros_like(first)}
+    assert publisher.publish({"in": first, "out": second}) == Subscriber(tmp_path).update(model) == 2
+    assert_same(model, {"in": first, "out": second})
 
 
 def replace_with_older(path):
@@ -311,16 +352,14 @@ def test_a_place_that_is_emptied_and_used_again(tmp_path):
 
 
 @pytest.mark.parametrize("failing", ["write", "create"])
-def test_a_publisher_goes_on_after_a_failure(tmp_path, monkeypatch, failing):
+def test_a_publisher_goes_on_after_a_failure(tmp_path, failing):
     def full(*_):
         raise OSError("the disk is full")
 
     publisher = publish(tmp_path, 2)
     subscriber, model = following(tmp_path, 2)
-    with monkeypatch.context() as patch:
-        patch.setattr(log.Log, failing, full)
-        with pytest.raises(OSError, match="disk is full"):
-            publisher.publish(state(9))
+    with patch.object(log.Log, failing, full), pytest.raises(OSError, match="disk is full"):
+        publisher.publish(state(9))
     assert subscriber.update(model) == 2
     assert publisher.publish(state(3)) == subscriber.update(model) == assert_is_a_version(model)[0] == 3
 
@@ -344,12 +383,44 @@ def test_ctrl_c_waits_for_the_end_of_an_apply(tmp_path, monkeypatch):
 
 def test_a_publisher_keeps_under_70_percent(tmp_path):
     start, publisher = {str(n): weights(512, 1024, seed=n) for n in range(2)}, Publisher(tmp_path)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layout, "_MIN_BATCH_LEN", 1 << 20)
+    with patch.object(layout, "_MIN_BATCH_LEN", 1 << 20):
         for step in range(5):
             publisher.publish({name: stepped(tensor, step) for name, tensor in start.items()})
             kept = sum(len(data) for kept in publisher._kept.values() for data in (kept.start, *kept.updates))
             assert 0.6 < kept / (2 << 20) < 0.7
+
+
+def test_the_updates_that_are_kept_are_a_share_of_what_is_published(tmp_path):
+    """Master weights have twice the bytes, and tied ones count once."""
+    tensors = {str(n): weights(256, 512, seed=n) for n in range(4)}
+    publisher, shares = Publisher(tmp_path, dtype=torch.bfloat16), []
+    with patch.object(layout, "_MIN_BATCH_LEN", 1 << 18):
+        for step in range(6):
+            for tensor in tensors.values():
+                tensor.view(torch.int16).view(-1)[step::400] += 1
+            masters = {name: tensor.float() for name, tensor in tensors.items()}
+            publisher.publish(masters | {"tied": masters["0"]})
+            shares.append(sum(kept.updates_len for kept in publisher._kept.values()) / (1 << 20))
+    assert 0.005 < max(shares) <= 0.0075
+
+
+def test_a_thread_publishes_after_the_main_one_has_ended(tmp_path):
+    program = """
+        import sys, threading, torch
+        from weightpack.sync import Publisher
+
+        def train():
+            threading.main_thread().join()
+            publisher.publish({"w": torch.ones(4)})
+
+        publisher = Publisher(sys.argv[1])
+        publisher.publish({"w": torch.zeros(4)})
+        threading.Thread(target=train).start()
+    """
+    run_python(program, tmp_path)
+    model = {"w": torch.zeros(4)}
+    assert Subscriber(tmp_path).update(model) == 2
+    assert_same(model["w"], torch.ones(4))
 
 
 def test_refusals(tmp_path):

@@ -32,7 +32,7 @@ class Subscriber:
         self._lock = threading.RLock()
         # The tensors that the follower's versions are about, and what they were like when it last saw them.
         self._stamp: list[Any] = []
-        self._fetched_for: dict[str, list[Shard]] = {}
+        self._fetched_for: State = {}
 
     @property
     def version(self) -> int | None:
@@ -52,9 +52,7 @@ class Subscriber:
         Returns the version that `apply` will give, or `None` if there is nothing to apply."""
         place = self._follower.log.name
         tensors = tensors_of(model, place)
-        for name, tensor in tensors.items():
-            spec_of(name, tensor, place)
-        shards = {name: shards_of(name, tensor, place) for name, tensor in tensors.items()}
+        shards = _shards_of(tensors, place)
         with self._lock, torch.no_grad():
             if (stamp := _stamp_of(shards)) != self._stamp:
                 self._follower.forget()
@@ -62,7 +60,7 @@ class Subscriber:
             is_whole = isinstance(model, torch.nn.Module)
             self._follower.fetch(partial(_patching, tensors, shards, is_whole, place), version)
             ready = self._follower.ready
-            self._fetched_for = {} if ready is None else shards
+            self._fetched_for = {} if ready is None else model
             return None if ready is None else ready.result.record.version
 
     def apply(self) -> int | None:
@@ -70,16 +68,25 @@ class Subscriber:
         time at which the model must not be running."""
         with self._lock:
             if self._follower.ready is not None:
-                shards, self._fetched_for = self._fetched_for, {}
+                place = self._follower.log.name
+                # The model is asked again, since it has other tensors once it has been moved or cast.
+                shards = _shards_of(tensors_of(self._fetched_for, place), place)
+                self._fetched_for = {}
                 if _stamp_of(shards) != self._stamp:
                     self._follower.forget()
                     cause = (
                         "the model's weights have been changed since the update was fetched; fetch it again"
                     )
-                    raise bad_argument(self._follower.log.name, None, cause)
+                    raise bad_argument(place, None, cause)
                 self._follower.apply()
                 self._stamp = _stamp_of(shards)
             return self.version
+
+
+def _shards_of(tensors: Mapping[str, Any], place: str) -> dict[str, list[Shard]]:
+    for name, tensor in tensors.items():
+        spec_of(name, tensor, place)
+    return {name: shards_of(name, tensor, place) for name, tensor in tensors.items()}
 
 
 def _stamp_of(shards: dict[str, list[Shard]]) -> list[Any]:
