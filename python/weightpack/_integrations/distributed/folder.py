@@ -1,26 +1,21 @@
 """What a distributed checkpoint's folder holds: each rank's shares, and the metadata that says what is where.
 
 The metadata is PyTorch's own, pickled and followed by its SHA-256. Its `storage_data` maps each item
-to a share and a tensor in it.
+to a share and a tensor in it. One whose type is not archivable is stored as U8, with one more axis for the
+bytes of each element.
 """
 
 import os
 import pickle
+from contextlib import suppress
 from pathlib import Path
 
-import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
 from ..._core import FormatError, is_url, refuse_mistyped_url
-from ..._frameworks.torch import NAMES
-from ..checkpoints.bases import Base, paths_of
+from ..checkpoints.bases import Base, Bases, paths_of
 from ..checkpoints.shares import DISTRIBUTED, Shares
 from .unpickling import load_metadata
-
-
-def is_stored_as_bytes(dtype: torch.dtype) -> bool:
-    """Such a tensor is stored as U8, with one more axis for the bytes of each element."""
-    return NAMES.get(dtype) in (None, "F4")
 
 
 def read_metadata(folder: Shares, weights_only: bool = True) -> Metadata:
@@ -41,6 +36,19 @@ def _names_only_shares(storage_data: object) -> bool:
         isinstance(place, tuple) and len(place) == 2 and share.fullmatch(str(place[0]))
         for place in storage_data.values()
     )
+
+
+class ListedBases(Bases):
+    """The metadata says where a base has each tensor, so each rank need not open the shares of all ranks."""
+
+    def shares_by_tensor(self) -> dict[str, str]:
+        # It is refused if it has classes of the user's.
+        with suppress(FormatError):
+            if self.checkpoints:
+                return {
+                    name: share for share, name in read_metadata(self.checkpoints[0]).storage_data.values()
+                }
+        return super().shares_by_tensor()
 
 
 class InFolder:

@@ -16,6 +16,7 @@ from torch.futures import Future
 from ..._core import FormatError, Loader, Tensor, bad_argument, batches, target_memory
 from ..._frameworks.torch import Torch
 from ..checkpoints.bases import Base, Bases
+from ..checkpoints.nesting import is_archivable
 from ..checkpoints.shares import DISTRIBUTED
 from . import folder
 from .unpickling import screened
@@ -99,7 +100,7 @@ class Reader(folder.InFolder, StorageReader):
                     rows.file, rows.name, f"{list(item.lengths)} of it cannot fill {list(target.shape)}"
                 )
             dtype = entry.properties.dtype
-            as_bytes = folder.is_stored_as_bytes(dtype)
+            as_bytes = not is_archivable(dtype)
             if not as_bytes and (target.dtype, list(target.shape)) == (dtype, rows.shape):
                 pairs.append((rows, target))
                 continue

@@ -15,8 +15,9 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from ..._core import bad_argument
-from ..checkpoints.bases import Base, Bases
+from ..checkpoints.bases import Base
 from ..checkpoints.locking import SaveInProgress
+from ..checkpoints.nesting import is_archivable
 from ..checkpoints.shares import DISTRIBUTED
 from ..checkpoints.writing import write_shares
 from . import folder, staging
@@ -30,7 +31,7 @@ def _as_stored(data: torch.Tensor | io.BytesIO) -> torch.Tensor:
         if not data.getbuffer():
             return torch.empty(0, dtype=torch.uint8, device="cpu")
         return torch.frombuffer(data.getbuffer(), dtype=torch.uint8)
-    if folder.is_stored_as_bytes(data.dtype):
+    if not is_archivable(data.dtype):
         return data.detach().resolve_conj().unsqueeze(-1).view(torch.uint8)
     return data
 
@@ -88,7 +89,8 @@ class Writer(folder.InFolder, StorageWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         # The shares' names are not in the plan, since a planner that caches would hand back earlier ones.
         tensors = {_name(item): _as_stored(planner.resolve_data(item)) for item in plan.items}
-        shares = write_shares(self._folder, tensors, Bases(self._base, DISTRIBUTED), self._threads)
+        bases = folder.ListedBases(self._base, DISTRIBUTED)
+        shares = write_shares(self._folder, tensors, bases, self._threads)
         results = []
         for item in plan.items:
             name = _name(item)
