@@ -1,6 +1,9 @@
 """Checkpoints that are differences from earlier ones, and checkpoints in an object store."""
 
+import dataclasses
+import fractions
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from sync_support import state as version_at
 from test_state import assert_alike, size_of, small_shares, step  # noqa: F401
 from weightpack import ArgumentError, WeightpackError, WrongBaseError
 from weightpack._core import Place
+from weightpack._integrations.checkpoints import bases
 from weightpack._integrations.checkpoints.state import remove_state
 from weightpack.distributed import Reader, Writer
 from weightpack.sync import Publisher, Subscriber
@@ -104,6 +108,25 @@ def test_a_base_outlives_its_checkpoint_for_as_long_as_it_is_needed(tmp_path):
     assert len(list(tmp_path.glob("0/*.wpk*"))) == 4
 
 
+def test_a_base_is_kept_for_a_run_that_has_been_renamed(tmp_path):
+    save_state(step(0), base := tmp_path / "first/0")
+    save_state(step(1), tmp_path / "second/1", base=base)
+    run = (tmp_path / "second").rename(tmp_path / "best")
+    save_state(step(7), base)
+    assert_alike(load_state(run / "1"), step(1))
+
+
+def test_a_base_is_kept_for_a_model_that_is_a_difference_from_it(tmp_path):
+    save_state(step(0)["model"], base := tmp_path / "0")
+    save_file(step(1)["model"], model := tmp_path / "model.safetensors.wpk", base=base)
+    for number in 7, 8:
+        save_state(step(number), base)
+        assert_same(load_file(model), step(1)["model"])
+    model.unlink()
+    save_state(step(9), base)
+    assert len(list(base.glob("*.wpk*"))) == 4
+
+
 def test_a_checkpoint_may_replace_its_own_base(tmp_path):
     save_state(step(0), tmp_path)
     for number in 1, 2:
@@ -127,6 +150,25 @@ def test_a_distributed_checkpoint_with_a_base(tmp_path, device):
     assert size_of(tmp_path / "2") < size_of(tmp_path / "0") / 10
     dcp.save(step(9)["model"], storage_writer=Writer(tmp_path / "0"))
     assert_same(distributed(tmp_path / "2"), step(2)["model"])
+
+
+class NotingPlanner(dcp.DefaultSavePlanner):
+    """Its metadata has a class that a restricted load refuses."""
+
+    def create_global_plan(self, plans):
+        plans, metadata = super().create_global_plan(plans)
+        return plans, dataclasses.replace(metadata, planner_data=fractions.Fraction(1, 3))
+
+
+@pytest.mark.parametrize("planner", [dcp.DefaultSavePlanner, NotingPlanner])
+def test_a_rank_opens_only_its_own_shares_of_a_base(tmp_path, planner):
+    dcp.save(step(0)["model"], storage_writer=Writer(tmp_path / "0"), planner=planner())
+    own = {"layer.0": step(1)["model"]["layer.0"]}
+    with patch.object(bases, "Checkpoint", wraps=bases.Checkpoint) as checkpoint:
+        dcp.save(own, storage_writer=Writer(tmp_path / "1", base=tmp_path / "0"))
+    assert len({call.args for call in checkpoint.open.mock_calls}) == (4 if planner is NotingPlanner else 1)
+    (share,) = tmp_path.glob("1/*.wpk")
+    assert share.stat().st_size < own["layer.0"].nbytes / 10
 
 
 def test_state_in_a_store(bucket):

@@ -92,7 +92,7 @@ def open_chain(chain: list[str]) -> Any:
 
 
 def _holds_shares(shares: Shares) -> bool:
-    if not shares.is_local and shares.name.startswith(("hf://", "http://", "https://")):
+    if not shares.can_be_listed:
         return False
     try:
         return any(

@@ -63,17 +63,16 @@ def claiming(base: Folder, base_share: str, folder: Folder, share: str) -> Itera
 
 
 def delete_unclaimed(
-    folder: Folder, shares: set[str], names: list[str], delete: Callable[[str], None]
+    folder: Folder, shares: set[str], names: list[str], delete: Callable[[set[str]], set[str]]
 ) -> None:
-    """`names` lists the folder."""
+    """`names` lists the folder. `delete` returns the shares that it has deleted."""
     claims = [claim for claim in among(names) if claim.share in shares]
     left = set(shares)
     # One of these may hold the last claim on another.
     while unclaimed := left - {c.share for c in claims if c.share in left and _is_live(folder, c)}:
-        for share in unclaimed:
-            delete(share)
+        deleted = delete(unclaimed)
         for claim in claims:
-            if claim.share in unclaimed:
+            if claim.share in deleted:
                 folder.delete(claim.name)
         left -= unclaimed
 
@@ -99,7 +98,8 @@ def _is_live(folder: Folder, claim: Claim) -> bool:
 def _exists_nearby(folder: str, relative: str) -> bool:
     """A checkpoint that has been renamed still finds its base, so a folder on the way may have any name."""
     *folders, share = PurePath(relative).parts
-    patterns = [[glob.escape(part) for part in folders]]
+    # A new checkpoint was written in a work folder, which has had another name since.
+    patterns = [["*" if part.endswith(".partial") else glob.escape(part) for part in folders]]
     patterns += [
         [*patterns[0][:n], "*", *patterns[0][n + 1 :]] for n, p in enumerate(folders) if p != os.pardir
     ]

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from ..._core import FormatError, Path
+from ..._core import FormatError, Path, WeightpackError, check_removable
 from ..sealed import Folder, sealed
 from ..view.state import MANIFEST
 from . import claims
@@ -40,6 +40,11 @@ class Shares(Folder):
         super().__init__(path)
         self.kind = kind
 
+    @property
+    def can_be_listed(self) -> bool:
+        """No checkpoint is looked for on the Hub or a web server."""
+        return self.is_local or not self.name.startswith(("hf://", "http://", "https://"))
+
     def new_name(self) -> str:
         return f"{self.kind.prefix}-{uuid.uuid4().hex}.safetensors.wpk"
 
@@ -50,9 +55,23 @@ class Shares(Folder):
     def address_of(self, share: str) -> str:
         return self.address(self.stored_name(share))
 
-    def delete_share(self, share: str) -> None:
-        self.delete(share)
-        self.delete(_plain(share))
+    def _delete_shares(self, shares: set[str]) -> set[str]:
+        """Returns those that it has deleted. `save_file` and `compress` leave no claim on their base, so the
+        archives around a local share are asked too."""
+        if not self._are_removable(shares):
+            shares = {share for share in shares if self._are_removable({share})}
+        for share in shares:
+            self.delete(share)
+            self.delete(_plain(share))
+        return shares
+
+    def _are_removable(self, shares: set[str]) -> bool:
+        try:
+            if self.is_local:
+                check_removable(self.address(name) for share in shares for name in (share, _plain(share)))
+        except WeightpackError:
+            return False
+        return True
 
     def published(self) -> set[str]:
         """The shares of the checkpoint that is here. Nothing is unpickled, since the index may have classes
@@ -96,7 +115,7 @@ class Shares(Folder):
             if is_alone and current is not None:
                 unused |= set(names)
             ours = {name for name in unused if self.kind.share.fullmatch(name)}
-            claims.delete_unclaimed(self, ours - (current or set()), names, self.delete_share)
+            claims.delete_unclaimed(self, ours - (current or set()), names, self._delete_shares)
 
 
 def _plain(share: str) -> str:
