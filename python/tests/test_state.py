@@ -2,10 +2,14 @@
 
 import argparse
 import collections
+import gc
 import os
 import pathlib
 import random
+import signal
 import threading
+import traceback
+import weakref
 
 import numpy as np
 import pytest
@@ -166,6 +170,23 @@ def test_a_file_of_torch_save_is_read_and_replaced(tmp_path):
     assert len(list(tmp_path.rglob("*.wpk"))) == 4
 
 
+@pytest.mark.parametrize("failure", [OSError, KeyboardInterrupt])
+def test_a_file_of_torch_save_stays_if_the_folder_cannot_take_its_name(tmp_path, monkeypatch, failure):
+    rename = os.rename
+
+    def failing(source, target, **options):
+        if os.path.isdir(source):
+            raise failure
+        rename(source, target, **options)
+
+    torch.save(step(1), path := tmp_path / "last.pt")
+    monkeypatch.setattr(os, "rename", failing)
+    with pytest.raises(failure):
+        save_state(step(2), path)
+    assert os.listdir(tmp_path) == ["last.pt"]
+    assert_alike(load_state(path), step(1))
+
+
 @pytest.mark.parametrize("harm", [damage, lambda path: path.unlink(), lambda path: path.write_bytes(b"\x80")])
 @pytest.mark.parametrize("pattern", ["*.wpk", "*.state"])
 def test_harm_to_any_file_is_reported(tmp_path, pattern, harm):
@@ -236,9 +257,48 @@ def test_a_failed_save_leaves_the_old_state_and_is_heard_of(tmp_path, monkeypatc
     assert_alike(load_state(tmp_path / "old"), step(1))
 
 
+@pytest.mark.filterwarnings("ignore::weightpack.WeightpackWarning")
+def test_a_failed_save_in_the_background_frees_its_copy(tmp_path, monkeypatch):
+    copies = []
+
+    def full(tensors, *_, **__):
+        copies.extend(map(weakref.ref, tensors.values()))
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr(weightpack.torch, "save_file", full)
+    failure = save_state(step(1), tmp_path, background=True).exception()
+    gc.collect()
+    assert "in full" in "".join(traceback.format_exception(failure))
+    assert [copy() is None for copy in copies] == [True] * len(copies) != []
+
+
+def test_a_signals_handler_saves_in_the_middle_of_a_load(tmp_path):
+    torch.save(weights(3), tmp_path / "plain.pt")
+    before = signal.signal(signal.SIGTERM, lambda *_: save_state(step(1), tmp_path / "state"))
+    try:
+        loaded = load_state(tmp_path / "plain.pt", lambda *_: signal.raise_signal(signal.SIGTERM))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert_alike(loaded, weights(3))
+    assert_alike(load_state(tmp_path / "state"), step(1))
+
+
+def test_a_save_that_gets_no_thread_is_made_at_once(tmp_path, monkeypatch):
+    start = threading.Thread.start
+
+    def refusing(thread):
+        if thread.name == "weightpack":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", refusing)
+    assert save_state(step(1), tmp_path, background=True).done()
+    assert_alike(load_state(tmp_path), step(1))
+
+
 def test_a_process_finishes_its_save_and_a_killed_one_leaves_no_checkpoint(tmp_path):
     program = """
-        import os, signal, sys, time, torch
+        import atexit, os, signal, sys, time, torch
         from weightpack._integrations.checkpoints import shares, writing
         from weightpack.torch import save_state
 
@@ -251,8 +311,10 @@ def test_a_process_finishes_its_save_and_a_killed_one_leaves_no_checkpoint(tmp_p
         assert [name.endswith(".partial") for name in os.listdir(sys.argv[1])] == [True]
         divide = writing._divide
         writing._divide = lambda *arguments: time.sleep(0.3) or divide(*arguments)
+        atexit.register(save_state, state, sys.argv[1] + "/at exit", background=True)
         save_state(state, sys.argv[1] + "/finished", background=True, threads=4)
     """
     run_python(program, tmp_path)
-    assert os.listdir(tmp_path) == ["finished"]
-    assert_alike(load_state(tmp_path / "finished"), [torch.arange(1000) + n for n in range(4)])
+    assert sorted(os.listdir(tmp_path)) == ["at exit", "finished"]
+    for folder in tmp_path.iterdir():
+        assert_alike(load_state(folder), [torch.arange(1000) + n for n in range(4)])

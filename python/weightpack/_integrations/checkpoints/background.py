@@ -3,8 +3,10 @@ before it exits."""
 
 import os
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 
 from ..._core import warn
 
@@ -18,11 +20,24 @@ def start(work: Callable[[], None], name: str) -> Future[None]:
     done: Future[None] = Future()
     done.set_running_or_notify_cancel()
     with _lock:
-        earlier, _last = _last, done
-        threading.Thread(
-            target=_run, args=([work], name, earlier, done), name="weightpack", daemon=False
-        ).start()
+        run = partial(_run, [work], name, _last, done)
+        is_started = _started(run)
+        _last = done
+    if not is_started:
+        run()
     return done
+
+
+def _started(run: Callable[[], None]) -> bool:
+    """Whether a thread that the process will wait for has taken the work."""
+    # This is an `atexit` handler, and those run after that wait.
+    if not threading.current_thread().is_alive():
+        return False
+    try:
+        threading.Thread(target=run, name="weightpack", daemon=False).start()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _run(work: list[Callable[[], None]], name: str, earlier: Future[None] | None, done: Future[None]) -> None:
@@ -32,12 +47,23 @@ def _run(work: list[Callable[[], None]], name: str, earlier: Future[None] | None
         # The work holds pinned memory, which must be free by the time that the next save asks for it.
         work.pop()()
     except BaseException as failure:
+        _drop_frames(failure)
         try:
             warn(name, None, f"this save in the background has failed: {failure}")
         finally:
             done.set_exception(failure)
     else:
         done.set_result(None)
+
+
+def _drop_frames(failure: BaseException) -> None:
+    """They hold the copy of the state. Their text stays, as notes."""
+    if (frames := failure.__traceback__) is not None:
+        failure.__traceback__ = None
+        failure.add_note("".join(["In the background:\n", *traceback.format_tb(frames)]).rstrip())
+        for earlier in failure.__cause__, failure.__context__:
+            if earlier is not None:
+                _drop_frames(earlier)
 
 
 def wait() -> None:

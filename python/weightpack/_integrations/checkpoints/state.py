@@ -26,6 +26,7 @@ from ..._core import (
     is_url,
     name_of,
     refuse_mistyped_url,
+    signals_deferred,
     sync_folder,
 )
 from ..threads import cores, in_parallel
@@ -114,11 +115,9 @@ def _folder_for(path: str, bases: Bases) -> Iterator[tuple[Shares, SaveInProgres
     save = SaveInProgress(work)
     try:
         yield Shares(work, STATE), None
-        if target.is_file():
-            check_removable([target])
-            target.unlink(missing_ok=True)
         try:
-            work.rename(target)
+            with _replacing_file(target):
+                work.rename(target)
         except OSError:
             # If another save has just made the folder, it counts as the later of the two.
             if not (target / STATE.index_name).exists():
@@ -128,6 +127,27 @@ def _folder_for(path: str, bases: Bases) -> Iterator[tuple[Shares, SaveInProgres
     finally:
         save.close()
         shutil.rmtree(work, ignore_errors=True)
+
+
+@contextmanager
+def _replacing_file(target: LocalPath) -> Iterator[None]:
+    """A folder cannot be renamed over a file. So that steps aside for the block, and returns if it fails."""
+    if not target.is_file():
+        yield
+        return
+    check_removable([target])
+    aside = target.with_name(f".weightpack-replaced-{uuid.uuid4().hex}")
+    with signals_deferred():
+        try:
+            # Another save may have taken it.
+            with suppress(FileNotFoundError):
+                target.rename(aside)
+            yield
+        finally:
+            if target.exists():
+                aside.unlink(missing_ok=True)
+            elif aside.exists():
+                aside.rename(target)
 
 
 def _remove_abandoned(parent: LocalPath, prefix: str) -> None:
@@ -202,8 +222,8 @@ def _load_tensors(
 def is_saved_state(path: Any) -> bool:
     if not isinstance(path, str | os.PathLike):
         return False
-    is_folder_like = not is_url(path) or not os.fsdecode(path).startswith(("hf://", "http://", "https://"))
-    return is_folder_like and Shares(path, STATE).exists(STATE.index_name)
+    folder = Shares(path, STATE)
+    return folder.can_be_listed and folder.exists(STATE.index_name)
 
 
 def remove_state(path: Path) -> None:

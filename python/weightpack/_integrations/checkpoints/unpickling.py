@@ -17,8 +17,9 @@ from typing import IO, Any
 
 import torch
 
-# PyTorch has one list of allowed classes for the whole process.
-_allowing = threading.Lock()
+# PyTorch has one list of allowed classes for the whole process. A signal's handler may save state while its
+# thread has this.
+_allowing = threading.RLock()
 
 
 class Refused(Exception):
