@@ -146,6 +146,24 @@ def test_transformers_keeps_the_old_checkpoint_until_the_new_is_whole(tmp_path, 
     assert os.listdir(tmp_path) == ["checkpoint-6"]
 
 
+def test_transformers_resumes_after_a_save_that_was_interrupted(tmp_path):
+    def interrupted(folder):
+        if first.state.global_step == 4:
+            raise KeyboardInterrupt
+        save_rng_state(folder)
+
+    first = trainer_for(llama(0), tmp_path)
+    save_rng_state, first._save_rng_state = first._save_rng_state, interrupted
+    pack_checkpoints(first)
+    with pytest.raises(KeyboardInterrupt):
+        first.train()
+    resumed = trainer_for(llama(1), tmp_path)
+    pack_checkpoints(resumed)
+    resumed.train(resume_from_checkpoint=True)
+    assert resumed.losses[:2] == first.losses[2:]
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
+
+
 def test_refusals(tmp_path):
     with pytest.raises(ArgumentError, match="no Trainer"):
         pack_checkpoints(llama(0))

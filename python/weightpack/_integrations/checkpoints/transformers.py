@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
@@ -42,6 +42,13 @@ class _Save:
         self.work = folder.with_name(f"tmp-{folder.name}")
         self.jobs: list[Callable[[], object]] = []
         self._bases, self._copies, self._threads = bases, copies, threads
+
+    def set_aside(self) -> None:
+        """Gives the folder that name, and removes those that earlier saves have left."""
+        with hidden():
+            for abandoned in self.folder.parent.glob("tmp-checkpoint-*"):
+                shutil.rmtree(abandoned)
+            self.folder.rename(self.work)
 
     def relative(self, path: Any) -> Path | None:
         if isinstance(path, str | os.PathLike) and (full := Path(os.path.abspath(path))).is_relative_to(
@@ -153,6 +160,7 @@ class _PackedCheckpoints:
         with hidden():
             check_removable([*folder.glob("*.safetensors"), *folder.glob("*.safetensors.wpk")])
         save = _Save(folder, self._bases, self._background, self._threads)
+        is_new = not folder.exists()
         # Each rank looks for the last checkpoint's folder, to see whether that is the best.
         trainer.accelerator.wait_for_everyone()
         # An older checkpoint may go only when this one is complete.
@@ -161,6 +169,12 @@ class _PackedCheckpoints:
         try:
             with hidden():
                 real(model, trial, *arguments, **options)
+        except BaseException:
+            # It has no weights, and the Trainer would resume from it.
+            if is_new and settings.should_save:
+                with suppress(OSError):
+                    save.set_aside()
+            raise
         finally:
             _saving.reset(token)
             settings.save_total_limit = limit
@@ -178,9 +192,7 @@ class _PackedCheckpoints:
             # It was written while the limit was lifted.
             if (save.folder / "training_args.bin").exists():
                 torch.save(settings, save.folder / "training_args.bin")
-            for abandoned in run.glob("tmp-checkpoint-*"):
-                shutil.rmtree(abandoned)
-            save.folder.rename(save.work)
+        save.set_aside()
 
         def write() -> None:
             with hidden():
