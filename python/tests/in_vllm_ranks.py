@@ -7,14 +7,13 @@ together compute what the whole model's do.
 import json
 import multiprocessing
 import sys
-import traceback
 from pathlib import Path
 
 # It chooses Triton's interpreter, and so comes before vLLM.
 from vllm_support import (  # isort: skip
     assert_close,
     assert_same_weights,
-    counting_reads,
+    failure_of,
     pretend_to_have_a_gpu,
     reload,
     run_experts,
@@ -26,6 +25,7 @@ import torch
 from vllm.distributed import destroy_model_parallel, tensor_model_parallel_all_reduce
 from vllm.plugins import load_general_plugins
 
+from read_counts import counting_reads
 from vllm_models import make
 from weightpack import compress
 from weightpack._integrations.view import hidden
@@ -139,13 +139,10 @@ def as_rank(rank, results):
     load_general_plugins()
     pretend_to_have_a_gpu()
     for case in CASES:
-        try:
-            case(rank)
-        except BaseException:
-            traceback.print_exc()
-            results.put((case.__name__, rank, traceback.format_exc()))
+        failure = failure_of(case, rank)
+        results.put((case.__name__, rank, failure))
+        if failure is not None:
             return
-        results.put((case.__name__, rank, None))
         destroy_model_parallel()
 
 

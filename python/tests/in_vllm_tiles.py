@@ -18,7 +18,7 @@ from unittest.mock import patch
 from vllm_support import (  # isort: skip
     assert_close,
     assert_same_weights,
-    counting_reads,
+    failures_of,
     pretend_to_have_a_gpu,
     reload,
     run_experts,
@@ -31,6 +31,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 from vllm.plugins import load_general_plugins
 
+from read_counts import counting_reads
 from vllm_models import OTHER_FAMILIES, make
 from weightpack import compress
 from weightpack._integrations.vllm.loader import WeightpackModelLoader
@@ -250,16 +251,8 @@ def no_gpu():
 
 if __name__ == "__main__":
     load_general_plugins()
-    failures = {}
     # The first model decides whether vLLM makes the process group that experts need.
     cases = [no_gpu, pretend_to_have_a_gpu, experts, dense, architectures, gathered_weights]
-    for case in [*cases, few_reads, missing_weights, missing_on_reload, other_dtypes, other_settings]:
-        if sys.argv[2:] and case.__name__ not in [*sys.argv[2:], "pretend_to_have_a_gpu"]:
-            continue
-        try:
-            case()
-            failures[case.__name__] = None
-        except BaseException:
-            failures[case.__name__] = traceback.format_exc()
-            traceback.print_exc()
+    cases += [few_reads, missing_weights, missing_on_reload, other_dtypes, other_settings]
+    failures = failures_of(cases, sys.argv[2:] and [*sys.argv[2:], "pretend_to_have_a_gpu"])
     (FOLDER / "failures.json").write_text(json.dumps(failures))

@@ -7,20 +7,18 @@ gives for the same version.
 import json
 import sys
 import time
-import traceback
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import TestCase
 from unittest.mock import patch
 
+# It chooses Triton's interpreter, and so comes before vLLM.
+from vllm_support import failures_of, pretend_to_have_a_gpu, served  # isort: skip
+
 import torch
 from safetensors.torch import load_file, save_file
-from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.model_loader import get_model_loader
 from vllm.plugins import load_general_plugins
 
 from vllm_models import make
@@ -53,14 +51,9 @@ def save(model, folder):
 
 
 def loaded(folder, quantization=None):
-    options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64}
-    options |= {"tensor_parallel_size": RANKS, "weight_transfer_config": {"backend": "weightpack"}}
-    with patch("vllm.triton_utils.HAS_TRITON", True):
-        config = EngineArgs(str(folder), quantization=quantization, **options).create_engine_config()
-    with set_current_vllm_config(config), torch.no_grad():
-        init_distributed_environment(RANKS, RANK, f"file://{FOLDER}/meeting", RANK, "gloo")
-        ensure_model_parallel_initialized(RANKS, 1)
-        return get_model_loader(config.load_config).load_model(config, config.model_config), config
+    words = ["--tensor-parallel-size", str(RANKS), "--weight-transfer-config", '{"backend": "weightpack"}']
+    with served(folder, *words, quantization=quantization, rank=RANK) as (model, config):
+        return model, config
 
 
 class Run:
@@ -276,21 +269,10 @@ if __name__ == "__main__":
     # A matrix then has several pieces.
     layout._MIN_BATCH_LEN, layout._BATCHES = 40_000, 8
     if MODE == "tiles":
-        from in_vllm_tiles import pretend_to_have_a_gpu
-
         pretend_to_have_a_gpu()
     # These would rearrange the weights for kernels that PyPI's vLLM lacks.
     patch("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm").start()
     methods = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"
     patch(f"{methods}.UnquantizedFusedMoEMethod.process_weights_after_loading").start()
-    failures = {}
-    for case in CASES[MODE]:
-        if sys.argv[4:] and case.__name__ not in sys.argv[4:]:
-            continue
-        try:
-            case()
-            failures[case.__name__] = None
-        except BaseException:
-            failures[case.__name__] = traceback.format_exc()
-            traceback.print_exc()
+    failures = failures_of(CASES[MODE], sys.argv[4:])
     (FOLDER / f"failures-{RANK}.json").write_text(json.dumps(failures))

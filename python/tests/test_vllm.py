@@ -9,26 +9,18 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from support import HERE, damage
+from vllm_environment import ON_CPU, PYTHON, needs_vllm
 from vllm_layouts import LAYOUTS
 from weightpack import compress
 from weightpack.torch import load_file, save_file
 
-PYTHON = os.environ.get("WEIGHTPACK_VLLM_PYTHON")
-pytestmark = [
-    pytest.mark.skipif(not PYTHON, reason="it needs vLLM; set WEIGHTPACK_TEST_VLLM=1"),
-    pytest.mark.timeout(1800),
-]
+pytestmark = [needs_vllm, pytest.mark.timeout(1800)]
 NAMES = [layout.__name__ for layout in LAYOUTS]
 
 
 def in_vllm(folder, load_format, models):
     """Each format has a process of its own, since ours changes what all of vLLM sees."""
-    environment = os.environ | {
-        "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "HF_HUB_CACHE": str(folder / "cache"),
-    }
+    environment = os.environ | ON_CPU | {"HF_HUB_CACHE": str(folder / "cache")}
     output = folder / f"{load_format}.json"
     command = [PYTHON, HERE / "in_vllm.py", output, load_format, *models]
     subprocess.run(command, cwd=folder, env=environment, check=True)

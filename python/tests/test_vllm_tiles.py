@@ -11,20 +11,16 @@ import pytest
 
 from support import HERE
 from test_mock_gpu import mock, unified  # noqa: F401
+from vllm_environment import ON_CPU, PYTHON, needs_vllm
 
-PYTHON = os.environ.get("WEIGHTPACK_VLLM_PYTHON")
-pytestmark = [
-    pytest.mark.skipif(not PYTHON, reason="it needs vLLM; set WEIGHTPACK_TEST_VLLM=1"),
-    pytest.mark.timeout(1800),
-]
+pytestmark = [needs_vllm, pytest.mark.timeout(1800)]
 LOADS = ["dense", "experts", "architectures", "gathered_weights", "few_reads"]
 REFUSALS = ["no_gpu", "missing_weights", "missing_on_reload", "other_dtypes", "other_settings"]
 RANKS = ["tensor_parallel", "pipeline_parallel", "expert_parallel", "experts_in_slices"]
-SETTINGS = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 def failures_of(script, folder, environment):
-    subprocess.run([PYTHON, HERE / script, folder], env=os.environ | environment | SETTINGS, check=True)
+    subprocess.run([PYTHON, HERE / script, folder], env=os.environ | environment | ON_CPU, check=True)
     return json.loads((folder / "failures.json").read_text())
 
 

@@ -8,13 +8,9 @@ import pytest
 
 from support import HERE
 from test_mock_gpu import mock, unified  # noqa: F401
+from vllm_environment import ON_CPU, PYTHON, needs_vllm
 
-PYTHON = os.environ.get("WEIGHTPACK_VLLM_PYTHON")
-pytestmark = [
-    pytest.mark.skipif(not PYTHON, reason="it needs vLLM; set WEIGHTPACK_TEST_VLLM=1"),
-    pytest.mark.timeout(1800),
-]
-SETTINGS = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+pytestmark = [needs_vllm, pytest.mark.timeout(1800)]
 
 
 def run_cases(folder, mode, ranks, environment):
@@ -33,8 +29,8 @@ def run_cases(folder, mode, ranks, environment):
 
 @pytest.mark.parametrize(("mode", "ranks"), [("raw", 1), ("sharded", 2)])
 def test_raw_weights(tmp_path, mode, ranks):
-    run_cases(tmp_path, mode, ranks, SETTINGS)
+    run_cases(tmp_path, mode, ranks, ON_CPU)
 
 
 def test_weights_in_tiles(tmp_path, unified):  # noqa: F811
-    run_cases(tmp_path, "tiles", 1, SETTINGS | unified | {"TRITON_INTERPRET": "1"})
+    run_cases(tmp_path, "tiles", 1, ON_CPU | unified)

@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
+from read_counts import counting_reads
 from support import assert_same, damage, weights
-from weightpack import FormatError, _native
+from weightpack import FormatError
 from weightpack._core import open_checkpoint
 from weightpack._integrations.vllm.batching import Batcher
 from weightpack._integrations.vllm.unread import UnreadTensor, read_those_kept, unread
@@ -21,14 +22,7 @@ MIB = 1 << 20
 @pytest.fixture
 def loads():
     """The bytes that each load has read."""
-    found, real = [], _native.load
-
-    def load(*arguments):
-        counts = real(*arguments)
-        found.append(counts[0])
-        return counts
-
-    with patch.object(_native, "load", load):
+    with counting_reads() as found:
         yield found
 
 

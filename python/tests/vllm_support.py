@@ -1,6 +1,8 @@
 """Building and loading models on vLLM's CPU platform, where tiles run on the mock driver."""
 
 import os
+import traceback
+from collections.abc import Callable, Iterable
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -19,9 +21,23 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import mock_torch
-from weightpack import _native
 from weightpack._integrations.vllm.reload_checks import reloading_from_files
 from weightpack._native import Placer
+
+
+def failure_of(case: Callable[..., object], *arguments: object) -> str | None:
+    """Runs the case, and gives its traceback if it fails."""
+    try:
+        case(*arguments)
+    except BaseException:
+        traceback.print_exc()
+        return traceback.format_exc()
+    return None
+
+
+def failures_of(cases: Iterable[Callable[[], object]], names: list[str]) -> dict[str, str | None]:
+    """Runs the cases that are named, or with no names all of them."""
+    return {case.__name__: failure_of(case) for case in cases if not names or case.__name__ in names}
 
 
 def pretend_to_have_a_gpu():
@@ -64,20 +80,6 @@ def weights_as_loaded(folder, *words, **options):
     step = "vllm.model_executor.model_loader.base_loader.process_weights_after_loading"
     with patch(step), served(folder, *words, **options) as (model, _):
         return dict(model.named_parameters())
-
-
-@contextmanager
-def counting_reads():
-    """Gives a list, to which each load adds the bytes that it has read."""
-    found, real = [], _native.load
-
-    def load(*arguments):
-        counts = real(*arguments)
-        found.append(counts[0])
-        return counts
-
-    with patch.object(_native, "load", load):
-        yield found
 
 
 def reload(model, config, folder):
