@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import sys
 from pathlib import Path
+from unittest import TestCase
 
 # It chooses Triton's interpreter, and so comes before vLLM.
 from vllm_support import (  # isort: skip
@@ -19,6 +20,7 @@ from vllm_support import (  # isort: skip
     run_experts,
     served,
     weights_as_loaded,
+    why_not_serving,
 )
 
 import torch
@@ -47,6 +49,7 @@ MODELS = {
 def write_models():
     for name, made in MODELS.items():
         made().save_pretrained(FOLDER / name)
+    (FOLDER / "empty").mkdir()
     (FOLDER / "large_pickled").mkdir()
     (FOLDER / "large_pickled/config.json").write_text((FOLDER / "large/config.json").read_text())
     torch.save(MODELS["large"]().state_dict(), FOLDER / "large_pickled/pytorch_model.bin")
@@ -99,7 +102,12 @@ def tensor_parallel(rank):
         assert torch.equal(model.model.embed_tokens(tokens), original.model.embed_tokens(tokens))
         if (logits := model.compute_logits(inputs())) is not None:
             assert_close(logits, inputs().float() @ original.lm_head.weight.float().T)
+        # This worker cannot tell that the other has found no weights either.
+        with TestCase().assertRaisesRegex(Exception, "Cannot find any model weights"):  # noqa: PT027
+            reload(model, config, FOLDER / "empty")
+        assert "partly old" in why_not_serving()
         reload(model, config, FOLDER / "other-packed")
+        assert not why_not_serving()
         check_mlp(model, "other", 1)
     check_tiles(model, "other", rank, TENSOR)
 

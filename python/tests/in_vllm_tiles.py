@@ -6,11 +6,15 @@ vLLM's CPU platform builds and loads the models, and their layers then run the r
 
 import itertools
 import json
+import os
 import subprocess
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 from unittest import TestCase
 from unittest.mock import patch
 
@@ -24,12 +28,16 @@ from vllm_support import (  # isort: skip
     run_experts,
     served,
     weights_as_loaded,
+    why_not_serving,
+    worker_of,
 )
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
+from vllm.model_executor.model_loader.reload import start_reload
 from vllm.plugins import load_general_plugins
+from vllm.v1.worker.gpu_worker import Worker
 
 from read_counts import counting_reads
 from vllm_models import OTHER_FAMILIES, make
@@ -204,6 +212,85 @@ def missing_on_reload():
                 reload(model, config, folder)
 
 
+@contextmanager
+def served_to_reload(mode: str) -> Iterator[tuple[Any, Any]]:
+    """A model in tiles, or a raw one in that reload mode of vLLM's."""
+    quantization = "weightpack" if mode == "tiles" else None
+    with (
+        patch.dict(os.environ, VLLM_RELOAD_MODE="auto" if mode == "tiles" else mode),
+        patch("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm"),
+        served(saved("llama", llama()), "--load-format", "weightpack", quantization=quantization) as both,
+    ):
+        # No earlier case's failure counts after this.
+        reload(*both, FOLDER / "llama")
+        yield both
+
+
+def assert_serves(model: torch.nn.Module, folder: Path) -> None:
+    assert not why_not_serving()
+    assert_same_weights(dict(model.named_parameters()), weights_as_loaded(folder, quantization=None))
+
+
+def fail_and_mend(mode: str, edit: Any, cause: str) -> None:
+    with served_to_reload(mode) as (model, config):
+        with TestCase().assertRaisesRegex(Exception, cause):  # noqa: PT027
+            reload(model, config, saved("faulty", llama(seed=1), edit))
+        assert "partly old" in why_not_serving()
+        reload(model, config, mended := saved("mended", llama(seed=2)))
+        assert_serves(model, mended)
+
+
+def failed_reload_of_tiles() -> None:
+    key = "model.layers.0.self_attn.k_proj.weight"
+    fail_and_mend("tiles", lambda tensors: tensors.pop(key), "qkv_proj.weight.*lacks a part")
+
+
+def cut_short(tensors: dict[str, torch.Tensor]) -> None:
+    """The load fails between the parts of a merged matrix."""
+    del tensors["model.layers.0.mlp.gate_proj.weight"]
+    tensors["model.layers.0.mlp.weight_unknown"] = torch.ones(1)
+
+
+def failed_layerwise_reload() -> None:
+    fail_and_mend("layerwise", cut_short, "weight_unknown")
+
+
+def failed_direct_reload() -> None:
+    fail_and_mend("auto", cut_short, "weight_unknown")
+
+
+def failed_reload_in_kernel_format() -> None:
+    tensors = [("model.norm.weight", torch.zeros(256)), ("unknown", torch.ones(1))]
+    with served_to_reload("auto") as (model, config):
+        with TestCase().assertRaisesRegex(Exception, "unknown"):  # noqa: PT027
+            Worker.reload_weights(worker_of(model, config), tensors, is_checkpoint_format=False)
+        assert "partly old" in why_not_serving()
+
+
+def reload_after_an_abandoned_one() -> None:
+    """A weight-transfer engine of vLLM's leaves the model so, if its trainer goes away."""
+    with served_to_reload("tiles") as (model, config):
+        start_reload(model)
+        model.load_weights([("model.layers.0.mlp.up_proj.weight", torch.ones(512, 256).bfloat16())])
+        reload(model, config, mended := saved("mended", llama(seed=2)))
+        assert_serves(model, mended)
+
+
+def reload_from_no_files() -> None:
+    (FOLDER / "empty").mkdir()
+    for mode in "tiles", "auto":
+        with served_to_reload(mode) as (model, config):
+            with TestCase().assertRaisesRegex(Exception, "Cannot find any model weights"):  # noqa: PT027
+                reload(model, config, FOLDER / "empty")
+            assert_serves(model, FOLDER / "llama")
+
+
+def other_dtype_on_reload() -> None:
+    key = "model.layers.0.mlp.down_proj.weight"
+    cause = "down_proj.weight.*float16 in the checkpoint"
+    fail_and_mend("tiles", lambda tensors: tensors.update({key: tensors[key].half()}), cause)
+
+
 def few_reads():
     """Experts are read together, and a Zstandard file is decoded a few times at most, even in a reload."""
     first, second = (
@@ -254,5 +341,7 @@ if __name__ == "__main__":
     # The first model decides whether vLLM makes the process group that experts need.
     cases = [no_gpu, pretend_to_have_a_gpu, experts, dense, architectures, gathered_weights]
     cases += [few_reads, missing_weights, missing_on_reload, other_dtypes, other_settings]
+    cases += [failed_reload_of_tiles, failed_layerwise_reload, failed_direct_reload, other_dtype_on_reload]
+    cases += [failed_reload_in_kernel_format, reload_after_an_abandoned_one, reload_from_no_files]
     failures = failures_of(cases, sys.argv[2:] and [*sys.argv[2:], "pretend_to_have_a_gpu"])
     (FOLDER / "failures.json").write_text(json.dumps(failures))

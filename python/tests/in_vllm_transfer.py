@@ -14,16 +14,20 @@ from unittest import TestCase
 from unittest.mock import patch
 
 # It chooses Triton's interpreter, and so comes before vLLM.
-from vllm_support import failures_of, pretend_to_have_a_gpu, served  # isort: skip
+from vllm_support import failures_of, pretend_to_have_a_gpu, served, why_not_serving, worker_of  # isort: skip
 
 import torch
 from safetensors.torch import load_file, save_file
+from vllm.config import LoRAConfig
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.lora.layers import RowParallelLinearWithLoRA
 from vllm.plugins import load_general_plugins
+from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_models import make
 from weightpack import WeightpackError
 from weightpack._integrations.sync import layout
+from weightpack._integrations.sync.patching import _Patch
 from weightpack._resident.rewritable import tiles_in
 from weightpack.sync import Publisher
 
@@ -231,8 +235,6 @@ def one_worker_fails():
 
 
 def deep_sleep():
-    from vllm.v1.worker.gpu_worker import Worker
-
     with running("sleep", "Llama") as run:
         worker = SimpleNamespace(weight_transfer_engine=run.engine)
         run.publish(run.state(1))
@@ -250,6 +252,42 @@ def deep_sleep():
         run.check(1, run.state(1))
 
 
+def reset_weights() -> None:
+    with running("reset", "Llama") as run:
+        run.publish(run.state(1))
+        run.update()
+        worker = worker_of(run.model, run.engine.vllm_config)
+        worker.weight_transfer_engine = run.engine
+        Worker.reset_weights(worker)
+        run.update()
+        run.check(1, run.state(1))
+
+
+def failure_in_the_pause() -> None:
+    with running("pause", "Llama") as run:
+        run.publish(run.state(1))
+        run.update()
+        run.publish(run.state(2))
+        with patch.object(_Patch, "write", side_effect=[None, MemoryError("full")]), refused(MemoryError, ""):
+            run.update()
+        assert "partly old" in why_not_serving()
+        run.update()
+        run.check(2, run.state(2))
+        assert not why_not_serving()
+
+
+def layers_wrapped_for_lora() -> None:
+    with running("lora", "Llama") as run:
+        mlp = run.model.model.layers[0].mlp
+        mlp.down_proj = RowParallelLinearWithLoRA(mlp.down_proj)
+        run.publish(run.state(1))
+        with patch.object(run.engine.vllm_config, "lora_config", LoRAConfig()):
+            run.update()
+        mlp.down_proj = mlp.down_proj.base_layer
+        run.check(1, run.state(1))
+        assert not run.engine.versions()["in_place"]
+
+
 CASES = {
     "raw": [
         experts,
@@ -259,6 +297,9 @@ CASES = {
         weights_that_are_reordered_after_the_load,
         bad_versions,
         deep_sleep,
+        reset_weights,
+        failure_in_the_pause,
+        layers_wrapped_for_lora,
     ],
     "sharded": [experts, merged_matrices, biases_and_tied_weights, one_worker_fails],
     "tiles": [experts, biases_and_tied_weights, spare_memory_in_pytorchs_cache],

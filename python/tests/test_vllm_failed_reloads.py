@@ -10,23 +10,23 @@ from weightpack._integrations.vllm import failed_reloads
 
 def test_a_worker_serves_only_a_whole_model(monkeypatch):
     monkeypatch.setattr(failed_reloads, "_failure", None)
-    execute, materialize = (
+    execute, start = (
         failed_reloads._unless_mixed(lambda: "reply"),
-        failed_reloads._counting(lambda: None),
+        failed_reloads._noting_start(lambda: None),
     )
 
-    def reload(layers, is_whole=True, fails=False):
+    def reload(starts, is_whole=True, fails=False):
         with suppress(OSError), failed_reloads.reloading(is_whole):
-            for _ in range(layers):
-                materialize()
+            if starts:
+                start()
             if fails:
                 raise OSError("the disk is gone")
 
-    reload(0, fails=True)
+    reload(starts=False, fails=True)
     assert execute() == "reply"
-    reload(1, fails=True)
-    reload(1, is_whole=False)
+    reload(starts=True, fails=True)
+    reload(starts=True, is_whole=False)
     with pytest.raises(WeightpackError, match=r"partly old.*the disk is gone"):
         execute()
-    reload(2)
+    reload(starts=True)
     assert execute() == "reply"

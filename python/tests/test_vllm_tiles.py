@@ -16,6 +16,13 @@ from vllm_environment import ON_CPU, PYTHON, needs_vllm
 pytestmark = [needs_vllm, pytest.mark.timeout(1800)]
 LOADS = ["dense", "experts", "architectures", "gathered_weights", "few_reads"]
 REFUSALS = ["no_gpu", "missing_weights", "missing_on_reload", "other_dtypes", "other_settings"]
+RELOADS = [
+    "failed_reload_of_tiles",
+    "failed_layerwise_reload",
+    "failed_direct_reload",
+    "other_dtype_on_reload",
+]
+RELOADS += ["failed_reload_in_kernel_format", "reload_after_an_abandoned_one", "reload_from_no_files"]
 RANKS = ["tensor_parallel", "pipeline_parallel", "expert_parallel", "experts_in_slices"]
 
 
@@ -34,7 +41,7 @@ def failures_of_ranks(unified, tmp_path_factory):  # noqa: F811
     return failures_of("in_vllm_ranks.py", tmp_path_factory.mktemp("ranks"), unified)
 
 
-@pytest.mark.parametrize("case", LOADS + REFUSALS)
+@pytest.mark.parametrize("case", LOADS + REFUSALS + RELOADS)
 def test_on_the_cpu_platform(failures, case):
     assert failures[case] is None, failures[case]
 

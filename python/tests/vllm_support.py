@@ -4,7 +4,8 @@ import os
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import contextmanager
-from unittest.mock import patch
+from functools import partial
+from unittest.mock import MagicMock, patch
 
 os.environ["TRITON_INTERPRET"] = "1"
 
@@ -12,16 +13,17 @@ import torch
 import triton
 import vllm.triton_utils
 from torch.nn import functional
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.worker.gpu_worker import Worker
 
 import mock_torch
-from weightpack._integrations.vllm.reload_checks import reloading_from_files
+from weightpack import WeightpackError
 from weightpack._native import Placer
 
 
@@ -82,12 +84,28 @@ def weights_as_loaded(folder, *words, **options):
         return dict(model.named_parameters())
 
 
+def worker_of(model: torch.nn.Module, config: VllmConfig) -> MagicMock:
+    """Enough of a worker for the methods of vLLM's class that reload and run the model."""
+    worker = MagicMock(vllm_config=config)
+    worker.model_runner.extensible_kv_cache = None
+    worker.model_runner.get_model.return_value = model
+    worker.model_runner.reload_weights = partial(reload_weights, config, model)
+    return worker
+
+
 def reload(model, config, folder):
-    config.model_config.model = str(folder)
-    with reloading_from_files(model):
-        initialize_layerwise_reload(model)
-        model.load_weights(get_model_loader(config.load_config).get_all_weights(config.model_config, model))
-        finalize_layerwise_reload(model, config.model_config)
+    Worker.reload_weights(worker_of(model, config), weights_path=str(folder))
+
+
+def why_not_serving() -> str:
+    """The error with which a worker would refuse its next step, if any."""
+    worker = MagicMock()
+    worker.model_runner.execute_model.return_value = worker.model_runner.pool.return_value = None
+    try:
+        Worker.execute_model(worker, MagicMock(total_num_scheduled_tokens=0))
+    except WeightpackError as error:
+        return str(error)
+    return ""
 
 
 def assert_close(found, expected):

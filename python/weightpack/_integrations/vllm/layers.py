@@ -7,7 +7,7 @@ from torch.nn import Module
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
 
 from ..._resident.rewritable import shape_suits_tiles, tiles_in
-from .failed_reloads import stop_serving
+from .failed_reloads import reloading
 from .operators import handle_for
 from .tiling import make_placeholder, refuse_gaps
 
@@ -25,13 +25,10 @@ def take_reloaded_weights(layer: Any) -> None:
     for name, (full_name, tiled) in getattr(layer, "tiled_weights", {}).items():
         tiles = tiles_in(tiled)
         if tiles is not None and (reloaded := getattr(layer, name)) is not tiled:
-            try:
+            # Any weight-transfer engine may be the caller.
+            with reloading(is_whole=False, has_begun=True):
                 refuse_gaps(reloaded, full_name)
                 tiles.rewrite(reloaded.data, full_name)
-            except BaseException as failure:
-                # Any weight-transfer engine may be the caller.
-                stop_serving(failure)
-                raise
             setattr(layer, name, tiled)
 
 

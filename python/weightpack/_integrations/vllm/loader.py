@@ -1,6 +1,7 @@
 """The model loader behind `--load-format weightpack`, and so behind `--quantization weightpack`."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from ..._core import prepare_loader, release_loaders
 from ..view import showing
 from . import show_originals
 from .batching import Batcher
+from .failed_reloads import watch_reloads
 from .files import giving_unread_tensors, hook_pytorch_files
 from .refusals import check_settings, refusal
 from .reload_checks import check_reloads, note_first_load
@@ -40,6 +42,7 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
     def load_model(self, vllm_config: Any, model_config: Any, *arguments: Any, **options: Any) -> Any:
         if model_config.quantization == "weightpack":
             check_settings(vllm_config)
+        watch_reloads()
         check_reloads()
         token = stage.set("building")
         try:
@@ -107,7 +110,11 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
     def get_all_weights(
         self, model_config: Any, model: torch.nn.Module
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        weights = iter(super().get_all_weights(model_config, model))
+        weights = self._unread(iter(super().get_all_weights(model_config, model)))
+        # A folder with no weights thus fails here, before a reload has begun to take the model apart.
+        return itertools.chain(list(itertools.islice(weights, 1)), weights)
+
+    def _unread(self, weights: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
         while True:
             # Between two weights the model's code runs, and any file that it opens must be an ordinary one.
             with giving_unread_tensors():

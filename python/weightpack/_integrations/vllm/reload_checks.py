@@ -4,11 +4,11 @@ vLLM itself would keep the old values of a weight that the checkpoint lacks, and
 merged one as whatever was in that memory.
 """
 
-import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cache
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from torch.nn import Module
@@ -17,32 +17,33 @@ from ..._core import bad_argument, release_loaders
 from .. import hooks
 from ..view import showing
 from .batching import Batcher
-from .failed_reloads import LAYERS, WORKER, reloading, watch_reloads
-from .tiling import mark_unwritten
+from .failed_reloads import RELOAD, WORKER, reloading
+from .tiling import mark_unwritten, refuse_cast
 
 # The weights that each model took from its first checkpoint.
 _first_loaded: "weakref.WeakKeyDictionary[Module, set[str]]" = weakref.WeakKeyDictionary()
+# The layers that are taking a checkpoint's files. A trainer's tensors and a draft's may be cast.
+_from_files: ContextVar[Collection[Module]] = ContextVar("weightpack.from_files", default=())
 
 
 def note_first_load(model: Module, loaded: set[str]) -> None:
     _first_loaded[model] = loaded & {name for name, _ in model.named_parameters()}
 
 
-@cache
-def check_reloads() -> None:
-    watch_reloads()
-    table: dict[str, dict[str, hooks.Wrap]] = {LAYERS: {"materialize_layer": _marking_unwritten}}
-    if WORKER in sys.modules:
-        table[WORKER] = {"Worker.reload_weights": _checking_files}
-    hooks.install(table)
+def without_lora(name: str) -> str:
+    """LoRA wraps layers after the first load, and so changes the names of their weights."""
+    return name.replace(".base_layer.", ".")
 
 
-def _marking_unwritten(real: Any) -> Any:
-    """So a gap shows when the weight goes into its tiles."""
-
-    def materialize_layer(layer: Any, *arguments: Any, **options: Any) -> None:
-        empty = [name for name in getattr(layer, "tiled_weights", {}) if getattr(layer, name).is_meta]
-        real(layer, *arguments, **options)
+def _checking_tiled(real: Any) -> Any:
+    def materialize_layer(layer: Any, info: Any, *arguments: Any, **options: Any) -> None:
+        tiled = getattr(layer, "tiled_weights", {})
+        for name, load in info.loaded_weights if layer in _from_files.get() else ():
+            if name in tiled:
+                refuse_cast([*load.args, *load.kwargs.values()], tiled[name][0])
+        empty = [name for name in tiled if getattr(layer, name).is_meta]
+        real(layer, info, *arguments, **options)
+        # So a gap shows when the weight goes into its tiles.
         for name in empty:
             mark_unwritten(getattr(layer, name))
 
@@ -50,19 +51,36 @@ def _marking_unwritten(real: Any) -> Any:
 
 
 def _checking_files(real: Any) -> Any:
-    def reload_weights(worker: Any, *arguments: Any, **options: Any) -> Any:
+    def reload_weights(
+        worker: Any,
+        weights_iterator: Any = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+        **options: Any,
+    ) -> Any:
+        reload = partial(real, worker, weights_iterator, weights_path, is_checkpoint_format, **options)
+        # Weights in kernel format are written at once, and the model's other workers may have taken theirs.
+        has_begun = not is_checkpoint_format or worker.vllm_config.parallel_config.world_size > 1
         # A caller who brings the tensors may mean to replace only some.
-        if (arguments[0] if arguments else options.get("weights_iterator")) is not None:
-            with reloading(is_whole=False):
-                return real(worker, *arguments, **options)
-        with reloading(is_whole=True), reloading_from_files(worker.model_runner.get_model()):
-            return real(worker, *arguments, **options)
+        if weights_iterator is not None:
+            with reloading(is_whole=False, has_begun=has_begun):
+                return reload()
+        with reloading(is_whole=True, has_begun=has_begun), _reading_files(worker.model_runner.get_model()):
+            return reload()
 
     return reload_weights
 
 
+check_reloads = hooks.once(
+    {
+        f"{RELOAD}.meta": {"materialize_layer": _checking_tiled},
+        WORKER: {"Worker.reload_weights": _checking_files},
+    }
+)
+
+
 @contextmanager
-def reloading_from_files(model: Any) -> Iterator[None]:
+def _reading_files(model: Any) -> Iterator[None]:
     """The block reads in batches, and fails if the folder changes meanwhile or lacks a weight."""
     if (expected := _first_loaded.get(model)) is None:
         # vLLM does not know which weights a quantised model needs.
@@ -74,13 +92,12 @@ def reloading_from_files(model: Any) -> Iterator[None]:
 
     def noting_missing(*arguments: Any, **options: Any) -> Any:
         if (loaded := load_weights(*arguments, **options)) is not None:
-            # LoRA has wrapped the layers since the first load.
-            missing.update(expected - {name.replace(".base_layer.", ".") for name in loaded})
+            missing.update(expected - set(map(without_lora, loaded)))
         return loaded
 
     model.load_weights = noting_missing
     try:
-        with showing(), Batcher():
+        with showing(), Batcher(), hooks.setting(_from_files, set(model.modules())):
             yield
     finally:
         del model.load_weights

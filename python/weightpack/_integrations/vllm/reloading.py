@@ -11,6 +11,7 @@ from ..._core import bad_argument
 from ..sync.kept import Kept
 from ..sync.layout import Batch, Box, Layout, Values
 from .failed_reloads import reloading
+from .reload_checks import without_lora
 
 
 class Reloading:
@@ -52,8 +53,9 @@ class Reloading:
             reload.finalize_layerwise_reload(self._model, self._model_config)
         # A load that can be traced has been checked before. A quantised model has parameters of its own.
         if loaded is not None and self._model_config.quantization in (None, "weightpack"):
+            loaded = set(map(without_lora, loaded))
             for name, _ in self._model.named_parameters():
-                if name not in loaded:
+                if without_lora(name) not in loaded:
                     raise bad_argument(None, name, "it is not published, so the model now holds no version")
 
     def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:

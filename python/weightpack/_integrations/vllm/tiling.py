@@ -6,7 +6,7 @@ and is a placeholder again. So the model's code finds ordinary weights, in any o
 at once.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,14 @@ def _has_gaps(weight: torch.Tensor) -> bool:
 def refuse_gaps(weight: torch.Tensor, name: str) -> None:
     if _has_gaps(weight):
         raise bad_argument(None, name, "the checkpoint lacks a part of this weight, or has NaN there")
+
+
+def refuse_cast(sources: Iterable[Any], name: str) -> None:
+    """The tensors among `sources` are about to be copied into the weight."""
+    for source in tensors_among(sources):
+        if source.is_floating_point() and source.dtype is not torch.bfloat16:
+            cause = f"it is {source.dtype} in the checkpoint, and only bf16 goes into tiles exactly"
+            raise bad_argument(None, name, cause)
 
 
 @dataclass(eq=False)
@@ -101,10 +109,7 @@ class Tiler(TorchFunctionMode):
             ):
                 for weight in self._weights.values():
                     if is_alias_of(target, weight.parameter):
-                        cause = (
-                            f"it is {source.dtype} in the checkpoint, and only bf16 goes into tiles exactly"
-                        )
-                        raise bad_argument(None, weight.name, cause)
+                        refuse_cast([source], weight.name)
 
     def _make_ordinary(self, weight: _Weight) -> None:
         values = weight.parameter.data if weight.tiled is None else weight.tiled

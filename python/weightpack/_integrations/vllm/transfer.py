@@ -32,7 +32,7 @@ from ..sync.log import Log
 from ..sync.patching import Patching
 from ..sync.placement import Placement, Slot
 from ..sync.ranks import Ranks
-from .failed_reloads import watch_reloads
+from .failed_reloads import reloading, watch_reloads
 from .load_trace import Untraceable, trace_load
 from .reloading import Reloading
 
@@ -165,7 +165,11 @@ class WeightpackTransferEngine(WeightTransferEngine):  # type: ignore[misc]
                 return
             is_reload = isinstance(follower.ready.change, Reloading)
             placement, self._placement = None if is_reload else self._placement, None
-            with set_current_vllm_config(self.vllm_config) if is_reload else ExitStack():
+            with (
+                set_current_vllm_config(self.vllm_config)
+                if is_reload
+                else reloading(is_whole=False, has_begun=True)
+            ):
                 follower.apply()
             self._placement = self._confirmed(follower, slots) if slots else placement
             if is_reload:
@@ -271,17 +275,19 @@ def _extend_worker() -> None:
         return wake_up
 
     def forgetting_version(real: Any) -> Any:
-        def reload_weights(worker: Any, *arguments: Any, **options: Any) -> Any:
+        def replace_weights(worker: Any, *arguments: Any, **options: Any) -> Any:
             engine = _engine_of(worker)
             with engine._weights_in_other_hands(are_lost=True) if engine else ExitStack():
                 return real(worker, *arguments, **options)
 
-        return reload_weights
+        return replace_weights
 
     def weightpack_versions(worker: Any) -> dict[str, Any] | None:
         return engine.versions() if (engine := _engine_of(worker)) else None
 
     wrappers = {"sleep": stopping_thread, "wake_up": starting_thread, "reload_weights": forgetting_version}
+    if hasattr(Worker, "reset_weights"):
+        wrappers["reset_weights"] = forgetting_version
     hooks.install({Worker.__module__: {f"Worker.{name}": wrap for name, wrap in wrappers.items()}})
     # This lets `collective_rpc` ask for them by name, which needs no pickled code.
     Worker.weightpack_versions = weightpack_versions
