@@ -154,7 +154,8 @@ def architectures():
     for family in OTHER_FAMILIES:
         try:
             folder = saved(family, make(family, vocab_size=256))
-            found = weights_as_loaded(folder)
+            with TestCase().assertNoLogs("vllm.weightpack.loader"):
+                found = weights_as_loaded(folder)
             assert_same_weights(found, weights_as_loaded(folder, quantization=None))
             tiled_len = sum(weight.nbytes for weight in found.values() if tiles_in(weight))
             assert tiled_len > 0.6 * sum(weight.nbytes for weight in found.values())
@@ -197,6 +198,16 @@ def missing_weights():
     ):
         key = f"model.layers.0.{name}.weight"
         refused(cause, saved(name, llama(), lambda tensors, key=key: tensors.pop(key)))
+
+
+def missing_raw_matrix() -> None:
+    key = "model.layers.0.mlp.gate.weight"
+    model = make("Qwen3Moe", num_hidden_layers=1, num_experts=4, moe_intermediate_size=64, vocab_size=256)
+    folder = saved("no_router", model, lambda tensors: tensors.pop(key))
+    for quantization in "weightpack", None:
+        with TestCase().assertLogs("vllm.weightpack.loader", "WARNING") as logs:
+            weights_as_loaded(folder, "--load-format", "weightpack", quantization=quantization)
+        assert f"The first: {key}." in logs.output[0]
 
 
 def missing_on_reload():
@@ -339,7 +350,15 @@ def no_gpu():
 if __name__ == "__main__":
     load_general_plugins()
     # The first model decides whether vLLM makes the process group that experts need.
-    cases = [no_gpu, pretend_to_have_a_gpu, experts, dense, architectures, gathered_weights]
+    cases = [
+        no_gpu,
+        pretend_to_have_a_gpu,
+        experts,
+        dense,
+        architectures,
+        gathered_weights,
+        missing_raw_matrix,
+    ]
     cases += [few_reads, missing_weights, missing_on_reload, other_dtypes, other_settings]
     cases += [failed_reload_of_tiles, failed_layerwise_reload, failed_direct_reload, other_dtype_on_reload]
     cases += [failed_reload_in_kernel_format, reload_after_an_abandoned_one, reload_from_no_files]

@@ -14,7 +14,7 @@ from test_mock_gpu import mock, unified  # noqa: F401
 from vllm_environment import ON_CPU, PYTHON, needs_vllm
 
 pytestmark = [needs_vllm, pytest.mark.timeout(1800)]
-LOADS = ["dense", "experts", "architectures", "gathered_weights", "few_reads"]
+LOADS = ["dense", "experts", "architectures", "gathered_weights", "few_reads", "missing_raw_matrix"]
 REFUSALS = ["no_gpu", "missing_weights", "missing_on_reload", "other_dtypes", "other_settings"]
 RELOADS = [
     "failed_reload_of_tiles",
