@@ -7,25 +7,27 @@ together compute what the whole model's do.
 import json
 import multiprocessing
 import sys
-import traceback
 from pathlib import Path
+from unittest import TestCase
 
 # It chooses Triton's interpreter, and so comes before vLLM.
 from vllm_support import (  # isort: skip
     assert_close,
     assert_same_weights,
-    counting_reads,
+    failure_of,
     pretend_to_have_a_gpu,
     reload,
     run_experts,
     served,
     weights_as_loaded,
+    why_not_serving,
 )
 
 import torch
 from vllm.distributed import destroy_model_parallel, tensor_model_parallel_all_reduce
 from vllm.plugins import load_general_plugins
 
+from read_counts import counting_reads
 from vllm_models import make
 from weightpack import compress
 from weightpack._integrations.view import hidden
@@ -47,6 +49,7 @@ MODELS = {
 def write_models():
     for name, made in MODELS.items():
         made().save_pretrained(FOLDER / name)
+    (FOLDER / "empty").mkdir()
     (FOLDER / "large_pickled").mkdir()
     (FOLDER / "large_pickled/config.json").write_text((FOLDER / "large/config.json").read_text())
     torch.save(MODELS["large"]().state_dict(), FOLDER / "large_pickled/pytorch_model.bin")
@@ -99,7 +102,12 @@ def tensor_parallel(rank):
         assert torch.equal(model.model.embed_tokens(tokens), original.model.embed_tokens(tokens))
         if (logits := model.compute_logits(inputs())) is not None:
             assert_close(logits, inputs().float() @ original.lm_head.weight.float().T)
+        # This worker cannot tell that the other has found no weights either.
+        with TestCase().assertRaisesRegex(Exception, "Cannot find any model weights"):  # noqa: PT027
+            reload(model, config, FOLDER / "empty")
+        assert "partly old" in why_not_serving()
         reload(model, config, FOLDER / "other-packed")
+        assert not why_not_serving()
         check_mlp(model, "other", 1)
     check_tiles(model, "other", rank, TENSOR)
 
@@ -139,13 +147,10 @@ def as_rank(rank, results):
     load_general_plugins()
     pretend_to_have_a_gpu()
     for case in CASES:
-        try:
-            case(rank)
-        except BaseException:
-            traceback.print_exc()
-            results.put((case.__name__, rank, traceback.format_exc()))
+        failure = failure_of(case, rank)
+        results.put((case.__name__, rank, failure))
+        if failure is not None:
             return
-        results.put((case.__name__, rank, None))
         destroy_model_parallel()
 
 

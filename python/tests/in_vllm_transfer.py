@@ -7,25 +7,27 @@ gives for the same version.
 import json
 import sys
 import time
-import traceback
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import TestCase
 from unittest.mock import patch
 
+# It chooses Triton's interpreter, and so comes before vLLM.
+from vllm_support import failures_of, pretend_to_have_a_gpu, served, why_not_serving, worker_of  # isort: skip
+
 import torch
 from safetensors.torch import load_file, save_file
-from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.config import LoRAConfig
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.model_loader import get_model_loader
+from vllm.lora.layers import RowParallelLinearWithLoRA
 from vllm.plugins import load_general_plugins
+from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_models import make
 from weightpack import WeightpackError
 from weightpack._integrations.sync import layout
+from weightpack._integrations.sync.patching import _Patch
 from weightpack._resident.rewritable import tiles_in
 from weightpack.sync import Publisher
 
@@ -53,14 +55,9 @@ def save(model, folder):
 
 
 def loaded(folder, quantization=None):
-    options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64}
-    options |= {"tensor_parallel_size": RANKS, "weight_transfer_config": {"backend": "weightpack"}}
-    with patch("vllm.triton_utils.HAS_TRITON", True):
-        config = EngineArgs(str(folder), quantization=quantization, **options).create_engine_config()
-    with set_current_vllm_config(config), torch.no_grad():
-        init_distributed_environment(RANKS, RANK, f"file://{FOLDER}/meeting", RANK, "gloo")
-        ensure_model_parallel_initialized(RANKS, 1)
-        return get_model_loader(config.load_config).load_model(config, config.model_config), config
+    words = ["--tensor-parallel-size", str(RANKS), "--weight-transfer-config", '{"backend": "weightpack"}']
+    with served(folder, *words, quantization=quantization, rank=RANK) as (model, config):
+        return model, config
 
 
 class Run:
@@ -238,8 +235,6 @@ def one_worker_fails():
 
 
 def deep_sleep():
-    from vllm.v1.worker.gpu_worker import Worker
-
     with running("sleep", "Llama") as run:
         worker = SimpleNamespace(weight_transfer_engine=run.engine)
         run.publish(run.state(1))
@@ -257,6 +252,42 @@ def deep_sleep():
         run.check(1, run.state(1))
 
 
+def reset_weights() -> None:
+    with running("reset", "Llama") as run:
+        run.publish(run.state(1))
+        run.update()
+        worker = worker_of(run.model, run.engine.vllm_config)
+        worker.weight_transfer_engine = run.engine
+        Worker.reset_weights(worker)
+        run.update()
+        run.check(1, run.state(1))
+
+
+def failure_in_the_pause() -> None:
+    with running("pause", "Llama") as run:
+        run.publish(run.state(1))
+        run.update()
+        run.publish(run.state(2))
+        with patch.object(_Patch, "write", side_effect=[None, MemoryError("full")]), refused(MemoryError, ""):
+            run.update()
+        assert "partly old" in why_not_serving()
+        run.update()
+        run.check(2, run.state(2))
+        assert not why_not_serving()
+
+
+def layers_wrapped_for_lora() -> None:
+    with running("lora", "Llama") as run:
+        mlp = run.model.model.layers[0].mlp
+        mlp.down_proj = RowParallelLinearWithLoRA(mlp.down_proj)
+        run.publish(run.state(1))
+        with patch.object(run.engine.vllm_config, "lora_config", LoRAConfig()):
+            run.update()
+        mlp.down_proj = mlp.down_proj.base_layer
+        run.check(1, run.state(1))
+        assert not run.engine.versions()["in_place"]
+
+
 CASES = {
     "raw": [
         experts,
@@ -266,6 +297,9 @@ CASES = {
         weights_that_are_reordered_after_the_load,
         bad_versions,
         deep_sleep,
+        reset_weights,
+        failure_in_the_pause,
+        layers_wrapped_for_lora,
     ],
     "sharded": [experts, merged_matrices, biases_and_tied_weights, one_worker_fails],
     "tiles": [experts, biases_and_tied_weights, spare_memory_in_pytorchs_cache],
@@ -276,21 +310,10 @@ if __name__ == "__main__":
     # A matrix then has several pieces.
     layout._MIN_BATCH_LEN, layout._BATCHES = 40_000, 8
     if MODE == "tiles":
-        from in_vllm_tiles import pretend_to_have_a_gpu
-
         pretend_to_have_a_gpu()
     # These would rearrange the weights for kernels that PyPI's vLLM lacks.
     patch("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm").start()
     methods = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"
     patch(f"{methods}.UnquantizedFusedMoEMethod.process_weights_after_loading").start()
-    failures = {}
-    for case in CASES[MODE]:
-        if sys.argv[4:] and case.__name__ not in sys.argv[4:]:
-            continue
-        try:
-            case()
-            failures[case.__name__] = None
-        except BaseException:
-            failures[case.__name__] = traceback.format_exc()
-            traceback.print_exc()
+    failures = failures_of(CASES[MODE], sys.argv[4:])
     (FOLDER / f"failures-{RANK}.json").write_text(json.dumps(failures))

@@ -11,20 +11,23 @@ import pytest
 
 from support import HERE
 from test_mock_gpu import mock, unified  # noqa: F401
+from vllm_environment import ON_CPU, PYTHON, needs_vllm
 
-PYTHON = os.environ.get("WEIGHTPACK_VLLM_PYTHON")
-pytestmark = [
-    pytest.mark.skipif(not PYTHON, reason="it needs vLLM; set WEIGHTPACK_TEST_VLLM=1"),
-    pytest.mark.timeout(1800),
-]
-LOADS = ["dense", "experts", "architectures", "gathered_weights", "few_reads"]
+pytestmark = [needs_vllm, pytest.mark.timeout(1800)]
+LOADS = ["dense", "experts", "architectures", "gathered_weights", "few_reads", "missing_raw_matrix"]
 REFUSALS = ["no_gpu", "missing_weights", "missing_on_reload", "other_dtypes", "other_settings"]
+RELOADS = [
+    "failed_reload_of_tiles",
+    "failed_layerwise_reload",
+    "failed_direct_reload",
+    "other_dtype_on_reload",
+]
+RELOADS += ["failed_reload_in_kernel_format", "reload_after_an_abandoned_one", "reload_from_no_files"]
 RANKS = ["tensor_parallel", "pipeline_parallel", "expert_parallel", "experts_in_slices"]
-SETTINGS = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 def failures_of(script, folder, environment):
-    subprocess.run([PYTHON, HERE / script, folder], env=os.environ | environment | SETTINGS, check=True)
+    subprocess.run([PYTHON, HERE / script, folder], env=os.environ | environment | ON_CPU, check=True)
     return json.loads((folder / "failures.json").read_text())
 
 
@@ -38,7 +41,7 @@ def failures_of_ranks(unified, tmp_path_factory):  # noqa: F811
     return failures_of("in_vllm_ranks.py", tmp_path_factory.mktemp("ranks"), unified)
 
 
-@pytest.mark.parametrize("case", LOADS + REFUSALS)
+@pytest.mark.parametrize("case", LOADS + REFUSALS + RELOADS)
 def test_on_the_cpu_platform(failures, case):
     assert failures[case] is None, failures[case]
 
