@@ -1,32 +1,41 @@
 """onnxruntime, which opens a model in native code but can be given its bytes instead."""
 
 import os
-import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath
 from typing import Any
 
-from ..._core import bad_argument
+from ..._core import FormatError, bad_argument
 from ..hooks import Wrap
-from .state import ARCHIVE, View, current, hidden
+from .onnx_locations import Location, locations
+from .state import ARCHIVE, MANIFEST, View, current, hidden
 
-# How protobuf writes the entry that names a tensor's external file: the key, and the length of the value.
-_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f])")
+# The start of onnxruntime's own format, after a length. It has no external data.
+_ORT_FORMAT = b"ORTM"
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
-def _external_files(model: bytes, folder: Path) -> list[str]:
-    """onnxruntime then refuses the model if it names any other, such as one outside the folder."""
-    names = {
-        os.fsdecode(model[found.end() : found.end() + found[1][0]]) for found in _LOCATION.finditer(model)
-    }
-    inside = [name for name in names if not (name.startswith("/") or ".." in PurePosixPath(name).parts)]
-    return sorted(name for name in inside if os.path.isfile(folder / name))
+def _locations(path: Path, model: bytes) -> set[Location]:
+    try:
+        return set() if model[4:8] == _ORT_FORMAT else locations(model)
+    except ValueError as cause:
+        raise FormatError._about(os.fspath(path), None, f"it is not an ONNX model: {cause}") from None
+
+
+def _check_can_be_served(path: Path, location: Location) -> None:
+    """Given a model as bytes, onnxruntime would look in the current folder for any file that it lacks."""
+    name = PurePath(location.name)
+    if name.anchor or ".." in name.parts:
+        raise bad_argument(os.fspath(path), None, f"its data is outside its folder, in {location.name}")
+    if not location.is_in_main_graph:
+        cause = "a packed model can have external data only for its main graph's dense tensors"
+        raise bad_argument(os.fspath(path), None, f"{cause}; use weightpack mount")
 
 
 def _is_among_archives(view: View, path: Path) -> bool:
     if view.is_packed(os.fspath(path)):
         return True
     with hidden():
-        return path.is_file() and any(name.endswith(ARCHIVE) for name in os.listdir(path.parent))
+        return path.is_file() and any(name.endswith((ARCHIVE, MANIFEST)) for name in os.listdir(path.parent))
 
 
 def _serve(view: View, session: Any, path: Path, options: Any) -> tuple[bytes, Any] | None:
@@ -36,10 +45,13 @@ def _serve(view: View, session: Any, path: Path, options: Any) -> tuple[bytes, A
     if not _is_among_archives(view, path):
         return None
     model = path.read_bytes()
-    names = _external_files(model, path.parent)
+    found = _locations(path, model)
+    names = sorted({location.name for location in found})
     external = [path.parent / name for name in names]
     if not any(view.is_packed(os.fspath(file)) for file in [path, *external]):
         return None
+    for location in sorted(found):
+        _check_can_be_served(path, location)
     if external:
         # Options keep the files that they are given, and would give them to the next model too.
         if options is not None:
@@ -49,6 +61,8 @@ def _serve(view: View, session: Any, path: Path, options: Any) -> tuple[bytes, A
         session._weightpack_files = files = [file.read_bytes() for file in external]
         options = onnxruntime.SessionOptions()
         options.add_external_initializers_from_files_in_memory(names, files, list(map(len, files)))
+        # A version that reads some tensors by itself must not do so from the current folder.
+        options.add_session_config_entry(_DATA_FOLDER, os.path.abspath(path.parent))
     return model, options
 
 
