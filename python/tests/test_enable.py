@@ -21,7 +21,7 @@ def run(tmp_path):
 
 
 def test_libraries_open_packed_models_through_their_own_calls(run):
-    done = run(sys.executable, "-m", "pytest", "-q", HERE / "enabled.py")
+    done = run(sys.executable, "-m", "pytest", "-q", HERE / "enabled.py", HERE / "enabled_changes.py")
     print(done.stdout)
     assert done.returncode == 0, done.stderr
 

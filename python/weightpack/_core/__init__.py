@@ -29,6 +29,7 @@ from .open import OpenCheckpoint
 from .original import OriginalFile
 from .place import Entry, Place, sync_folder
 from .read_ahead import ReadAhead
+from .redirects import redirects
 from .saving import check_removable, release_save_buffers
 from .signals import signals_deferred
 from .sources import Base, Path, Source, is_url, name_of, open_base, open_checkpoint, refuse_mistyped_url
@@ -64,6 +65,7 @@ __all__ = [
     "open_base",
     "open_checkpoint",
     "prepare_loader",
+    "redirects",
     "refuse_mistyped_url",
     "release_loaders",
     "release_save_buffers",

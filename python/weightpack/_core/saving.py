@@ -8,6 +8,7 @@ from .. import _native
 from .arrays import entries_of, memories_of
 from .errors import bad_argument
 from .files import CodecName
+from .redirects import redirects
 from .reports import Report, report_from
 from .sources import Base, Path, name_of, open_base
 
@@ -54,9 +55,10 @@ def save_file(
     options = _native.Options(
         codec=codec, best=best, base=open_base(base), bits=bits, force=True, threads=threads
     )
-    return report_from(
-        _native.save_file(name, entries_of(memories), _checked(name_of(name), metadata), is_plain, options)
-    )
+    entries, checked = entries_of(memories), _checked(name_of(name), metadata)
+    with redirects.to_save(name) as output:
+        done = _native.save_file(output, entries, checked, is_plain, options)
+    return report_from(done)
 
 
 def check_removable(files: Iterable[Path]) -> None:

@@ -12,6 +12,7 @@ from .. import _native
 from .._native import Checkpoint, Options
 from .arrays import Arrays, entries_of, memories_of
 from .errors import bad_argument
+from .redirects import redirects
 from .wrapped import SeekingReader
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -47,7 +48,7 @@ def open_base(base: Base | Checkpoint | None) -> Checkpoint | None:
         memories = memories_of(name, base)
         return Checkpoint.from_arrays(name, entries_of(memories), memories)
     if isinstance(base, str | os.PathLike):
-        return Checkpoint.open_base(os.fsdecode(base))
+        return Checkpoint.open_base(redirects.to_load(os.fsdecode(base)))
     return _open(base)
 
 
@@ -58,7 +59,7 @@ def open_checkpoint(source: Source, base: Base | Checkpoint | None = None, threa
 def _open(source: Source) -> Checkpoint:
     name = name_of(source)
     if isinstance(source, str | os.PathLike):
-        return Checkpoint.open(os.fsdecode(source))
+        return Checkpoint.open(redirects.to_load(os.fsdecode(source)))
     if isinstance(source, Data):
         return Checkpoint.from_buffer(name, source)
     if not hasattr(source, "read"):

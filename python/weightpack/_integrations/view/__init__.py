@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..._core import Checkpoint
+from ..._core import Checkpoint, redirects
 from .. import hooks
-from . import filesystem, hub, onnxruntime, openers, pickles, standing_in, state
+from . import changes, filesystem, hub, onnxruntime, openers, pickles, standing_in, state
 from .mirrors import is_in_store, mirror_of
 from .openers import Opened, keep_serving, reading_with
 from .state import View, current, hidden
@@ -42,6 +42,7 @@ def show_everywhere() -> None:
     with _lock:
         if state.everywhere is None:
             standing_in.hold_for_good()
+            redirects.to_load, redirects.to_save = openers.stored_file, changes.saving
             state.everywhere = View(is_one_load=False)
 
 

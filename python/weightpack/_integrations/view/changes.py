@@ -1,33 +1,48 @@
 """Removing, renaming and writing over an original, as a program does that saves where it has loaded.
 
-Its archive then goes, as the plain file would have, and what is written is plain. The folder's manifest goes
-too, since it no longer holds.
+Its archive then goes, as the plain file would have, and what is written is plain.
 """
 
 import errno
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-from ..._core import WeightpackError, check_removable, warn
 from . import state
-from .state import ARCHIVE, MANIFEST, View, as_path, current, hidden, is_there, stands_for_no_file
+from .state import ARCHIVE, View, as_path, chain, current, has_archive, is_there, packed_link
+from .unpacking import check_may_retire, made_plain, plain_copy, retire, work_file
 
 
-def _original(view: View | None, argument: Any, descriptor: int | None = None) -> str | None:
-    """The path, if the file that it names has an archive. Only the program's own calls change one: not those
-    during a load, nor those of the Hub's client in its cache."""
-    path = as_path(argument)
-    if view is None or view is not state.everywhere or not path or descriptor is not None:
-        return None
-    if not is_there(path + ARCHIVE):
-        return None
-    folder, archive = os.path.split(path + ARCHIVE)
-    has_manifest = is_there(os.path.join(folder, MANIFEST))
-    return path if not stands_for_no_file(archive, has_manifest) and view.is_packed(path) else None
+def _path(argument: Any, descriptor: int | None = None) -> str | None:
+    """Only the program's own calls change an archive: not those during a load, nor those of the Hub's client
+    in its cache."""
+    view = current()
+    return as_path(argument) if view is not None and view is state.everywhere and descriptor is None else None
+
+
+def _is_stored(path: str) -> bool:
+    """Whether it has an archive or a packed link."""
+    view = current()
+    return view is not None and has_archive(path) and (packed_link(path) is not None or view.is_packed(path))
+
+
+def _is_only_stored(path: str) -> bool:
+    """An archive that lies beside a plain file is a backup, and outlasts a write."""
+    return not is_there(path) and _is_stored(path)
+
+
+def _only_stored_on_the_way(path: str | None) -> list[str]:
+    return list(filter(_is_only_stored, dict.fromkeys(chain(path)))) if path else []
+
+
+def _error(code: int, path: str) -> OSError:
+    return OSError(code, os.strerror(code), path)
+
+
+def _check_is_new(path: str | None) -> None:
+    if path and _is_only_stored(path):
+        raise _error(errno.EEXIST, path)
 
 
 def _check_may_go(path: str) -> None:
@@ -35,69 +50,114 @@ def _check_may_go(path: str) -> None:
         # The archive may be a backup, and yet it would pass for the file once that had gone.
         cause = f"it is there both plain and as {os.path.basename(path)}{ARCHIVE}; remove one of them"
         raise OSError(errno.EPERM, cause, path)
-    check_removable([path + ARCHIVE])
-
-
-def _remove_archive(path: str) -> None:
-    with hidden():
-        for file in os.path.join(os.path.dirname(path), MANIFEST), path + ARCHIVE:
-            # Each rank of a job may do the same.
-            with suppress(FileNotFoundError):
-                os.remove(file)
+    check_may_retire([path])
 
 
 @contextmanager
-def writing(file: Any, descriptor: int | None = None) -> Iterator[None]:
-    """The block makes this file anew. An archive that lay beside a plain file is a backup, and stays."""
-    path = _original(current(), file, descriptor)
-    is_replaced = path is not None and not is_there(path)
+def opening_to_write(file: Any, descriptor: int | None = None, *, keeps_content: bool) -> Iterator[None]:
+    """The block opens the file where it is, through any links."""
+    path = _path(file, descriptor)
+    names = _only_stored_on_the_way(path)
+    if path and names:
+        effective = os.access in os.supports_effective_ids
+        if os.path.exists(path) and not os.access(path, os.W_OK, effective_ids=effective):
+            raise _error(errno.EACCES, path)
+        if keeps_content:
+            check_may_retire(names)
+    with made_plain(names, keeps_content):
+        yield
+
+
+@contextmanager
+def _replacing(file: Any, descriptor: int | None) -> Iterator[None]:
+    """The block gives this name to another file, and so follows no link."""
+    path = _path(file, descriptor)
+    is_replaced = path and _is_only_stored(path)
     yield
-    if path is not None and is_replaced:
-        try:
-            check_removable([path + ARCHIVE])
-        except WeightpackError as refusal:
-            warn(path, None, f"it has been written, and will not load until its archive has gone: {refusal}")
-        else:
-            _remove_archive(path)
+    if path and is_replaced:
+        retire([path])
 
 
-def _move_out(path: str, target: str) -> None:
-    """An archive might not find its base from another folder, so it is the original that is written there."""
-    _check_may_go(path)
-    partial = os.path.join(os.path.dirname(target), f".weightpack-{uuid.uuid4().hex}.partial")
-    try:
-        # Until it has the original's mode, it is private.
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            shutil.copy2(path, partial)
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-    finally:
-        with suppress(FileNotFoundError):
-            os.remove(partial)
-    _remove_archive(path)
+@contextmanager
+def saving(file: Any) -> Iterator[Any]:
+    """Gives the name to write to, for native code that replaces a file once the new one is complete. In place
+    of an original, that code finds a file of the same mode."""
+    path = _path(file)
+    if not path or not _only_stored_on_the_way(path) or not os.path.exists(path):
+        with _replacing(file, None):
+            yield file
+        return
+    with work_file(path, os.stat(path)) as work:
+        yield work
+        os.replace(work, path)
 
 
 def open_to_write(view: View, real: Any, file: Any, mode: str, options: dict[str, Any]) -> Any:
-    if "w" in mode:
-        with writing(file):
-            return real(file, mode, **options)
-    if (path := _original(view, file)) is not None and not is_there(path):
-        if "x" in mode:
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
-        _move_out(path, path)
-    return real(file, mode, **options)
+    if "x" in mode:
+        _check_is_new(_path(file))
+        return real(file, mode, **options)
+    with opening_to_write(file, keeps_content="w" not in mode):
+        return real(file, mode, **options)
+
+
+def open_descriptor(view: View, real: Any, /, path: Any, flags: int, *arguments: Any, **options: Any) -> Any:
+    if flags & os.O_CREAT and flags & os.O_EXCL:
+        _check_is_new(_path(path, options.get("dir_fd")))
+    elif flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+        with opening_to_write(path, options.get("dir_fd"), keeps_content=not flags & os.O_TRUNC):
+            return real(path, flags, *arguments, **options)
+    return real(path, flags, *arguments, **options)
+
+
+def truncate(view: View, real: Any, /, path: Any, length: int) -> Any:
+    with opening_to_write(path, keeps_content=length != 0):
+        return real(path, length)
+
+
+def set_attribute(view: View, real: Any, /, path: Any, *arguments: Any, **options: Any) -> Any:
+    """An original has its archive's mode, owner and dates, so it stays packed."""
+    try:
+        return real(path, *arguments, **options)
+    except FileNotFoundError:
+        if not (given := _path(path, options.get("dir_fd"))):
+            raise
+        file = chain(given)[-1] if options.get("follow_symlinks", True) else given
+        if not (is_there(file) or _is_stored(file)):
+            raise
+    return real(file if is_there(file) else file + ARCHIVE, *arguments, **options)
+
+
+def symlink(view: View, real: Any, /, src: Any, dst: Any, *arguments: Any, **options: Any) -> Any:
+    _check_is_new(_path(dst, options.get("dir_fd")))
+    return real(src, dst, *arguments, **options)
+
+
+def link(view: View, real: Any, /, src: Any, dst: Any, **options: Any) -> Any:
+    """The two names must be one file, so an original becomes plain."""
+    _check_is_new(_path(dst, options.get("dst_dir_fd")))
+    if names := _only_stored_on_the_way(_path(src, options.get("src_dir_fd"))):
+        check_may_retire(names)
+    with made_plain(names, keeps_content=True):
+        return real(src, dst, **options)
 
 
 def remove(view: View, real: Any, /, path: Any, **options: Any) -> Any:
-    if (original := _original(view, path, options.get("dir_fd"))) is None:
+    if not (original := _path(path, options.get("dir_fd"))) or not _is_stored(original):
         return real(path, **options)
     _check_may_go(original)
-    return _remove_archive(original)
+    return retire([original])
 
 
 def rename(view: View, real: Any, /, src: Any, dst: Any, **options: Any) -> Any:
-    original = _original(view, src, options.get("src_dir_fd"))
-    if original is not None and options.get("dst_dir_fd") is None:
-        return _move_out(original, os.fsdecode(dst))
-    with writing(dst, options.get("dst_dir_fd")):
-        return real(src, dst, **options)
+    original = _path(src, options.get("src_dir_fd"))
+    if not original or not _is_stored(original):
+        with _replacing(dst, options.get("dst_dir_fd")):
+            return real(src, dst, **options)
+    _check_may_go(original)
+    if packed_link(original) is not None or options.get("dst_dir_fd") is not None:
+        with made_plain([original], keeps_content=True), _replacing(dst, options.get("dst_dir_fd")):
+            return real(src, dst, **options)
+    # An archive might not find its base from another folder, so it is the original that is written there.
+    with plain_copy(original, os.fsdecode(dst)) as work, _replacing(dst, None):
+        real(work, dst)
+    return retire([original])

@@ -1,17 +1,18 @@
 """Python's own file functions, answering for original files."""
 
+import errno
 import io
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any
 
 from ..._core import OriginalFile, WeightpackError, bad_argument, is_url
 from ..hooks import Wrap, setting
-from . import changes
-from .state import ARCHIVE, View, as_path, followed
+from . import changes, listings
+from .state import ARCHIVE, View, as_path, followed, is_there, packed_link
 
 # A read decodes whole chunks, so a smaller buffer would decode each many times.
 _BUFFER_LEN = 1 << 20
@@ -57,7 +58,7 @@ def open_file(view: View, real: Any, /, file: Any, mode: str = "r", *arguments: 
         stored = view.stored_weights(path)
         is_plain = os.path.basename(stored) == os.path.basename(followed(path))
         if is_plain and not is_url(stored):
-            return real(file, mode, **options)
+            return real(file if followed(path) == path else stored, mode, **options)
         if not is_plain and not stored.endswith(ARCHIVE):
             raise bad_argument(
                 stored, None, "its tensors can be loaded, but only an archive can be read as a file"
@@ -76,6 +77,11 @@ def _copy_file(real: Any) -> Any:
     return copyfile
 
 
+def _altered(found: os.stat_result, mode: int, size: int) -> os.stat_result:
+    fields = [mode, *found[1:6], size, *found[7:]]
+    return os.stat_result(fields, {name: getattr(found, name) for name in _BY_NAME if hasattr(found, name)})
+
+
 def _original_stat(path: str) -> os.stat_result:
     """That of the archive, with the original's size. For a file that cannot be served, which will say why
     when it is opened, it is that of an empty file."""
@@ -83,8 +89,7 @@ def _original_stat(path: str) -> os.stat_result:
     with suppress(OSError, WeightpackError):
         found = _real_stat(path + ARCHIVE)
         size = OriginalFile(path + ARCHIVE, path).size
-    fields = [stat.S_IFREG | stat.S_IMODE(found.st_mode), *found[1:6], size, *found[7:]]
-    return os.stat_result(fields, {name: getattr(found, name) for name in _BY_NAME if hasattr(found, name)})
+    return _altered(found, stat.S_IFREG | stat.S_IMODE(found.st_mode), size)
 
 
 def _packed_path(view: View, argument: Any, options: dict[str, Any]) -> str | None:
@@ -92,109 +97,84 @@ def _packed_path(view: View, argument: Any, options: dict[str, Any]) -> str | No
     return followed(path) if path and options.get("dir_fd") is None and view.is_packed(path) else None
 
 
+def _link_text(argument: Any, options: dict[str, Any]) -> str | None:
+    path = as_path(argument)
+    return packed_link(path) if path and options.get("dir_fd") is None else None
+
+
+def _link_stat(path: str, text: str) -> os.stat_result:
+    found = _real_stat(path + ARCHIVE, follow_symlinks=False)
+    return _altered(found, found.st_mode, len(os.fsencode(text)))
+
+
 def _stat(view: View, real: Any, /, path: Any, **options: Any) -> Any:
     try:
         return real(path, **options)
     except FileNotFoundError:
+        if not options.get("follow_symlinks", True) and (text := _link_text(path, options)) is not None:
+            return _link_stat(os.fsdecode(path), text)
         if (packed := _packed_path(view, path, options)) is None:
             raise
-    return _original_stat(packed)
+    return _real_stat(packed) if is_there(packed) else _original_stat(packed)
+
+
+def _lstat(view: View, real: Any, /, path: Any, **options: Any) -> Any:
+    try:
+        return real(path, **options)
+    except FileNotFoundError:
+        return _stat(view, _real_stat, path, follow_symlinks=False, **options)
+
+
+def _readlink(view: View, real: Any, /, path: Any, **options: Any) -> Any:
+    try:
+        return real(path, **options)
+    except FileNotFoundError:
+        if (text := _link_text(path, options)) is not None:
+            return os.fsencode(text) if isinstance(os.fspath(path), bytes) else text
+        if _packed_path(view, path, options) is None:
+            raise
+    raise OSError(errno.EINVAL, os.strerror(errno.EINVAL), os.fspath(path))
 
 
 def _access(view: View, real: Any, /, path: Any, mode: int, **options: Any) -> bool:
     if real(path, mode, **options):
         return True
-    packed = _packed_path(view, path, options) if mode in (os.F_OK, os.R_OK) else None
-    return packed is not None and bool(real(packed + ARCHIVE, mode, **options))
+    packed = _packed_path(view, path, options)
+    return packed is not None and bool(
+        real(packed if is_there(packed) else packed + ARCHIVE, mode, **options)
+    )
 
 
 def _listxattr(view: View, real: Any, /, path: Any = None, **options: Any) -> Any:
     """`shutil.copy2` asks for these."""
-    return [] if _packed_path(view, path, options) else real(path, **options)
+    return [] if _link_text(path, options) or _packed_path(view, path, options) else real(path, **options)
 
 
 def exists(view: View, real: Any, /, path: Any) -> bool:
     return bool(real(path)) or _packed_path(view, path, {}) is not None
 
 
-def _directory(argument: Any) -> str | None:
-    """Listings by descriptor, as `shutil.rmtree` makes, and by a path in bytes show what is on the disk."""
-    directory = os.fspath(argument) if isinstance(argument, os.PathLike) else argument
-    return os.curdir if directory is None else directory if isinstance(directory, str) else None
-
-
-def _listdir(view: View, real: Any, /, path: Any = None) -> Any:
-    entries, directory = real(path), _directory(path)
-    return entries if directory is None else view.listing(directory, entries)
-
-
-class _OriginalEntry:
-    """What `os.scandir` gives for a file."""
-
-    def __init__(self, directory: str, name: str) -> None:
-        self.name, self.path = name, os.path.join(directory, name)
-
-    def __fspath__(self) -> str:
-        return self.path
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return True
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return False
-
-    is_symlink = is_junction = is_dir
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return _original_stat(self.path)
-
-    def inode(self) -> int:
-        return self.stat().st_ino
-
-
-class _Entries:
-    """What `os.scandir` returns."""
-
-    def __init__(self, entries: list[Any]) -> None:
-        self._entries: Iterator[Any] = iter(entries)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._entries)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._entries = iter(())
-
-
-def _scandir(view: View, real: Any, /, path: Any = None) -> Any:
-    if (directory := _directory(path)) is None:
-        return real(path)
-    with real(path) as found:
-        entries = {entry.name: entry for entry in found}
-    names = view.listing(directory, list(entries))
-    return _Entries([entries.get(name) or _OriginalEntry(directory, name) for name in names])
-
-
 # What serves each function of `os`.
 IN_OS: dict[str, Callable[..., Any]] = {
     "access": _access,
-    "listdir": _listdir,
-    "lstat": _stat,
+    "chmod": changes.set_attribute,
+    "link": changes.link,
+    "listdir": listings.listdir,
+    "lstat": _lstat,
+    "open": changes.open_descriptor,
+    "readlink": _readlink,
     "remove": changes.remove,
     "rename": changes.rename,
     "replace": changes.rename,
-    "scandir": _scandir,
+    "scandir": listings.scandir,
     "stat": _stat,
+    "symlink": changes.symlink,
+    "truncate": changes.truncate,
     "unlink": changes.remove,
+    "utime": changes.set_attribute,
 }
+if hasattr(os, "chown"):
+    IN_OS["chown"] = changes.set_attribute
 if hasattr(os, "listxattr"):
     IN_OS["listxattr"] = _listxattr
 

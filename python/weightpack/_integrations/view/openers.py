@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from ..._core import Checkpoint, FormatError, OpenCheckpoint, OriginalFile
 from ..hooks import Wrap, setting
-from .changes import writing
-from .state import ARCHIVE, as_path, current
+from .changes import saving
+from .state import ARCHIVE, as_path, current, hidden
 
 
 class Opened(NamedTuple):
@@ -38,6 +38,17 @@ def keep_serving(files: list[Opened], owner: object) -> None:
         holders = _kept.setdefault(os.path.abspath(file.path), [])
         holders.append(file.checkpoint)
         weakref.finalize(owner, holders.remove, file.checkpoint)
+
+
+def stored_file(path: str) -> str:
+    """The file that weightpack's own loaders open for a path. One that is on the disk is itself."""
+    view = current()
+    with hidden():
+        is_on_disk = os.path.exists(path)
+    if view is None or is_on_disk or not view.is_packed(path):
+        return path
+    with view.serving():
+        return view.stored_weights(path)
 
 
 def _is_gpu(device: Any) -> bool:
@@ -94,8 +105,8 @@ def _safe_open(real: Any) -> Any:
 
 def _serialize_file(real: Any) -> Any:
     def serialize_file(tensor_dict: Any, filename: Any, *arguments: Any, **options: Any) -> Any:
-        with writing(filename):
-            return real(tensor_dict, filename, *arguments, **options)
+        with saving(filename) as output:
+            return real(tensor_dict, output, *arguments, **options)
 
     return serialize_file
 

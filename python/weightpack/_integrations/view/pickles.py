@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from ..._core import FormatError, Loader, OriginalFile, ReadAhead, Tensor
 from ..hooks import Wrap, setting
-from .changes import writing
+from .changes import opening_to_write
 from .state import View, as_path, current
 
 # The file that `torch.load` is reading.
@@ -139,14 +139,16 @@ def _load_zip(real: Any) -> Any:
     return _load
 
 
-def _save(real: Any) -> Any:
-    def save(obj: Any, f: Any, *arguments: Any, **options: Any) -> Any:
-        with writing(f):
-            return real(obj, f, *arguments, **options)
+def _open_writer(real: Any) -> Any:
+    """This is where `torch.save` empties its file, in native code."""
 
-    return save
+    def _open_zipfile_writer(name_or_buffer: Any, *arguments: Any, **options: Any) -> Any:
+        with opening_to_write(name_or_buffer, keeps_content=False):
+            return real(name_or_buffer, *arguments, **options)
+
+    return _open_zipfile_writer
 
 
 HOOKS: dict[str, dict[str, Wrap]] = {
-    "torch.serialization": {"load": _load, "_load": _load_zip, "save": _save}
+    "torch.serialization": {"load": _load, "_load": _load_zip, "_open_zipfile_writer": _open_writer}
 }

@@ -21,7 +21,10 @@ _HUB_SNAPSHOT = re.compile(r"[/\\]snapshots[/\\][0-9a-f]{40}([/\\]|$)")
 # An archive of `save_state` or of a distributed checkpoint, whose index has this very name.
 _SHARE = re.compile(r"(state|share)-[0-9a-f]{32}\.safetensors\.wpk")
 
-_real_lstat = os.lstat
+# As many links as Linux follows.
+_MAX_LINKS = 40
+
+_real_lstat, _real_readlink = os.lstat, os.readlink
 
 
 def is_there(path: str) -> bool:
@@ -37,23 +40,66 @@ def _has_stored_form(path: str) -> bool:
     return any(is_there(path + suffix) for suffix in suffixes)
 
 
-def followed(path: str) -> str:
-    """Where a link leads, if that is to a packed file's original, and so nowhere on the disk."""
-    try:
-        os.readlink(path)
-    except (OSError, ValueError):
-        return path
-    with hidden():
-        target = os.path.realpath(path)
-    return target if not is_there(target) and _has_stored_form(target) else path
-
-
 def stands_for_no_file(name: str, has_manifest: bool) -> bool:
     """Whether it is an archive that goes by its own name, as a checkpoint's share or `update.wpk` does."""
     if not name.endswith(ARCHIVE):
         return False
     extension = os.path.splitext(name.removesuffix(ARCHIVE))[1].lstrip(".0123456789")
     return _SHARE.fullmatch(name) is not None or not (extension or has_manifest)
+
+
+def _stands_for_a_file(archive: str) -> bool:
+    folder, name = os.path.split(archive)
+    return name.endswith(ARCHIVE) and not stands_for_no_file(name, is_there(os.path.join(folder, MANIFEST)))
+
+
+def has_archive(path: str) -> bool:
+    return is_there(path + ARCHIVE) and _stands_for_a_file(path + ARCHIVE)
+
+
+def _link_on_disk(path: str) -> str | None:
+    try:
+        return _real_readlink(path)
+    except (OSError, ValueError):
+        return None
+
+
+def packed_link(path: str) -> str | None:
+    """What a link said before packing made `best.pt -> 1.pt` into `best.pt.wpk -> 1.pt.wpk`. A link to an
+    archive that goes by its own name, as a blob of the Hub's cache does, passes for the file itself."""
+    target = _link_on_disk(path + ARCHIVE)
+    if target is None or is_there(path) or not has_archive(path):
+        return None
+    is_to_original = _stands_for_a_file(os.path.join(os.path.dirname(path), target))
+    return target.removesuffix(ARCHIVE) if is_to_original else None
+
+
+def with_real_folder(path: str) -> str:
+    folder, name = os.path.split(path)
+    with hidden():
+        return os.path.join(os.path.realpath(folder), name)
+
+
+def chain(path: str) -> list[str]:
+    """The path, and each name that it leads to through plain and packed links."""
+    names = [path]
+    while len(names) <= _MAX_LINKS and (target := _link_on_disk(path) or packed_link(path)):
+        path = with_real_folder(os.path.join(os.path.dirname(path), target))
+        names.append(path)
+    return names
+
+
+def followed(path: str) -> str:
+    """The name that a file is served under. That is its own, unless it is a link that leads nowhere on the
+    disk: a plain one to an original, or a packed one to a file that has become plain."""
+    *links, end = chain(path)
+    if not links:
+        return path
+    packed = [link for link in links if not is_there(link)]
+    if is_there(end) or not _has_stored_form(end):
+        return end if packed else path
+    with hidden():
+        return next((link for link in packed if os.path.exists(link + ARCHIVE)), end)
 
 
 def as_path(argument: Any) -> str | None:
@@ -75,12 +121,16 @@ class View:
         self._failure: Exception | None = None
 
     def is_packed(self, path: str) -> bool:
-        """Whether it names an original that is stored in another form. A plain copy may be there too."""
-        directory, name = os.path.split(path := followed(path))
+        """Whether it names an original that is stored in another form, or leads to a file through a packed
+        link. A plain copy may be there too."""
+        given, path = path, followed(path)
+        directory, name = os.path.split(path)
         if not name:
             return False
         if _has_stored_form(path):
             return name in self._names(directory)
+        if path != given and is_there(path):
+            return True
         # A file that was packed and is lost must fail when it is opened. Were it simply absent, the library
         # would turn to other weights in the folder.
         may_be_lost = is_there(os.path.join(directory, MANIFEST)) and not is_there(path)
