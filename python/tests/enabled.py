@@ -26,7 +26,7 @@ from support import assert_same, command, damage, needs_gpu, weights
 from weightpack import ArgumentError, FormatError, WeightpackWarning, _native, compress
 from weightpack._core import Loader
 from weightpack._integrations.view import hidden
-from weightpack.torch import load_file, load_state, save_file, save_state
+from weightpack.torch import load_file, load_state, pack_checkpoints, save_file, save_state
 
 TOKENS = torch.tensor([[5, 9, 2, 4]])
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "to", "be", "or", "not", "pack"]
@@ -129,6 +129,41 @@ def test_onnxruntime(raw, is_external):
             onnxruntime.InferenceSession(folder / "model.onnx", onnxruntime.SessionOptions())
 
 
+def save_onnx(folder, value, location, is_nested=False):
+    """A model that gives the negation of its one tensor."""
+    onnx = pytest.importorskip("onnx")
+    branch = "b () => (float[400] z) { z = Neg(w) }"
+    nested = f"c = Constant<value = bool {{1}}>() y = If<then_branch = {branch}, else_branch = {branch}>(c)"
+    body = nested if is_nested else "y = Neg(w)"
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": 18]> g () => (float[400] y) {{ {body} }}'
+    )
+    for graph in [branch.g for branch in model.graph.node[1].attribute] if is_nested else [model.graph]:
+        graph.initializer.append(onnx.numpy_helper.from_array(np.full(400, value, np.float32), "w"))
+    model.metadata_props.add(key="location", value="/no/file")
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location=location)
+
+
+@pytest.mark.parametrize("case", ["long name", "missing", "nested"])
+def test_onnxruntime_takes_no_data_from_the_current_folder(raw, tmp_path, monkeypatch, case):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    location = "w" * (130 if case == "long name" else 1) + ".data"
+    for folder, value in (raw, 1), (tmp_path / "other", 2):
+        save_onnx(folder, value, location, is_nested=case == "nested")
+    monkeypatch.chdir(tmp_path / "other")
+    model = packed(raw) / "model.onnx"
+    if case == "long name":
+        assert onnxruntime.InferenceSession(model).run(None, {})[0][0] == -1
+    elif case == "missing":
+        model.with_name(location).unlink()
+        with pytest.raises(FileNotFoundError, match=location):
+            onnxruntime.InferenceSession(model)
+    else:
+        with pytest.raises(ArgumentError, match="main graph"):
+            onnxruntime.InferenceSession(model)
+
+
 def test_python_sees_the_original_files(raw):
     (raw / "part").mkdir()
     np.save(raw / "part/values.npy", np.arange(500_000))
@@ -210,6 +245,14 @@ def test_a_model_is_saved_where_it_was_loaded(raw, shard_size):
     model.save_pretrained(folder)
     assert_same(dict(AutoModelForCausalLM.from_pretrained(folder).state_dict()), dict(model.state_dict()))
     assert [name for name in on_disk(folder) if name.endswith(".wpk")] == []
+
+
+def test_rounded_weights_keep_their_mark_when_restored(raw):
+    llama().save_pretrained(raw)
+    assert not hasattr(AutoModelForCausalLM.from_pretrained(raw).config, "weightpack_lossy")
+    metadata = {"format": "pt", "weightpack.lossy": "rounded"}
+    save_file(llama().state_dict(), raw / "model.safetensors", metadata)
+    assert AutoModelForCausalLM.from_pretrained(raw).config.weightpack_lossy == "rounded"
 
 
 def test_a_backup_and_a_base_outlast_a_program_that_writes_over_them(raw):
@@ -315,18 +358,27 @@ def test_peft(raw, pack, tmp_path):
 
 
 def test_the_trainer_resumes(tmp_path):
-    def train(output, resume=None):
+    def train(output, resume=None, prepare=lambda _: None):
         settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 1, "use_cpu": True}
         arguments = transformers.TrainingArguments(
             tmp_path / output, report_to=[], disable_tqdm=True, **settings
         )
         examples = [{"input_ids": TOKENS[0].roll(n), "labels": TOKENS[0]} for n in range(4)]
         trainer = transformers.Trainer(llama(), arguments, train_dataset=examples)
+        prepare(trainer)
         trainer.train(resume_from_checkpoint=resume)
         return dict(trainer.model.state_dict())
 
     whole = train("first")
     assert_same(train("second", str(packed(tmp_path / "first/checkpoint-2"))), whole)
+    train("third", prepare=pack_checkpoints)
+    resume = tmp_path / "third/checkpoint-2"
+    with pytest.raises(ArgumentError, match=r"call weightpack\.torch\.pack_checkpoints"):
+        train("fourth", str(resume))
+    # This is what the second release wrote.
+    hint = "The state is in optimizer/. To resume, call weightpack.torch.pack_checkpoints(trainer).\n"
+    (resume / "optimizer.pt").write_text(hint)
+    assert_same(train("fifth", str(resume), pack_checkpoints), whole)
 
 
 def test_sentence_transformers(raw, pack, tmp_path):

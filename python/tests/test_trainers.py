@@ -117,7 +117,7 @@ def test_transformers_never_resumes_with_a_new_optimizer(tmp_path):
     first.train()
     unaware = trainer_for(llama(0), tmp_path)
     unaware.create_optimizer_and_scheduler(6)
-    with pytest.raises((pickle.UnpicklingError, IndexError)):
+    with pytest.raises(pickle.UnpicklingError, match=r"call weightpack\.torch\.pack_checkpoints"):
         unaware._load_optimizer_and_scheduler(str(tmp_path / "checkpoint-2"))
 
 

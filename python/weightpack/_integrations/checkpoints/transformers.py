@@ -21,15 +21,14 @@ from ..._core import bad_argument, check_removable, is_url, warn
 from ...torch import save_file
 from .. import hooks
 from ..threads import in_parallel
+from ..transformers import optimizer_file
 from ..view import hidden, showing
 from . import background as saves
 from .bases import Base, base_to_load_with, open_chain, paths_of
 from .snapshot import Snapshot
 from .state import is_saved_state, load_state, prepare
 
-_OPTIMIZER_FILE, _OPTIMIZER_FOLDER = "optimizer.pt", "optimizer"
-# Without a file of this name the Trainer would resume with a new optimizer, and say nothing.
-_STAND_IN = b"The state is in optimizer/. To resume, call weightpack.torch.pack_checkpoints(trainer).\n"
+_OPTIMIZER_FOLDER = "optimizer"
 _FILES_AT_ONCE = 8
 
 
@@ -77,14 +76,7 @@ class _Save:
     def add_optimizer(self, state: Any) -> None:
         path, bases = self.work / _OPTIMIZER_FOLDER, _optimizers_in(self._bases)
         self.jobs.append(prepare(state, path, bases, self._threads, copies=self._copies))
-        (self.folder / _OPTIMIZER_FILE).write_bytes(_STAND_IN)
-
-
-def _is_stand_in(path: Path) -> bool:
-    if path.name != _OPTIMIZER_FILE:
-        return False
-    with open(path, "rb") as file:
-        return file.read(len(_STAND_IN)) == _STAND_IN
+        (self.folder / optimizer_file.NAME).write_bytes(optimizer_file.STAND_IN)
 
 
 def _packed_file(folder: str, name: Path) -> str | None:
@@ -114,7 +106,7 @@ def _install_hooks() -> None:
 
     def save_optimizer(real: Any) -> Any:
         def call(obj: Any, f: Any, *arguments: Any, **options: Any) -> Any:
-            if (save := _saving.get()) and save.relative(f) == Path(_OPTIMIZER_FILE):
+            if (save := _saving.get()) and save.relative(f) == Path(optimizer_file.NAME):
                 return save.add_optimizer(obj)
             return real(obj, f, *arguments, **options)
 
@@ -122,7 +114,7 @@ def _install_hooks() -> None:
 
     def load_optimizer(real: Any) -> Any:
         def call(f: Any, map_location: Any = None, *arguments: Any, **options: Any) -> Any:
-            if (load := _loading.get()) and isinstance(f, str) and _is_stand_in(Path(f)):
+            if (load := _loading.get()) and isinstance(f, str) and optimizer_file.is_stand_in(Path(f)):
                 return load(Path(f).with_name(_OPTIMIZER_FOLDER), map_location)
             return real(f, map_location, *arguments, **options)
 

@@ -1,15 +1,19 @@
 """What transformers needs besides the view: it chooses its files, and we decode them where it wants them."""
 
+import functools
 import inspect
 import os
+import pickle
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..._core import WeightpackError
+from ..._core import WeightpackError, bad_argument
 from .. import hooks
 from ..view import View, as_one_load, current, keep_serving, reading_with
+from . import optimizer_file
 
 if TYPE_CHECKING:
     from .deferred import Weights
@@ -37,6 +41,7 @@ def _from_pretrained(real: Any) -> Any:
 def _fill_model(real: Any) -> Any:
     signature = inspect.signature(real)
 
+    @functools.wraps(real)
     def _load_pretrained_model(*arguments: Any, **options: Any) -> Any:
         from transformers.integrations import is_deepspeed_zero3_enabled
 
@@ -64,8 +69,26 @@ def _fill_model(real: Any) -> Any:
         if "disk" in devices:
             # Offloaded weights are read from the checkpoint's own files at each use.
             keep_serving([file for file in weights.files if view.is_packed(file.path)], model)
-        if view.lossy is not None:
-            model.config.weightpack_lossy = view.lossy
+        return loaded
+
+    return _load_pretrained_model
+
+
+def _mark_rounded(real: Any) -> Any:
+    """Rounded weights keep their mark when they are restored, and transformers may then read them itself."""
+    signature = inspect.signature(real)
+
+    def _load_pretrained_model(*arguments: Any, **options: Any) -> Any:
+        loaded = real(*arguments, **options)
+        if (view := current()) is not None:
+            given = signature.bind(*arguments, **options).arguments
+            for file in map(os.fspath, given["checkpoint_files"] or []):
+                if view.lossy is None and file.endswith(".safetensors"):
+                    # safetensors reads some files that we do not.
+                    with suppress(WeightpackError):
+                        view.checkpoint(file)
+            if view.lossy is not None:
+                given["model"].config.weightpack_lossy = view.lossy
         return loaded
 
     return _load_pretrained_model
@@ -120,13 +143,28 @@ def _has_file(real: Any) -> Any:
     return has_file
 
 
+def _load_optimizer(real: Any) -> Any:
+    def _load_optimizer_and_scheduler(self: Any, checkpoint: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return real(self, checkpoint, *arguments, **options)
+        except pickle.UnpicklingError:
+            view, file = current(), Path(checkpoint, optimizer_file.NAME)
+            # `pack_checkpoints` resumes as one load, and then it is another file that has failed.
+            if view is None or view.is_one_load or not optimizer_file.is_stand_in(file):
+                raise
+            raise bad_argument(os.fspath(file), None, optimizer_file.HINT) from None
+
+    return _load_optimizer_and_scheduler
+
+
 install = hooks.once(
     {
         "transformers.modeling_utils": {
             "PreTrainedModel.from_pretrained": _from_pretrained,
-            "PreTrainedModel._load_pretrained_model": _fill_model,
+            "PreTrainedModel._load_pretrained_model": lambda real: _mark_rounded(_fill_model(real)),
             "load_state_dict": _load_state_dict,
         },
+        "transformers.trainer": {"Trainer._load_optimizer_and_scheduler": _load_optimizer},
         "transformers.utils.hub": {"has_file": _has_file},
     }
 )
