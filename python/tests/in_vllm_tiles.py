@@ -154,8 +154,7 @@ def architectures():
     for family in OTHER_FAMILIES:
         try:
             folder = saved(family, make(family, vocab_size=256))
-            with TestCase().assertNoLogs("vllm.weightpack.loader"):
-                found = weights_as_loaded(folder)
+            found = weights_as_loaded(folder)
             assert_same_weights(found, weights_as_loaded(folder, quantization=None))
             tiled_len = sum(weight.nbytes for weight in found.values() if tiles_in(weight))
             assert tiled_len > 0.6 * sum(weight.nbytes for weight in found.values())
@@ -205,9 +204,8 @@ def missing_raw_matrix() -> None:
     model = make("Qwen3Moe", num_hidden_layers=1, num_experts=4, moe_intermediate_size=64, vocab_size=256)
     folder = saved("no_router", model, lambda tensors: tensors.pop(key))
     for quantization in "weightpack", None:
-        with TestCase().assertLogs("vllm.weightpack.loader", "WARNING") as logs:
+        with TestCase().assertRaisesRegex(ValueError, f"{key}.*lacks this weight"):  # noqa: PT027
             weights_as_loaded(folder, "--load-format", "weightpack", quantization=quantization)
-        assert f"The first: {key}." in logs.output[0]
 
 
 def missing_on_reload():

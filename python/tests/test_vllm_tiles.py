@@ -14,8 +14,15 @@ from test_mock_gpu import mock, unified  # noqa: F401
 from vllm_environment import ON_CPU, PYTHON, needs_vllm
 
 pytestmark = [needs_vllm, pytest.mark.timeout(1800)]
-LOADS = ["dense", "experts", "architectures", "gathered_weights", "few_reads", "missing_raw_matrix"]
-REFUSALS = ["no_gpu", "missing_weights", "missing_on_reload", "other_dtypes", "other_settings"]
+LOADS = ["dense", "experts", "architectures", "gathered_weights", "few_reads"]
+REFUSALS = [
+    "no_gpu",
+    "missing_weights",
+    "missing_raw_matrix",
+    "missing_on_reload",
+    "other_dtypes",
+    "other_settings",
+]
 RELOADS = [
     "failed_reload_of_tiles",
     "failed_layerwise_reload",

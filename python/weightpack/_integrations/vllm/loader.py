@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from typing import Any, Literal
 
 import torch
-from vllm.logger import init_logger
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from ..._core import prepare_loader, release_loaders
@@ -17,12 +16,11 @@ from . import show_originals
 from .batching import Batcher
 from .failed_reloads import watch_reloads
 from .files import giving_unread_tensors, hook_pytorch_files
+from .raw_weights import mark_raw_weights, refuse_unwritten
 from .refusals import check_settings, refusal
 from .reload_checks import check_reloads, note_first_load
 from .unread import read_those_kept
 
-# vLLM shows only the loggers under its own name.
-_LOG = init_logger("vllm.weightpack.loader")
 # What this loader is doing with a model. Only the layers that it builds can go into tiles.
 stage: ContextVar[Literal["building", "loading"] | None] = ContextVar("stage", default=None)
 
@@ -68,26 +66,16 @@ class WeightpackModelLoader(DefaultModelLoader):  # type: ignore[misc]
         # A draft model's layers may have taken their method from the main model's configuration.
         has_ours = any(type(method).__module__.startswith(__package__) for method in methods)
         self._is_tiling = has_ours or model_config.quantization == "weightpack"
+        # A quantised model has parameters of its own, and a draft may borrow some.
+        is_whole = model_config.quantization in (None, "weightpack") and model_config.runner_type != "draft"
+        marked = mark_raw_weights(model) if is_whole and stage.get() else {}
         if self._is_tiling:
             self._load_into_tiles(model, model_config)
         else:
             with self._batcher:
                 super().load_weights(model, model_config)
         read_those_kept(model)
-        # A quantised model has parameters of its own, and a draft may borrow some.
-        if model_config.quantization in (None, "weightpack") and model_config.runner_type != "draft":
-            self._warn_of_unloaded(model)
-
-    def _warn_of_unloaded(self, model: torch.nn.Module) -> None:
-        """vLLM lets any weight of a linear layer be missing. Some models rely on that, so it is no error."""
-        loaded = self._reported_as_loaded
-        if loaded and (names := [name for name, _ in model.named_parameters() if name not in loaded]):
-            _LOG.warning(
-                "weightpack: the checkpoint seems to lack %d of the model's weights, which vLLM leaves "
-                "uninitialised. The first: %s.",
-                len(names),
-                ", ".join(names[:5]),
-            )
+        refuse_unwritten(model, marked, self._reported_as_loaded)
 
     def _load_into_tiles(self, model: torch.nn.Module, model_config: Any) -> None:
         from .model import adopt_embeddings, install, placeholders_of, report
