@@ -6,7 +6,7 @@ import torch
 from resident_support import MODES, compressed_names, device_of
 from support import assert_same, damage, needs_gpu
 from test_resident_moves import homes
-from weightpack import ArgumentError, FormatError, compress, compress_model, from_pretrained
+from weightpack import ArgumentError, FormatError, compress, compress_model, decompress, from_pretrained
 from weightpack._resident.stored import Stored
 
 diffusers = pytest.importorskip("diffusers")
@@ -133,6 +133,8 @@ def test_parallel_loading_and_rounded_weights(folders, tmp_path, monkeypatch):
     monkeypatch.setattr(diffusers.models.modeling_utils, "HF_ENABLE_PARALLEL_LOADING", True)
     compress(folders[0] / "transformer", tmp_path / "rounded", bits=4.5)
     assert "_weightpack_lossy" in from_pretrained(tmp_path / "rounded", variant="ema").config
+    decompress(tmp_path / "rounded", tmp_path / "restored")
+    assert "_weightpack_lossy" in from_pretrained(tmp_path / "restored", variant="ema").config
     assert "_weightpack_lossy" not in from_pretrained(folders[1] / "transformer", variant="ema").config
 
 

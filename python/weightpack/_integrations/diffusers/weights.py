@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._core import Loader, ReadAhead, Tensor, warn
+from ..._core import Loader, ReadAhead, Tensor, WeightpackError, warn
 from ..._frameworks.torch import Torch
 from ..._resident.stored import Stored
 from ..._resident.weight import CompressedWeight
@@ -57,10 +57,14 @@ class Weights:
     def read(self, path: str) -> dict[str, torch.Tensor] | None:
         """There is nothing for a file that diffusers can read as well by itself."""
         is_usual = self._resident is None and self._gpu is None
-        if is_usual and not self._view.is_packed(path):
-            return None
         with self._view.serving():
-            checkpoint = self._view.checkpoint(path)
+            try:
+                checkpoint = self._view.checkpoint(path)
+            except WeightpackError:
+                # A plain file is opened only for its mark, and safetensors reads some that we do not.
+                if is_usual and not self._view.is_packed(path):
+                    return None
+                raise
             self._lossy = self._lossy or (checkpoint.metadata() or {}).get("weightpack.lossy")
             if is_usual:
                 return None
