@@ -233,7 +233,7 @@ def test_what_is_saved_over_an_original_is_what_loads(raw, last, way):
         "replace": lambda: (raw / "new.pt").replace(last),
         "copy": lambda: shutil.copy(raw / "new.pt", last),
     }[way]()
-    assert on_disk(last.parent) == ["last.pt", "other.pt.wpk"]
+    assert on_disk(last.parent) == [".weightpack-manifest", "last.pt", "other.pt.wpk"]
     assert_same(torch.load(last), new)
 
 

@@ -30,7 +30,7 @@ LINKS = {
 def forms(tmp_path_factory):
     root = tmp_path_factory.mktemp("forms")
     (folder := root / "raw/m").joinpath("sub").mkdir(parents=True)
-    for seed, name in enumerate(["1.pt", "2.pt", "sub/3.pt"]):
+    for seed, name in enumerate(["1.pt", "2.pt", "sub/3.pt", "ckpt-1"]):
         torch.save({"w": weights(9, 9, seed=seed)}, folder / name)
     save_file({"w": weights(9, 9)}, folder / "model.safetensors")
     for name in "1.pt", "model.safetensors":

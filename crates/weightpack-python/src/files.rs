@@ -86,6 +86,11 @@ pub(crate) fn check_removable(py: Python<'_>, files: Vec<PathBuf>) -> PyResult<(
 }
 
 #[pyfunction]
+pub(crate) fn unlist(py: Python<'_>, archives: Vec<PathBuf>) -> PyResult<()> {
+    cancellable(py, weightpack::Options::new(), |options| weightpack::unlist(&archives, options))
+}
+
+#[pyfunction]
 pub(crate) fn is_packed_name(py: Python<'_>, path: PathBuf) -> PyResult<bool> {
     weightpack::is_packed_name(path).or_raise(py)
 }

@@ -36,7 +36,7 @@ mod _native {
     #[pymodule_export]
     use crate::excerpt::Excerpt;
     #[pymodule_export]
-    use crate::files::{check_removable, compress, decompress, is_packed_name, verify};
+    use crate::files::{check_removable, compress, decompress, is_packed_name, unlist, verify};
     #[pymodule_export]
     use crate::folder::Folder;
     #[pymodule_export]

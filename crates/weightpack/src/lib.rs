@@ -46,7 +46,7 @@ pub use commands::{
     Diff, DiffKind, FileInfo, TensorDiff, ValueChange, compress, convert, copy, decompress, diff, hct,
     inspect, inspect_with, verify,
 };
-pub use commands::{cache, check_removable, compress_in_place, decompress_in_place};
+pub use commands::{cache, check_removable, compress_in_place, decompress_in_place, unlist};
 pub use dtype::Dtype;
 #[doc(hidden)]
 pub use error::printable;

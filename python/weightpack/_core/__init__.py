@@ -13,6 +13,7 @@ from .._native import (
     Tensor,
     prepare_loader,
     release_loaders,
+    unlist,
 )
 from .errors import (
     FormatError,
@@ -72,5 +73,6 @@ __all__ = [
     "signals_deferred",
     "sync_folder",
     "target_memory",
+    "unlist",
     "warn",
 ]

@@ -26,6 +26,7 @@ use convert::{Conversion, Converter, convert_file};
 pub use dependents::check_removable;
 pub use diff::{Diff, DiffKind, TensorDiff, ValueChange, diff};
 use folder::Plan;
+pub use folder::in_place::unlist;
 pub use in_place::{compress_in_place, decompress_in_place};
 pub use inspect::{FileInfo, inspect, inspect_with};
 pub use to_safetensors::convert;

@@ -7,9 +7,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ..._core import WeightpackError, check_removable, warn
-from . import manifests
-from .state import ARCHIVE, chain, hidden, is_there, packed_link, with_real_folder
+from ..._core import WeightpackError, check_removable, unlist, warn
+from .state import ARCHIVE, MANIFEST, chain, hidden, is_there, packed_link, with_real_folder
 
 
 def _create_like(path: str, like: os.stat_result) -> None:
@@ -105,7 +104,7 @@ def retire(names: list[str]) -> None:
             cause = f"it has been written, and will not load until its archive has gone: {refusal}"
             warn(names[-1], None, cause)
             return
-        manifests.unlist(stored)
+        unlist(stored)
         for file in stored:
             with suppress(FileNotFoundError):
                 os.remove(file)
@@ -126,8 +125,14 @@ def _packed_links_to(names: list[str]) -> dict[str, str]:
     }
 
 
+def _has_manifest(folder: str) -> bool:
+    return is_there(os.path.join(folder, MANIFEST))
+
+
 def _outermost(folder: str) -> str:
-    return [folder, *manifests.packed_folders_around(folder)][-1]
+    """Of the packed folders around this one, whose path is absolute."""
+    outer = os.path.dirname(folder)
+    return _outermost(outer) if outer != folder and _has_manifest(outer) else folder
 
 
 def _links_in(folder: str) -> Iterator[str]:
@@ -141,5 +146,5 @@ def _links_in(folder: str) -> Iterator[str]:
         if entry.is_symlink():
             if entry.name.endswith(ARCHIVE):
                 yield entry.path.removesuffix(ARCHIVE)
-        elif entry.is_dir() and manifests.has_manifest(entry.path):
+        elif entry.is_dir() and _has_manifest(entry.path):
             yield from _links_in(entry.path)

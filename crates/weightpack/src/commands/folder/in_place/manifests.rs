@@ -114,23 +114,33 @@ pub(super) fn write(listing: &Listing, swapper: &mut Swapper, options: &Options)
         let text = manifest.to_text();
         subfolders.entry(folder_of(&level.path)).or_default().push((&level.path, text.hash));
 
-        let path = level.path.join(MANIFEST);
-        let scratch = swapper.scratch(&[&path], &options.progress)?;
-        let write = || {
-            let mut file = File::create_new(&scratch)?;
-            if let Some(access) = Access::to_read_all(level.files.iter().filter_map(|file| Access::of(file)))
-            {
-                access.apply(&file);
-            }
-            file.write_all(text.content.as_bytes())?;
-            file.sync_all()?;
-            fs::rename(&scratch, &path)
-        };
-        write().in_file(&path)?;
+        let access = Access::to_read_all(level.files.iter().filter_map(|file| Access::of(file)));
+        replace(&level.path.join(MANIFEST), &text.content, access, swapper, options)?;
         remove(&level.path.join(SET_ASIDE))?;
         sync_folder(&level.path);
     }
     Ok(())
+}
+
+/// Puts a manifest in place, whole.
+pub(super) fn replace(
+    path: &Path,
+    text: &str,
+    access: Option<Access>,
+    swapper: &mut Swapper,
+    options: &Options,
+) -> Result<()> {
+    let scratch = swapper.scratch(&[path], &options.progress)?;
+    let write = || {
+        let mut file = File::create_new(&scratch)?;
+        if let Some(access) = access {
+            access.apply(&file);
+        }
+        file.write_all(text.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&scratch, path)
+    };
+    write().in_file(path)
 }
 
 /// A folder's manifest, without its subfolders.

@@ -5,12 +5,14 @@
 
 mod listing;
 mod manifests;
+mod unlisting;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use listing::{Level, Listing};
 pub(in crate::commands) use manifests::refuse_listed_file;
+pub use unlisting::unlist;
 
 use super::by_content::is_apple_double;
 use super::inner_base;
