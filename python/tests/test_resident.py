@@ -124,9 +124,21 @@ def test_gradients_are_the_same(mode):
 )
 def test_an_unsupported_use_raises_and_changes_nothing(mode, use):
     theirs, ours = pair(Stack(2), mode)
-    with torch.no_grad(), pytest.raises((ArgumentError, RuntimeError), match="a compressed weight cannot be"):
+    with torch.no_grad(), pytest.raises(ArgumentError, match='weight": a compressed weight cannot be'):
         use(ours.layers[1])
     assert_same(ours(inputs(mode, 2, WIDTH)), theirs(inputs(mode, 2, WIDTH)))
+
+
+def test_a_refusal_names_the_weight_and_the_cure():
+    weight = pair(Stack(2), "cpu")[1].float().layers[1].weight.detach()
+    for use, cure in [
+        (lambda: weight[3].mul_(2), "before compressing"),
+        (lambda: setattr(weight, "data", torch.ones(3)), "before compressing"),
+        (weight.numpy, "clone"),
+        (weight.untyped_storage().data_ptr, "clone"),
+    ]:
+        with pytest.raises(ArgumentError, match=rf'"layers\.1\.weight".*{cure}'):
+            use()
 
 
 @every_mode

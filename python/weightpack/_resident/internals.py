@@ -194,8 +194,9 @@ class ClosedStorage:
     """As much of a storage as compilers use: its identity and size. PyTorch's own would follow its null
     pointer, so this is no subclass of that, and nothing that needs a storage takes it."""
 
-    def __init__(self, storage: torch.UntypedStorage, size: int) -> None:
+    def __init__(self, storage: torch.UntypedStorage, size: int, weight_name: str | None) -> None:
         self._size = size
+        self.weight_name = weight_name
         self._cdata = storage._cdata
         self._weak_ref = storage._weak_ref
         self.device = storage.device
@@ -212,4 +213,4 @@ class ClosedStorage:
     def __getattr__(self, name: str) -> Any:
         if not callable(getattr(torch.UntypedStorage, name, None)):
             raise AttributeError(name)
-        return refuse_memory
+        return functools.partial(refuse_memory, self)

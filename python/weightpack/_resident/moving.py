@@ -57,6 +57,7 @@ def settings_on(device: torch.device, stored: Stored) -> Settings:
 
 def succeed(old: Stored, new: CompressedWeight, settings: Settings, weights: list[torch.Tensor]) -> None:
     stored_of(new).settings, stored_of(new).asked = settings, old.asked
+    stored_of(new).name = old.name
     for weight in weights:
         assert isinstance(weight, CompressedWeight)
         weight.become(new)

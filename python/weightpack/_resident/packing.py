@@ -89,6 +89,12 @@ def _adapters_in(model: Module) -> set[Module]:
     return found
 
 
+def _name_weights(model: Module) -> None:
+    for name, weight in model.named_parameters():
+        if isinstance(weight, CompressedWeight) and weight.stored is not None:
+            weight.stored.name = name
+
+
 class Packer:
     """Makes weights that will be used on one device. Threads may share it."""
 
@@ -151,6 +157,7 @@ class Packer:
         try:
             self.compress_loaded(model)
         finally:
+            _name_weights(model)
             state.add_hooks(model)
             self.close()
         for module in model.modules():

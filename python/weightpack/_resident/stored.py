@@ -37,6 +37,8 @@ class Stored:
         self.shape = like.shape
         self.stride = like.stride()
         self.device = device
+        # For errors: its name in the model that was compressed.
+        self.name: str | None = None
         self.is_placed = False
         # Those that start in tiles belong to a server, which has placed them itself.
         self.is_movable = isinstance(source, Packed)

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 
 from . import internals, operators
 from .internals import ClosedStorage, count_dispatch_modes, map_arguments, traits_of
-from .refusals import refuse, refuse_memory
+from .refusals import refuse, refuse_change, refuse_memory
 from .shortcuts import PRODUCTS, SHORTCUTS, Expert, MatrixView, TiledView, WholeView, index_shortcut
 from .stored import Stored
 from .tiles import Tiles, Tiling, divide_up
@@ -97,6 +97,10 @@ class CompressedWeight(torch.Tensor):
         return f"CompressedWeight(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     @property
+    def weight_name(self) -> str | None:
+        return None if self.stored is None else self.stored.name
+
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -106,13 +110,13 @@ class CompressedWeight(torch.Tensor):
             return
         is_alike = (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device)
         if not (is_alike and _is_writable(self)):
-            refuse("replaced")
+            refuse_change("replaced", self.weight_name)
         self.detach().copy_(value.detach())
 
     def data_ptr(self) -> int:
         """PEFT compares addresses as it merges, to learn which weights are tied. Only then is there one."""
         if not (self.is_whole and _is_writable(self)):
-            refuse_memory()
+            refuse_memory(self)
         return self.handle.data_ptr()
 
     const_data_ptr = _typed_storage = numpy = __dlpack__ = refuse_memory
@@ -124,7 +128,9 @@ class CompressedWeight(torch.Tensor):
 
     def untyped_storage(self) -> Any:
         storage = super().untyped_storage()
-        return storage if self.stored is None else ClosedStorage(storage, self._window.stored_bytes)
+        if self.stored is None:
+            return storage
+        return ClosedStorage(storage, self._window.stored_bytes, self.stored.name)
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         """Experts are indexed in every layer of every step, so this goes round PyTorch's dispatch where it
@@ -139,7 +145,7 @@ class CompressedWeight(torch.Tensor):
         return False
 
     def share_memory_(self) -> NoReturn:
-        refuse("shared between processes")
+        refuse("shared between processes", self.weight_name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         """The bytes never change, so copies share them."""
@@ -188,7 +194,7 @@ class CompressedWeight(torch.Tensor):
     def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
         def wrap(view: torch.Tensor) -> CompressedWeight:
             if view.is_neg() or view.is_conj() or _end_of(view) > self._window.stored_bytes:
-                refuse(f"viewed through {func}")
+                refuse(f"viewed through {func}", self.weight_name)
             window = self._window._replace(dtype=view.dtype, offset=int(view.storage_offset()))
             return CompressedWeight(self.handle, window, view.shape, view.stride())
 
@@ -258,15 +264,15 @@ class CompressedWeight(torch.Tensor):
             return args[0]
 
         if func.overloadpacket is torch.ops.aten.set_:
-            refuse(_SHARED)
+            refuse(_SHARED, _name_among(args))
         if written and any(map(_is_weight, targets := internals.written_arguments(func, args, kwargs))):
             changes_values = len(targets) == 1 and torch.Tag.inplace_view not in func.tags
             if not (changes_values and targets[0] is args[0] and _is_writable(args[0])):
-                refuse(f"written to, as by {func}")
+                refuse_change(f"written to, as by {func}", _name_among(targets))
             return _write(func, args, kwargs)
         if func.namespace == "c10d":
             # These do not declare what they write, and may use it after they return.
-            refuse("sent between processes")
+            refuse("sent between processes", _name_among(args))
         if is_composite:
             # Only inference mode sends these here whole.
             return internals.decompose(func, args, kwargs)
@@ -338,7 +344,14 @@ def _is_weight(value: object) -> bool:
     return type(value) is CompressedWeight
 
 
+def _name_among(arguments: Any) -> str | None:
+    """That of the first compressed weight."""
+    names: list[str | None] = []
+    map_arguments(CompressedWeight, lambda weight: names.append(weight.weight_name), arguments)
+    return names[0] if names else None
+
+
 def _refuse_to_be_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """`tensor.data = data` would leave a plain tensor with a null pointer, and its next use would crash."""
     if _is_weight(data) and not _is_weight(tensor):
-        refuse(_SHARED)
+        refuse(_SHARED, _name_among([data]))
