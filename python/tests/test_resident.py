@@ -105,6 +105,38 @@ def test_gradients_are_the_same(mode):
         torch.optim.SGD(ours.parameters()).step()
 
 
+@pytest.mark.parametrize("gradients", ["before compressing", "before the step", "in the step"])
+def test_an_earlier_optimiser_raises_and_changes_nothing(gradients):
+    model = Stack(2)
+    before, optimiser = copy.deepcopy(model.state_dict()), torch.optim.SGD(model.parameters(), lr=1)
+
+    def backward():
+        model(inputs("cpu", 4, WIDTH)).sum().backward()
+
+    if gradients == "before compressing":
+        backward()
+    compress_model(model, "cpu")
+    if gradients == "before the step":
+        backward()
+    with pytest.raises(ArgumentError, match=r"layers\.0\.weight.*optimiser was made before"):
+        optimiser.step(backward if gradients == "in the step" else None)
+    assert_same(model.state_dict(), before)
+
+
+def test_an_earlier_optimiser_trains_beside_frozen_weights():
+    theirs = Stack(2)
+    ours, start = copy.deepcopy(theirs), theirs.layers[0].bias.clone()
+    for model in theirs, ours:
+        optimiser = torch.optim.SGD(model.parameters(), lr=1)
+        if model is ours:
+            compress_model(model, "cpu")
+        for layer in model.layers:
+            layer.weight.requires_grad_(False)
+        optimiser.step(lambda model=model: model(inputs("cpu", 4, WIDTH)).sum().backward())
+    assert_same(ours.state_dict(), theirs.state_dict())
+    assert not torch.equal(ours.layers[0].bias, start)
+
+
 @every_mode
 @pytest.mark.parametrize(
     "use",

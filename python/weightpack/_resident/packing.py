@@ -12,6 +12,7 @@ from .._native import GpuPacker, Packed, ResidentTensor
 from . import state
 from .internals import buffers_of, current_stream, parameters_of
 from .linear import Linear
+from .optimisers import note_replaced
 from .stored import Stored
 from .tiles import Tiles
 from .weight import OWN_ATTRIBUTES, CompressedWeight
@@ -66,6 +67,7 @@ def replacement_parameter(old: torch.Tensor, values: torch.Tensor) -> Parameter:
 
 def replace(holders: Holders, values: torch.Tensor) -> None:
     new = replacement_parameter(parameter_of(holders), values)
+    note_replaced(parameter_of(holders), *holders[0])
     for module, name in holders:
         if isinstance(module, torch.nn.RNNBase):
             setattr(module, name, new)
