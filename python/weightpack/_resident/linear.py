@@ -10,7 +10,17 @@ from .tiles import Tiles
 from .weight import CompressedWeight
 
 
-class Linear(torch.nn.Linear):
+class _EqualToTorchs(type):
+    """Quantisers and the like look a layer's class up in tables, and pass over one that is not there."""
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or (cls is Linear and other is torch.nn.Linear)
+
+    def __hash__(cls) -> int:
+        return hash(torch.nn.Linear)
+
+
+class Linear(torch.nn.Linear, metaclass=_EqualToTorchs):
     """It goes round PyTorch's dispatch to the compressed weight, unless something must record the call."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
