@@ -1,5 +1,7 @@
 """`from_pretrained(resident=...)`, against transformers on the raw folder."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -78,3 +80,25 @@ def test_lora_trains_the_same(mode, tmp_path):
     assert_same(merged[1].state_dict(), merged[0].state_dict())
     assert_same(generate(merged[1], tokens(mode)), generate(merged[0], tokens(mode)))
     assert "model.layers.0.self_attn.q_proj.weight" in compressed_names(merged[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("kind", ["lora", "ln_tuning"])
+def test_layers_that_peft_copies_train_and_load(kind, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = {
+        "lora": peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]),
+        "ln_tuning": peft.LNTuningConfig(target_modules=["q_proj"]),
+    }[kind]
+    theirs, ours = pair(llama(), "cpu")
+    fresh, names, logits = copy.deepcopy(ours), compressed_names(ours), []
+    for model in theirs, ours:
+        torch.manual_seed(0)
+        tuned = peft.get_peft_model(model, copy.deepcopy(config))
+        tuned(tokens("cpu"), labels=tokens("cpu")).loss.backward()
+        torch.optim.SGD(tuned.parameters(), lr=0.1).step()
+        logits.append(tuned.requires_grad_(False)(tokens("cpu")).logits)
+    assert_same(*logits)
+    assert len(compressed_names(tuned)) == len(names)
+    tuned.save_pretrained(tmp_path, save_embedding_layers=False)
+    assert_same(peft.PeftModel.from_pretrained(fresh, tmp_path)(tokens("cpu")).logits, logits[0])

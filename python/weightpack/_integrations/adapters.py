@@ -11,6 +11,7 @@ from typing import Any
 from torch.nn import Module
 
 from .._resident.moving import movable_weights, rewriting
+from .._resident.packing import decompress_adapters
 from .._resident.state import without_copies
 from .._resident.weight import CompressedWeight
 from . import hooks
@@ -27,6 +28,18 @@ def _loading(real: Any) -> Any:
             return real(*arguments, **options)
 
     return load
+
+
+def _adding(real: Any) -> Any:
+    """Wraps a method that may copy layers to be trained in full, as for `modules_to_save`."""
+    load = _loading(real)
+
+    def add(owner: Module, *arguments: Any, **options: Any) -> Any:
+        result = load(owner, *arguments, **options)
+        decompress_adapters(owner)
+        return result
+
+    return add
 
 
 def _saving(real: Any) -> Any:
@@ -90,13 +103,14 @@ def _unmerge_if_disabled(model: Module, running: Any, _inputs: Any) -> None:
 install = hooks.once(
     {
         "peft.tuners.tuners_utils": {
-            "BaseTuner.inject_adapter": _loading,
+            "BaseTuner.inject_adapter": _adding,
             "BaseTuner.merge_adapter": _merging,
             "BaseTuner.merge_and_unload": _merging,
             "BaseTuner.set_adapter": _unmerging,
             "BaseTuner.unmerge_adapter": _unmerging,
         },
         "peft.utils.hotswap": {"hotswap_adapter_from_state_dict": _loading},
+        "peft.utils.other": {"ModulesToSaveWrapper.update": _adding},
         "peft.utils.save_and_load": {
             "get_peft_model_state_dict": _saving,
             "set_peft_model_state_dict": _loading,

@@ -91,6 +91,16 @@ def _adapters_in(model: Module) -> set[Module]:
     return found
 
 
+@torch.inference_mode(False)
+def decompress_adapters(model: Module) -> None:
+    """Gives ordinary weights to the adapters that began as copies of compressed layers."""
+    adapters = _adapters_in(model)
+    for holders in holders_of(model):
+        weight: torch.Tensor = parameter_of(holders)
+        if isinstance(weight, CompressedWeight) and any(module in adapters for module, _ in holders):
+            replace(holders, weight.detach().clone())
+
+
 def _name_weights(model: Module) -> None:
     for name, weight in model.named_parameters():
         if isinstance(weight, CompressedWeight) and weight.stored is not None:
