@@ -54,8 +54,8 @@ def unified(mock):
     }
 
 
-def test_a_publisher_keeps_no_buffers(unified, tmp_path):
-    run_case("sync_on_mock_gpu.keeps_no_buffers", tmp_path, **unified)
+def test_a_publisher(unified, tmp_path):
+    run_case("sync_on_mock_gpu.publisher", tmp_path, **unified)
 
 
 # For each file, the tests of it that run on the mock.

@@ -6,9 +6,9 @@ from functools import cache, partial
 import torch
 
 from .._frameworks.torch import NAMES
-from .._native import GpuPacker, Placer
+from .._native import GpuPacker, Packed, Placer
 from .internals import current_stream
-from .memory import allocate
+from .memory import allocate, free_memory
 from .tiles import span
 
 # A smaller tensor saves less than its tables take.
@@ -23,9 +23,21 @@ def release_packers() -> None:
     _packer.cache_clear()
 
 
+def _pack(values: torch.Tensor, device: torch.device) -> Packed:
+    """The payloads wait on the GPU to be placed, which takes no host threads and no trip over the bus."""
+    region = (*span(values), (device.index, current_stream(device)))
+    pack = partial(_packer(device.index).pack, region, NAMES[values.dtype], values.shape, stays_on_gpu=True)
+    try:
+        return pack()
+    except MemoryError:
+        # Their memory comes from the driver, and in a trainer PyTorch's cache may hold all that is spare.
+        free_memory(device)
+        return pack()
+
+
 class HeldOnGpu:
     def __init__(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        packer, placer = _packer(device.index), _placer(device.index)
+        placer = _placer(device.index)
         self._device = device
         self._raw: dict[str, torch.Tensor] = {}
         self._likes: dict[str, torch.Tensor] = {}
@@ -35,8 +47,7 @@ class HeldOnGpu:
                 self._raw[name] = tensor.to(device, copy=True, memory_format=torch.contiguous_format)
                 continue
             values = tensor.to(device).contiguous()
-            region = (*span(values), (device.index, current_stream(device)))
-            packed.append(packer.pack(region, NAMES[values.dtype], values.shape))
+            packed.append(_pack(values, device))
             self._likes[name] = torch.empty(values.shape, dtype=values.dtype, device="meta")
         self._placed = placer.place(packed, False, partial(allocate, device)).tensors() if packed else []
 
