@@ -54,7 +54,7 @@ class PickedMatrices(torch.Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         if self._may_have_changed:
-            refuse("indexed, viewed or changed, and then passed into or out of compiled code")
+            refuse("indexed, viewed or changed, and then passed into or out of compiled code", None)
         return ["handle", "picks"], (self._stack_shape, self._is_transposed)
 
     @staticmethod
