@@ -52,6 +52,11 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     torch._C.TensorBase.data.__set__(tensor, data)  # type: ignore[attr-defined]
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write in place, except one through `data` or to an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def grouped_mm(input: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     return torch._grouped_mm(input, stack, ends)
 

@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from .._core.errors import bad_argument
 from .._frameworks.copies import mark_as_copy
+from . import mixtures
 from .internals import add_load_state_dict_hook, add_state_dict_hook, parameters_of
 from .stored import Stored
 from .weight import CompressedWeight
@@ -41,6 +42,18 @@ def add_hooks(model: Module) -> None:
             add_state_dict_hook(module, _decode_state)
         if any(isinstance(weight, CompressedWeight) for weight in module.parameters()):
             add_load_state_dict_hook(module, _refuse_new_weights)
+            add_state_dict_hook(module, _watch_whole if module is model else _watch_part)
+
+
+def _watch_whole(model: Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    if _decodes.get():
+        mixtures.watch(model, state, prefix)
+
+
+def _watch_part(module: Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """It is for a part whose own `state_dict` was called."""
+    if not prefix:
+        _watch_whole(module, state, prefix, metadata)
 
 
 def _decode_state(module: Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
@@ -60,7 +73,9 @@ def _decode_state(module: Module, state: dict[str, Any], prefix: str, _metadata:
         if last and (twin := last[1]()) is not None and state.get(last[0]) is twin:
             state[key] = twin.detach()
         else:
-            state[key] = weight.decoded().cpu()
+            # An inference tensor would not count the writes to it.
+            with torch.inference_mode(False):
+                state[key] = weight.decoded().cpu()
             mark_as_copy(state[key], weight)
             if weight.is_whole:
                 _LAST_SAVED[weight.stored] = key, weakref.ref(state[key])
@@ -77,16 +92,8 @@ def _refuse_new_weights(
         given = state.get(prefix + name, weight)
         if not isinstance(weight, CompressedWeight) or given is weight:
             continue
-        if not _has_the_values_of(weight, given):
+        if not weight.has_values(given):
             cause = "a compressed weight cannot be given new values; load them before compressing the model"
             raise bad_argument(None, prefix + name, cause)
         # The dictionary is PyTorch's own copy, and copying a weight to itself does nothing.
         state[prefix + name] = weight
-
-
-def _has_the_values_of(weight: CompressedWeight, given: object) -> bool:
-    if not isinstance(given, torch.Tensor) or given.shape != weight.shape or given.is_meta:
-        return False
-    ours = weight.decoded().to(given.device).contiguous()
-    theirs = given.detach().to(weight.dtype).contiguous()
-    return torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))

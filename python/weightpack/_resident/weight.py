@@ -39,6 +39,8 @@ class CompressedWeight(torch.Tensor):
     _window: _Window
     # Whether it is all of the stored weight, as that was.
     is_whole: bool
+    # Whether the rest of its model has taken a change that it has not.
+    missed_a_write = False
 
     __torch_function__ = internals.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
@@ -177,6 +179,14 @@ class CompressedWeight(torch.Tensor):
             values = source.decode_matrices(first, divide_up(_end_of(self), matrix_bytes))
             return self._within(values.view(self.dtype), skipped=first * matrix_bytes // self.itemsize)
         return self._within(self.stored.decode(self.dtype))
+
+    def has_values(self, given: object) -> bool:
+        """Whether loading these would leave it as it is."""
+        if not isinstance(given, torch.Tensor) or given.shape != self.shape or given.is_meta:
+            return False
+        ours = self.decoded().to(given.device).contiguous()
+        theirs = given.detach().to(self.dtype).contiguous()
+        return torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
 
     def _is_same_view(self, other: object) -> bool:
         return (
