@@ -93,6 +93,16 @@ def test_recurrent_layers_stay_raw(mode):
     assert_same(ours(x)[0], theirs(x)[0])
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_quantiser_finds_compressed_layers_by_their_class():
+    quantization = pytest.importorskip("torch.ao.quantization")
+    models = pair(Stack(2).float(), "cpu")
+    theirs, ours = (quantization.quantize_dynamic(model, {nn.Linear}) for model in models)
+    assert compressed_names(ours) == []
+    x = inputs("cpu", 2, WIDTH).float()
+    assert_same(ours(x), theirs(x))
+
+
 @every_mode
 def test_gradients_are_the_same(mode):
     theirs, ours = pair(Stack(), mode)
@@ -103,6 +113,38 @@ def test_gradients_are_the_same(mode):
     assert_same(found, wanted)
     with pytest.raises(ArgumentError, match="written to"):
         torch.optim.SGD(ours.parameters()).step()
+
+
+@pytest.mark.parametrize("gradients", ["before compressing", "before the step", "in the step"])
+def test_an_earlier_optimiser_raises_and_changes_nothing(gradients):
+    model = Stack(2)
+    before, optimiser = copy.deepcopy(model.state_dict()), torch.optim.SGD(model.parameters(), lr=1)
+
+    def backward():
+        model(inputs("cpu", 4, WIDTH)).sum().backward()
+
+    if gradients == "before compressing":
+        backward()
+    compress_model(model, "cpu")
+    if gradients == "before the step":
+        backward()
+    with pytest.raises(ArgumentError, match=r"layers\.0\.weight.*optimiser was made before"):
+        optimiser.step(backward if gradients == "in the step" else None)
+    assert_same(model.state_dict(), before)
+
+
+def test_an_earlier_optimiser_trains_beside_frozen_weights():
+    theirs = Stack(2)
+    ours, start = copy.deepcopy(theirs), theirs.layers[0].bias.clone()
+    for model in theirs, ours:
+        optimiser = torch.optim.SGD(model.parameters(), lr=1)
+        if model is ours:
+            compress_model(model, "cpu")
+        for layer in model.layers:
+            layer.weight.requires_grad_(False)
+        optimiser.step(lambda model=model: model(inputs("cpu", 4, WIDTH)).sum().backward())
+    assert_same(ours.state_dict(), theirs.state_dict())
+    assert not torch.equal(ours.layers[0].bias, start)
 
 
 @every_mode
@@ -124,9 +166,21 @@ def test_gradients_are_the_same(mode):
 )
 def test_an_unsupported_use_raises_and_changes_nothing(mode, use):
     theirs, ours = pair(Stack(2), mode)
-    with torch.no_grad(), pytest.raises((ArgumentError, RuntimeError), match="a compressed weight cannot be"):
+    with torch.no_grad(), pytest.raises(ArgumentError, match='weight": a compressed weight cannot be'):
         use(ours.layers[1])
     assert_same(ours(inputs(mode, 2, WIDTH)), theirs(inputs(mode, 2, WIDTH)))
+
+
+def test_a_refusal_names_the_weight_and_the_cure():
+    weight = pair(Stack(2), "cpu")[1].float().layers[1].weight.detach()
+    for use, cure in [
+        (lambda: weight[3].mul_(2), "before compressing"),
+        (lambda: setattr(weight, "data", torch.ones(3)), "before compressing"),
+        (weight.numpy, "clone"),
+        (weight.untyped_storage().data_ptr, "clone"),
+    ]:
+        with pytest.raises(ArgumentError, match=rf'"layers\.1\.weight".*{cure}'):
+            use()
 
 
 @every_mode

@@ -12,6 +12,7 @@ from .._native import GpuPacker, Packed, ResidentTensor
 from . import state
 from .internals import buffers_of, current_stream, parameters_of
 from .linear import Linear
+from .optimisers import note_replaced
 from .stored import Stored
 from .tiles import Tiles
 from .weight import OWN_ATTRIBUTES, CompressedWeight
@@ -66,6 +67,7 @@ def replacement_parameter(old: torch.Tensor, values: torch.Tensor) -> Parameter:
 
 def replace(holders: Holders, values: torch.Tensor) -> None:
     new = replacement_parameter(parameter_of(holders), values)
+    note_replaced(parameter_of(holders), *holders[0])
     for module, name in holders:
         if isinstance(module, torch.nn.RNNBase):
             setattr(module, name, new)
@@ -87,6 +89,22 @@ def _adapters_in(model: Module) -> set[Module]:
             if isinstance(adapters := getattr(module, name, None), Module):
                 found.update(adapters.modules())
     return found
+
+
+@torch.inference_mode(False)
+def decompress_adapters(model: Module) -> None:
+    """Gives ordinary weights to the adapters that began as copies of compressed layers."""
+    adapters = _adapters_in(model)
+    for holders in holders_of(model):
+        weight: torch.Tensor = parameter_of(holders)
+        if isinstance(weight, CompressedWeight) and any(module in adapters for module, _ in holders):
+            replace(holders, weight.detach().clone())
+
+
+def _name_weights(model: Module) -> None:
+    for name, weight in model.named_parameters():
+        if isinstance(weight, CompressedWeight) and weight.stored is not None:
+            weight.stored.name = name
 
 
 class Packer:
@@ -151,6 +169,7 @@ class Packer:
         try:
             self.compress_loaded(model)
         finally:
+            _name_weights(model)
             state.add_hooks(model)
             self.close()
         for module in model.modules():
