@@ -93,16 +93,6 @@ def test_recurrent_layers_stay_raw(mode):
     assert_same(ours(x)[0], theirs(x)[0])
 
 
-@pytest.mark.filterwarnings("ignore:.*deprecated")
-def test_a_quantiser_finds_compressed_layers_by_their_class():
-    quantization = pytest.importorskip("torch.ao.quantization")
-    models = pair(Stack(2).float(), "cpu")
-    theirs, ours = (quantization.quantize_dynamic(model, {nn.Linear}) for model in models)
-    assert compressed_names(ours) == []
-    x = inputs("cpu", 2, WIDTH).float()
-    assert_same(ours(x), theirs(x))
-
-
 @every_mode
 def test_gradients_are_the_same(mode):
     theirs, ours = pair(Stack(), mode)

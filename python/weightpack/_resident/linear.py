@@ -10,17 +10,7 @@ from .tiles import Tiles
 from .weight import CompressedWeight
 
 
-class _EqualToTorchs(type):
-    """Quantisers and the like look a layer's class up in tables, and pass over one that is not there."""
-
-    def __eq__(cls, other: object) -> bool:
-        return cls is other or (cls is Linear and other is torch.nn.Linear)
-
-    def __hash__(cls) -> int:
-        return hash(torch.nn.Linear)
-
-
-class Linear(torch.nn.Linear, metaclass=_EqualToTorchs):
+class Linear(torch.nn.Linear):
     """It goes round PyTorch's dispatch to the compressed weight, unless something must record the call."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
