@@ -61,6 +61,22 @@ def test_a_library_that_cannot_be_served_says_so(order, tmp_path):
     assert "cannot serve safetensors 99.0" in run_python(program, tmp_path)
 
 
+@pytest.mark.parametrize("order", ["hook(); import library", "import library; hook()"])
+def test_two_hooks_of_one_function_both_run(order, tmp_path):
+    (tmp_path / "library.py").write_text("def word(): return 'a'")
+    program = f"""
+        import sys
+        from weightpack._integrations import hooks
+        sys.path.insert(0, sys.argv[1])
+        def hook():
+            hooks.install({{"library": {{"word": lambda real: lambda: real() + "b"}}}})
+            hooks.install({{"library": {{"word": lambda real: lambda: real() + "c"}}}})
+        {order}
+        print(library.word())
+    """
+    assert run_python(program, tmp_path).strip() == "abc"
+
+
 def test_children_are_served_and_another_sitecustomize_still_runs(run, path, saved, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MARK = 'theirs'")
     child = (

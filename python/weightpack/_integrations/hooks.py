@@ -18,8 +18,8 @@ Wrap: TypeAlias = Callable[[Any], Any]
 T = TypeVar("T")
 
 _lock = threading.RLock()
-# For each module that has not been imported yet: the names to replace in it.
-_waiting: dict[str, dict[str, Wrap]] = {}
+# For each module that has not been imported yet: the names to replace in it, from each table in turn.
+_waiting: dict[str, list[dict[str, Wrap]]] = {}
 
 
 def install(table: dict[str, dict[str, Wrap]]) -> None:
@@ -28,7 +28,7 @@ def install(table: dict[str, dict[str, Wrap]]) -> None:
     with _lock:
         imported = {name: sys.modules[name] for name in table if sys.modules.get(name) is not None}
         for name in table.keys() - imported.keys():
-            _waiting.setdefault(name, {}).update(table[name])
+            _waiting.setdefault(name, []).append(table[name])
         if _waiting and _Watcher not in sys.meta_path:
             sys.meta_path.insert(0, _Watcher)
     for name in imported:
@@ -132,8 +132,9 @@ class _HookingLoader:
         self._spec.loader = module.__loader__ = self._loader
         earlier = set(sys.modules)
         self._loader.exec_module(module)
-        replaced = _replace(module, _waiting.get(self._spec.name, {}))
+        # Only modules that it has imported in turn can have copied a name from it.
+        later = [other for name, other in list(sys.modules.items()) if name not in earlier]
+        for names in _waiting.get(self._spec.name, []):
+            rebind(_replace(module, names), later)
         with _lock:
             _waiting.pop(self._spec.name, None)
-        # Only modules that it has imported in turn can have copied a name from it.
-        rebind(replaced, [later for name, later in list(sys.modules.items()) if name not in earlier])
