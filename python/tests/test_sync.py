@@ -186,6 +186,42 @@ def test_weights_that_only_the_subscriber_ties_must_agree(tmp_path):
     assert_same(model["in"], stepped(start, subscriber.version))
 
 
+@pytest.mark.parametrize(
+    "views_of",
+    [
+        lambda whole: {"first": whole, "second": whole[100:200]},
+        lambda whole: {"first": whole, "second": whole.T},
+        lambda whole: {"first": whole[:200], "second": whole[100:]},
+        lambda whole: {"first": whole[:, :70], "second": whole.view(torch.uint8)[:, 99:]},
+    ],
+    ids=["a part", "transposed", "partly", "another type"],
+)
+def test_weights_that_overlap_in_the_subscriber_must_agree(tmp_path, device, views_of):
+    def version(step):
+        return views_of(stepped(weights(301, 128), step))
+
+    publisher, subscriber = Publisher(tmp_path), Subscriber(tmp_path)
+    model = views_of(weights(301, 128, seed=9).to(device))
+    for step in 1, 2:
+        publisher.publish(version(step))
+        assert subscriber.update(model) == step
+        assert_same(model, version(step))
+    publisher.publish(version(3) | {"second": version(2)["second"]})
+    with pytest.raises(ArgumentError, match='"first": it overlaps "second" in the model'):
+        subscriber.update(model)
+    assert_same(model, version(subscriber.version))
+
+
+def test_columns_of_one_matrix_may_change_apart(tmp_path):
+    whole, published = (
+        weights(301, 128, seed=9),
+        {"left": weights(301, 64), "right": weights(301, 64, seed=1)},
+    )
+    Publisher(tmp_path).publish(published)
+    assert Subscriber(tmp_path).update({"left": whole[:, :64], "right": whole[:, 64:]}) == 1
+    assert_same(whole, torch.cat(list(published.values()), dim=1))
+
+
 def test_a_model_that_has_been_changed_or_swapped_starts_again(tmp_path):
     publisher = publish(tmp_path, 2)
     subscriber, model = following(tmp_path, 2)

@@ -34,7 +34,8 @@ class Update:
 
     def run(self, pairs: list[tuple[Tensor, Any]]) -> None:
         targets = self._without_twins(_targets(pairs))
-        overlapping = [target for group in _overlapping(targets) for target in group]
+        groups = sharing.overlapping((target.footprint, target) for target in targets if target.footprint)
+        overlapping = [target for group in groups for target in group]
         written_apart = {target.tensor for target in overlapping}
         separate = [target for target in targets if target.tensor not in written_apart]
         self._check_source(separate)
@@ -139,24 +140,7 @@ def _with_footprint(target: _Target) -> _Target:
 
 def _overlap(first: _Target, second: _Target) -> bool:
     one, other = first.footprint, second.footprint
-    if first is second or one is None or other is None:
-        return False
-    return one.device == other.device and one.start < other.end and other.start < one.end
-
-
-def _overlapping(targets: list[_Target]) -> list[list[_Target]]:
-    """The groups of targets that reach into each other's memory."""
-    placed = [(target.footprint, target) for target in targets if target.footprint is not None]
-    placed.sort(key=lambda pair: (pair[0].device, pair[0].start))
-    groups: list[list[_Target]] = []
-    device, end = None, 0
-    for footprint, target in placed:
-        if footprint.device != device or footprint.start >= end:
-            groups.append([])
-            device, end = footprint.device, 0
-        groups[-1].append(target)
-        end = max(end, footprint.end)
-    return [group for group in groups if len(group) > 1]
+    return first is not second and one is not None and other is not None and one.overlaps(other)
 
 
 def _conflict(first: _Target, second: _Target) -> ArgumentError:

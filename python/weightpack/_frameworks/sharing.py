@@ -4,7 +4,10 @@ PyTorch, NumPy and CuPy have the same few operations under different names.
 """
 
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class Footprint(NamedTuple):
@@ -32,6 +35,10 @@ class Footprint(NamedTuple):
             extent > 1 and stride == 0 for extent, stride in zip(self.shape, self.strides, strict=True)
         )
 
+    def overlaps(self, other: "Footprint") -> bool:
+        """Whether either reaches into the other's memory."""
+        return self.device == other.device and self.start < other.end and other.start < self.end
+
     def _reaches(self) -> list[int]:
         return [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
 
@@ -57,6 +64,19 @@ def footprint(array: Any) -> Footprint | None:
     if 0 in array.shape or address == 0:
         return None
     return Footprint(device, address, tuple(array.shape), strides, array.itemsize, form)
+
+
+def overlapping(placed: Iterable[tuple[Footprint, T]]) -> list[list[T]]:
+    """The groups of those that reach into each other's memory."""
+    groups: list[list[T]] = []
+    device, end = None, 0
+    for found, item in sorted(placed, key=lambda pair: (pair[0].device, pair[0].start)):
+        if found.device != device or found.start >= end:
+            groups.append([])
+            device, end = found.device, 0
+        groups[-1].append(item)
+        end = max(end, found.end)
+    return [group for group in groups if len(group) > 1]
 
 
 def copy_of(array: Any) -> Any:

@@ -1,14 +1,14 @@
 """Updating a model in place. What differs is found while it serves, and the pause only writes that."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from ..._core import bad_argument
 from .kept import Kept
 from .layout import Batch, Box, Piece, Values
 from .placement import Placement, Slot, Weight
+from .ties import Part, Ties
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # A batch whose patches would take more than this much of it stays compressed, and is decoded in the pause.
@@ -75,12 +75,12 @@ def _patch(old: torch.Tensor, new: torch.Tensor, differs: torch.Tensor) -> _Patc
 class Patching:
     """A `Change` for a model whose `Placement` is known."""
 
-    def __init__(self, placement: Placement, place: str) -> None:
+    def __init__(self, placement: Placement, place: str, overlaps: Sequence[list[Part]] = ()) -> None:
         self.device, self.wants, self.holds = placement.device, placement.wants, placement.holds
-        self._placement, self._place = placement, place
+        self._placement = placement
         self._patches: list[_Patch] = []
         self._dense: list[tuple[Kept, list[_Overlap]]] = []
-        self._twins: dict[tuple[str, Box], torch.Tensor] = {}
+        self._ties = Ties(placement.twins, overlaps, place)
         # Encoded weights that are taking their new values, and how many each has still to take.
         self._decoded: dict[Weight, torch.Tensor] = {}
         self._to_come: dict[Weight, int] = {}
@@ -119,7 +119,7 @@ class Patching:
         )
 
     def add(self, batch: Batch, values: Values, compressed: Callable[[], Kept]) -> None:
-        self._note_twins(batch, values)
+        self._ties.add(batch, values)
         raw = []
         for overlap in self._overlaps(batch):
             if overlap.slot.weight.encoded is None:
@@ -171,21 +171,8 @@ class Patching:
                 )
         self._patches.append(patch)
 
-    def _note_twins(self, batch: Batch, values: Values) -> None:
-        for *names, box in self._placement.twins:
-            for piece in batch:
-                if piece.name in names and (part := piece.box.common_part(box)):
-                    new = bits(part.cut_from(values[piece.key], piece.box))
-                    if (piece.name, box) not in self._twins:
-                        self._twins[piece.name, box] = torch.empty(box.lens, dtype=new.dtype, device="cpu")
-                    part.cut_from(self._twins[piece.name, box], box).copy_(new)
-
     def finish(self) -> None:
-        for first, second, box in self._placement.twins:
-            if not torch.equal(self._twins[first, box], self._twins[second, box]):
-                cause = f'the model ties it to "{first}", and they were published with different values'
-                raise bad_argument(self._place, second, cause)
-        self._twins.clear()
+        self._ties.check()
         self._synchronize()
 
     def commit(self) -> None:

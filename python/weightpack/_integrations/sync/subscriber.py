@@ -10,7 +10,7 @@ import torch
 
 from ..._core import Path, bad_argument
 from ..._frameworks.copies import is_copy
-from ..._frameworks.sharing import footprint
+from ..._frameworks.sharing import Footprint, footprint, overlapping
 from ..checkpoints.bases import fixed
 from .following import Follower
 from .layout import Layout
@@ -18,6 +18,7 @@ from .log import Log
 from .patching import Patching
 from .placement import Placement, Slot, Weight
 from .shards import Shard, State, shards_of, spec_of, tensors_of
+from .ties import Part
 
 
 class Subscriber:
@@ -105,7 +106,8 @@ def _writes_to(tensor: torch.Tensor) -> int:
 def _patching(
     tensors: Mapping[str, Any], shards: dict[str, list[Shard]], is_whole: bool, place: str, layout: Layout
 ) -> Patching:
-    weights: dict[object, Weight] = {}
+    weights: dict[Footprint, Weight] = {}
+    parts: dict[Footprint, Part] = {}
     slots: dict[str, list[Slot]] = {name: [] for name in tensors}
     for name, tensor in tensors.items():
         spec = spec_of(name, tensor, place)
@@ -124,6 +126,8 @@ def _patching(
             slots[name].append(
                 Slot(box, weights.setdefault(memory, Weight(name, values)), 0, values.stride())
             )
+            if name in layout.specs:
+                parts.setdefault(memory, Part(layout.aliases.get(name, name), box, memory))
     published = {name: found for name, found in slots.items() if name in layout.specs}
     filled = {slot for found in published.values() for slot in found}
     for name in tensors:
@@ -136,4 +140,4 @@ def _patching(
     for name in layout.specs if is_whole else ():
         if layout.aliases.get(name, name) not in used:
             raise bad_argument(place, name, "it is published, and the model lacks it")
-    return Patching(Placement(layout, published), place)
+    return Patching(Placement(layout, published), place, overlapping(parts.items()))
