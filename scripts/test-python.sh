@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Lints all Python, installs the package from a wheel, and runs its tests. Arguments go to pytest.
 # What it needs goes into .cache/. WEIGHTPACK_TEST_VLLM=1 also installs vLLM there, about 10 GB, and tests with it.
+# WEIGHTPACK_TEST_VLLM=0.26.0 takes the oldest version that we serve.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/setup.sh
@@ -33,11 +34,13 @@ cargo build --quiet --locked --workspace --all-features --all-targets
 wheel_around "${CARGO_TARGET_DIR:-target}/debug/libweightpack_native.so" .cache/wheel
 pip install -q --force-reinstall .cache/wheel/*.whl
 
-if [ "${WEIGHTPACK_TEST_VLLM:-}" = 1 ]; then
+if [ -n "${WEIGHTPACK_TEST_VLLM:-}" ]; then
+    requirement=vllm
+    [ "$WEIGHTPACK_TEST_VLLM" = 1 ] || requirement=vllm==$WEIGHTPACK_TEST_VLLM
     # vLLM pins its own PyTorch, so it has an environment of its own.
-    export WEIGHTPACK_VLLM_PYTHON=$PWD/.cache/vllm/bin/python
-    [ -x "$WEIGHTPACK_VLLM_PYTHON" ] || python -m venv .cache/vllm
-    "$WEIGHTPACK_VLLM_PYTHON" -m pip install -q --no-compile vllm
+    export WEIGHTPACK_VLLM_PYTHON=$PWD/.cache/vllm-$WEIGHTPACK_TEST_VLLM/bin/python
+    [ -x "$WEIGHTPACK_VLLM_PYTHON" ] || python -m venv ".cache/vllm-$WEIGHTPACK_TEST_VLLM"
+    "$WEIGHTPACK_VLLM_PYTHON" -m pip install -q --no-compile "$requirement"
     "$WEIGHTPACK_VLLM_PYTHON" -m pip install -q --force-reinstall .cache/wheel/*.whl
 fi
 

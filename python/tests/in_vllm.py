@@ -9,6 +9,8 @@ import sys
 import traceback
 from unittest import mock
 
+import vllm_version  # noqa: F401  # isort: skip
+
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment

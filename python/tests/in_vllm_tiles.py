@@ -20,6 +20,7 @@ from unittest.mock import patch
 
 # It chooses Triton's interpreter, and so comes before vLLM.
 from vllm_support import (  # isort: skip
+    IS_OLDEST,
     assert_close,
     assert_same_weights,
     failures_of,
@@ -27,6 +28,7 @@ from vllm_support import (  # isort: skip
     reload,
     run_experts,
     served,
+    start_reload,
     weights_as_loaded,
     why_not_serving,
     worker_of,
@@ -35,7 +37,6 @@ from vllm_support import (  # isort: skip
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
-from vllm.model_executor.model_loader.reload import start_reload
 from vllm.plugins import load_general_plugins
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -152,6 +153,9 @@ def architectures():
     """Each has the weights that vLLM gives it raw, though they load in many ways."""
     failures = {}
     for family in OTHER_FAMILIES:
+        if IS_OLDEST and family.startswith("Deepseek"):
+            print(f"skipped {family}: this vLLM has no latent attention on the CPU")
+            continue
         try:
             folder = saved(family, make(family, vocab_size=256))
             found = weights_as_loaded(folder)

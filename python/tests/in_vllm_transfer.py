@@ -14,7 +14,14 @@ from unittest import TestCase
 from unittest.mock import patch
 
 # It chooses Triton's interpreter, and so comes before vLLM.
-from vllm_support import failures_of, pretend_to_have_a_gpu, served, why_not_serving, worker_of  # isort: skip
+from vllm_support import (  # isort: skip
+    IS_OLDEST,
+    failures_of,
+    pretend_to_have_a_gpu,
+    served,
+    why_not_serving,
+    worker_of,
+)
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -222,6 +229,18 @@ def bad_versions():
         run.check(7, run.state(7))
 
 
+def missing_expert():
+    """It follows a reload, after which vLLM's layers have other loaders."""
+    with running("missing", "Qwen3Moe", num_experts=4) as run:
+        run.publish(run.state(1))
+        run.update()
+        del (state := run.state(2))["model.layers.0.mlp.experts.2.up_proj.weight"]
+        run.publish(state)
+        with refused(WeightpackError, "w13_weight.*not all of it"):
+            run.update()
+        run.check(1, run.state(1))
+
+
 def one_worker_fails():
     with running("one", "Llama") as run:
         run.publish(run.state(1))
@@ -250,6 +269,7 @@ def deep_sleep():
             weight.data.zero_()
         run.update()
         run.check(1, run.state(1))
+        assert run.engine.versions()["in_place"]
 
 
 def reset_weights() -> None:
@@ -288,6 +308,13 @@ def layers_wrapped_for_lora() -> None:
         assert not run.engine.versions()["in_place"]
 
 
+def lora_that_cannot_reload() -> None:
+    with running("lora", "Llama") as run, patch.object(run.engine.vllm_config, "lora_config", LoRAConfig()):
+        place = run.engine.parse_init_info({"place": str(run.place)})
+        with refused(WeightpackError, "enable-lora"):
+            run.engine.init_transfer_engine(place)
+
+
 CASES = {
     "raw": [
         experts,
@@ -297,12 +324,12 @@ CASES = {
         weights_that_are_reordered_after_the_load,
         bad_versions,
         deep_sleep,
-        reset_weights,
+        missing_expert,
         failure_in_the_pause,
-        layers_wrapped_for_lora,
+        *([lora_that_cannot_reload] if IS_OLDEST else [reset_weights, layers_wrapped_for_lora]),
     ],
     "sharded": [experts, merged_matrices, biases_and_tied_weights, one_worker_fails],
-    "tiles": [experts, biases_and_tied_weights, spare_memory_in_pytorchs_cache],
+    "tiles": [experts, missing_expert, biases_and_tied_weights, spare_memory_in_pytorchs_cache],
 }
 
 if __name__ == "__main__":

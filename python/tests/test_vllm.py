@@ -74,6 +74,8 @@ def test_the_model_gets_the_same_weights(results, model):
     ],
 )
 def test_the_layouts_show_what_they_are_meant_to(results, name, sign):
+    if name == "untied_head" and os.environ.get("WEIGHTPACK_TEST_VLLM") == "0.26.0":
+        pytest.skip("that vLLM ties the head whatever the checkpoint holds")
     assert any(sign in weight for weight in results[0][f"raw/{name}"]["hashes"])
 
 

@@ -9,6 +9,8 @@ from unittest.mock import MagicMock, patch
 
 os.environ["TRITON_INTERPRET"] = "1"
 
+from vllm_version import IS_OLDEST  # isort: skip
+
 import torch
 import triton
 import vllm.triton_utils
@@ -18,13 +20,24 @@ from vllm.distributed import ensure_model_parallel_initialized, init_distributed
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker.gpu_worker import Worker
 
 import mock_torch
 from weightpack import WeightpackError
 from weightpack._native import Placer
+
+if IS_OLDEST:
+    from vllm.model_executor.model_loader.reload import initialize_layerwise_reload as start_reload
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    def reload_weights(config, model, *arguments, **options):
+        runner = MagicMock(model_config=config.model_config, load_config=config.load_config)
+        runner.get_model.return_value = model
+        GPUModelRunner.reload_weights(runner, *arguments, **options)
+else:
+    from vllm.model_executor.model_loader.reload import start_reload  # noqa: F401
+    from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
 
 def failure_of(case: Callable[..., object], *arguments: object) -> str | None:
@@ -100,6 +113,7 @@ def reload(model, config, folder):
 def why_not_serving() -> str:
     """The error with which a worker would refuse its next step, if any."""
     worker = MagicMock()
+    worker.vllm_config.parallel_config.pipeline_parallel_size = 1
     worker.model_runner.execute_model.return_value = worker.model_runner.pool.return_value = None
     try:
         Worker.execute_model(worker, MagicMock(total_num_scheduled_tokens=0))

@@ -11,8 +11,9 @@ import torch
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.layerwise import _get_original_loader, get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import materialize_meta_tensor
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 
@@ -20,6 +21,7 @@ from ..._core import bad_argument
 from ..._resident.rewritable import tiles_in
 from ..sync.layout import Box, Layout
 from ..sync.placement import Slot, Weight
+from .loaded import not_among
 
 _aten = torch.ops.aten
 # These compute from their weights as they are. Whether one has reordered them shows in the values.
@@ -56,7 +58,8 @@ def trace_load(model: Module, layout: Layout, place: str) -> dict[str, list[Slot
             raise Untraceable(tracer.obstacle or str(cause)) from None
     if tracer.obstacle is not None:
         raise Untraceable(tracer.obstacle)
-    if missing := (set() if loaded is None else expected - set(loaded)) | _partly_filled(model, tracer.slots):
+    unreported = set() if loaded is None else not_among(expected, loaded)
+    if missing := unreported | _partly_filled(model, tracer.slots):
         raise bad_argument(place, min(missing), "the model has this weight, and not all of it is published")
     _refuse_derived_weights(model)
     return tracer.slots
@@ -86,7 +89,7 @@ def _refuse_derived_weights(model: Module) -> None:
 
 
 def _partly_filled(model: Module, slots: dict[str, list[Slot]]) -> set[str]:
-    """The merged matrices that lack one of their parts. Other layers may have padding."""
+    """The merged matrices and stacked experts that lack one of their parts."""
     filled: dict[Weight, int] = {}
     for slot in {slot for found in slots.values() for slot in found}:
         filled[slot.weight] = filled.get(slot.weight, 0) + slot.box.volume
@@ -94,8 +97,19 @@ def _partly_filled(model: Module, slots: dict[str, list[Slot]]) -> set[str]:
         weight.name
         for weight, count in filled.items()
         if count < weight.tensor.numel()
-        and isinstance(model.get_submodule(weight.name.rpartition(".")[0]), LinearBase)
+        and _has_no_padding(model.get_submodule(weight.name.rpartition(".")[0]))
     }
+
+
+def _has_no_padding(layer: Module) -> bool:
+    if not isinstance(layer, RoutedExperts):
+        return isinstance(layer, LinearBase)
+    sizes = layer.moe_config
+    return bool(
+        sizes.hidden_dim == sizes.hidden_dim_unpadded
+        and sizes.intermediate_size_per_partition == sizes.intermediate_size_per_partition_unpadded
+        and not getattr(sizes, "tp_shard_with_padding", False)
+    )
 
 
 def _storage(tensor: torch.Tensor) -> int:
@@ -135,6 +149,8 @@ def _stand_in(built: torch.Tensor, layer: Module, weight: Weight) -> Any:
         raise Untraceable(f"{weight.name} has been rearranged since it was loaded")
     with torch.device("meta"):
         stand_in = restore_layer_refs(materialize_meta_tensor(built), layer)
+    # A reload leaves its own loader there, which outside of one drops what it is given.
+    stand_in.weight_loader = _get_original_loader(stand_in)
     # The weight's rows may have been padded since.
     stand_in.data = torch.empty_strided(live.shape, live.stride(), dtype=live.dtype, device="meta")
     return stand_in

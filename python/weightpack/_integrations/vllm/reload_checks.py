@@ -18,6 +18,7 @@ from .. import hooks
 from ..view import showing
 from .batching import Batcher
 from .failed_reloads import RELOAD, WORKER, reloading
+from .loaded import not_among
 from .tiling import mark_unwritten, refuse_cast
 
 # The weights that each model took from its first checkpoint.
@@ -27,12 +28,8 @@ _from_files: ContextVar[Collection[Module]] = ContextVar("weightpack.from_files"
 
 
 def note_first_load(model: Module, loaded: set[str]) -> None:
-    _first_loaded[model] = loaded & {name for name, _ in model.named_parameters()}
-
-
-def without_lora(name: str) -> str:
-    """LoRA wraps layers after the first load, and so changes the names of their weights."""
-    return name.replace(".base_layer.", ".")
+    names = {name for name, _ in model.named_parameters()}
+    _first_loaded[model] = names - not_among(names, loaded)
 
 
 def _checking_tiled(real: Any) -> Any:
@@ -92,7 +89,7 @@ def _reading_files(model: Any) -> Iterator[None]:
 
     def noting_missing(*arguments: Any, **options: Any) -> Any:
         if (loaded := load_weights(*arguments, **options)) is not None:
-            missing.update(expected - set(map(without_lora, loaded)))
+            missing.update(not_among(expected, loaded))
         return loaded
 
     model.load_weights = noting_missing

@@ -11,7 +11,7 @@ from ..._core import bad_argument
 from ..sync.kept import Kept
 from ..sync.layout import Batch, Box, Layout, Values
 from .failed_reloads import reloading
-from .reload_checks import without_lora
+from .loaded import not_among
 
 
 class Reloading:
@@ -52,11 +52,10 @@ class Reloading:
             loaded = self._model.load_weights(self._tensors())
             reload.finalize_layerwise_reload(self._model, self._model_config)
         # A load that can be traced has been checked before. A quantised model has parameters of its own.
-        if loaded is not None and self._model_config.quantization in (None, "weightpack"):
-            loaded = set(map(without_lora, loaded))
-            for name, _ in self._model.named_parameters():
-                if without_lora(name) not in loaded:
-                    raise bad_argument(None, name, "it is not published, so the model now holds no version")
+        if loaded is None or self._model_config.quantization not in (None, "weightpack"):
+            return
+        if missing := not_among(dict(self._model.named_parameters()), loaded):
+            raise bad_argument(None, min(missing), "it is not published, so the model now holds no version")
 
     def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Each comes as soon as all its pieces have been decoded."""

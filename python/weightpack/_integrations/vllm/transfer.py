@@ -22,6 +22,7 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 from vllm.logger import init_logger
+from vllm.lora.layers import BaseLayerWithLoRA
 
 from ..._core import WeightpackError, bad_argument
 from .. import hooks
@@ -76,6 +77,8 @@ class WeightpackTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         if not isinstance(init_info.place, str) or not init_info.poll_seconds > 0:
             raise bad_argument(None, None, "place must be a string, and poll_seconds above 0")
+        if self.vllm_config.lora_config and not hasattr(BaseLayerWithLoRA, "load_weights"):
+            raise bad_argument(None, None, "with --enable-lora, this version of vLLM cannot reload weights")
         self.shutdown()
         self._follower = Follower(Log(fixed(init_info.place)))
         self._stopped.clear()
