@@ -24,7 +24,9 @@ impl Drop for Mounted {
 
 /// Mounts on `shown`. There is no mount if the test has been skipped.
 fn mount(folder: &Folder, arguments: &str) -> Option<Mounted> {
-    let mut command = folder.shell(&format!("exec weightpack mount {arguments} shown 2>messages"));
+    // Under `nohup`, it would inherit that a hang-up is ignored.
+    let line = format!("exec env --default-signal=HUP weightpack mount {arguments} shown 2>messages");
+    let mut command = folder.shell(&line);
     let mut mounted = Mounted(command.stdout(Stdio::piped()).spawn().unwrap());
     let mut line = String::new();
     BufReader::new(mounted.0.stdout.take().unwrap()).read_line(&mut line).unwrap();
