@@ -10,6 +10,10 @@ use crate::{Error, Result};
 pub(crate) const PAYLOAD_ALIGNMENT: usize = weightpack_rans::layout::ALIGNMENT;
 
 pub(crate) fn checksum(bytes: &[u8]) -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(hash) = super::xxh3_avx512::hash(bytes) {
+        return hash;
+    }
     XxHash3_64::oneshot(bytes)
 }
 

@@ -7,6 +7,8 @@ mod index;
 mod read;
 mod sections;
 mod writer;
+#[cfg(target_arch = "x86_64")]
+mod xxh3_avx512;
 
 pub(crate) use chunk::{ChunkCodec, Entry, PAYLOAD_ALIGNMENT, checksum};
 pub(crate) use headers::{HeaderCopies, HeaderCopy};
