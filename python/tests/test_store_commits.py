@@ -27,6 +27,8 @@ MOMENTS = {
     "adding lists": ("PUT", "index.json"),
     "unmarking": ("DELETE", "sub/.weightpack-replacing"),
 }
+# Shards are completed side by side, so at "completing" it is chance whether the first one has been.
+BEFORE_ANY_SHARD = ("POST", "uploadId")
 
 
 @contextmanager
@@ -96,7 +98,7 @@ def test_the_next_reader_finishes_what_a_killed_writer_began(bucket, minio, cont
         make_model(tmp_path / "alike", seed=20, size=PART // 2 + 4096)
         (tmp_path / "alike" / SECOND_SHARD).write_bytes(expected[SECOND_SHARD][:-1] + b"\xff")
         weightpack.decompress(tmp_path / "alike", f"{bucket}/lapsed")
-        killed_at(MOMENTS["completing"], tmp_path / "new", f"{bucket}/lapsed", minio.port)
+        killed_at(BEFORE_ANY_SHARD, tmp_path / "new", f"{bucket}/lapsed", minio.port)
         remove_parts(f"lapsed/{SECOND_SHARD}")
         with pytest.raises(OSError, match="could not be finished"):
             load_file(f"{bucket}/lapsed")
@@ -111,13 +113,14 @@ def test_the_next_reader_finishes_what_a_killed_writer_began(bucket, minio, cont
         assert minio.request("GET", f"{bucket}/edited/config.json") == b"mine"
 
     def after_a_change_that_keeps_length_and_header():
-        killed_at(MOMENTS["completing"], tmp_path / "new", f"{bucket}/edited-alike", minio.port)
+        killed_at(BEFORE_ANY_SHARD, tmp_path / "new", f"{bucket}/edited-alike", minio.port)
         newer = expected[SECOND_SHARD][:-1] + b"\xff"
         minio.request("PUT", f"{bucket}/edited-alike/{SECOND_SHARD}", newer)
         with pytest.raises(OSError, match=r"safetensors: it is not the file that was uploaded"):
             load_file(f"{bucket}/edited-alike")
         assert minio.request("GET", f"{bucket}/edited-alike/{SECOND_SHARD}") == newer
-        remove_parts(f"edited-alike/{SECOND_SHARD}")
+        for shard in FIRST_SHARD, SECOND_SHARD:
+            remove_parts(f"edited-alike/{shard}")
 
     def with_its_writer_back_afterwards(name):
         weightpack.decompress(tmp_path / "old", folder := f"{bucket}/back from {name}")
