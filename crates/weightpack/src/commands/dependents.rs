@@ -90,7 +90,7 @@ fn check_keeps_base(
             && let Ok(store) = open(archive)
             && !serves_as_well(&new, &old, &store, options)?
         {
-            let cause = format_args!(
+            let cause = format!(
                 "{} is a difference from it, and could not be read after this write; \
                  remove or decompress that first, or write elsewhere",
                 archive.display()

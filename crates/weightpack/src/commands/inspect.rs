@@ -151,7 +151,7 @@ fn add_external_data(files: &mut Vec<FileInfo>, locations: BTreeMap<usize, Locat
             whole => whole?,
         };
         for store in whole.stores().filter(|store| store.name != whole.name()) {
-            let cause = format_args!("its tensors are listed with {}", model.path.display());
+            let cause = format!("its tensors are listed with {}", model.path.display());
             let note = Error::new(ErrorKind::WrongFormat, cause).in_file(&store.name);
             data_files.insert(resolve(&store.name), describe(store, Some("ONNX data"), None, Err(note)));
         }

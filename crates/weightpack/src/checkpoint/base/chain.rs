@@ -99,7 +99,7 @@ impl Opener {
             path.is_file() && (*number == 0 || Some(&resolve(path)) != self.trail.last())
         };
         let Some((_, path)) = places.iter().enumerate().find(is_base) else {
-            let cause = format_args!("and no base was given, and {} is missing", places[0].display());
+            let cause = format!("and no base was given, and {} is missing", places[0].display());
             return Err(links.wrong_base(cause));
         };
         let resolved = resolve(path);

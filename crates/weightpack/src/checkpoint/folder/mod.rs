@@ -179,7 +179,7 @@ impl Folder {
     /// Opens the file that serves an original name, and checks it against the manifest and its other forms.
     pub(super) fn open_file(&self, name: &Path) -> Result<Store<'static>> {
         if !is_contained(&name.to_string_lossy()) {
-            let cause = format_args!("{} is outside it", name.display());
+            let cause = format!("{} is outside it", name.display());
             return Err(Error::new(ErrorKind::BadArgument, cause).in_file(&self.tree.root.name));
         }
         let name = without_dots(name);

@@ -23,7 +23,7 @@ pub(crate) fn check_same_content(first: &Store<'_>, second: &Store<'_>) -> Resul
     if digest(first, &chunk_ends)? == digest(second, &chunk_ends)? {
         return Ok(());
     }
-    let cause = format_args!(
+    let cause = format!(
         "it and {} stand for the same file, and their contents differ; remove one, or open one by its name",
         second.name.display()
     );

@@ -31,7 +31,7 @@ pub(super) fn check_may_follow(job: &Job, root: &Path, options: &Options) -> Res
     if has_weights_names || holds_weights() {
         return Ok(());
     }
-    let cause = format_args!(
+    let cause = format!(
         "a link leads from it to {}, which is outside the folder and is not weights",
         origin.display()
     );
@@ -64,10 +64,8 @@ pub(super) fn keep_broken(
             || is_named_as_part(&path, siblings)
     };
     if !is_loop && !is_accepted(relative, options) && stands_for_weights() {
-        let cause = format_args!(
-            "its weights are missing: it is a link to {}, which leads nowhere",
-            target.display()
-        );
+        let cause =
+            format!("its weights are missing: it is a link to {}, which leads nowhere", target.display());
         let error = Error::new(ErrorKind::Io(io::ErrorKind::NotFound), cause).in_file(&path);
         return Err(can_be_accepted(error, relative));
     }

@@ -101,7 +101,7 @@ impl Originals {
         match self.entries.insert(relative, original) {
             None => Ok(()),
             Some(other) => {
-                let cause = format_args!("it and {} stand for the same name", other.stored.display());
+                let cause = format!("it and {} stand for the same name", other.stored.display());
                 Err(Error::new(ErrorKind::BadArgument, cause).in_file(stored))
             }
         }

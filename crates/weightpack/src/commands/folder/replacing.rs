@@ -52,10 +52,8 @@ impl Plan {
         for (relative, target) in &self.links {
             let path = output.join(relative);
             if path.exists() && path.read_link().ok().as_ref() != Some(target) {
-                let cause = format_args!(
-                    "a link to {}, which cannot be followed, would replace it",
-                    target.display()
-                );
+                let cause =
+                    format!("a link to {}, which cannot be followed, would replace it", target.display());
                 return Err(Error::new(ErrorKind::BadArgument, cause).in_file(path));
             }
         }

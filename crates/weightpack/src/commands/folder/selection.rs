@@ -138,7 +138,7 @@ impl Selection {
             if self.other_formats.len() > names.len() {
                 names.push(format!("and {} more", self.other_formats.len() - names.len()));
             }
-            let cause = format_args!(
+            let cause = format!(
                 "its weights in other formats are left out: {}; to take all files, include \"*\"",
                 names.join(", ")
             );

@@ -65,7 +65,7 @@ impl Plan {
             for archive in archives.into_iter().map(|name| relative.with_file_name(name)) {
                 is_packed &= files.contains(archive.as_path());
                 if !files.contains(archive.as_path()) && !files.contains(&*archive.with_extension("")) {
-                    let note = format_args!("{} lists it", source.name.display());
+                    let note = format!("{} lists it", source.name.display());
                     return Err(missing_shard(&self.root().join(archive)).and(note));
                 }
             }

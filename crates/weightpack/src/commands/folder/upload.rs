@@ -84,10 +84,8 @@ impl Plan {
                 staging.add(folder.join(MANIFEST), upload).in_file(&target.name)?;
             }
         } else if let Some(link) = self.links.keys().next() {
-            let cause = format_args!(
-                "a store has no links, so this one and {} more are left out",
-                self.links.len() - 1
-            );
+            let cause =
+                format!("a store has no links, so this one and {} more are left out", self.links.len() - 1);
             self.warnings.push(crate::commands::warning(&output.name.join(link), cause));
         }
         for NewFile { relative, staged, .. } in &mut staging.files {

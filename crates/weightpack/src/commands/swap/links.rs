@@ -39,7 +39,7 @@ impl Link {
                 if FileId::of(&self.path).ok() == Some(FileId::of(&self.next_name())?) {
                     return Ok(());
                 }
-                let cause = format_args!("it is in the way of a link to {}", self.target.display());
+                let cause = format!("it is in the way of a link to {}", self.target.display());
                 Err(Error::new(ErrorKind::Io(error.kind()), cause).in_file(&self.path))
             }
             made => made.in_file(&self.path),

@@ -91,10 +91,8 @@ fn check_outer_manifests(listing: &Listing, direction: Direction) -> Result<Opti
         let holds_base =
             manifest.base.iter().any(|archive| outer.path.join(archive).starts_with(&listing.root));
         if holds_base && direction == Direction::Unpack {
-            let cause = format_args!(
-                "it holds the base of other archives in {}; name that folder",
-                outer.path.display()
-            );
+            let cause =
+                format!("it holds the base of other archives in {}; name that folder", outer.path.display());
             return Err(Error::new(ErrorKind::BadArgument, cause).in_file(&listing.root));
         }
         outermost = Some(outer.path);

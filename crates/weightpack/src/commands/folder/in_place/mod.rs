@@ -212,10 +212,8 @@ fn find_swaps(listing: &Listing, direction: Direction, warnings: &mut Vec<String
                 swap.old_links.contains(&link.path)
             };
             if !still_leads {
-                let cause = format_args!(
-                    "it is a link to {}, and would then lead nowhere; remove it",
-                    target.display()
-                );
+                let cause =
+                    format!("it is a link to {}, and would then lead nowhere; remove it", target.display());
                 return Err(Error::new(ErrorKind::BadArgument, cause).in_file(&link.path));
             }
         } else if !target.starts_with(&listing.root) && target.is_file() {

@@ -34,7 +34,7 @@ fn part_at(offset: u64) -> Result<(usize, Range<u64>)> {
         first_number += count;
         first_byte += count as u64 * len;
     }
-    let cause = format_args!("it is over the limit of {} GiB for an object in a store", first_byte >> 30);
+    let cause = format!("it is over the limit of {} GiB for an object in a store", first_byte >> 30);
     Err(Error::new(ErrorKind::OverLimit, cause))
 }
 
