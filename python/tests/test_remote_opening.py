@@ -1,6 +1,7 @@
 """Opening a remote file costs a few requests, wherever its format puts the headers."""
 
 import io
+import resource
 import tarfile
 import zipfile
 
@@ -111,6 +112,12 @@ def layers(count):
     return {f"{n}.{name}": np.zeros(size, np.float32) for n in range(count) for name, size in sizes.items()}
 
 
+def irregular_arrays(count):
+    """Each is too long to be read through, and no two lengths are alike."""
+    generator = np.random.default_rng(0)
+    return {f"t{n}": generator.random(1_100_000 + 700 * n * n, np.float32) for n in range(count)}
+
+
 def shapes_of(arrays):
     return {name: list(array.shape) for name, array in arrays.items()}
 
@@ -156,15 +163,68 @@ def test_headers_between_large_tensors_come_together(name, tmp_path):
     with serving(data, several=multipart) as server:
         assert shapes(f"{server.url}/{name}") == shapes_of(arrays)
     assert len(server.requests) <= (6 if name == "m.npz" else 12)
+    assert bytes_asked_for(server) < 3 << 20
 
+
+@pytest.mark.parametrize("name", WITHOUT_INDEX)
+def test_a_file_whose_headers_need_many_requests_is_downloaded_once(name, tmp_path, capfd):
+    arrays = irregular_arrays(20)
+    WITHOUT_INDEX[name](tmp_path / name, arrays)
+    data = (tmp_path / name).read_bytes()
     with serving(data) as server:
-        assert shapes(f"{server.url}/{name}") == shapes_of(arrays)
-        assert len(server.requests) <= 32 + 6
-        assert bytes_asked_for(server) < 3 << 20
-        compress(f"{server.url}/{name}", tmp_path / "remote.wpk")
+        with safe_open(f"{server.url}/{name}", "np") as file:
+            requests = len(server.requests)
+            loaded = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        assert len(server.requests) == requests <= 16
+    assert bytes_asked_for(server) < len(data) + (1 << 20)
+    assert_same(loaded, load_file(tmp_path / name))
+    assert f"{name}: its headers lie between its tensors" in capfd.readouterr().err
 
+
+@pytest.mark.parametrize("name", WITHOUT_INDEX)
+def test_with_no_room_for_a_download_each_header_is_fetched(name, tmp_path, monkeypatch):
+    WITHOUT_INDEX[name](tmp_path / name, arrays := layers(16))
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "missing"))
+    with serving((tmp_path / name).read_bytes()) as server:
+        assert shapes(f"{server.url}/{name}") == shapes_of(arrays)
+    assert len(server.requests) <= 32 + 6
+    assert bytes_asked_for(server) < 3 << 20
+
+
+def test_a_disk_that_fills_during_the_download_does_not_stop_the_opening(tmp_path):
+    np.savez(tmp_path / "m.npz", **(arrays := layers(8)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with serving((tmp_path / "m.npz").read_bytes()) as server:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20 << 20, limits[1]))
+        try:
+            assert shapes(f"{server.url}/m.npz") == shapes_of(arrays)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert bytes_asked_for(server) > 20 << 20
+    assert len(server.requests) > 16
+
+
+@pytest.mark.parametrize("name", WITHOUT_INDEX)
+def test_packing_from_a_server_gives_the_same_archive_with_no_download(name, tmp_path, capfd):
+    WITHOUT_INDEX[name](tmp_path / name, layers(16))
+    with serving((tmp_path / name).read_bytes()) as server:
+        compress(f"{server.url}/{name}", tmp_path / "remote.wpk")
     compress(tmp_path / name, tmp_path / "m.wpk")
     assert (tmp_path / "m.wpk").read_bytes() == (tmp_path / "remote.wpk").read_bytes()
+    assert "downloaded" not in capfd.readouterr().err
+
+
+def test_files_end_to_end_are_known_by_the_last_two():
+    parts = [io.BytesIO() for _ in range(30)]
+    for part in parts:
+        torch.save(torch.zeros(1100, 1024), part)
+    with (
+        serving(b"".join(part.getvalue() for part in parts)) as server,
+        pytest.raises(FormatError, match="end to end"),
+    ):
+        load_file(f"{server.url}/0.distcp")
+    assert len(server.requests) <= 8
+    assert bytes_asked_for(server) < 1 << 20
 
 
 @pytest.mark.parametrize("name", WITHOUT_INDEX)

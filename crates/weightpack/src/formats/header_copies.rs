@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Mutex;
 
+use super::listing::Purpose;
 use super::sniff::Container;
 use super::store::Store;
 use crate::archive::{HeaderCopies, HeaderCopy};
@@ -41,7 +42,7 @@ fn read_by(container: &Container, file: &Store<'_>) -> Result<Vec<Range<u64>>> {
     let reads = &Mutex::default();
     let mut watched = Store::plain(&file.name, Watched { file, reads })?;
     watched.remote_offset = file.remote_offset;
-    container.list(&watched)?;
+    container.list(&watched, Purpose::Loading)?;
     let mut ranges = std::mem::take(&mut *lock(reads));
     ranges.sort_by_key(|range| range.start);
     ranges.dedup_by(|next, kept| {

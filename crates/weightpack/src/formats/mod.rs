@@ -26,6 +26,7 @@ use std::ops::Range;
 
 pub(crate) use checksums::{Checksum, verify_checksums};
 pub(crate) use kept_values::Fetch;
+use listing::Purpose;
 pub use naming::is_packed_name;
 pub(crate) use naming::{FileKind, has_extension, has_weight_extension, name_of, says_packed};
 pub(crate) use sniff::{Format, sniff};
@@ -95,7 +96,7 @@ pub(crate) fn list(store: &Store<'_>) -> Result<FileListing> {
         // Other readers would refuse another container under this name, so its owner should hear what it is.
         Format::Container(_) if has_extension(&store.name, "safetensors") => Err(safetensors::refusal(store)),
         Format::Container(container) => {
-            let mut listing = crate::io::scanning(|| container.list(store))?;
+            let mut listing = crate::io::opening(&store.name, || container.list(store, Purpose::Loading))?;
             // An archive has checksums of its own.
             if store.index.is_none() {
                 store.checksums.get_or_init(|| std::mem::take(&mut listing.checksums));
@@ -141,7 +142,7 @@ fn find_regions(
         }
         Format::Container(container) => crate::io::scanning(|| {
             let is_misnamed = has_extension(&store.name, "safetensors");
-            let mut listing = match container.list(store) {
+            let mut listing = match container.list(store, Purpose::Packing) {
                 Err(error) if is_misnamed && error.is_about_content() => {
                     return Err(safetensors::refusal(store));
                 }
@@ -187,7 +188,7 @@ pub(crate) fn holds_weights(store: &Store<'_>) -> Result<bool> {
     let start = sniff::read_magic(store.len(), |len| store.read_start(len))?;
     let found = match sniff::Container::recognising(&start) {
         _ if safetensors::starts_with_header(&start) => safetensors::Header::read(store).map(|_| true),
-        Some(container) => crate::io::scanning(|| container.try_list(store))
+        Some(container) => crate::io::scanning(|| container.try_list(store, Purpose::Loading))
             .map(|listing| listing.is_some_and(|found| !found.is_empty())),
         None => Ok(false),
     };

@@ -1,7 +1,7 @@
 //! Telling a file's format from its first bytes.
 
 use super::frames::Frames;
-use super::listing::Listing;
+use super::listing::{Listing, Purpose};
 use super::naming::FileKind;
 use super::safetensors::{RawHeader, starts_with_header};
 use super::store::Store;
@@ -33,22 +33,22 @@ const CONTAINERS: &[Container] = &[
     Container {
         kind: FileKind { what: "a GGUF file", extensions: &["gguf"] },
         recognise: |start| start.starts_with(&gguf::MAGIC),
-        list: |store| gguf::list(store).map(Some),
+        list: |store, _| gguf::list(store).map(Some),
     },
     Container {
         kind: FileKind { what: "a NumPy array", extensions: &["npy"] },
         recognise: |start| start.starts_with(npy::MAGIC),
-        list: |store| npy::list(store).map(Some),
+        list: |store, _| npy::list(store).map(Some),
     },
     Container {
         kind: FileKind { what: "a PyTorch file", extensions: &["pt", "pth", "bin", "ckpt", "pkl", "tar"] },
         recognise: torch::legacy::recognise,
-        list: |store| torch::legacy::list(store).map(Some),
+        list: |store, _| torch::legacy::list(store).map(Some),
     },
     Container {
         kind: FileKind { what: "an ONNX model", extensions: &["onnx"] },
         recognise: onnx::recognise,
-        list: |store| onnx::list(store).map(Some),
+        list: |store, _| onnx::list(store).map(Some),
     },
 ];
 
@@ -56,7 +56,7 @@ pub(crate) struct Container {
     pub(super) kind: FileKind,
     recognise: fn(&[u8]) -> bool,
     /// Gives `None` if the file proves to be no checkpoint, as a zip file may.
-    list: fn(&Store<'_>) -> Result<Option<Listing>>,
+    list: fn(&Store<'_>, Purpose) -> Result<Option<Listing>>,
 }
 
 impl Container {
@@ -66,16 +66,16 @@ impl Container {
     }
 
     /// Gives `None` if the file proves to be no checkpoint.
-    pub(super) fn try_list(&self, store: &Store<'_>) -> Result<Option<Listing>> {
-        let mut listing = (self.list)(store).in_file(&store.name)?;
+    pub(super) fn try_list(&self, store: &Store<'_>, purpose: Purpose) -> Result<Option<Listing>> {
+        let mut listing = (self.list)(store, purpose).in_file(&store.name)?;
         if let Some(listing) = &mut listing {
             listing.sort_and_make_names_unique();
         }
         Ok(listing)
     }
 
-    pub(super) fn list(&self, store: &Store<'_>) -> Result<Listing> {
-        self.try_list(store)?.ok_or_else(|| {
+    pub(super) fn list(&self, store: &Store<'_>, purpose: Purpose) -> Result<Listing> {
+        self.try_list(store, purpose)?.ok_or_else(|| {
             let cause = format_args!("it is {}, and no weights were found in it", self.kind.what);
             Error::new(ErrorKind::WrongFormat, cause).in_file(&store.name)
         })
@@ -108,10 +108,10 @@ pub(super) fn kind_of(start: &[u8]) -> Option<FileKind> {
     }
 }
 
-fn list_zip(store: &Store<'_>) -> Result<Option<Listing>> {
+fn list_zip(store: &Store<'_>, purpose: Purpose) -> Result<Option<Listing>> {
     let last = zip::read(store, store.len())?;
     if last.origin > 0 {
-        return torch::list_joined(store, last).map(Some);
+        return torch::list_joined(store, last, purpose).map(Some);
     }
     match torch::list(store, &last.members)? {
         Some(listing) => Ok(Some(listing)),

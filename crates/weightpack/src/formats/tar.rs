@@ -7,7 +7,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::listing::{Listing, MAX_TENSORS, MAX_TEXT, StoredValues};
+use super::listing::{Listing, MAX_TENSORS, MAX_TEXT, Purpose, StoredValues};
 use super::naming::has_weight_extension;
 use super::reader::Reader;
 use super::safetensors::{Header, starts_with_header};
@@ -36,8 +36,8 @@ pub(super) fn recognise(start: &[u8]) -> bool {
 }
 
 /// Lists the members' tensors, if any member holds weights.
-pub(super) fn list(store: &Store<'_>) -> Result<Option<Listing>> {
-    list_within(store, 1)
+pub(super) fn list(store: &Store<'_>, purpose: Purpose) -> Result<Option<Listing>> {
+    list_within(store, 1, purpose)
 }
 
 /// A regular file.
@@ -47,7 +47,7 @@ struct Member {
 }
 
 /// `depth` counts this tar file and those that it is in.
-fn list_within(store: &Store<'_>, depth: usize) -> Result<Option<Listing>> {
+fn list_within(store: &Store<'_>, depth: usize, purpose: Purpose) -> Result<Option<Listing>> {
     let members = read_members(store)?;
     let large =
         members.iter().map(|member| &member.range).filter(|range| range.end - range.start > LARGE_MEMBER);
@@ -61,7 +61,7 @@ fn list_within(store: &Store<'_>, depth: usize) -> Result<Option<Listing>> {
     let mut unread = Vec::new();
     for member in &members {
         Progress::current().unwrap_or_default().advance(0)?;
-        match list_member(store, reader, member, depth) {
+        match list_member(store, reader, member, depth, purpose) {
             Ok(Some(inner)) => {
                 checkpoints.extend((!inner.is_empty()).then_some(member));
                 listing.absorb(inner, &member.path, member.range.start)?;
@@ -114,6 +114,7 @@ fn list_member(
     reader: &mut Reader<'_>,
     Member { range, .. }: &Member,
     depth: usize,
+    purpose: Purpose,
 ) -> Result<Option<Listing>> {
     let len = range.end - range.start;
     let start = read_magic(len, |len| Ok(reader.at(range.start).bytes(len as usize)?.to_vec()))?;
@@ -132,9 +133,9 @@ fn list_member(
         _ if starts_with_header(&start) => list_safetensors(&content).map(Some),
         Some(_) if recognise(&start) => {
             at_most(depth as u64 + 1, MAX_DEPTH, "tar files within each other")?;
-            list_within(&content, depth + 1)
+            list_within(&content, depth + 1, purpose)
         }
-        Some(container) => container.try_list(&content),
+        Some(container) => container.try_list(&content, purpose),
         None => Ok(None),
     }
 }

@@ -22,7 +22,7 @@ pub(crate) use names::{HUB_CACHE_MARKS, is_contained, packed_name, without_dots}
 pub use output::Output;
 pub(crate) use pages::prepare_to_fill;
 #[cfg(feature = "remote")]
-pub(crate) use remote::{expect_reads, scanning};
+pub(crate) use remote::{expect_reads, opening, scanning};
 pub use sink::Sink;
 pub use source::{InMemory, Source};
 pub(crate) use source::{Opened, last_write, write_at};
@@ -31,6 +31,12 @@ pub(crate) use spool::Spool;
 /// Runs a parser. Only a remote source reads any differently for one.
 #[cfg(not(feature = "remote"))]
 pub(crate) fn scanning<T>(parse: impl FnOnce() -> T) -> T {
+    parse()
+}
+
+/// The same for one that opens the file.
+#[cfg(not(feature = "remote"))]
+pub(crate) fn opening<T>(_name: &std::path::Path, parse: impl FnOnce() -> T) -> T {
     parse()
 }
 

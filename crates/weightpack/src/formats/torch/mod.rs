@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use self::tensor::Storages;
 use self::walk::Walk;
-use super::listing::{Listing, MAX_TENSORS};
+use super::listing::{Listing, MAX_TENSORS, Purpose};
 use super::pickle::Pickle;
 use super::reader::Reader;
 use super::store::Store;
@@ -32,7 +32,7 @@ pub(super) fn list(store: &Store<'_>, members: &[Member]) -> Result<Option<Listi
 
 /// Lists PyTorch's files that lie end to end, as a distributed checkpoint has one for each tensor in a `.distcp` file.
 /// The tensors are packed by their types. They do not load, since their names and places are in another file.
-pub(super) fn list_joined(store: &Store<'_>, mut part: Zip) -> Result<Listing> {
+pub(super) fn list_joined(store: &Store<'_>, mut part: Zip, purpose: Purpose) -> Result<Listing> {
     let mut listing = Listing::new(FORMAT);
     for count in 1.. {
         at_most(count, MAX_TENSORS, "zip files in one file")?;
@@ -41,7 +41,8 @@ pub(super) fn list_joined(store: &Store<'_>, mut part: Zip) -> Result<Listing> {
         if !(is_stored && add(&mut listing, store, &part.members)?) {
             return Err(invalid("zip", "other data comes before it"));
         }
-        if part.origin == 0 {
+        // The last two show what the file is, and each of the others would cost a request.
+        if part.origin == 0 || (count == 2 && purpose == Purpose::Loading) {
             break;
         }
         part = zip::read(store, part.origin)?;

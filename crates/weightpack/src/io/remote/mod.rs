@@ -9,6 +9,7 @@ mod file;
 pub(crate) mod grace;
 mod http;
 mod hub;
+mod local_copy;
 mod output;
 mod prefix;
 mod ranges;
@@ -28,7 +29,7 @@ pub(crate) use self::bucket::{MAX_REQUESTS, Object, Staged, Upload};
 use self::hub::{Hub, Repository};
 pub(crate) use self::output::{ObjectOutput, send_file};
 pub use self::prefix::{Listed, Prefix};
-pub(crate) use self::scan::{expect_reads, scanning};
+pub(crate) use self::scan::{expect_reads, opening, scanning};
 use self::web::WebFolder;
 #[cfg(fuzzing)]
 pub use self::{byte_ranges::check_byte_ranges, commit::check_journal};

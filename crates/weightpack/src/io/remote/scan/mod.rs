@@ -4,6 +4,7 @@
 //! other, one reply is read on and the tensors in it are dropped. What the parser was given is kept, since some go over
 //! the file twice.
 
+mod allowance;
 mod gather;
 mod stops;
 mod stream;
@@ -11,7 +12,9 @@ mod stream;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::path::Path;
 
+use self::allowance::Allowance;
 use self::stops::Stops;
 use self::stream::Stream;
 use super::ranges::Ranges;
@@ -46,10 +49,19 @@ impl Drop for Restore {
 
 /// Runs a parser. A [`Source`](crate::Source) is not told what its reads are for, and learns that from here.
 pub(crate) fn scanning<T>(parse: impl FnOnce() -> T) -> T {
+    run(Allowance::default(), parse)
+}
+
+/// The same for one that opens the file, and so has only a few requests.
+pub(crate) fn opening<T>(name: &Path, parse: impl FnOnce() -> T) -> T {
+    run(Allowance::for_opening(name), parse)
+}
+
+fn run<T>(allowance: Allowance, parse: impl FnOnce() -> T) -> T {
     if CURRENT.with_borrow(Option::is_some) {
         return parse();
     }
-    let _restore = Restore(CURRENT.replace(Some(Scan::default())));
+    let _restore = Restore(CURRENT.replace(Some(Scan { allowance, ..Scan::default() })));
     parse()
 }
 
@@ -67,7 +79,8 @@ pub(super) fn read(file: &Ranges, offset: u64, buffer: &mut [u8]) -> Option<Resu
     CURRENT.with_borrow_mut(|scan| {
         let scan = scan.as_mut()?;
         if scan.file.replace(file.number).is_some_and(|earlier| earlier != file.number) {
-            *scan = Scan { file: Some(file.number), ..Scan::default() };
+            let allowance = std::mem::take(&mut scan.allowance);
+            *scan = Scan { file: Some(file.number), allowance, ..Scan::default() };
         }
         Some(scan.read(file, offset, buffer))
     })
@@ -87,6 +100,7 @@ struct Scan {
     end: u64,
     steps: u32,
     stream: Stream,
+    allowance: Allowance,
 }
 
 /// Bytes of the file.
@@ -115,6 +129,9 @@ impl Scan {
             self.expect(self.stops.guess().into_iter());
         }
         while !buffer.is_empty() {
+            if let Some(copy) = file.copy() {
+                return Ok(copy.read_at(offset, buffer)?);
+            }
             let known = self.known(offset);
             let len = known.len().min(buffer.len());
             if len > 0 {
@@ -158,7 +175,8 @@ impl Scan {
                 }
             }
         }
-        self.keep(gather::fetch(file, &ranges)?);
+        let pieces = gather::fetch(file, &ranges, &mut self.allowance)?;
+        self.keep(pieces);
         Ok(())
     }
 
@@ -166,6 +184,10 @@ impl Scan {
         let is_short_step = (self.end..=self.end + MAX_GAP).contains(&offset);
         self.steps = if is_short_step { self.steps.saturating_add(1) } else { 0 };
         let is_streamed = self.steps >= MIN_STEPS;
+        let needs_request = !(is_streamed && self.stream.is_open());
+        if needs_request && !self.allowance.grants(file, 1)? {
+            return Ok(());
+        }
         let len = len.max(if is_streamed { STREAMED_LEN } else { REQUESTED_LEN });
         let mut bytes = vec![0; len.min((file.size - offset) as usize)];
         if is_streamed {

@@ -19,6 +19,11 @@ pub(super) struct Stream {
 }
 
 impl Stream {
+    /// Whether the next read needs no request.
+    pub(super) fn is_open(&self) -> bool {
+        self.body.is_some()
+    }
+
     /// Fills `piece` from the start of `rest`, which is all that may yet be wanted. Pieces must come in order.
     pub(super) fn read(&mut self, file: &Ranges, rest: Range<u64>, piece: &mut [u8]) -> Result<()> {
         if self.read_on(file, rest.clone(), piece).is_ok() {
