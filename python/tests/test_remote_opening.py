@@ -174,7 +174,7 @@ def test_a_file_whose_headers_need_many_requests_is_downloaded_once(name, tmp_pa
     with serving(data) as server:
         with safe_open(f"{server.url}/{name}", "np") as file:
             requests = len(server.requests)
-            loaded = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            loaded = {key: file.get_tensor(key) for key in file.keys()}
         assert len(server.requests) == requests <= 16
     assert bytes_asked_for(server) < len(data) + (1 << 20)
     assert_same(loaded, load_file(tmp_path / name))
