@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 _LARGE, _SEGMENT = 1 << 20, 1 << 30
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers, which every operation supports and none rounds."""
     return tensor.view(_INTEGERS[tensor.itemsize])
 
@@ -105,7 +105,7 @@ class Torch(Framework):
 
     def select(self, array: torch.Tensor, index: tuple[Any, ...]) -> torch.Tensor:
         # PyTorch takes no negative steps, so those axes are reversed first.
-        bits, forwards = _bits(array), list(index)
+        bits, forwards = bits_of(array), list(index)
         for place, (item, axis) in enumerate(zip(index, axes_of(index, array.ndim), strict=True)):
             if isinstance(item, slice) and item.step is not None and item.step < 0 and axis < array.ndim:
                 last = array.shape[axis] - 1
@@ -175,7 +175,7 @@ def memory_of(tensor: torch.Tensor, writable: bool) -> Memory:
     plain, write_back = tensor, None
     if is_lazy or not tensor.is_contiguous() or tensor.device != device:
         plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-        original, copy = (tensor, plain) if is_lazy else (_bits(tensor), _bits(plain))
+        original, copy = (tensor, plain) if is_lazy else (bits_of(tensor), bits_of(plain))
         copy.copy_(original)
         if writable:
 

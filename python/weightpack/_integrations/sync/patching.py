@@ -5,19 +5,14 @@ from typing import NamedTuple
 
 import torch
 
+from ..._frameworks.torch import bits_of
 from .kept import Kept
 from .layout import Batch, Box, Piece, Values
 from .placement import Placement, Slot, Weight
 from .ties import Part, Ties
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # A batch whose patches would take more than this much of it stays compressed, and is decoded in the pause.
 _MAX_PATCHES = 0.25
-
-
-def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as integers, which compare exactly."""
-    return tensor.view(_INTEGERS[tensor.itemsize])
 
 
 class _Overlap(NamedTuple):
@@ -28,10 +23,10 @@ class _Overlap(NamedTuple):
     box: Box
 
     def in_batch(self, values: Values) -> torch.Tensor:
-        return bits(self.box.cut_from(values[self.piece.key], self.piece.box))
+        return bits_of(self.box.cut_from(values[self.piece.key], self.piece.box))
 
     def in_weight(self, values: torch.Tensor) -> torch.Tensor:
-        return bits(self.box.cut_from(self.slot.view_in(values), self.slot.box))
+        return bits_of(self.box.cut_from(self.slot.view_in(values), self.slot.box))
 
 
 class _Patch(NamedTuple):

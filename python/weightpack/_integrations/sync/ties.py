@@ -7,6 +7,7 @@ import torch
 
 from ..._core import bad_argument
 from ..._frameworks.sharing import Footprint
+from ..._frameworks.torch import bits_of
 from .layout import Batch, Box, Values
 
 
@@ -39,7 +40,7 @@ class Ties:
         for piece in batch:
             for box in self._boxes.get(piece.name, ()):
                 if common := piece.box.common_part(box):
-                    new = common.cut_from(values[piece.key], piece.box)
+                    new = bits_of(common.cut_from(values[piece.key], piece.box))
                     if (piece.name, box) not in self._values:
                         self._values[piece.name, box] = torch.empty(box.lens, dtype=new.dtype, device="cpu")
                     common.cut_from(self._values[piece.name, box], box).copy_(new)
