@@ -33,7 +33,7 @@ fn filtered(case: &Case<'_>, range: Range<usize>) -> Option<Vec<u8>> {
     let (mut inner, mut batch, mut slot) = (Batch::new(&GPU), filter::Batch::default(), SLOT.lock().unwrap());
     let scratch = filter::Batch::in_place(&chunk, &targets).unwrap_or(scratch.slice());
     batch.add(&mut inner, (&chunk, 0), scratch, &targets).unwrap();
-    slot.input().unwrap()[..case.payload.len()].copy_from_slice(case.payload);
+    slot.input(0..case.payload.len()).unwrap().copy_from_slice(case.payload);
     FILTERS.submit(&mut slot, &mut inner, &batch, case.payload.len()).unwrap();
     let is_sound = slot.finish().unwrap().is_empty();
     Some(out.read()).filter(|_| is_sound)

@@ -3,6 +3,7 @@
 // The host has validated everything in a task. What the kernel reads from the payload cannot move an access
 // out of bounds: table indices are masked, the word stream is fetched only up to its end, and every patch is
 // clipped to the task's output.
+#include "fetch.cuh"
 #include "rans_splits.cuh"
 #include "xxh3.cuh"
 

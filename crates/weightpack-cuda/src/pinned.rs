@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_uint;
+use std::sync::Arc;
 
 use memmap2::MmapMut;
 
@@ -15,7 +16,7 @@ const HUGE_PAGE: usize = 2 << 20;
 /// idle, so they never change under a copy.
 #[derive(Debug)]
 pub struct PinnedBuffer {
-    stream: Stream,
+    stream: Arc<Stream>,
     start: *mut u8,
     len: usize,
     /// The mapping that holds the bytes, unless the driver allocated them.
@@ -33,33 +34,7 @@ unsafe impl Sync for PinnedBuffer {}
 impl Gpu {
     /// Allocates zeroed, page-locked memory. That is slow, so keep the buffer and reuse it.
     pub fn allocate_pinned(&self, len: usize) -> Result<PinnedBuffer> {
-        let stream = self.new_stream()?;
-        let out_of_memory = Error::OutOfPinnedMemory { needed: len as u64 };
-        let Ok(mut map) = map_for_pinning(len) else { return Err(out_of_memory) };
-        let offset = map.as_ptr().align_offset(HUGE_PAGE);
-        let memory = &mut map[offset..offset + len.max(1)];
-        // Threads fault pages in side by side, whereas the driver would do it under its lock.
-        memory.iter_mut().step_by(4096).for_each(|byte| *byte = std::hint::black_box(0));
-        let start = memory.as_mut_ptr();
-        // SAFETY: the range is mapped, and `drop` unregisters it before it is unmapped.
-        let registered =
-            self.with(|driver| unsafe { driver.cuMemHostRegister_v2(start.cast(), len.max(1), DEVICE_MAP) });
-        if registered.is_ok() {
-            return Ok(PinnedBuffer { stream, start, len, map: Some(map), on_device: None, busy: false });
-        }
-
-        // Some systems cannot register memory. All have the driver's own allocator, which is slower.
-        drop(map);
-        // SAFETY: the pointer is to a local.
-        let allocate =
-            |driver: &Driver| output(|at| unsafe { driver.cuMemHostAlloc(at, len.max(1), DEVICE_MAP) });
-        let start: *mut u8 = match self.with(allocate) {
-            Err(Error::Call { code: OUT_OF_MEMORY, .. }) => return Err(out_of_memory),
-            allocated => allocated?.cast(),
-        };
-        // SAFETY: the allocation has this many bytes.
-        unsafe { start.write_bytes(0, len) };
-        Ok(PinnedBuffer { stream, start, len, map: None, on_device: None, busy: false })
+        PinnedBuffer::on(Arc::new(self.new_stream()?), len)
     }
 }
 
@@ -69,7 +44,9 @@ fn map_for_pinning(len: usize) -> std::io::Result<MmapMut> {
     #[cfg(target_os = "linux")]
     {
         // Huge pages halve the cost of pinning. The system may decline.
-        let _ = map.advise(memmap2::Advice::HugePage);
+        if len >= HUGE_PAGE / 2 {
+            let _ = map.advise(memmap2::Advice::HugePage);
+        }
         // A forked child would share the pages until our next write, which before Linux 5.12 can move us to a copy
         // while the GPU keeps reading the original. Later versions copy every pinned page during the fork instead.
         map.advise(memmap2::Advice::DontFork)?;
@@ -78,9 +55,53 @@ fn map_for_pinning(len: usize) -> std::io::Result<MmapMut> {
 }
 
 impl PinnedBuffer {
+    /// As [`Gpu::allocate_pinned`], with a stream that is there already.
+    pub(crate) fn on(stream: Arc<Stream>, len: usize) -> Result<Self> {
+        let gpu = stream.gpu.clone();
+        let out_of_memory = Error::OutOfPinnedMemory { needed: len as u64 };
+        let Ok(mut map) = map_for_pinning(len) else { return Err(out_of_memory) };
+        let offset = map.as_ptr().align_offset(HUGE_PAGE);
+        let memory = &mut map[offset..offset + len.max(1)];
+        // Threads fault pages in side by side, whereas the driver would do it under its lock.
+        memory.iter_mut().step_by(4096).for_each(|byte| *byte = std::hint::black_box(0));
+        let start = memory.as_mut_ptr();
+        // SAFETY: the range is mapped, and `drop` unregisters it before it is unmapped.
+        let registered =
+            gpu.with(|driver| unsafe { driver.cuMemHostRegister_v2(start.cast(), len.max(1), DEVICE_MAP) });
+        if registered.is_ok() {
+            return Ok(Self { stream, start, len, map: Some(map), on_device: None, busy: false });
+        }
+
+        // Some systems cannot register memory. All have the driver's own allocator, which is slower.
+        drop(map);
+        // SAFETY: the pointer is to a local.
+        let allocate =
+            |driver: &Driver| output(|at| unsafe { driver.cuMemHostAlloc(at, len.max(1), DEVICE_MAP) });
+        let start: *mut u8 = match gpu.with(allocate) {
+            Err(Error::Call { code: OUT_OF_MEMORY, .. }) => return Err(out_of_memory),
+            allocated => allocated?.cast(),
+        };
+        // SAFETY: the allocation has this many bytes.
+        unsafe { start.write_bytes(0, len) };
+        Ok(Self { stream, start, len, map: None, on_device: None, busy: false })
+    }
+
     /// The stream of the buffer's copies.
     pub fn stream(&self) -> &Stream {
         &self.stream
+    }
+
+    pub(crate) fn shared_stream(&self) -> &Arc<Stream> {
+        &self.stream
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The bytes, for a caller that knows by other means when the GPU has finished with them.
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.start
     }
 
     /// Waits for the stream, and borrows the bytes.

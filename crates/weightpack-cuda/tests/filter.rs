@@ -168,7 +168,7 @@ impl Bench {
             ([(range.start, out.slice(start..end))], rans::Batch::new(gpu), Batch::default());
         let scratch = Batch::in_place(&chunk, &targets).unwrap_or(self.scratch.slice(..case.len));
         batch.add(&mut inner, (&chunk, 32), scratch, &targets).unwrap();
-        let input = self.slot.input().unwrap();
+        let input = self.slot.input(0..self.slot.capacity()).unwrap();
         input[32..][..payload.len()].copy_from_slice(payload);
         // An odd skew leaves the plan no room in the slot.
         let used = if skew % 2 == 1 { input.len() } else { 32 + payload.len() };

@@ -1,7 +1,7 @@
 //! The kernels against the reference decoder.
 
 use weightpack_cuda::Gpu;
-use weightpack_cuda::rans::{self, Batch, Decoder, Slot};
+use weightpack_cuda::rans::{self, Batch, Bounce, Decoder, Slot};
 use weightpack_rans::layout::Part;
 use weightpack_rans::{Chunk, Encoder, Isa};
 use weightpack_testkit::gpu::{on_gpu, on_mock};
@@ -229,7 +229,7 @@ fn a_slot_names_its_damaged_chunks_and_carries_on() {
             let out = gpu.allocate(3 * data.len()).unwrap();
             let mut batch = Batch::new(&gpu);
             for number in 0..3 {
-                let place = &mut slot.input().unwrap()[number * stride..][..payload.len()];
+                let place = slot.input(number * stride..number * stride + payload.len()).unwrap();
                 place.copy_from_slice(&payload);
                 place[300] ^= u8::from(damaged == Some(number)) << 7;
                 let target = |start| (start, out.slice(number * data.len() + start..).slice(..piece));
@@ -242,6 +242,44 @@ fn a_slot_names_its_damaged_chunks_and_carries_on() {
                 assert_eq!(decoded == data, damaged != Some(number));
             }
         }
+    });
+}
+
+#[test]
+fn pieces_of_any_length_arrive_through_slots_that_share_a_bounce_buffer() {
+    on_gpu(|| {
+        let gpu = Gpu::open(0).unwrap();
+        let decoder = Decoder::new(&gpu).unwrap();
+        let mut slots = [(); 2].map(|()| decoder.slot(2 << 20).unwrap());
+        let mut bounce = Bounce::new(&gpu).unwrap();
+        // The last length is of input that follows the pieces. The longest makes the slot's pinned memory grow.
+        let cases = [
+            [16, 16_384, 32, 5],
+            [Bounce::PIECE_LEN, 16_400, 262_128, 0],
+            [48, 48, 1, 0],
+            [16, 0, 16, 300_000],
+        ];
+        let sent = Vec::from_iter(cases.iter().enumerate().map(|(number, [pieces @ .., rest])| {
+            let input = NOISE.values(pieces.iter().sum::<usize>() + rest, number as u64);
+            let (slot, out, mut at) = (&mut slots[number % 2], gpu.allocate(input.len()).unwrap(), 0);
+            slot.finish().unwrap();
+            for &len in pieces {
+                bounce.piece().unwrap()[..len].copy_from_slice(&input[at..at + len]);
+                slot.send_piece(&mut bounce, at..at + len).unwrap();
+                at += len;
+            }
+            if *rest > 0 {
+                slot.input(at..input.len()).unwrap().copy_from_slice(&input[at..]);
+            }
+            let mut batch = Batch::new(&gpu);
+            batch.add_copy(0, out.slice(..)).unwrap();
+            slot.submit(&batch).unwrap();
+            (input, out)
+        }));
+        for (slot, (input, _)) in slots.iter_mut().zip(&sent[2..]) {
+            assert!(slot.received().unwrap() == *input);
+        }
+        assert!(sent.iter().all(|(input, out)| out.to_vec().unwrap() == *input));
     });
 }
 

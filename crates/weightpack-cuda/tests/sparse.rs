@@ -100,11 +100,11 @@ fn apply_on_gpu(gpu: &Gpu, cases: &[(&Case, Vec<u8>)]) -> Vec<Vec<u8>> {
     let buffers = Vec::from_iter(cases.iter().map(|(case, _)| case.upload(gpu, &case.old)));
     let len: usize = cases.iter().map(|(_, payload)| payload.len() + 32 + Batch::PLAN_LEN).sum();
     let mut slot = rans::Decoder::new(gpu).unwrap().slot(len + Slot::RESERVED).unwrap();
-    slot.input().unwrap().fill(0xff);
+    slot.input(0..len).unwrap().fill(0xff);
     let mut batch = Batch::new(gpu);
     let mut used = 0;
     for ((case, payload), buffer) in cases.iter().zip(&buffers) {
-        slot.input().unwrap()[used..][..payload.len()].copy_from_slice(payload);
+        slot.input(used..used + payload.len()).unwrap().copy_from_slice(payload);
         batch.add(&Changes::parse(payload, case.old.len()).unwrap(), used, case.within(buffer)).unwrap();
         used += payload.len().next_multiple_of(32);
     }

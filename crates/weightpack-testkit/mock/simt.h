@@ -108,6 +108,7 @@ template <class T> T atomicOr(T* at, std::common_type_t<T> value) { return std::
 template <class T> T atomicMax(T* at, std::common_type_t<T> value) { return std::exchange(*at, T(max(*at, value))); }
 template <class T> T atomicMin(T* at, std::common_type_t<T> value) { return std::exchange(*at, T(min(*at, value))); }
 inline void __threadfence() {}
+inline void __threadfence_system() {}
 inline void __nanosleep(unsigned) { simt::pause(); }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

@@ -41,13 +41,12 @@ impl Filters {
         let (plan, at) = (batch.plan().concat(), used.next_multiple_of(8));
         inner.claim_input(0, used);
         let mut own: Option<DeviceBuffer> = None;
-        let address = match slot.input()?.get_mut(at..at + plan.len()) {
-            Some(room) => {
-                room.copy_from_slice(&plan);
-                inner.claim_input(at, plan.len());
-                slot.input_address() + at as u64
-            }
-            None => own.insert(self.undo.gpu().upload(&plan)?).address(),
+        let address = if at + plan.len() <= slot.capacity() {
+            slot.input(at..at + plan.len())?.copy_from_slice(&plan);
+            inner.claim_input(at, plan.len());
+            slot.input_address() + at as u64
+        } else {
+            own.insert(self.undo.gpu().upload(&plan)?).address()
         };
         slot.submit(inner)?;
         // SAFETY: the slot waits for its stream before it changes its input, and `inner` borrows the targets.

@@ -80,7 +80,7 @@ impl Decoder {
         assert!(batch.input_len <= used, "a payload lies past the input");
         let plan: &[u8] = bytemuck::cast_slice(&batch.tasks);
         let at = used.next_multiple_of(8);
-        slot.input()?[at..at + plan.len()].copy_from_slice(plan);
+        slot.input(at..at + plan.len())?.copy_from_slice(plan);
         companion.claim_input(0, at + plan.len());
         Ok(Staged { kernel: &self.apply, batch, input: slot.input_address(), plan: at..at + plan.len() })
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use once_cell::sync::OnceCell;
 use weightpack_cuda::filter::Filters;
-use weightpack_cuda::rans::Decoder;
+use weightpack_cuda::rans::{Bounce, Decoder};
 use weightpack_cuda::sums::Sums;
 use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Gpu, Stream, sparse};
 
@@ -29,9 +29,9 @@ const MAX_THREADS: usize = 16;
 const SLOTS: usize = 2 * MAX_THREADS;
 
 /// Loads tensors into one GPU's memory. It keeps its pinned buffers, which are slow to make, from one load
-/// to the next: at most 128 MiB on the host and as much on the device, with up to 128 MiB more there once it has met
-/// filtered chunks, and 128 MiB for Zstandard or LZ4 chunks. HCT adds 4 MiB on the host for each thread.
-/// Threads may share it.
+/// to the next: 40 MiB on the host, or up to 160 MiB once it has met a server, duplicates, or Zstandard or LZ4 chunks.
+/// On the device it keeps 128 MiB, with up to 128 MiB more once it has met filtered chunks, and 128 MiB for Zstandard
+/// or LZ4 chunks. HCT adds 4 MiB on the host for each thread. Threads may share it.
 #[derive(Debug)]
 pub struct GpuLoader {
     pub(super) decoder: Decoder,
@@ -39,6 +39,7 @@ pub struct GpuLoader {
     sums: OnceCell<Sums>,
     sparse: OnceCell<sparse::Decoder>,
     pub(super) idle: Mutex<Vec<Buffers>>,
+    bounces: Mutex<Vec<Bounce>>,
     pub(super) lz: LzChunks,
     hct: Mutex<Option<IdleDecoder>>,
 }
@@ -53,6 +54,7 @@ impl GpuLoader {
             sums: OnceCell::new(),
             sparse: OnceCell::new(),
             idle: Mutex::default(),
+            bounces: Mutex::default(),
             lz: LzChunks::new(&gpu),
             hct: Mutex::default(),
         })
@@ -65,6 +67,10 @@ impl GpuLoader {
         for _ in 0..missing {
             self.keep(Buffers::new(&self.decoder)?);
         }
+        let missing = MAX_THREADS - lock(&self.bounces).len();
+        for _ in 0..missing {
+            self.keep_bounce(Bounce::new(self.gpu())?);
+        }
         Ok(())
     }
 
@@ -73,6 +79,18 @@ impl GpuLoader {
         let mut idle = lock(&self.idle);
         if idle.len() < SLOTS {
             idle.push(buffers);
+        }
+    }
+
+    pub(super) fn take_bounce(&self) -> Result<Bounce> {
+        let idle = lock(&self.bounces).pop();
+        Ok(idle.map_or_else(|| Bounce::new(self.gpu()), Ok)?)
+    }
+
+    pub(super) fn keep_bounce(&self, bounce: Bounce) {
+        let mut idle = lock(&self.bounces);
+        if idle.len() < MAX_THREADS {
+            idle.push(bounce);
         }
     }
 

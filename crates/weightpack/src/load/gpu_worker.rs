@@ -1,28 +1,17 @@
-//! One thread of a load to the GPU. It reads into a pinned slot, which is then copied and decoded. With two slots,
-//! it fills one while the GPU has the other.
+//! One thread of a load to the GPU. It reads a batch into a slot, where that is then decoded. With two slots, it fills
+//! one while the GPU has the other.
 
-use weightpack_cuda::rans::{self, Slot};
-use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Stream, filter, sparse};
-use weightpack_rans::Chunk;
-use weightpack_rans::filter::Filtered;
-use weightpack_rans::sparse::Changes;
+use weightpack_cuda::rans::{self, Bounce, Slot};
+use weightpack_cuda::{DeviceBuffer, DeviceSlice, Event, Stream};
 
+use super::gpu_tasks::{Chunks, Tasks};
 use super::lz::LzChunk;
-use super::plan::{Batch, FILTER_SCRATCH, Item, SLOT_LEN, Span};
-use crate::archive::{ChunkCodec, Entry};
-use crate::checkpoint::base::base_refs;
+use super::plan::{Batch, FILTER_SCRATCH, Item, SLOT_LEN};
+use crate::archive::ChunkCodec;
 use crate::error::InFile;
 use crate::formats::store::Store;
 use crate::workers::lock;
-use crate::{Error, ErrorKind, GpuLoader, Result};
-
-/// The readers' cores limit a load, so the GPU takes the checksum of a payload of at least this length.
-const MIN_LEN_CHECKED_ON_GPU: usize = 16 << 10;
-
-fn is_checked_on_gpu(entry: &Entry) -> bool {
-    matches!(entry.codec, ChunkCodec::Rans | ChunkCodec::Stored | ChunkCodec::Filtered)
-        && entry.padded_len() >= MIN_LEN_CHECKED_ON_GPU
-}
+use crate::{GpuLoader, Result};
 
 /// What a loader keeps from one load to the next.
 #[derive(Debug)]
@@ -38,48 +27,17 @@ impl Buffers {
     }
 }
 
-/// A chunk whose checksum the GPU takes.
-struct Unchecked<'a> {
-    entry: &'a Entry,
-    /// Its payload's offset in the slot.
-    at: usize,
-    /// The first byte of the source that is wanted of it.
-    position: u64,
-}
-
 /// A slot in use, and what is needed to report on the batch in it.
 struct InFlight<'a> {
     buffers: Buffers,
     store: &'a Store<'a>,
-    /// For each coded chunk, the first byte of the source that is wanted of it.
-    positions: Vec<u64>,
-    unchecked: Vec<Unchecked<'a>>,
+    chunks: Chunks<'a>,
 }
 
 impl InFlight<'_> {
     /// Waits for the GPU to finish the batch, and fails if it found a chunk damaged.
     fn wait_and_check(&mut self) -> Result<()> {
-        self.confirm_checksums().in_file(&self.store.name)?;
-        if let Some(&failed) = self.buffers.slot.finish().in_file(&self.store.name)?.first() {
-            return Err(self
-                .store
-                .name_tensor_at(weightpack_rans::Error::BAD_STREAM.into(), self.positions[failed]));
-        }
-        self.positions.clear();
-        Ok(())
-    }
-
-    /// The GPU says only that some checksum is wrong. The slot still has the bytes to find which.
-    fn confirm_checksums(&mut self) -> Result<()> {
-        let slot = &mut self.buffers.slot;
-        let unchecked = self.unchecked.drain(..);
-        if unchecked.len() == 0 || slot.has_right_checksums()? {
-            return Ok(());
-        }
-        for Unchecked { entry, at, position } in unchecked {
-            entry.check(&slot.input()?[at..]).map_err(|error| self.store.name_tensor_at(error, position))?;
-        }
-        Err(Error::new(ErrorKind::Gpu, "a chunk was damaged on its way to the GPU"))
+        self.chunks.wait_and_check(self.store, &mut self.buffers.slot).in_file(&self.store.name)
     }
 }
 
@@ -87,21 +45,15 @@ pub(super) struct Worker<'a> {
     loader: &'a GpuLoader,
     after: Option<&'a Event>,
     most_slots: usize,
+    /// Taken when a batch first needs it.
+    bounce: Option<Bounce>,
     /// The older first.
     in_flight: Vec<InFlight<'a>>,
 }
 
-/// The work of one launch, and of one more each for filtered and for sparse chunks.
-struct Tasks<'a> {
-    inner: rans::Batch<'a>,
-    filters: filter::Batch,
-    sparse: sparse::Batch<'a>,
-    scratch_used: usize,
-}
-
 impl<'a> Worker<'a> {
     pub(super) fn new(loader: &'a GpuLoader, after: Option<&'a Event>, most_slots: usize) -> Self {
-        Self { loader, after, most_slots, in_flight: Vec::new() }
+        Self { loader, after, most_slots, bounce: None, in_flight: Vec::new() }
     }
 
     /// Makes the last of `in_flight` a slot that is free to fill: a new one, or the oldest once the GPU is done with it.
@@ -116,7 +68,7 @@ impl<'a> Worker<'a> {
             if let Some(event) = self.after {
                 buffers.slot.stream().wait(event)?;
             }
-            self.in_flight.push(InFlight { buffers, store, positions: Vec::new(), unchecked: Vec::new() });
+            self.in_flight.push(InFlight { buffers, store, chunks: Chunks::default() });
         }
         Ok(())
     }
@@ -155,55 +107,44 @@ impl<'a> Worker<'a> {
     }
 
     /// Takes as many of the items as the scratch has room for, which is nearly always all. `read` is how much of the
-    /// batch is in the slot.
+    /// batch is in the slot's pinned memory.
     fn launch(
         &mut self,
         batch: &Batch<'a, DeviceSlice<'a>>,
         items: &mut &[Item<'a, DeviceSlice<'a>>],
         read: &mut usize,
     ) -> Result<()> {
-        let store = batch.store;
-        let gpu = self.loader.gpu();
-        let InFlight { buffers: Buffers { slot, scratch }, positions, unchecked, .. } =
+        let loader = self.loader;
+        let InFlight { buffers: Buffers { slot, scratch }, chunks, .. } =
             self.in_flight.last_mut().expect("a slot was acquired");
         if scratch.is_none() && items.iter().any(|item| item.span.codec() == ChunkCodec::Filtered) {
-            *scratch = Some(gpu.allocate(FILTER_SCRATCH)?);
+            *scratch = Some(loader.gpu().allocate(FILTER_SCRATCH)?);
         }
-        let mut tasks = Tasks {
-            inner: rans::Batch::new(gpu),
-            filters: filter::Batch::default(),
-            sparse: sparse::Batch::new(gpu),
-            scratch_used: 0,
-        };
-        let staging = slot.input()?;
-        let mut lz_items = Vec::new();
-        while let Some((item, rest)) = items.split_first() {
-            *read = batch.read_more(staging, *read..item.staged.end)?;
-            let added = match item.span {
-                Span::Chunk(entry) if is_checked_on_gpu(entry) => {
-                    tasks.inner.add_check(item.staged.start, entry.padded_len(), entry.checksum);
-                    unchecked.push(Unchecked { entry, at: item.staged.start, position: item.position() });
-                    // Parsing is safe on any bytes. If it fails, a wrong checksum is the better explanation.
-                    let added = tasks.add(store, item, item.unchecked_payload(staging), scratch.as_ref());
-                    added.map_err(|error| item.payload(staging).err().unwrap_or(error))
+        let mut tasks = Tasks::new(loader.gpu(), batch.store, scratch.as_ref());
+        let mut add = |item, padded: &[u8]| tasks.add(item, padded, chunks);
+        let used = if batch.can_bounce() {
+            let bounce = match &mut self.bounce {
+                Some(bounce) => bounce,
+                none => none.insert(loader.take_bounce()?),
+            };
+            send_in_pieces(batch, items, slot, bounce, add)?
+        } else {
+            let staging = slot.input(0..batch.staged)?;
+            let mut lz_items = Vec::new();
+            while let Some((item, rest)) = items.split_first() {
+                *read = batch.read_more(staging, *read..item.staged.end)?;
+                if !add(item, &staging[item.staged.clone()])? {
+                    break;
                 }
-                _ => item
-                    .payload(staging)
-                    .and_then(|payload| tasks.add(store, item, payload, scratch.as_ref())),
-            };
-            let Some(chunks) = added.map_err(|error| store.name_tensor_at(error, item.position()))? else {
-                break;
-            };
-            positions.extend(std::iter::repeat_n(item.position(), chunks));
-            if matches!(item.span.codec(), ChunkCodec::Zstd | ChunkCodec::Lz4) {
-                lz_items.push(item);
+                lz_items.extend(item.is_lz().then_some(item));
+                *items = rest;
             }
-            *items = rest;
-        }
-        let lz_chunks =
-            lz_items.into_iter().map(|item| LzChunk { item, payload: item.unchecked_payload(staging) });
-        self.loader.lz.decode(store, &lz_chunks.collect::<Vec<_>>(), self.after)?;
-        tasks.submit(self.loader, slot, batch.staged)
+            let payload = |item: &Item<'_, _>| item.span.unchecked_payload(&staging[item.staged.clone()]);
+            let lz_chunks = lz_items.into_iter().map(|item| LzChunk { item, payload: payload(item) });
+            loader.lz.decode(batch.store, &lz_chunks.collect::<Vec<_>>(), self.after)?;
+            batch.staged
+        };
+        tasks.submit(loader, slot, used)
     }
 
     pub(super) fn finish(mut self) -> Result<()> {
@@ -211,71 +152,34 @@ impl<'a> Worker<'a> {
     }
 }
 
-impl<'a> Tasks<'a> {
-    /// Queues the work. The payloads take the first `used` bytes of the slot.
-    fn submit(mut self, loader: &GpuLoader, slot: &mut Slot, mut used: usize) -> Result<()> {
-        let mut changes = None;
-        if !self.sparse.is_empty() {
-            let staged = loader.sparse()?.stage(&self.sparse, slot, &mut self.inner, used)?;
-            used = changes.insert(staged).used();
+/// Sends items until `add` refuses one, and returns how much of the slot's input that has used.
+fn send_in_pieces<'a, 'b, T>(
+    batch: &Batch<'a, T>,
+    items: &mut &'b [Item<'a, T>],
+    slot: &mut Slot,
+    bounce: &mut Bounce,
+    mut add: impl FnMut(&'b Item<'a, T>, &[u8]) -> Result<bool>,
+) -> Result<usize> {
+    let (mut used, mut has_room) = (0, true);
+    while has_room && !items.is_empty() {
+        let range = batch.next_piece(items, used);
+        let piece = &mut bounce.piece()?[..range.len()];
+        batch.read_piece(range.start, piece)?;
+        while let Some((item, rest)) = items.split_first()
+            && item.staged.end <= range.end
+        {
+            // A plain span may begin in an earlier piece. The host has no use for its bytes.
+            let start = item.staged.start.saturating_sub(range.start);
+            has_room = add(item, &piece[start..item.staged.end.saturating_sub(range.start)])?;
+            if !has_room {
+                break;
+            }
+            *items = rest;
         }
-        if self.filters.is_empty() {
-            slot.submit(&self.inner)?;
-        } else {
-            loader.filters()?.submit(slot, &mut self.inner, &self.filters, used)?;
-        }
-        Ok(changes.map_or(Ok(()), |changes| changes.apply(slot))?)
+        used = used.max(range.end);
+        slot.send_piece(bounce, range)?;
     }
-
-    /// Returns the number of coded chunks that the item has, or `None` if the scratch is full.
-    fn add(
-        &mut self,
-        store: &Store<'_>,
-        item: &Item<'a, DeviceSlice<'a>>,
-        payload: &[u8],
-        scratch: Option<&'a DeviceBuffer>,
-    ) -> Result<Option<usize>> {
-        let len = item.span.len();
-        let at = item.staged.start;
-        Ok(Some(match item.span.codec() {
-            // These have kernels of their own.
-            ChunkCodec::Zstd | ChunkCodec::Lz4 => 0,
-            ChunkCodec::Sparse => {
-                let changes = Changes::parse(payload, len)?;
-                // Each target is the whole chunk, and holds its base: `gpu_base` has seen to both.
-                for &(offset, target) in &item.pieces {
-                    assert!(offset == 0 && target.len() == len, "a sparse chunk is applied whole");
-                    self.sparse.add(&changes, at, target)?;
-                }
-                0
-            }
-            ChunkCodec::Stored => {
-                for &(offset, target) in &item.pieces {
-                    self.inner.add_copy(at + offset, target)?;
-                }
-                0
-            }
-            ChunkCodec::Rans => {
-                self.inner.add_chunk(&Chunk::parse(payload, len)?, at, item.pieces.iter().copied())?;
-                1
-            }
-            ChunkCodec::Filtered => {
-                let chunk = Filtered::parse(payload, len)?;
-                chunk.expect_base(base_refs(store, item.span.range()).next().is_some())?;
-                let place = match filter::Batch::in_place(&chunk, &item.pieces) {
-                    Some(target) => target,
-                    None if self.scratch_used + len > FILTER_SCRATCH => return Ok(None),
-                    None => {
-                        let free = scratch.expect("filtered items get one").slice(self.scratch_used..);
-                        self.scratch_used += len.next_multiple_of(16);
-                        free.slice(..len)
-                    }
-                };
-                self.filters.add(&mut self.inner, (&chunk, at), place, &item.pieces)?;
-                chunk.inner().len()
-            }
-        }))
-    }
+    Ok(used)
 }
 
 impl Drop for Worker<'_> {
@@ -285,6 +189,9 @@ impl Drop for Worker<'_> {
             if buffers.slot.finish().is_ok() {
                 self.loader.keep(buffers);
             }
+        }
+        if let Some(bounce) = self.bounce.take() {
+            self.loader.keep_bounce(bounce);
         }
     }
 }

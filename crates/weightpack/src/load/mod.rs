@@ -10,6 +10,7 @@ mod gpu;
 mod gpu_base;
 mod gpu_frames;
 mod gpu_overlap;
+mod gpu_tasks;
 mod gpu_worker;
 mod hct;
 mod lz;

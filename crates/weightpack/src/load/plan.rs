@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use weightpack_cuda::rans::Slot;
+use weightpack_cuda::rans::{Bounce, Slot};
 use weightpack_cuda::sparse;
 
 use super::route::{Request, Target};
@@ -24,6 +24,8 @@ const MAX_SPARSE_ITEMS: usize = 512;
 
 /// A GPU's staging buffer. Smaller ones spend more of their time in the driver, and larger ones gain nothing.
 pub(super) const SLOT_LEN: usize = 4 << 20;
+/// A smaller batch is not worth the launch that a piece takes.
+const MIN_BOUNCED: usize = 128 << 10;
 /// A GPU's smallest batches, at the start and the end of a load.
 const MIN_GPU_OUTPUT: usize = 1 << 20;
 
@@ -74,6 +76,21 @@ impl Span<'_> {
             Self::Plain { .. } => ChunkCodec::Stored,
         }
     }
+
+    /// Its payload, from the bytes that were read for it. That is checked if it has a checksum.
+    pub(super) fn payload(self, padded: &[u8]) -> Result<&[u8]> {
+        match self {
+            Self::Chunk(entry) => entry.check(padded),
+            Self::Plain { .. } => Ok(padded),
+        }
+    }
+
+    pub(super) fn unchecked_payload(self, padded: &[u8]) -> &[u8] {
+        match self {
+            Self::Chunk(entry) => &padded[..entry.payload_len as usize],
+            Self::Plain { .. } => padded,
+        }
+    }
 }
 
 /// A span, and the targets of its bytes.
@@ -93,18 +110,12 @@ impl<T> Item<'_, T> {
 
     /// Its payload in the staging buffer, checked if it has a checksum.
     pub(super) fn payload<'s>(&self, staging: &'s [u8]) -> Result<&'s [u8]> {
-        match self.span {
-            Span::Chunk(entry) => entry.check(&staging[self.staged.clone()]),
-            Span::Plain { .. } => Ok(self.unchecked_payload(staging)),
-        }
+        self.span.payload(&staging[self.staged.clone()])
     }
 
-    pub(super) fn unchecked_payload<'s>(&self, staging: &'s [u8]) -> &'s [u8] {
-        let padded = &staging[self.staged.clone()];
-        match self.span {
-            Span::Chunk(entry) => &padded[..entry.payload_len as usize],
-            Span::Plain { .. } => padded,
-        }
+    /// Whether it has a kernel that takes its payload from the host.
+    pub(super) fn is_lz(&self) -> bool {
+        matches!(self.span.codec(), ChunkCodec::Zstd | ChunkCodec::Lz4)
     }
 }
 
@@ -197,13 +208,44 @@ impl<'a, T> Batch<'a, T> {
         }
         let end =
             if self.store.is_remote() { self.staged } else { wanted.end.max(wanted.start + CACHED_READ) };
-        for Read { offset, staged: range } in &self.reads {
-            let share = range.start.max(wanted.start)..range.end.min(end);
+        let end = end.min(self.staged);
+        self.read_piece(wanted.start, &mut staging[wanted.start..end])?;
+        Ok(end)
+    }
+
+    /// Reads what the staging buffer would have from `start` on.
+    pub(super) fn read_piece(&self, start: usize, piece: &mut [u8]) -> Result<()> {
+        for Read { offset, staged } in &self.reads {
+            let share = staged.start.max(start)..staged.end.min(start + piece.len());
             if !share.is_empty() {
-                self.store.read_at(offset + (share.start - range.start) as u64, &mut staging[share])?;
+                let offset = offset + (share.start - staged.start) as u64;
+                self.store.read_at(offset, &mut piece[share.start - start..share.end - start])?;
             }
         }
-        Ok(end)
+        Ok(())
+    }
+
+    /// Whether it can go to a GPU in pieces. A server is best asked for it all at once, and a duplicate may lead back
+    /// to an earlier piece.
+    pub(super) fn can_bounce(&self) -> bool {
+        let fits = |item: &Item<'_, T>| match item.span {
+            Span::Chunk(_) => !item.is_lz() && item.staged.len() <= Bounce::PIECE_LEN,
+            Span::Plain { .. } => true,
+        };
+        self.staged >= MIN_BOUNCED
+            && !self.store.is_remote()
+            && self.items.iter().all(fits)
+            && self.items.is_sorted_by_key(|item| item.staged.start)
+    }
+
+    /// The range of the staging buffer that follows `done` as a piece. It cuts no chunk of the items that are `left`.
+    pub(super) fn next_piece(&self, left: &[Item<'_, T>], done: usize) -> Range<usize> {
+        let start = match left[0].span {
+            Span::Chunk(_) => left[0].staged.start,
+            Span::Plain { .. } => return done..self.staged.min(done + Bounce::PIECE_LEN),
+        };
+        let ends = left.iter().map(|item| item.staged.end).take_while(|end| end - start <= Bounce::PIECE_LEN);
+        start..ends.max().expect("a piece holds any one chunk")
     }
 
     pub(super) fn stats(&self) -> Stats {

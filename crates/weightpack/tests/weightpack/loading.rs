@@ -4,7 +4,7 @@ use std::thread;
 
 use weightpack::{Checkpoint, Codec, ErrorKind, GpuLoader, Options, Progress};
 use weightpack_testkit::gpu::{ask_mock, on_gpu, on_mock};
-use weightpack_testkit::samples::{Rng, safetensors};
+use weightpack_testkit::samples::{BF16, NOISE, Rng, safetensors};
 
 use crate::support::*;
 
@@ -139,5 +139,33 @@ fn a_load_needs_little_memory_and_recovers_from_too_little() {
         }
         assert!(load_all(Some(&loader), &checkpoint).unwrap() == oracle(&source));
         assert_eq!((ask_mock("retained_contexts"), ask_mock("context_depth")), (0b10, 0));
+    });
+}
+
+/// Batches then take several pieces each, and both of a thread's pieces and slots are used again.
+#[test]
+fn a_long_load_to_the_gpu_goes_in_pieces_and_survives_damage() {
+    on_gpu(|| {
+        let values = [BF16.values(3_000_001, 1), NOISE.values(2_000_003, 2), BF16.values(2_500_000, 3)];
+        let source = safetensors(&[
+            ("a", "BF16", &[3_000_001], &values[0]),
+            ("b", "U8", &[2_000_003], &values[1]),
+            ("c", "BF16", &[2_500_000], &values[2]),
+        ]);
+        let (loader, archive, options) =
+            (GpuLoader::new(0).unwrap(), pack(&source), Options::new().threads(1));
+        for (eighths, name) in [(2, "\"a\""), (4, "\"b\""), (7, "\"c\"")] {
+            let mut damaged = archive.clone();
+            damaged[archive.len() / 8 * eighths] ^= 1;
+            let loaded = load_with(Some(&loader), open(damaged).tensors(), &options);
+            assert_says(loaded, &[name, "fails its checksum"]);
+        }
+        for file in [archive, source] {
+            let file = Watched::new(file, 0);
+            let checkpoint = Checkpoint::from_source("m", file.clone()).unwrap();
+            assert!(load_with(Some(&loader), checkpoint.tensors(), &options).unwrap() == values);
+            let longest = file.take_reads().into_iter().max().unwrap();
+            assert!((800_000..1 << 20).contains(&longest), "a read of {longest} bytes is no piece");
+        }
     });
 }
