@@ -90,11 +90,13 @@ def measure(setup: Setup, contender: Contender, shapes: Shapes, cold: bool) -> s
     setup.start_device()
     load = partial(contender.load, contender.path, setup.device)
     size = sum(2 * torch.Size(shape).numel() for shape in shapes.values())
+    # Once `enable` has been called, a folder lists its original files in place of the archives.
+    stored = files_of(contender.path)
     first = setup.seconds(load)
     warm = [setup.seconds(load) for _ in range(setup.repeats)]
     line = f"first {rates(size, [first])}   warm {rates(size, warm):24}"
     if cold:
-        evict(files_of(contender.path))
+        evict(stored)
         line += f"   cold {rates(size, [setup.seconds(load)])}"
     setup.check(load(), shapes)
     return line
