@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::bounce::{self, Bounce, Signal, VECTOR_LEN};
 use super::{Batch, Decoder, failures};
 use crate::module::Grid;
-use crate::{DeviceBuffer, PinnedBuffer, Result, Stream};
+use crate::{DeviceBuffer, Event, PinnedBuffer, Result, Stream};
 
 /// The threads that take one checksum.
 const HASHERS: u32 = 512;
@@ -21,6 +21,8 @@ pub struct Slot {
     /// The input from `bounced` on, then its plan, and at the very end the flags, which the kernels set in place.
     host: PinnedBuffer,
     device: DeviceBuffer,
+    /// For another slot's work that this one follows.
+    mark: Event,
     /// A plan that did not fit after its input.
     long_plan: Option<DeviceBuffer>,
     /// How much of this batch's input has come in pieces.
@@ -41,12 +43,28 @@ impl Slot {
         assert!(len > Self::RESERVED, "a slot needs room for input");
         let gpu = decoder.gpu();
         let (host, device) = (gpu.allocate_pinned(len.min(FIRST_HOST_LEN))?, gpu.allocate(len)?);
-        Ok(Self { decoder: decoder.clone(), host, device, long_plan: None, bounced: 0, chunks: 0, sent: 0 })
+        let mark = gpu.new_mark()?;
+        Ok(Self {
+            decoder: decoder.clone(),
+            host,
+            device,
+            mark,
+            long_plan: None,
+            bounced: 0,
+            chunks: 0,
+            sent: 0,
+        })
     }
 
     /// The stream that copies and decodes.
     pub fn stream(&self) -> &Stream {
         self.host.stream()
+    }
+
+    /// Holds back work queued from now on until the other slot has done what it has so far.
+    pub fn follow(&self, other: &Self) -> Result<()> {
+        other.stream().mark(&self.mark)?;
+        self.stream().wait(&self.mark)
     }
 
     /// The most input that a batch may have.

@@ -73,7 +73,7 @@ impl<'a> Overlap<'a> {
             stats.bytes_in += of_base.stats().bytes_in;
             options.progress.advance(of_base.output)?;
         }
-        worker.send_after(batch, |stream| {
+        worker.send_after(batch, &|stream| {
             for neighbours in numbers.chunk_by(|&number, &next| number + 1 == next) {
                 self.digests.queue(neighbours[0]..neighbours[0] + neighbours.len(), stream)?;
             }

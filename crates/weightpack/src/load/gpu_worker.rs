@@ -41,6 +41,9 @@ impl InFlight<'_> {
     }
 }
 
+/// Queues work that a batch's decoding must wait for.
+type First<'a> = &'a dyn Fn(&Stream) -> Result<()>;
+
 pub(super) struct Worker<'a> {
     loader: &'a GpuLoader,
     after: Option<&'a Event>,
@@ -74,31 +77,20 @@ impl<'a> Worker<'a> {
     }
 
     pub(super) fn send(&mut self, batch: &Batch<'a, DeviceSlice<'a>>) -> Result<()> {
-        self.acquire_slot(batch.store)?;
-        self.fill_slot(batch)
+        self.fill_slot(batch, None)
     }
 
-    /// Sends a batch that the GPU starts on only after this thread's earlier ones, and after what `first` queues.
-    pub(super) fn send_after(
-        &mut self,
-        batch: &Batch<'a, DeviceSlice<'a>>,
-        first: impl FnOnce(&Stream) -> Result<()>,
-    ) -> Result<()> {
-        self.acquire_slot(batch.store)?;
-        let (own, earlier) = self.in_flight.split_last().expect("a slot was acquired");
-        let stream = own.buffers.slot.stream();
-        for other in earlier {
-            stream.wait(&other.buffers.slot.stream().record()?)?;
-        }
-        first(stream)?;
-        self.fill_slot(batch)
+    /// Sends a batch that the GPU decodes only after this thread's earlier ones, and after what `first` queues.
+    pub(super) fn send_after(&mut self, batch: &Batch<'a, DeviceSlice<'a>>, first: First<'_>) -> Result<()> {
+        self.fill_slot(batch, Some(first))
     }
 
-    fn fill_slot(&mut self, batch: &Batch<'a, DeviceSlice<'a>>) -> Result<()> {
+    fn fill_slot(&mut self, batch: &Batch<'a, DeviceSlice<'a>>, mut first: Option<First<'_>>) -> Result<()> {
+        self.acquire_slot(batch.store)?;
         let mut items = &batch.items[..];
         let mut read = 0;
         loop {
-            self.launch(batch, &mut items, &mut read)?;
+            self.launch(batch, &mut items, &mut read, first.take())?;
             if items.is_empty() {
                 return Ok(());
             }
@@ -113,10 +105,11 @@ impl<'a> Worker<'a> {
         batch: &Batch<'a, DeviceSlice<'a>>,
         items: &mut &[Item<'a, DeviceSlice<'a>>],
         read: &mut usize,
+        first: Option<First<'_>>,
     ) -> Result<()> {
         let loader = self.loader;
-        let InFlight { buffers: Buffers { slot, scratch }, chunks, .. } =
-            self.in_flight.last_mut().expect("a slot was acquired");
+        let (InFlight { buffers: Buffers { slot, scratch }, chunks, .. }, earlier) =
+            self.in_flight.split_last_mut().expect("a slot was acquired");
         if scratch.is_none() && items.iter().any(|item| item.span.codec() == ChunkCodec::Filtered) {
             *scratch = Some(loader.gpu().allocate(FILTER_SCRATCH)?);
         }
@@ -144,6 +137,11 @@ impl<'a> Worker<'a> {
             loader.lz.decode(batch.store, &lz_chunks.collect::<Vec<_>>(), self.after)?;
             batch.staged
         };
+        // This comes after the pieces, since the thread can refill none that waits.
+        if let Some(first) = first {
+            earlier.iter().try_for_each(|other| slot.follow(&other.buffers.slot))?;
+            first(slot.stream())?;
+        }
         tasks.submit(loader, slot, used)
     }
 
