@@ -143,5 +143,7 @@ if __name__ == "__main__":
     case, folder = sys.argv[1:]
     # One case has its engine in another process, as a server does. The others start sooner without.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1" if case == "dense" else "0"
+    # As `vllm serve` has it. A forked engine would wait for PyTorch's threads when it copies a large buffer.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     CASES[case](Path(folder))
     print("CHECK passed", flush=True)
