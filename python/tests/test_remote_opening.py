@@ -204,6 +204,34 @@ def test_a_disk_that_fills_during_the_download_does_not_stop_the_opening(tmp_pat
     assert len(server.requests) > 16
 
 
+def test_a_change_during_the_download_is_an_error(tmp_path):
+    np.savez(tmp_path / "m.npz", **irregular_arrays(20))
+    data = (tmp_path / "m.npz").read_bytes()
+
+    def answer(request):
+        first, last = map(int, request.headers["Range"].removeprefix("bytes=").split(",")[0].split("-"))
+        is_last_part = last - first > 1 << 20 and last == len(data) - 1
+        headers = {
+            "ETag": '"2"' if is_last_part else '"1"',
+            "Content-Range": f"bytes {first}-{last}/{len(data)}",
+        }
+        return 206, headers, data[first : last + 1]
+
+    with Server(answer) as server, pytest.raises(OSError, match="changed while being read"):
+        shapes(f"{server.url}/m.npz")
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_an_archive_of_pickled_arrays_has_their_headers_too(protocol, tmp_path):
+    torch.save(arrays := irregular_arrays(20), tmp_path / "m.pt", pickle_protocol=protocol)
+    compress(tmp_path / "m.pt", tmp_path / "m.wpk")
+    with serving((tmp_path / "m.wpk").read_bytes()) as server:
+        assert shapes(f"{server.url}/m.wpk") == shapes_of(arrays)
+        assert len(server.requests) <= 6
+        assert bytes_asked_for(server) < 2 << 20
+        assert_same(load_file(f"{server.url}/m.wpk"), arrays)
+
+
 @pytest.mark.parametrize("name", WITHOUT_INDEX)
 def test_packing_from_a_server_gives_the_same_archive_with_no_download(name, tmp_path, capfd):
     WITHOUT_INDEX[name](tmp_path / name, layers(16))

@@ -132,6 +132,7 @@ impl Slot {
         assert!(range.end <= self.capacity(), "the input has no such range");
         let end = range.end.next_multiple_of(VECTOR_LEN);
         self.bounced = self.bounced.max(end);
+        self.sent = 0;
         bounce.send(&self.decoder.fetch, self.host.shared_stream(), self.device.slice(range.start..end))
     }
 

@@ -156,8 +156,10 @@ fn find_regions(
             let warning = |cause| Error::new(ErrorKind::WrongFormat, cause).in_file(&store.name);
             let warnings = causes.into_iter().map(warning).collect();
             let has_index = [gguf::FORMAT, torch::FORMAT].contains(&listing.format);
+            let pickled_arrays = listing.pickled_arrays;
             let regions = listing.into_regions();
-            let is_scattered = !has_index && regions.len() >= header_copies::MIN_GROUPS;
+            let unindexed = if has_index { pickled_arrays } else { regions.len().max(pickled_arrays) };
+            let is_scattered = unindexed >= header_copies::MIN_GROUPS;
             let headers = if is_scattered { copy_headers(container)? } else { HeaderCopies::default() };
             Ok(Layout { regions, warnings, headers, ..Layout::default() })
         }),

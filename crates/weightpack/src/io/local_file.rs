@@ -24,13 +24,13 @@ pub(super) fn keep_or_close(file: File, path: &Path) -> io::Result<Box<dyn Sourc
 
 /// A new descriptor is the lowest that is free, so its number says how many are in use.
 #[cfg(unix)]
-fn has_room_for(file: &File) -> bool {
+pub(super) fn has_room_for(file: &File) -> bool {
     let limit = rlimit::Resource::NOFILE.get_soft().unwrap_or(u64::MAX);
     (std::os::fd::AsRawFd::as_raw_fd(file) as u64) < limit / 2
 }
 
 #[cfg(not(unix))]
-fn has_room_for(_: &File) -> bool {
+pub(super) fn has_room_for(_: &File) -> bool {
     true
 }
 

@@ -29,7 +29,7 @@ const MAX_THREADS: usize = 16;
 const SLOTS: usize = 2 * MAX_THREADS;
 
 /// Loads tensors into one GPU's memory. It keeps its pinned buffers, which are slow to make, from one load
-/// to the next: 40 MiB on the host, or up to 160 MiB once it has met a server, duplicates, or Zstandard or LZ4 chunks.
+/// to the next: 40 MiB on the host, or up to 160 MiB after some files, such as remote ones.
 /// On the device it keeps 128 MiB, with up to 128 MiB more once it has met filtered chunks, and 128 MiB for Zstandard
 /// or LZ4 chunks. HCT adds 4 MiB on the host for each thread. Threads may share it.
 #[derive(Debug)]

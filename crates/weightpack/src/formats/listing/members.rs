@@ -22,6 +22,7 @@ impl Listing {
     /// and a slash before them.
     pub(in crate::formats) fn absorb(&mut self, member: Self, path: &Path, start: u64) -> Result<()> {
         self.visits += member.visits;
+        self.pickled_arrays += member.pickled_arrays;
         at_most(self.visits, MAX_VISITS, "ways to pickled values")?;
         if member.is_empty() {
             return Ok(());

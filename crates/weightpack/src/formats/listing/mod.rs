@@ -146,6 +146,8 @@ pub(super) struct Listing {
     repeated: u64,
     /// How many pickled values have been visited, in all the file's pickles.
     pub(super) visits: u64,
+    /// How many arrays have their values within a pickle, whose reader must pass over each.
+    pub(super) pickled_arrays: usize,
     /// That of the tensors that are being added.
     purpose: Purpose,
     /// What whoever packs the file should hear of.
@@ -164,6 +166,7 @@ impl Listing {
             text_len: 0,
             repeated: 0,
             visits: 0,
+            pickled_arrays: 0,
             purpose: Purpose::Both,
             warnings: Vec::new(),
             checksums: Vec::new(),

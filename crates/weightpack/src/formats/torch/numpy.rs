@@ -89,6 +89,7 @@ impl Array {
         pickle: &Pickle,
         origin: Option<u64>,
     ) -> Result<()> {
+        listing.pickled_arrays += 1;
         let what = match self.kind {
             Kind::NotNumbers | Kind::Objects => return Ok(()),
             Kind::Unloadable(what) => what,

@@ -30,7 +30,7 @@ impl Allowance {
         let Some(name) = self.name.take_if(|_| is_spent) else { return Ok(true) };
         let Some(copy) = LocalCopy::with_room_for(file.size) else { return Ok(true) };
         log::warn!(
-            "{}: its headers lie between its tensors, so its {} MB are downloaded to open it; an archive of it needs no download",
+            "{}: its headers lie between its tensors, so its {} MB are downloaded to open it",
             printable(name.display()),
             file.size.div_ceil(1_000_000)
         );
